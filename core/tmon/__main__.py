@@ -1,0 +1,3 @@
+from tmon_tui.cli import main
+
+raise SystemExit(main())

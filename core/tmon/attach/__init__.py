@@ -1,0 +1,1 @@
+"""Finding jobs and their ranks, loading the probe, and explaining a refusal."""

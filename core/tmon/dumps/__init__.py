@@ -1,0 +1,1 @@
+"""Reading and comparing dumps of op outputs."""

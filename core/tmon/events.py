@@ -1,0 +1,146 @@
+"""The seam between sources and screens: every source yields these, and they fold into one Run.
+
+`run` tells apart the things that are shown side by side: a file, a directory, a job.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .store.diagnostics import DiagnosticsIndex
+
+SEVERITIES = ("error", "warning", "info")
+PHASES = ("data", "forward", "backward", "optimizer")
+
+
+class Event:
+    """Something that a source has learnt."""
+
+
+@dataclass(frozen=True)
+class Finding(Event):
+    """Something out of bounds. A later finding with the same `key` replaces this one."""
+
+    rule: str
+    severity: str
+    message: str  # A whole sentence: what, where, since when, the likely cause.
+    tensor: str | None = None
+    step: int | None = None  # The first step it was seen on.
+    last_step: int | None = None
+    rank: int | None = None
+    run: str = ""
+    variant: str = ""  # Tells apart findings of one rule on one tensor.
+    size: float = 0.0  # How badly, for ranking within a severity.
+    # Limits.
+    dim: int | None = None
+    count: int | None = None
+    total: int | None = None
+    worst: float | None = None
+    limit: float | None = None
+    trend: tuple[float, ...] = ()
+    channels: tuple[int, ...] = ()
+    # Non-finite values.
+    phase: str | None = None
+    op: str | None = None
+    module: str | None = None
+    source: str | None = None  # `file:line`, in the user's code or in a log.
+    exact: bool | None = None
+    repro: str | None = None
+    weights_harmed: bool | None = None
+    details: tuple[str, ...] = ()  # Lines for the detail view.
+
+    @property
+    def key(self) -> tuple[str, str, str | None, str]:
+        return self.run, self.rule, self.tensor, self.variant
+
+
+@dataclass(frozen=True)
+class Metric(Event):
+    """One logged number. A later one for the same run, epoch, step, split and metric replaces it."""
+
+    run: str
+    epoch: int | None
+    step: int | None
+    split: str  # train, valid or test
+    metric: str
+    value: float | None  # None where it was expected and is absent; `text` then says why.
+    source: str = ""  # `file:line`
+    text: str = ""  # The line that it was read from, or how it was worked out.
+
+
+@dataclass(frozen=True)
+class Fact(Event):
+    """A setting or property of a run, such as Kaldi's num-jobs."""
+
+    run: str
+    name: str
+    value: str
+
+
+@dataclass(frozen=True)
+class Note(Event):
+    """What a reader must know so as not to be misled. It replaces the note of its topic; no text clears it."""
+
+    run: str
+    topic: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Unreadable(Event):
+    """A line that looks like data and could not be read."""
+
+    run: str
+    source: str  # `file:line`
+    text: str
+
+
+@dataclass(frozen=True)
+class Progress(Event):
+    run: str
+    done_bytes: int
+    total_bytes: int
+
+
+@dataclass(frozen=True)
+class Reset(Event):
+    """The run's files were truncated or replaced: all that came from them is void, and is sent again."""
+
+    run: str
+
+
+@dataclass(frozen=True)
+class DiagnosticsRead(Event):
+    """The tensors of an icefall diagnostics file, as far as it has been read."""
+
+    run: str
+    index: DiagnosticsIndex
+
+
+@dataclass(frozen=True)
+class Op:
+    """One op of a traced step."""
+
+    index: int
+    phase: str
+    op: str  # As `aten.addmm.default`.
+    module: str | None
+    source: str | None  # For a backward op, the line of the forward op that it differentiates.
+    args: str  # The arguments that are not tensors.
+    inputs: list[dict[str, Any]]  # Each has shape, dtype, stride and device.
+    outputs: list[dict[str, Any]]
+    forward: int | None = None  # For a backward op, the index of its forward op.
+    summaries: list[list[float] | None] = field(default_factory=list)  # Packed, one for each output.
+
+
+@dataclass(frozen=True)
+class Trace(Event):
+    """Consecutive ops of one step. The step's trace is whole once a part with `last` has come."""
+
+    step: int
+    epoch: int | None
+    rank: int
+    ops: list[Op]
+    last: bool = True

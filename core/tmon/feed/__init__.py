@@ -1,0 +1,1 @@
+"""What carries events out of a job: the shared-memory feed and recordings."""

@@ -1,0 +1,37 @@
+"""Tensor names, as icefall writes them: a module's path, then the kind of tensor."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+TOP_LEVEL = "<top-level>"
+
+_NAME = re.compile(r"(.*)\.((?:output|grad)(?:\[.*\])?|param_value|param_grad|buffer|scalar)", re.DOTALL)
+_DIGITS = re.compile(r"\d+")
+
+
+def split_name(tensor: str) -> tuple[str, str]:
+    """`a.b.output[0]` gives `("a.b", "output[0]")`; a name of no known kind has an empty one."""
+    match = _NAME.fullmatch(tensor)
+    return (match[1], match[2]) if match else (tensor, "")
+
+
+def natural_key(name: str) -> str:
+    """Sorts `layers.2` before `layers.10`, and a module's contents straight after the module."""
+    return _DIGITS.sub(lambda digits: digits[0].zfill(12), name).replace(".", "\0")
+
+
+def glob_pattern(glob: str) -> re.Pattern[str]:
+    """`*` and `?` are wild. Brackets are literal, since names such as `lstm.output[0]` hold them."""
+    return re.compile(re.escape(glob).replace(r"\*", ".*").replace(r"\?", ".") + r"\Z", re.DOTALL)
+
+
+def common_module(modules: Iterable[str]) -> str:
+    """The innermost module that holds all of these."""
+    shared = []
+    for parts in zip(*(module.split(".") for module in modules)):
+        if len(set(parts)) > 1:
+            break
+        shared.append(parts[0])
+    return ".".join(shared) or TOP_LEVEL

@@ -1,0 +1,1 @@
+"""Limits and watchpoints: summaries in, findings out."""

@@ -1,0 +1,32 @@
+"""What every source does."""
+
+from __future__ import annotations
+
+from ..events import Event
+
+
+class Source:
+    """Something that is polled for events. Only one thread uses it at a time."""
+
+    name: str
+    # False while more is already there to be read, so the next poll should follow at once.
+    caught_up: bool = True
+
+    def poll(self) -> list[Event]:
+        """What is new, after a bounded amount of work. Raises TmonError for input that cannot be used."""
+        raise NotImplementedError
+
+    def finish(self) -> list[Event]:
+        """For a reader that will not poll again: what was held back in case it was half written."""
+        return []
+
+    def close(self) -> None:
+        """Lets go of files and processes."""
+
+
+def drain(source: Source) -> list[Event]:
+    """Everything that a source holds now."""
+    events = source.poll()
+    while not source.caught_up:
+        events += source.poll()
+    return events + source.finish()

@@ -1,0 +1,1 @@
+"""The parts of a Run: each folds one kind of event and answers questions about it."""

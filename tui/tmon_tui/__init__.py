@@ -1,0 +1,1 @@
+"""All that a person sees of tmon: the commands and the screens."""
