@@ -1,0 +1,80 @@
+"""Which values are tensors that the kernels may read."""
+
+from __future__ import annotations
+
+import sys
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+from torch.nn.parameter import UninitializedTensorMixin
+
+_DTYPE_NAMES = (
+    "float64 float32 bfloat16 float16 bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
+    "float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu"
+)
+_ITEM_BYTES = {
+    dtype: dtype.itemsize for name in _DTYPE_NAMES.split() if (dtype := getattr(torch, name, None))
+}
+
+# Every kind of tensor that is not plain memory (sparse, nested, meta, batched, functional, a subclass
+# with its own dispatch...) has a dispatch key to say so. Lazy devices such as XLA are left out, as our
+# ops would become part of the job's graph.
+_EAGER_DEVICES = {"CPU", "CUDA", "HIP", "MPS", "XPU", "PrivateUse1"}
+_HARMLESS_KEYS = ("ADInplaceOrView", "Autograd", "Autocast", "Negative")
+
+_dispatch_keys = torch._C._dispatch_keys
+_identify = getattr(torch._C.DispatchKeySet, "raw_repr", repr)
+_plain_key_sets: dict[object, bool] = {}
+
+
+def readable(value: object) -> Tensor | None:
+    """`value` as a plain strided tensor whose memory is there, or None. A DTensor gives its local shard."""
+    if not isinstance(value, Tensor):
+        return None
+    if type(value) is not Tensor and type(value) is not Parameter:
+        return _readable_subclass(value)
+    if not _has_plain_keys(value):
+        return None
+    item_bytes = _ITEM_BYTES.get(value.dtype)
+    if item_bytes is None:
+        return None
+    extent = value.numel()
+    if extent:
+        if not value.is_contiguous():
+            extent = 1
+            for size, stride in zip(value.shape, value.stride()):
+                extent += (size - 1) * stride
+        if (value.storage_offset() + extent) * item_bytes > value.untyped_storage().nbytes():
+            return None
+    return _without_neg_bit(value) if value.is_neg() else value
+
+
+def _has_plain_keys(t: Tensor) -> bool:
+    keys = _dispatch_keys(t)
+    identity = _identify(keys)
+    plain = _plain_key_sets.get(identity)
+    if plain is None:
+        names = repr(keys).partition("(")[2].rstrip(")").split(", ")
+        others = [name for name in names if not name.startswith(_HARMLESS_KEYS)]
+        plain = _plain_key_sets[identity] = len(others) == 1 and others[0] in _EAGER_DEVICES
+    return plain
+
+
+def _readable_subclass(t: Tensor) -> Tensor | None:
+    for name in ("torch.distributed.tensor", "torch.distributed._tensor"):
+        dtensor = getattr(sys.modules.get(name), "DTensor", None)
+        if dtensor is not None and isinstance(t, dtensor):
+            return readable(t._local_tensor)
+    with torch._C.DisableTorchFunction():
+        if isinstance(t, UninitializedTensorMixin) or not _has_plain_keys(t):
+            return None
+        # A plain alias, so that none of the subclass's overrides run in the kernels.
+        return readable(Tensor.as_subclass(Tensor.detach(t), Tensor))
+
+
+def _without_neg_bit(t: Tensor) -> Tensor | None:
+    try:
+        return t.detach().resolve_neg()
+    except RuntimeError:  # no memory for the copy
+        return None

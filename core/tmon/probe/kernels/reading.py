@@ -1,0 +1,28 @@
+"""A result that is still on its device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Reading(NamedTuple):
+    """One-dimensional tensors of our own, and what turns their joined values into the result on the host."""
+
+    parts: Sequence[Tensor]
+    finish: Callable[[Sequence[float]], Sequence[float]]
+
+    def now(self) -> Sequence[float]:
+        """The result, waiting for the device."""
+        return self.finish([value for part in self.parts for value in part.tolist()])
+
+
+def unchanged(values: Sequence[float]) -> Sequence[float]:
+    return values
+
+
+def column_sums(width: int) -> Callable[[Sequence[float]], Sequence[float]]:
+    """Adds up rows of `width` values."""
+    return lambda values: [sum(values[column::width], 0.0) for column in range(width)]
