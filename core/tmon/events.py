@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from .store.diagnostics import DiagnosticsIndex
@@ -120,6 +120,16 @@ class DiagnosticsRead(Event):
 
 
 @dataclass(frozen=True)
+class Layout:
+    """A tensor without its values."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    stride: tuple[int, ...]
+    device: str
+
+
+@dataclass(frozen=True)
 class Op:
     """One op of a traced step."""
 
@@ -129,10 +139,11 @@ class Op:
     module: str | None
     source: str | None  # For a backward op, the line of the forward op that it differentiates.
     args: str  # The arguments that are not tensors.
-    inputs: list[dict[str, Any]]  # Each has shape, dtype, stride and device.
-    outputs: list[dict[str, Any]]
+    inputs: list[Layout]
+    outputs: list[Layout]
     forward: int | None = None  # For a backward op, the index of its forward op.
     summaries: list[list[float] | None] = field(default_factory=list)  # Packed, one for each output.
+    files: list[str | None] = field(default_factory=list)  # In a dump, where each output is kept.
 
 
 @dataclass(frozen=True)
@@ -144,3 +155,133 @@ class Trace(Event):
     rank: int
     ops: list[Op]
     last: bool = True
+
+
+@dataclass(frozen=True)
+class Hello(Event):
+    """A process that trains introduces itself."""
+
+    rank: int
+    world: int
+    pid: int
+    host: str
+    command: str
+    torch: str
+    started: float  # When the probe began to watch. A later launch of the same rank replaces an earlier one.
+
+
+@dataclass(frozen=True)
+class Status(Event):
+    """The probe's heartbeat."""
+
+    rank: int
+    time: float
+    step: int | None
+    activity: str  # One of PHASES, or `validation`.
+    idle_s: float  # Since the job last called a module, backward or an optimizer.
+    cost: float | None  # All of the probe's work, as a share of the job's own time.
+    check_cost: float | None  # The part of that which is spent on every step.
+    budget: float
+    period: int  # Steps until every tensor has been refreshed.
+    backend: str
+    tracing: str  # Why ops are being traced; empty when they are not.
+
+
+@dataclass(frozen=True)
+class Step:
+    step: int
+    time: float
+    seconds: float | None
+    forward_s: float | None  # Before backward: the part of a step in which ranks do not wait for each other.
+    epoch: int | None
+    loss: float | None
+    lr: float | None
+    grad_norm: float | None
+    scale: float | None
+    skipped: bool
+
+
+@dataclass(frozen=True)
+class Steps(Event):
+    rank: int
+    steps: list[Step]
+
+
+@dataclass(frozen=True)
+class Sample(Event):
+    """Summaries of tensors on one step, in columns. `rows` holds them packed, one after another."""
+
+    rank: int
+    step: int
+    time: float
+    training: bool
+    names: list[str]
+    types: list[str]
+    shapes: list[tuple[int, ...]]
+    dtypes: list[str]
+    remarks: list[str]  # `shard`, `2 calls`, `compiled`, or empty.
+    rows: bytes
+
+
+@dataclass(frozen=True)
+class Detail(Event):
+    """A closer look at the tensor that a viewer has selected."""
+
+    rank: int
+    step: int
+    name: str
+    histogram: list[int]
+    channel_dim: int | None
+    channels: dict[str, list[float]]
+    offset: int
+    values: list[float]
+
+
+@dataclass(frozen=True)
+class Fingerprint(Event):
+    """Checksums of the parameters that must be the same on every rank of `group`."""
+
+    rank: int
+    step: int
+    clock: int  # Equal on ranks that are at the same point of training.
+    group: str
+    names: list[str]
+    sums: list[int]
+
+
+@dataclass(frozen=True)
+class Done(Event):
+    """A request or a task has run its course."""
+
+    rank: int
+    id: str
+    path: str | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Ended(Event):
+    rank: int
+    time: float
+    how: str
+    detached: bool = False  # The job goes on, unwatched.
+
+
+@dataclass(frozen=True)
+class Link(Event):
+    """How the viewer is connected to a job."""
+
+    pid: int
+    level: str  # `sleeping probe`, `injected` or `logs only`.
+    waiting: str = ""  # What for, until the probe answers.
+    refusal: str = ""  # Why there is no probe, and the command that would get one.
+
+
+@dataclass(frozen=True)
+class Load(Event):
+    """What a job's processes use."""
+
+    cpu_pct: float | None
+    memory_bytes: int
+    gpu_pct: float | None = None
+    gpu_memory_bytes: int | None = None

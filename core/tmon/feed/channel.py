@@ -1,0 +1,191 @@
+"""The shared memory between a probe and its viewers: a header, a request slot for each viewer, and a ring.
+
+It is an anonymous file (memfd) that viewers open through /proc/PID/fd. So it has no name that could go
+stale or be planted, the kernel keeps other users out, and it takes none of the job's /dev/shm.
+A viewer's lease is a lock on its slot, which the kernel drops however the viewer ends.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import struct
+import zlib
+
+from ..errors import TmonError
+from ..request import Request
+from . import codec
+from .ring import RingReader, RingWriter
+
+VERSION = 1
+NAME = "tmon-feed"
+SLOTS = 8
+
+_HEADER = struct.Struct("<4sI??")  # Magic, version, whether it sleeps, whether it is closed.
+_MAGIC = b"tmon"
+_SLOT_HEADER = struct.Struct("<II")  # Length and checksum.
+_SLOT_BYTES = 64 << 10
+_SLOTS_AT = 4096
+_RING_AT = _SLOTS_AT + SLOTS * _SLOT_BYTES
+_RING_BYTES = 8 << 20
+
+_FLOCK = struct.Struct("hhqqi4x")
+_F_OFD_GETLK, _F_OFD_SETLK = 36, 37
+_MFD_CLOEXEC = 1
+
+
+def _region(kind: int, slot: int, count: int = 1) -> bytes:
+    return _FLOCK.pack(kind, os.SEEK_SET, slot, count, 0)
+
+
+def _lock(fd: int, slot: int, count: int = 1) -> bool:
+    try:
+        fcntl.fcntl(fd, _F_OFD_SETLK, _region(fcntl.F_WRLCK, slot, count))
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+class ProbeEnd:
+    def __init__(self, sleeps: bool) -> None:
+        # Through ctypes, since conda's Pythons are built without os.memfd_create.
+        self._fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(NAME.encode(), _MFD_CLOEXEC)
+        if self._fd < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self._sleeps = sleeps
+        self._requests: dict[int, tuple[bytes, Request]] = {}
+        try:
+            os.fchmod(self._fd, 0o600)
+            self._inode = os.fstat(self._fd).st_ino
+            self.ring = RingWriter(self._fd, _RING_AT, _RING_BYTES)
+            self._write_header(closed=False)
+        except OSError:
+            os.close(self._fd)
+            raise
+
+    def _write_header(self, closed: bool) -> None:
+        os.pwrite(self._fd, _HEADER.pack(_MAGIC, VERSION, self._sleeps, closed), 0)
+
+    def intact(self) -> bool:
+        """False once the job has closed our descriptor, whose number may by now be one of its own files."""
+        try:
+            return os.fstat(self._fd).st_ino == self._inode
+        except OSError:
+            return False
+
+    def leased(self, slot: int = 0, count: int = SLOTS) -> bool:
+        answer = fcntl.fcntl(self._fd, _F_OFD_GETLK, _region(fcntl.F_WRLCK, slot, count))
+        return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
+
+    def requests(self) -> list[Request]:
+        """What each living viewer asks for."""
+        slots = [slot for slot in range(SLOTS) if self.leased(slot)] if self.leased() else []
+        self._requests = {slot: known for slot, known in self._requests.items() if slot in slots}
+        for slot in slots:
+            at = _SLOTS_AT + slot * _SLOT_BYTES
+            header = os.pread(self._fd, _SLOT_HEADER.size, at)
+            if slot in self._requests and self._requests[slot][0] == header:
+                continue
+            length, checksum = _SLOT_HEADER.unpack(header)
+            body = os.pread(self._fd, min(length, _SLOT_BYTES), at + _SLOT_HEADER.size)
+            if length and zlib.crc32(body) == checksum:  # Otherwise half written: the last one stands.
+                with contextlib.suppress(ValueError):
+                    self._requests[slot] = header, codec.loads(Request, body)
+        return [request for _, request in self._requests.values()]
+
+    def bar_viewers(self) -> bool:
+        """Takes every slot, if no viewer holds one, so that none can arrive while the probe leaves."""
+        return _lock(self._fd, 0, SLOTS)
+
+    def close(self) -> None:
+        if self.intact():
+            with contextlib.suppress(OSError):
+                self._write_header(closed=True)
+            os.close(self._fd)
+
+    def abandon(self) -> None:
+        """For a forked child, which shares the file with its parent."""
+        if self.intact():
+            os.close(self._fd)
+
+
+def feed_path(pid: int) -> str | None:
+    """Raises PermissionError for a process that we may not look into."""
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError), os.scandir(f"/proc/{pid}/fd") as entries:
+        for entry in entries:
+            with contextlib.suppress(FileNotFoundError):
+                if os.readlink(entry.path) == f"/memfd:{NAME} (deleted)" and _is_the_probes(entry.path):
+                    return entry.path
+    return None
+
+
+def _is_the_probes(path: str) -> bool:
+    """A viewer holds feeds open too, but with O_NONBLOCK."""
+    with open(path.replace("/fd/", "/fdinfo/")) as info:
+        flags = next(line for line in info if line.startswith("flags:"))
+    return not int(flags.split()[1], 8) & os.O_NONBLOCK
+
+
+class ViewerEnd:
+    def __init__(self, fd: int, slot: int, sleeps: bool) -> None:
+        self._fd = fd
+        self._at = _SLOTS_AT + slot * _SLOT_BYTES
+        self.sleeps = sleeps
+        self.ring = RingReader(fd, _RING_AT, _RING_BYTES)
+
+    @classmethod
+    def connect(cls, pid: int) -> ViewerEnd | None:
+        """None while the process has no probe that takes viewers."""
+        path = feed_path(pid)
+        if path is None:
+            return None
+        with contextlib.ExitStack() as cleanup:
+            try:
+                fd = os.open(path, os.O_RDWR | os.O_NONBLOCK | os.O_NOCTTY)
+            except FileNotFoundError:
+                return None
+            cleanup.callback(os.close, fd)
+            # The descriptor may have become another file since we looked.
+            if os.readlink(f"/proc/self/fd/{fd}") != f"/memfd:{NAME} (deleted)":
+                return None
+            magic, version, sleeps, closed = _header(fd)
+            if magic != _MAGIC or closed:
+                return None
+            if version != VERSION:
+                raise TmonError(
+                    f"The probe in process {pid} speaks feed version {version}, and this tmon version {VERSION}.",
+                    hint="Attach with the tmon that started the job.",
+                )
+            slot = next((slot for slot in range(SLOTS) if _lock(fd, slot)), None)
+            if slot is None and _held_as_one(fd):
+                return None
+            if slot is None:
+                raise TmonError(f"Process {pid} already has {SLOTS} viewers.", hint="Quit one of them.")
+            cleanup.pop_all()
+            return cls(fd, slot, sleeps)
+
+    @property
+    def closed(self) -> bool:
+        return _header(self._fd)[3]
+
+    def send(self, request: Request) -> None:
+        body = codec.dumps(request)
+        if len(body) > _SLOT_BYTES - _SLOT_HEADER.size:
+            raise TmonError("The rules take more than 64 kB.", hint="Use globs to make do with fewer.")
+        os.pwrite(self._fd, _SLOT_HEADER.pack(len(body), zlib.crc32(body)) + body, self._at)
+
+    def close(self) -> None:
+        os.pwrite(self._fd, bytes(_SLOT_HEADER.size), self._at)
+        os.close(self._fd)
+
+
+def _header(fd: int) -> tuple[bytes, int, bool, bool]:
+    return _HEADER.unpack(os.pread(fd, _HEADER.size, 0).ljust(_HEADER.size, b"\0"))
+
+
+def _held_as_one(fd: int) -> bool:
+    """Whether it is the probe, on its way out, that holds the slots."""
+    answer = fcntl.fcntl(fd, _F_OFD_GETLK, _region(fcntl.F_WRLCK, 0))
+    return bool(_FLOCK.unpack(answer)[3] == SLOTS)
