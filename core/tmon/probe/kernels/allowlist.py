@@ -13,9 +13,7 @@ _DTYPE_NAMES = (
     "float64 float32 bfloat16 float16 bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
     "float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu"
 )
-_ITEM_BYTES = {
-    dtype: dtype.itemsize for name in _DTYPE_NAMES.split() if (dtype := getattr(torch, name, None))
-}
+_DTYPES = {getattr(torch, name) for name in _DTYPE_NAMES.split() if hasattr(torch, name)}
 
 # Every kind of tensor that is not plain memory (sparse, nested, meta, batched, functional, a subclass
 # with its own dispatch...) has a dispatch key to say so. Lazy devices such as XLA are left out, as our
@@ -34,20 +32,15 @@ def readable(value: object) -> Tensor | None:
         return None
     if type(value) is not Tensor and type(value) is not Parameter:
         return _readable_subclass(value)
-    if not _has_plain_keys(value):
+    if value.dtype not in _DTYPES or not _has_plain_keys(value):
         return None
-    item_bytes = _ITEM_BYTES.get(value.dtype)
-    if item_bytes is None:
+    try:
+        # This checks the bounds of the storage. untyped_storage() would too, but leaves a reference to it
+        # behind, and autograd then stops adding gradients into it in place.
+        value.as_strided(value.shape, value.stride())
+        return value.detach().resolve_neg() if value.is_neg() else value
+    except RuntimeError:
         return None
-    extent = value.numel()
-    if extent:
-        if not value.is_contiguous():
-            extent = 1
-            for size, stride in zip(value.shape, value.stride()):
-                extent += (size - 1) * stride
-        if (value.storage_offset() + extent) * item_bytes > value.untyped_storage().nbytes():
-            return None
-    return _without_neg_bit(value) if value.is_neg() else value
 
 
 def _has_plain_keys(t: Tensor) -> bool:
@@ -71,10 +64,3 @@ def _readable_subclass(t: Tensor) -> Tensor | None:
             return None
         # A plain alias, so that none of the subclass's overrides run in the kernels.
         return readable(Tensor.as_subclass(Tensor.detach(t), Tensor))
-
-
-def _without_neg_bit(t: Tensor) -> Tensor | None:
-    try:
-        return t.detach().resolve_neg()
-    except RuntimeError:  # no memory for the copy
-        return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import threading
 from array import array
 from collections.abc import Callable, Iterable, Sequence
@@ -13,63 +14,205 @@ from torch import Tensor
 
 from ...summary import Summary, unpack
 from . import native, portable
+from .devices import DeviceWork, Pending
+from .errors import skipping_on_out_of_memory
 from .reading import Reading
 from .whitening import whitening
 
-import os
-_library = None if os.environ.get("TMON_BACKEND") == "torch" else native.load()
-_DT = frozenset(native.DTYPES if _library else ())
+FORCED = "torch (TMON_BACKEND)"
 
-
-class Skipped(Exception):
-    """This sample cannot be taken, and a later one may be."""
-
-
-def capturing() -> bool:
-    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+forced = os.environ.get("TMON_BACKEND") == "torch"
+library = None if forced else native.load()
+_first_device_lock = threading.Lock()
 
 
 class Batch:
-    def __init__(self) -> None:
-        self._results = {}
-        self._slots = itertools.count()
-        self.backends = set()
+    """Each method reads its tensor now, in stream order, and returns a slot for `values`.
 
-    def _keep(self, values):
+    Tensors must come from `readable`. Any method may raise Skipped. Two threads may share a batch.
+    """
+
+    __slots__ = ("_devices", "_pending", "_results", "_slots", "backends")
+
+    def __init__(self) -> None:
+        self.backends: set[str] = set()
+        self._slots = itertools.count()
+        self._results: dict[int, Any] = {}  # buffers of doubles
+        self._pending: dict[int, Pending] = {}
+        self._devices: DeviceWork | None = None
+
+    def summary(self, t: Tensor) -> int:
+        """WIDTH values, as summary.py packs them."""
+        if library and t.is_cpu and t.dtype in native.CODES:
+            self.backends.add("C")
+            slot = next(self._slots)
+            self._results[slot] = library.summary(t)
+            return slot
+        return self._read("summary", t)
+
+    def summaries(self, ts: Sequence[Tensor]) -> Sequence[int]:
+        """A summary of each, sharing launches on a GPU."""
+        slots = [self.summary(t) if t.is_cpu else -1 for t in ts]
+        if -1 in slots:
+            for positions in _by_device(ts, (at for at, slot in enumerate(slots) if slot < 0)):
+                for at, pending in zip(positions, self._on_devices().summaries([ts[at] for at in positions])):
+                    slots[at] = self._later(pending)
+        return slots
+
+    def finite(self, ts: Sequence[Tensor]) -> int:
+        """One value for each tensor, which is 1 if it holds a NaN or Inf, and else 0."""
+        flags = array("d", bytes(8 * len(ts)))
+        elsewhere = []
+        for at, t in enumerate(ts):
+            if t.is_cpu:
+                flags[at] = _non_finite_on_cpu(t)
+            elif t.is_floating_point():
+                elsewhere.append(at)
+        if not elsewhere:
+            return self._now(flags)
+        groups = [
+            ([positions[at] for at in members], pending)
+            for positions in _by_device(ts, elsewhere)
+            for members, pending in self._on_devices().finite([ts[at] for at in positions])
+        ]
+
+        def gather() -> Sequence[float]:
+            for positions, pending in groups:
+                for at, flag in zip(positions, pending()):
+                    flags[at] = flag
+            return flags
+
+        return self._later(gather)
+
+    def channels(self, t: Tensor, dim: int) -> int:
+        """Each of CHANNEL_STATS for every index along `dim`. NaN for a channel with no finite value."""
+        return self._read("channels", t, dim)
+
+    def in_range(self, t: Tensor, lo: float, hi: float) -> int:
+        """[how many elements lie from `lo` to `hi`, both included]"""
+        return self._read("in_range", t, lo, hi)
+
+    def compare(self, x: Tensor, previous: Tensor, rtol: float, atol: float) -> int:
+        """[sum of abs(x - p), sum of abs(p), the finite pairs that those are over, pairs out of tolerance]
+
+        An infinity is within tolerance of itself alone, and NaN of nothing.
+        """
+        if x.shape != previous.shape or x.device != previous.device:
+            raise ValueError("Only tensors of one shape, on one device, can be compared.")
+        if x.is_cpu and previous.dtype not in native.CODES:
+            return self._with_torch(x, lambda: portable.compare(x, previous, rtol, atol))
+        return self._read("compare", x, previous, rtol, atol)
+
+    def histogram(self, t: Tensor) -> int:
+        """HISTOGRAM_BINS counts."""
+        if library and t.is_cpu and t.dtype in native.CODES:
+            return self._now(library.histogram(t))
+        return self._with_torch(t, lambda: portable.histogram(t))
+
+    def whitening(self, t: Tensor, num_groups: int) -> int:
+        """[the whitening metric of the channels on the last dimension], NaN where it is undefined."""
+        return self._with_torch(t, lambda: whitening(t, num_groups))
+
+    def elements(self, t: Tensor, start: int, count: int) -> int:
+        """Up to `count` values from `start` on, in row-major order."""
+        if t.is_cpu and start == 0 and count > 0 and t.numel() == 1:
+            return self._now(array("d", (t.item(),)))
+        return self._with_torch(t, lambda: portable.elements(t, start, count))
+
+    def seal(self) -> None:
+        """Starts the copies to the host."""
+        if self._devices:
+            self._devices.seal()
+
+    def ready(self) -> bool:
+        """Never waits. Ask on the training thread: from another, it could break that one's graph capture."""
+        return self._devices is None or self._devices.ready()
+
+    def wait(self) -> None:
+        if self._devices:
+            self._devices.wait()
+
+    def values(self, slot: int) -> Sequence[float]:
+        values: list[float] = list(self._result(slot)[:])
+        return values
+
+    def packed(self, slots: Iterable[int]) -> bytes:
+        """The slots' values, end to end, as native float64."""
+        return b"".join(map(self._result if self._devices else self._results.__getitem__, slots))
+
+    def device_seconds(self) -> float:
+        """How long the devices spent on this batch, once it is ready."""
+        return self._devices.seconds() if self._devices else 0.0
+
+    def _read(self, op: str, t: Tensor, *arguments: Any) -> int:
+        """`op` names a function of every back end."""
+        if not t.is_cpu:
+            return self._later(self._on_devices().read(op, t, *arguments))
+        if library and t.dtype in native.CODES:
+            self.backends.add("C")
+            with skipping_on_out_of_memory():
+                return self._now(getattr(library, op)(t, *arguments))
+        self.backends.add(FORCED if forced else "torch" if library else "torch (no C kernel)")
+        return self._with_torch(t, lambda: getattr(portable, op)(t, *arguments))
+
+    def _with_torch(self, t: Tensor, work: Callable[[], Reading]) -> int:
+        if not t.is_cpu:
+            return self._later(self._on_devices().queue(t.device, work))
+        with skipping_on_out_of_memory():
+            return self._now(array("d", work().now()))
+
+    def _now(self, values: array[float]) -> int:
         slot = next(self._slots)
         self._results[slot] = values
         return slot
 
-    def _run(self, name, t, *args):
-        if t.is_cpu and t.dtype in _DT:
-            self.backends.add("C")
-            return self._keep(getattr(_library, name)(t, *args))
-        self.backends.add("torch")
-        return self._keep(array("d", getattr(portable, name)(t, *args).now()))
+    def _later(self, pending: Pending) -> int:
+        slot = next(self._slots)
+        self._pending[slot] = pending
+        return slot
 
-    def summary(self, t): return self._run("summary", t)
-    def summaries(self, ts): return [self.summary(t) for t in ts]
-    def finite(self, ts): return self._keep([float(not all_finite(t)) for t in ts])
-    def channels(self, t, dim): return self._run("channels", t, dim)
-    def in_range(self, t, lo, hi): return self._run("in_range", t, lo, hi)
-    def compare(self, x, previous, rtol, atol): return self._run("compare", x, previous, rtol, atol)
-    def histogram(self, t): return self._run("histogram", t)
-    def whitening(self, t, num_groups): return self._keep(whitening(t, num_groups).now())
-    def elements(self, t, start, count): return self._keep(portable.elements(t, start, count).now())
-    def seal(self): pass
-    def ready(self): return True
-    def wait(self): pass
-    def values(self, slot): return self._results[slot][:]
-    def packed(self, slots): return b"".join([self._results[slot] for slot in slots])
-    def device_seconds(self): return 0.0
+    def _result(self, slot: int) -> Any:
+        if slot not in self._results:
+            # `ready` has usually been seen to pass, and then this asks nothing of the device.
+            if not self.ready():
+                raise RuntimeError("The batch is not ready.")
+            self._results[slot] = array("d", self._pending[slot]())
+        return self._results[slot]
+
+    def _on_devices(self) -> DeviceWork:
+        if self._devices is None:
+            with _first_device_lock:
+                self._devices = self._devices or DeviceWork(self.backends, FORCED if forced else None)
+        return self._devices
 
 
-def all_finite(t):
-    if t.is_cpu and t.dtype in _DT:
-        return not _library.non_finite(t)
-    return not portable.finite([t]).now()[0]
+def _by_device(ts: Sequence[Tensor], positions: Iterable[int]) -> Iterable[list[int]]:
+    groups: dict[torch.device, list[int]] = {}
+    for at in positions:
+        groups.setdefault(ts[at].device, []).append(at)
+    return groups.values()
 
 
-def summarize(t):
+def _non_finite_on_cpu(t: Tensor) -> float:
+    if library and t.dtype in native.CODES:
+        return library.non_finite(t)
+    with skipping_on_out_of_memory():
+        return portable.finite([t]).now()[0]
+
+
+def all_finite(t: Tensor) -> bool:
+    """Waits for the tensor's device."""
+    if t.is_cpu:
+        return not _non_finite_on_cpu(t)
     batch = Batch()
-    return unpack(batch.values(batch.summary(t)))
+    slot = batch.finite([t])
+    batch.wait()
+    return not batch.values(slot)[0]
+
+
+def summarize(t: Tensor) -> Summary:
+    """Waits for the tensor's device."""
+    batch = Batch()
+    slot = batch.summary(t)
+    batch.wait()
+    return unpack(batch.values(slot))

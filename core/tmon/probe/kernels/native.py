@@ -18,7 +18,7 @@ DTYPES = (
     *(torch.float32, torch.bfloat16, torch.float16, torch.bool, torch.uint8, torch.int8, torch.int16),
     *(torch.float64, torch.int32, torch.int64),
 )
-_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
+CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 _INTERFACE_VERSION = 1
 
 # From this many elements on, a call is worth sharing between threads, and worth releasing the GIL for:
@@ -40,7 +40,7 @@ def _describe(t: Tensor) -> bytes:
     threads = torch.get_num_threads() if t.numel() >= LARGE else 1
     ndim = t.dim()
     return struct.pack(
-        f"{4 + 2 * ndim}q", address_of(t), _CODES[t.dtype], threads, ndim, *t.shape, *t.stride()
+        f"{4 + 2 * ndim}q", address_of(t), CODES[t.dtype], threads, ndim, *t.shape, *t.stride()
     )
 
 
@@ -69,7 +69,7 @@ class Library:
         row = _Row()
         count = t.numel()
         if count < LARGE and t.is_contiguous():
-            self._small.tmon_summary(_pack_flat(address_of(t), _CODES[t.dtype], 1, 1, count, 1), row)
+            self._small.tmon_summary(_pack_flat(address_of(t), CODES[t.dtype], 1, 1, count, 1), row)
         else:
             self._for(t).tmon_summary(_describe(t), row)
         return row
@@ -78,7 +78,7 @@ class Library:
         count = t.numel()
         found: int
         if count < LARGE and t.is_contiguous():
-            found = self._small.tmon_non_finite(_pack_flat(address_of(t), _CODES[t.dtype], 1, 1, count, 1))
+            found = self._small.tmon_non_finite(_pack_flat(address_of(t), CODES[t.dtype], 1, 1, count, 1))
         else:
             found = self._for(t).tmon_non_finite(_describe(t))
         return found

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...summary import HISTOGRAM_BINS, LOWEST_EXPONENT, Summary, pack, pool
 from .chunks import chunks, indices, memory_order, span
-from .reading import Reading, column_sums, unchanged
+from .reading import Reading, column_sums, joined, unchanged
 
 # 8 MB as float64. No function here holds more than six such temporaries.
 CHUNK = 1 << 20
@@ -54,6 +54,10 @@ def _count(mask: Tensor, dtype: torch.dtype) -> Tensor:
 
 def summary(t: Tensor) -> Reading:
     return Reading([_summary_row(widened(chunk)) for chunk in chunks(t.detach(), CHUNK)], _merge_summaries)
+
+
+def summaries(ts: Sequence[Tensor]) -> Reading:
+    return joined([summary(t) for t in ts])
 
 
 def _summary_row(x: Tensor) -> Tensor:

@@ -26,3 +26,18 @@ def unchanged(values: Sequence[float]) -> Sequence[float]:
 def column_sums(width: int) -> Callable[[Sequence[float]], Sequence[float]]:
     """Adds up rows of `width` values."""
     return lambda values: [sum(values[column::width], 0.0) for column in range(width)]
+
+
+def joined(readings: Sequence[Reading]) -> Reading:
+    """One reading whose result is theirs, end to end."""
+    steps = [(sum(part.numel() for part in reading.parts), reading.finish) for reading in readings]
+
+    def finish(values: Sequence[float]) -> Sequence[float]:
+        results: list[float] = []
+        at = 0
+        for length, finish_one in steps:
+            results += finish_one(values[at : at + length])
+            at += length
+        return results
+
+    return Reading([part for reading in readings for part in reading.parts], finish)

@@ -1,0 +1,235 @@
+"""The Triton back end's launches: which kernel reads a tensor, on what grid, with what arguments.
+
+Nothing here imports Triton. A function returns None for a tensor that has no kernel.
+"""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from array import array
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...summary import CHANNEL_STATS, WIDTH
+from .layout import VECTOR_BYTES, Layout, flat_vec, layout_of
+from .native import address_of
+from .portable import float32_at_least
+from .reading import Reading, unchanged
+
+FLOATS = {torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2}
+# Masks, token ids and BatchNorm's counters are common enough to deserve a summary kernel.
+SUMMARIZED = FLOATS | {torch.bool, torch.uint8, torch.int64}
+
+MOST_TENSORS = 512  # in one launch
+_MOST_CHANNELS = 1 << 17  # bounds the partial sums' memory
+_PROGRAMS = 2048  # several for each multiprocessor of the largest GPUs
+_PARTIAL_WIDTH = 11
+_ACROSS = 64
+_MERGE_COLUMNS = 8
+
+Kernel = Callable[..., None]  # (programs along axis 0, along axis 1, *arguments)
+
+
+class Variant(NamedTuple):
+    """What selects compiled code. No size or stride is part of it."""
+
+    op: str
+    dtype: torch.dtype
+    vec: int
+    flat: bool = True  # for `channels`: the channels are adjacent
+
+    @property
+    def tile_rows(self) -> int:
+        """For 128 threads. Each keeps several loads in flight, or as many sums as its registers hold."""
+        if self.op == "channels":
+            return 16 if self.flat else max(128, 512 // self.vec)
+        if self.op == "compare" or self.vec == VECTOR_BYTES:
+            return 256
+        return 1024 if self.vec == 1 and self.flat else 512
+
+    def kernels(self, fast_float64: bool) -> list[tuple[str, dict[str, object]]]:
+        """The names in triton_kernels.py that it launches, in order, with their constants."""
+        common = {"DTYPE": str(self.dtype).removeprefix("torch."), "VEC": self.vec, "ROWS": self.tile_rows}
+        wide = fast_float64 or self.dtype is torch.int64
+        if self.op == "summary":
+            return [("summary", {**common, "FLAT": self.flat, "WIDE": wide}), ("summary_merge", {})]
+        if self.op == "summaries":
+            return [("summaries", {**common, "WIDE": wide, "MOST": MOST_TENSORS}), ("summaries_merge", {})]
+        if self.op == "finite":
+            return [("finite", {**common, "MOST": MOST_TENSORS})]
+        if self.op == "channels":
+            across = _ACROSS if self.flat else 1
+            return [("channels", {**common, "ACROSS": across}), ("channels_merge", {"COLUMNS": _MERGE_COLUMNS})]
+        return [(self.op, {**common, "FLAT": self.flat})]
+
+
+class Launch(NamedTuple):
+    variant: Variant
+    run: Callable[..., Reading]  # given the variant's kernels
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _segment(rows: int, variant: Variant, programs: int = _PROGRAMS) -> int:
+    """Rows for each program: enough to pay for its final reductions."""
+    tile = variant.tile_rows
+    return max(4, _ceil_div(rows, tile * programs)) * tile
+
+
+def _summary_segment(rows: int, variant: Variant) -> int:
+    """Also few enough for float32 sums to stay accurate, short of filling memory with partials."""
+    return max(min(_segment(rows, variant), 256 * variant.tile_rows), _segment(rows, variant, 1 << 17))
+
+
+def _empty(count: int, like: Tensor) -> Tensor:
+    return torch.empty(count, dtype=torch.float64, device=like.device)
+
+
+def _zeros(count: int, like: Tensor) -> Tensor:
+    return torch.zeros(count, dtype=torch.float64, device=like.device)
+
+
+def _bits(value: float) -> int:
+    return int(struct.unpack("q", struct.pack("d", value))[0])
+
+
+def _layout(t: Tensor) -> Layout | None:
+    if t.is_contiguous() and (vec := flat_vec(t)):
+        return Layout(vec, True, t.numel() // vec, (1, 1, 1), [(1, 0, 0, 0)])
+    return layout_of(t)
+
+
+def summary(t: Tensor) -> Launch | None:
+    if t.dtype not in SUMMARIZED or not t.numel() or not (layout := _layout(t)):
+        return None
+    variant = Variant("summary", t.dtype, layout.vec, layout.flat)
+
+    def run(read: Kernel, merge: Kernel) -> Reading:
+        segment = _summary_segment(layout.rows, variant)
+        programs = _ceil_div(layout.rows, segment)
+        # The allocator hands `partials` out again only to later work on this stream.
+        partials, out = _empty(programs * _PARTIAL_WIDTH, t), _empty(WIDTH, t)
+        read(programs, 1, partials.data_ptr(), segment, address_of(t), layout.rows, *layout.sizes, *layout.strides[0])
+        merge(1, 1, out.data_ptr(), partials.data_ptr(), programs)
+        return Reading([out], unchanged)
+
+    return Launch(variant, run)
+
+
+def sharing(ts: Sequence[Tensor], dtypes: set[torch.dtype]) -> tuple[list[tuple[int, list[int]]], list[int]]:
+    """The positions of tensors that can share a launch, with their `vec`; and those of the rest."""
+    groups: dict[tuple[torch.dtype, int], list[int]] = {}
+    rest = []
+    for position, t in enumerate(ts):
+        if t.dtype in dtypes and t.numel() and (vec := flat_vec(t)):
+            groups.setdefault((t.dtype, vec), []).append(position)
+        else:
+            rest.append(position)
+    launches = [
+        (vec, positions[at : at + MOST_TENSORS])
+        for (_, vec), positions in groups.items()
+        for at in range(0, len(positions), MOST_TENSORS)
+    ]
+    return launches, rest
+
+
+def _table(ts: Sequence[Tensor], variant: Variant) -> tuple[Tensor, int, int]:
+    """What `_find` reads, the rows for each program, and the number of programs."""
+    rows = [t.numel() // variant.vec for t in ts]
+    segment = _summary_segment(sum(rows), variant)
+    firsts = list(itertools.accumulate((_ceil_div(count, segment) for count in rows), initial=0))
+    table = torch.frombuffer(array("q", [*firsts, *map(address_of, ts), *rows]), dtype=torch.int64)
+    if ts[0].is_cuda:
+        # A copy from pageable memory may wait for the stream.
+        pinned = torch.empty(len(table), dtype=torch.int64, device="cpu", pin_memory=True)
+        table = pinned.copy_(table).to(ts[0].device, non_blocking=True)
+    return table, segment, firsts[-1]
+
+
+def summaries(ts: Sequence[Tensor], vec: int) -> Launch:
+    """For one of `sharing`'s groups."""
+    variant = Variant("summaries", ts[0].dtype, vec)
+
+    def run(read: Kernel, merge: Kernel) -> Reading:
+        table, segment, programs = _table(ts, variant)
+        partials, out = _empty(programs * _PARTIAL_WIDTH, table), _empty(len(ts) * WIDTH, table)
+        read(programs, 1, partials.data_ptr(), segment, table.data_ptr(), len(ts))
+        merge(len(ts), 1, out.data_ptr(), partials.data_ptr(), table.data_ptr())
+        return Reading([out], unchanged)
+
+    return Launch(variant, run)
+
+
+def finite(ts: Sequence[Tensor], vec: int) -> Launch:
+    """For one of `sharing`'s groups."""
+    variant = Variant("finite", ts[0].dtype, vec)
+
+    def run(read: Kernel) -> Reading:
+        table, segment, programs = _table(ts, variant)
+        out = _zeros(len(ts), table)
+        read(programs, 1, out.data_ptr(), segment, table.data_ptr(), len(ts))
+        return Reading([out], unchanged)
+
+    return Launch(variant, run)
+
+
+def in_range(t: Tensor, low: float, high: float) -> Launch | None:
+    if t.dtype not in FLOATS or not t.numel() or not (layout := _layout(t)):
+        return None
+    variant = Variant("in_range", t.dtype, layout.vec, layout.flat)
+
+    def run(read: Kernel) -> Reading:
+        segment = _segment(layout.rows, variant)
+        out = _zeros(1, t)
+        bounds = _bits(float32_at_least(low)), _bits(-float32_at_least(-high))
+        tensor = address_of(t), layout.rows, *layout.sizes, *layout.strides[0]
+        read(_ceil_div(layout.rows, segment), 1, out.data_ptr(), segment, *bounds, *tensor)
+        return Reading([out], unchanged)
+
+    return Launch(variant, run)
+
+
+def compare(x: Tensor, previous: Tensor, rtol: float, atol: float) -> Launch | None:
+    if x.dtype not in FLOATS or x.dtype != previous.dtype or not x.numel():
+        return None
+    if not (layout := layout_of(x, previous)):
+        return None
+    variant = Variant("compare", x.dtype, layout.vec, layout.flat)
+
+    def run(read: Kernel) -> Reading:
+        segment = _segment(layout.rows, variant)
+        out = _zeros(4, x)
+        now = address_of(x), layout.rows, *layout.sizes, *layout.strides[0]
+        then = address_of(previous), *layout.strides[1]
+        read(_ceil_div(layout.rows, segment), 1, out.data_ptr(), segment, _bits(rtol), _bits(atol), *now, *then)
+        return Reading([out], unchanged)
+
+    return Launch(variant, run)
+
+
+def channels(t: Tensor, dim: int) -> Launch | None:
+    count, stride = t.shape[dim], t.stride(dim)
+    if t.dtype not in FLOATS or not t.numel() or count > _MOST_CHANNELS:
+        return None
+    adjacent = stride == 1 and count > 1
+    if not (layout := layout_of(t, without=dim % t.dim(), vectors=not adjacent)):
+        return None
+    variant = Variant("channels", t.dtype, layout.vec, adjacent)
+
+    def run(read: Kernel, merge: Kernel) -> Reading:
+        blocks = _ceil_div(count, _ACROSS) if adjacent else count
+        segment = _segment(layout.rows, variant, _ceil_div(_PROGRAMS // 2, blocks))
+        parts = _ceil_div(layout.rows, segment)
+        partials, out = _empty(parts * 7 * count, t), _empty(len(CHANNEL_STATS) * count, t)
+        tensor = address_of(t), layout.rows, *layout.sizes, *layout.strides[0]
+        read(blocks, parts, partials.data_ptr(), segment, count, stride // layout.vec, *tensor)
+        merge(_ceil_div(count, _MERGE_COLUMNS), 1, out.data_ptr(), partials.data_ptr(), count, parts)
+        return Reading([out], unchanged)
+
+    return Launch(variant, run)

@@ -1,0 +1,124 @@
+"""Carries readings from a device to the host in one copy."""
+
+from __future__ import annotations
+
+import ctypes
+from array import array
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .errors import Skipped
+from .reading import Reading
+
+
+def capturing() -> bool:
+    """Whether this thread's CUDA stream is recording a graph, which our work must stay out of."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+def refuse_capture() -> None:
+    if capturing():
+        raise Skipped("a CUDA graph is being captured")
+
+
+class Transfer:
+    """For devices other than CUDA's, whose streams we do not know: `seal` waits, once."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.length = 0
+        self.sealed = False
+        self._device = device
+        self._parts: list[Tensor] = []
+        self._steps: list[tuple[int, int, Callable[[Sequence[float]], Sequence[float]]]] = []
+        self._values = array("d")
+        self._seconds = 0.0
+
+    def add(self, work: Callable[[], Reading]) -> int:
+        """Queues `work` on the device, and returns a ticket for `result`."""
+        parts, finish = work()
+        start = self.length
+        self._parts += parts
+        self.length += sum(part.numel() for part in parts)
+        self._steps.append((start, self.length, finish))
+        return len(self._steps) - 1
+
+    def seal(self) -> None:
+        if self._parts:
+            backend = getattr(torch, self._device.type, None)
+            if backend is not None and hasattr(backend, "current_stream"):
+                backend.synchronize(self._device)  # the parts may come from several streams
+            self._values = array("d", torch.cat(self._parts).tolist())
+        self._parts = []
+        self.sealed = True
+
+    def ready(self) -> bool:
+        return self.sealed
+
+    def wait(self) -> None:
+        """Nothing is left to wait for once it is sealed."""
+
+    def result(self, ticket: int) -> Sequence[float]:
+        start, stop, finish = self._steps[ticket]
+        return finish(self._values[start:stop])
+
+    def seconds(self) -> float:
+        return self._seconds
+
+
+class CudaTransfer(Transfer):
+    """All of it happens on the stream that made the tensors, so no stream ever waits for another."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._stream = torch.cuda.current_stream(device)
+        self._spans: list[tuple[Any, Any]] = []
+        self._host: Tensor | None = None
+
+    def _mark(self) -> Any:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(self._stream)
+        return event
+
+    def add(self, work: Callable[[], Reading]) -> int:
+        start = self._mark()
+        ticket = super().add(work)
+        self._spans.append((start, self._mark()))
+        return ticket
+
+    def seal(self) -> None:
+        refuse_capture()
+        if self._parts:
+            # The device first, or the stream's context manager would look at whichever one is current.
+            with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+                refuse_capture()
+                host = torch.empty(self.length, dtype=torch.float64, device="cpu", pin_memory=True)
+                start = self._mark()
+                host.copy_(torch.cat(self._parts), non_blocking=True)
+                self._spans.append((start, self._mark()))
+            self._host = host
+        self._parts = []
+        self.sealed = True
+
+    def ready(self) -> bool:
+        if self._host is not None:
+            # Even asking about an event would invalidate a capture.
+            if capturing() or not self._spans[-1][1].query():
+                return False
+            self._values = array("d", ctypes.string_at(self._host.data_ptr(), self._host.nbytes))
+            self._seconds = sum(start.elapsed_time(stop) for start, stop in self._spans) / 1000
+            self._host, self._spans = None, []
+        return self.sealed
+
+    def wait(self) -> None:
+        if self._host is not None:
+            refuse_capture()
+            self._spans[-1][1].synchronize()
+            self.ready()
+
+
+def transfer_for(device: torch.device) -> Transfer:
+    """For the device's current stream."""
+    return CudaTransfer(device) if device.type == "cuda" else Transfer(device)
