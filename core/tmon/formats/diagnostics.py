@@ -1,0 +1,168 @@
+"""The lines of an icefall diagnostics file, in every version of the format."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+_NUMBER = r"-?(?:\d+(?:\.\d+|)(?:e[-+]\d+|)|nan|inf)"
+_VECTOR = rf"\[{_NUMBER}(?: {_NUMBER})*\]"
+_STAT_BODY = (
+    rf"dim=\d{{1,2}}, size=\d{{1,18}}(?:\.\.\d+|), [a-z-]+ (?:percentiles: |){_VECTOR}"
+    rf"(?:, norm={_NUMBER}|)(?:, mean={_NUMBER}, rms={_NUMBER}|)"
+)
+_BODY = rf" (?:{_STAT_BODY}|bin-boundaries={_VECTOR}, rel_grad={_VECTOR}, grad_conf={_VECTOR})[ \t\r]*\n"
+
+# Consecutive lines of one tensor, each of them whole. Whatever a launcher puts in front is passed over.
+BLOCK = re.compile(
+    rf"(?P<head>(?:(?!module=).){{0,1000}}module=(?P<name>[^,\n]{{1,1000}}),(?: type=(?P<type>\S{{1,1000}}),|))"
+    rf"{_BODY}(?:(?P=head){_BODY})*"
+)
+LOOKS_LIKE_DATA = re.compile(
+    r"module=\S{1,1000}\.(?:output|grad|param_|scalar)|dim=\d+, size=\d|percentiles: \["
+)
+
+# For text that BLOCK has already vouched for.
+_STAT = re.compile(
+    r" dim=(\d+), size=([\d.]+), ([a-z-]+) (percentiles: |)\[([^\]]*)\](?:, norm=([^,\s]+)|)(?:, mean=([^,]+), rms=(\S+)|)"
+)
+_SCALAR = re.compile(r" (bin-boundaries|rel_grad|grad_conf)=\[([^\]]*)\]")
+_OLD_STATS = {"mean-abs": "abs", "pos-ratio": "positive"}
+
+# A line's fields as text: dim, size, stat, "percentiles: " or "", values, norm, mean, rms.
+Fields = tuple[str, ...]
+Rows = dict[tuple[str, str], Fields]  # By dim and stat.
+
+
+@dataclass(frozen=True)
+class StatLine:
+    """One statistic along one dim. A `.scalar` line gives three, with no dim."""
+
+    dim: int | None
+    size: str
+    stat: str
+    values: tuple[float, ...]
+    percentiles: bool
+    mean: float | None
+    rms: float | None
+    norm: float | None
+    source: str
+    text: str
+
+
+class FileTensor(NamedTuple):
+    """What a file determines about a whole tensor. A NaN here is the file's own."""
+
+    name: str
+    type: str | None  # With its limits, as `Balancer[0.05,0.95,0.2,100.0]`.
+    shape: tuple[str, ...]  # "?" for a dim that has no line.
+    channel_dim: int | None
+    channel_dim_guessed: bool
+    non_finite: bool
+    min: float | None
+    max: float | None
+    mean: float | None
+    std: float | None
+    abs_mean: float | None
+    rms: float | None
+    positive_share: float | None
+
+
+def rows_of(block: str) -> Rows:
+    return {(row[0], _OLD_STATS.get(row[2], row[2])): row for row in _STAT.findall(block)}
+
+
+def stat_lines(block: str, path: str, first_line: int) -> list[StatLine]:
+    lines = []
+    for number, line in enumerate(block.split("\n"), first_line):
+        source, text = f"{path}:{number}", line[line.find("module=") :].rstrip()
+        if match := _STAT.search(text):
+            dim, size, stat, percentiles, values, *totals = match.groups()
+            norm, mean, rms = (float(total) if total else None for total in totals)
+            stat = _OLD_STATS.get(stat, stat)
+            lines.append(
+                StatLine(
+                    int(dim), size, stat, _vector(values), bool(percentiles), mean, rms, norm, source, text
+                )
+            )
+        else:
+            for stat, values in _SCALAR.findall(text):
+                vector = _vector(values)
+                lines.append(
+                    StatLine(None, str(len(vector)), stat, vector, False, None, None, None, source, text)
+                )
+    return lines
+
+
+def describe(name: str, type_: str | None, rows: Rows) -> FileTensor:
+    sizes = {int(dim): row[1] for (dim, stat), row in rows.items() if stat != "rms-sort"}
+    shape = tuple(sizes.get(dim, "?") for dim in range(max(sizes, default=-1) + 1))
+    fixed = [dim for dim, size in enumerate(shape) if size.isdigit()]
+    if len(shape) == 4 and 1 in fixed:
+        channel_dim: int | None = 1
+    else:
+        channel_dim = max(fixed, key=lambda dim: (int(shape[dim]), dim), default=None)
+
+    def along(stat: str, dims: list[int]) -> Fields | None:
+        for dim in dims:
+            if row := rows.get((str(dim), stat)):
+                return row
+        return None
+
+    # A dim of varying size weighs its sizes alike, however often each came, so its mean is not the tensor's.
+    mean, abs_mean, positive = (_mean(along(stat, fixed)) for stat in ("value", "abs", "positive"))
+    rms_row = along("rms", fixed)
+    rms = float(rms_row[7]) if rms_row and rms_row[7] else None
+    low, high = _extreme(along("min", list(sizes)), -1), _extreme(along("max", list(sizes)), 1)
+    if low is not None and high is not None:
+        # Only these two are proof: sums overflow, and stddev takes the root of a rounding error.
+        non_finite = not (math.isfinite(low) and math.isfinite(high))
+    else:
+        non_finite = any(
+            "n" in row[4] for (_, stat), row in rows.items() if stat in ("value", "abs", "min", "max")
+        )
+    guessed = channel_dim is not None and (len(fixed) > 1 or "?" in shape)
+    return FileTensor(
+        name,
+        type_,
+        shape,
+        channel_dim,
+        guessed,
+        non_finite,
+        low,
+        high,
+        mean,
+        _std(mean, rms),
+        abs_mean,
+        rms,
+        positive,
+    )
+
+
+def _vector(values: str) -> tuple[float, ...]:
+    return tuple(map(float, values.split()))
+
+
+def _mean(row: Fields | None) -> float | None:
+    if row is None:
+        return None
+    if row[6]:
+        return float(row[6])
+    values = _vector(row[4])
+    return None if row[3] else sum(values) / len(values)
+
+
+def _extreme(row: Fields | None, sign: int) -> float | None:
+    if row is None:
+        return None
+    return math.nan if "nan" in row[4] else (max if sign > 0 else min)(map(float, row[4].split()))
+
+
+def _std(mean: float | None, rms: float | None) -> float | None:
+    if mean is None or rms is None:
+        return None
+    variance = rms * rms - mean * mean
+    # Both have three digits at most, so a small difference between their squares is only rounding.
+    return math.sqrt(variance) if variance >= 0.1 * mean * mean else None

@@ -1,0 +1,146 @@
+"""What the name of a logged number says: its split, and whether it is an objective, a position or a setting."""
+
+from __future__ import annotations
+
+import re
+from functools import lru_cache
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+SPLITS = {
+    **dict.fromkeys(("train", "training", "trn"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "validating", "validate", "dev"), "valid"),
+    **dict.fromkeys(("eval", "evaluation", "evaluating", "evaluate"), "valid"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+_LOWER = _words(
+    "loss losses nll ppl perplexity wer cer ter der eer ser err error errorrate mse mae rmse mape msle bpc bpb fid "
+    "cost ce crossentropy logloss lpips"
+)
+_HIGHER = _words(
+    "acc accu accuracy top prec f1 fscore auc auroc aucroc auprc bleu sacrebleu chrf rouge rougel rougelsum meteor "
+    "cider map ap iou miou dice precision recall psnr ssim snr sdr sisnr pesq stoi reward objf em r2 correct "
+    "spearman spearmanr pearson pearsonr mcc matthews ndcg mrr likelihood loglike elbo"
+)
+# With one of these, a name that mentions an objective is about it, and is not it.
+_ABOUT = _words(
+    "scale scaler scaling weight weights coef coeff coefficient factor lambda alpha beta gamma ratio type fn func "
+    "function name best min max lowest highest target threshold thresh tol tolerance patience delta interval freq "
+    "frequency every steps epochs iters window use num number count size dim margin smoothing eps decay mixed "
+    "initial init prev previous improved improvement decreased increased change time runtime code p k grad gradient"
+)
+_SETTINGS = _words(
+    "seed epochs workers dropout momentum decay warmup interval patience dir path optimizer scheduler layers heads "
+    "hidden resume device betas eps config size bsz dim freq"
+)
+_BOOKKEEPING = _words("best timestamp pid rank wall eta")
+_MAIN = re.compile(
+    r"(?:(?:total|tot|lm|reduced|avg|average|mean|main|batch)[ _/])?loss(?:_step|_epoch)?|objf"
+)
+_RATE = re.compile(r"(?:^|[^a-z])(?:lr|learning[ _-]?rate)(?![a-z])")
+_NORM = re.compile(r"g(?:rad(?:ient)?)?[ _-]?norm")
+
+_SPLIT_WORD = "|".join(sorted(SPLITS, key=len, reverse=True))
+_SPLIT_IN_NAME = (
+    re.compile(rf"^({_SPLIT_WORD})(?:[\W_]+|(?=loss|acc))"),
+    re.compile(rf"[ _/.:-]*[ _/.:(\[-]({_SPLIT_WORD})[)\]]?$"),
+    re.compile(rf"[ _/.-]({_SPLIT_WORD})(?=[ _/.-])"),
+)
+_EPOCH = re.compile(
+    r"(?:(?:cur|current|trainer)[ _/])?(?:epoch|ep)(?:[ _]?(?:idx|index|id|num|no\.?|number|#))?"
+)
+# The first kind that a record has is its step: a global count is better than one within the epoch.
+_STEPS = (
+    re.compile(r"(?:trainer/)?(?:global[ _]?steps?|num_updates)"),
+    re.compile(r"(?:current_steps|_?step|steps)"),
+    re.compile(r"iter(?:ation)?s?(?:_num)?|itr|it"),
+    re.compile(r"batch(?:_idx|_index)?|updates?"),
+)
+
+
+@lru_cache(maxsize=4096)
+def without_split(name: str) -> tuple[str | None, str]:
+    """`Loss/val` gives `("valid", "loss")`."""
+    name = " ".join(name.lower().split())
+    for pattern in _SPLIT_IN_NAME:
+        if (match := pattern.search(name)) and (rest := name[: match.start()] + name[match.end() :]):
+            return SPLITS[match[1]], rest
+    return None, name
+
+
+@lru_cache(maxsize=4096)
+def _tokens(name: str) -> frozenset[str]:
+    tokens = re.findall(r"[a-z]+\d*", name.lower())
+    return frozenset(tokens + [token.rstrip("0123456789") for token in tokens])
+
+
+@lru_cache(maxsize=4096)
+def higher_is_better(metric: str) -> bool | None:
+    """None for a number with no direction, such as a learning rate."""
+    tokens = _tokens(metric)
+    if (tokens & _ABOUT) - ({"k"} if "top" in tokens else set()):
+        return None
+    if tokens & _LOWER or metric.lower() == "per" or any(token.endswith("loss") for token in tokens):
+        return False
+    if {"cross", "entropy"} <= tokens:
+        return False
+    if tokens & _HIGHER or {"exact", "match"} <= tokens:
+        return not tokens & {"neg", "negative"}
+    return None
+
+
+def is_objective(metric: str) -> bool:
+    return higher_is_better(metric) is not None
+
+
+def is_main_objective(metric: str) -> bool:
+    return bool(_MAIN.fullmatch(metric))
+
+
+@lru_cache(maxsize=4096)
+def is_learning_rate(metric: str) -> bool:
+    return bool(_RATE.search(metric))
+
+
+def is_grad_norm(metric: str) -> bool:
+    return bool(_NORM.fullmatch(metric))
+
+
+def is_setting(name: str) -> bool:
+    return bool(_tokens(name) & _SETTINGS) and not is_objective(name)
+
+
+@lru_cache(maxsize=4096)
+def is_worth_listing(metric: str) -> bool:
+    """False for counters, settings and running bests, which say nothing about this epoch."""
+    return not (
+        _tokens(metric) & _BOOKKEEPING or is_setting(metric) or metric in ("v_num", "", "index", "unnamed: 0")
+    )
+
+
+@lru_cache(maxsize=4096)
+def is_epoch(name: str) -> bool:
+    return bool(_EPOCH.fullmatch(name))
+
+
+@lru_cache(maxsize=4096)
+def step_kind(name: str) -> int | None:
+    """Lower is better. None for a name that is no step."""
+    return next((kind for kind, pattern in enumerate(_STEPS) if pattern.fullmatch(name)), None)
+
+
+def prominence(metric: str) -> int:
+    """Lower for the names that are more likely to be what is being trained for."""
+    if metric in ("loss", "objf"):
+        return 0
+    if is_main_objective(metric):
+        return 1
+    if is_objective(metric):
+        return 2 if "loss" in metric or "objf" in metric else 3
+    if metric in ("xent", "l2", "counts", "posterior"):
+        return 4
+    return 5 if is_learning_rate(metric) or is_grad_norm(metric) else 6

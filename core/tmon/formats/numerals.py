@@ -1,0 +1,28 @@
+"""Numbers as logs and spreadsheets spell them."""
+
+from __future__ import annotations
+
+import re
+
+NUMBER = r"[-+]?(?:(?:\d+(?:\.\d+)?|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)"
+GROUPED = r"[-+]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?"  # 1,234.5
+
+_PLAIN = re.compile(rf"{NUMBER}|\d+\.", re.IGNORECASE)
+_GROUPED = re.compile(GROUPED)
+_DECIMAL_COMMA = re.compile(r"[-+]?(?:\d+|[1-9]\d{0,2}(?:\.\d{3})+),\d+(?:e[-+]?\d+)?", re.IGNORECASE)
+_WRAPPED = re.compile(r"tensor\(([^,()]+)(?:,[^()]*)?\)")
+
+
+def parse_number(text: str, comma: str = "thousands") -> float | None:
+    """`comma` says what the one in 1,234 is: "thousands", "decimal", or "unknown", which gives None."""
+    text = text.strip().removesuffix("%").rstrip().replace("−", "-")
+    if _PLAIN.fullmatch(text):
+        return float(text)
+    if wrapped := _WRAPPED.fullmatch(text):
+        return parse_number(wrapped[1])
+    grouped, decimal = _GROUPED.fullmatch(text), _DECIMAL_COMMA.fullmatch(text)
+    if grouped and (not decimal or comma == "thousands"):
+        return float(text.replace(",", ""))
+    if decimal and (not grouped or comma == "decimal"):
+        return float(text.replace(".", "").replace(",", "."))
+    return None

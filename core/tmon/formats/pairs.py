@@ -1,0 +1,220 @@
+"""One line of text as `name value` pairs, with the epoch, step and split that it names."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import NamedTuple
+
+from . import metric_names as names
+from .numerals import GROUPED, NUMBER
+from .records import Record
+
+# All of these see the line in lower case.
+_LOGGER = re.compile(r"^.{0,160}?(?<![\w.])(?:info|debug|warning)(?![\w.])")
+_NOISE = re.compile(
+    r"\d{4}[-/]\d\d[-/]\d\d(?:t(?=\d))?|(?<![\d.])\d{1,3}:\d\d:\d\d(?:[.,]\d+)?z?"  # Dates and times.
+    r"|\[(?:rank|default) ?\d+\]|(?<![\w/])/[\w.-]+/\S*|(?<![\w./-])[\w./-]+\.(?:py|pth?|ckpt|log|bin)\b(?::\d+)?"
+)
+_WRAPPER = re.compile(r"(?:tensor|(?:np\.)?float\d*|array)\(\[?([^,()\[\]]+)\]?(?:,[^()]*)?\)")
+_TQDM = re.compile(
+    r"(?:\d{1,3}%\|[^|]*\| *(?P<done>\d+)/(?P<total>\d+)|(?<!\d)(?P<count>\d+)it) "
+    r"\[[\d:]+(?:<[\d:?]+)?, *[\d.?]+ ?[a-z]+/[a-z]+(?:, (?P<postfix>[^\]]*))?\]"
+)
+_KERAS = re.compile(r"^\s*(?P<done>\d+)/(?P<total>\d+) +(?:\[[=>.]+\]|━+|- (?=\d+m?s))")
+
+_COUNT = r"(?P<n>[1-9]\d{0,2}(?:,\d{3}){1,4}(?!\d)|\d{1,15})"
+_OF = r"(?: */ *\d[\d,]*(?<!,)| of \d+)?"
+_LEAD = r"(?:\((?P<split>[a-z]+)\))?[ \t]*[:=#]?[ \t]*[\[(]?[ \t]*"
+_ALONE = r"(?<![\w/])(?<!per )(?<!best )(?<!max )(?<!start )"
+_EPOCHS = (
+    re.compile(
+        rf"{_ALONE}(?:train/|cur_|current_)?(?:epoch(?: loaded)?|ep){_LEAD}"
+        rf"(?P<n>\d{{1,9}}(?:\.\d+)?(?:e-\d+)?)(?![\d%a-z]){_OF}\]?"
+    ),
+    re.compile(r"(?<![\w/.])(?P<n>\d{1,9})(?:/\d+)?epoch\b"),  # ESPnet
+    re.compile(r"^\W*train: (?P<n>\d{1,9})(?= \[)"),  # timm
+    re.compile(r"^\W*\[(?P<n>\d{1,9})(?:/\d+\](?=\[ *\d+/)|(?=, *\d+\]))"),  # PyTorch's tutorials
+)
+_STEPS = (
+    *(
+        re.compile(rf"{_ALONE}(?:train[/_])?(?:{name}){_LEAD}{_COUNT}(?P<unit>k\b)?(?![\w%]|\.\d){_OF}")
+        for name in (
+            r"global[ _]?steps?|num_updates",
+            "step",
+            r"iter(?:ation)?|itr|it(?=[ :=]+\d)",
+            "batch(?:_idx)?|update",
+        )
+    ),
+    re.compile(rf"^\W*(?:steps|iters|iterations){_LEAD}{_COUNT}(?![\w%]|\.\d){_OF}"),
+    re.compile(rf"(?<![\w.])\d+-{_COUNT}batch\b"),  # ESPnet
+    re.compile(rf"^\W*, *{_COUNT}\]"),
+)
+_PROGRESS = re.compile(rf"(?:^|(?<=[\[|(\0]))[ :,]*{_COUNT} */ *\d+(?![\d./])(?: batches| *\( *\d+%\))?")
+
+_VALUE = rf"(?:{GROUPED}(?![\d,]\d)|{NUMBER})"
+_TOKEN = re.compile(
+    rf"(?P<number>{_VALUE})(?![\w/]|[.,:-]\d)(?: ?%)?(?:/\d+)?(?: +\( *(?P<average>{NUMBER})%?\))?"
+    r"|(?P<other>[-+]?\.?\d(?:[\w./%]|[,:-](?=\d))*)"
+    r"|(?P<word>[^\W\d](?:[\w@]|[./-](?=\w))*)(?P<aside> ?\((?:[a-z%/]{1,10})\))?"
+    r"|(?P<equals>[:=])"
+    r"|[^\s\0]"
+)
+_SUBSET = re.compile(r"valid on (\w+) subset")  # fairseq
+_FILLER = frozenset(
+    "a after an and are at avg average batch by complete completed current data dataset done during end ended epoch "
+    "final finished for from got has in is mean of on over reached result results running set stats subset "
+    "summary the this to took value was with".split()
+)
+_UNITS = re.compile(r" ?(?:ms|s|secs?|seconds?|mins?|minutes?|hours?|[kmg]i?b|it/s)\b(?! *[:=])")
+_ABSENT = frozenset(("none", "null", "n/a", "na", "true", "false"))
+
+
+@dataclass
+class Line:
+    record: Record = field(default_factory=Record)
+    progress: int | None = None  # The 12 of "12/300".
+    split: str | None = None  # The last one that the line names.
+    words: list[str] = field(default_factory=list)  # Those before the first objective, or all.
+    settings: int = 0
+    garbled: bool = False  # An objective's value is there and is no number.
+
+
+def parse_line(text: str) -> Line:
+    line = Line()
+    text = text.lower()
+    if (logger := _LOGGER.match(text)) and "loss" not in logger[0] and "epoch" not in logger[0]:
+        text = text[logger.end() :]
+    text = _take_bar(text, line)
+    text = _NOISE.sub("|", text).replace("'", "").replace('"', "")
+    if "(" in text:
+        text = _WRAPPER.sub(r"\1", text)
+    text = _take_position(text, line)
+    _take_pairs(text, line)
+    if (subset := _SUBSET.search(text)) and subset[1] not in names.SPLITS:
+        line.record.values = [
+            (split, f"{subset[1]}_{name}", value) for split, name, value in line.record.values
+        ]
+    return line
+
+
+def _take_bar(text: str, line: Line) -> str:
+    if bar := _KERAS.match(text):
+        # Keras's last redraw is the epoch's summary.
+        if bar["done"] != bar["total"]:
+            line.record.bar, line.progress = True, int(bar["done"][:15])
+        return text[bar.end() :]
+    bar = _TQDM.search(text) if "%|" in text or "it [" in text else None
+    if not bar:
+        return text
+    if text[bar.end() :].strip(" \t|"):  # Something was printed while the bar was showing.
+        return text[bar.end() :]
+    line.progress = int((bar["done"] or bar["count"])[:15])
+    line.record.bar = True
+    line.record.repeats_old_values = bar["done"] != bar["total"]
+    return f"{text[: bar.start()]} | {bar['postfix'] or ''}"
+
+
+def _take_position(text: str, line: Line) -> str:
+    """Leaves a NUL where each was, so that "loss at step 5: 0.3" still reads as a pair."""
+
+    def cut(match: re.Match[str]) -> str:
+        split = match.groupdict().get("split") or ""
+        return f"{text[: match.start()]}{split and f'[{split}]'}\0{text[match.end() :]}"
+
+    for pattern in _EPOCHS:
+        if match := pattern.search(text):
+            line.record.epoch = int(match["n"]) if match["n"].isdigit() else float(match["n"])
+            text = cut(match)
+            break
+    steps = []
+    for pattern in _STEPS:
+        if match := pattern.search(text):
+            steps.append(int(match["n"].replace(",", "")) * (1000 if match.groupdict().get("unit") else 1))
+            text = cut(match)
+    if steps:
+        line.record.step = steps[0]
+        line.record.repeats_old_values |= len(steps) > 1 and "reduced_train_loss" in text  # NeMo
+    if "/" in text and (match := _PROGRESS.search(text)):
+        line.progress = int(match["n"].replace(",", ""))
+        text = cut(match)
+    return text
+
+
+def _take_pairs(text: str, line: Line) -> None:
+    words: list[str] = []
+    equals = False
+    marker: str | None = None  # As in "[valid] loss=..., time=...": it holds for all that follows.
+    lead: str | None = None  # As in "Val Loss: ... Acc: ...": it holds for the objectives that follow.
+    taken: set[tuple[str | None, str]] = set()
+    found = False
+    for token in _TOKEN.finditer(text + "|"):
+        word, number = token["word"], token["number"]
+        if token["equals"]:
+            equals = True
+            continue
+        if words and (equals or not word):
+            name = _name(tuple(words[-8:]), equals)
+            line.settings += equals and names.is_setting(words[-1])
+            if number and name.metric and not _UNITS.match(text, token.end()):
+                split = name.split or (lead if name.objective else None) or marker
+                metric = name.metric if (split, name.metric) not in taken else name.in_full
+                taken.add((split, metric))
+                line.record.values.append(
+                    (split, metric, float((token["average"] or number).replace(",", "")))
+                )
+                if token["average"]:
+                    line.record.remark = "Where a running average follows in brackets, that is the value."
+                lead = name.lead or lead
+                found |= name.objective
+            elif name.objective and equals and (token["other"] or (word and word not in _ABSENT)):
+                line.garbled |= "/" not in token[0]
+                lead = name.lead or lead
+            elif name.lead:
+                marker, lead = name.lead, None
+            line.split = name.lead or line.split
+            words = []
+        equals = False
+        if word:
+            words.append(word)
+            if token["aside"] and (aside := token["aside"].strip(" ()")) in names.SPLITS:
+                words.append(aside)
+            if not found:
+                line.words.append(word)
+
+
+class _Name(NamedTuple):
+    metric: str  # Empty where the words name no number.
+    in_full: str
+    objective: bool
+    split: str | None
+    lead: str | None  # A split that is a word of its own.
+
+
+@lru_cache(maxsize=4096)
+def _name(words: tuple[str, ...], equals: bool) -> _Name:
+    """What the words before a number call it."""
+    lead = next((names.SPLITS[word] for word in reversed(words) if word in names.SPLITS), None)
+    equals = equals or words[-1] in ("is", "was")
+    # The name is the last run of telling words, as in "finished with total loss" and "loss on the test set".
+    end = len(words)
+    while end and (words[end - 1] in _FILLER or words[end - 1] in names.SPLITS):
+        end -= 1
+    start = end
+    while (
+        start and end - start < 3 and words[start - 1] not in _FILLER and words[start - 1] not in names.SPLITS
+    ):
+        start -= 1
+    own_split, metric = names.without_split(" ".join(words[start:end]))
+    known = names.is_objective(metric) or names.is_learning_rate(metric) or names.is_grad_norm(metric)
+    if "best" in words:
+        metric = ""
+    elif not equals:
+        # With only a space before the number, prose reads as a pair too: "loss fell by 3".
+        last = words[-1] if words[-1] not in names.SPLITS else words[end - 1]
+        ends_well = names.is_objective(last) or last in ("rate", "norm", "lr", "value")
+        if not ((known and ends_well) or (end - start == 1 and end == len(words) and start <= bool(lead))):
+            metric = ""
+    in_full = " ".join(word for word in words if word not in names.SPLITS)
+    return _Name(metric, in_full, bool(metric) and names.is_objective(metric), own_split or lead, lead)

@@ -1,0 +1,121 @@
+"""A script's printed lines, where the epoch or the split of a number may stand on an earlier line."""
+
+from __future__ import annotations
+
+import re
+
+from . import metric_names as names
+from .pairs import Line, parse_line
+from .records import Record
+
+# `  name = 3`, `name ..... 3` and `"name": 3,` are how settings are listed, one to a line.
+_ONE_SETTING = re.compile(r'(?:^|\s)\s[\w.-]+ += \S+\s*$|\.{5} \S+\s*$|^\s*(["\'])[^"\']+\1: \S+\s*$')
+_DUMP = frozenset(
+    "namespace args arguments config configuration cfg hparams hyperparameters options opts params settings".split()
+)
+# A line with one of these is about some other epoch, or about none.
+_ELSEWHERE = frozenset(
+    "best lowest highest early stopping stopped loaded loading restored restoring resumed resuming previous "
+    "expected target until pretrained baseline sanity".split()
+)
+_NO_HEADING = _ELSEWHERE | {"saving", "saved", "checkpoint", "every", "total", "max", "warmup", "will"}
+_CLOSING = frozenset(("done", "finished", "complete", "completed", "end", "ended", "took"))
+_LONGEST_HEADING = 8
+
+
+class Garbled(Exception):
+    """The line looks like data and cannot be read."""
+
+
+class PrintedLines:
+    def __init__(self) -> None:
+        self._epoch: float | None = None
+        self._step: int | None = None
+        self._epoch_is_open = False  # More of its batches may follow.
+        self._split: str | None = None  # For the next line, if that names neither a split nor a place.
+        self._numbers_came_first = False
+        self._printed_train = False
+
+    def follow(self, record: Record) -> None:
+        """Takes the place of a record that was read in some other way."""
+        self._epoch, self._step = record.epoch, record.step
+        self._epoch_is_open = record.step is not None
+        self._printed_train = True
+
+    def read(self, text: str) -> Record | None:
+        if _ONE_SETTING.search(text[-200:]):
+            return None
+        line = parse_line(text)
+        record, words = line.record, set(line.words)
+        split, self._split = self._split, None
+        if words & _DUMP or (
+            line.settings > 2 and not any(names.is_main_objective(v[1]) for v in record.values)
+        ):
+            return None
+        if line.garbled and not words & _ELSEWHERE and (record.placed or line.progress is not None):
+            raise Garbled
+        if not record.has_objective:
+            return self._read_heading(line, text)
+        if words & _ELSEWHERE or (record.bar and line.progress == 0):
+            return None
+        if split and not record.placed and line.progress is None:
+            record.values = [(own or split, metric, value) for own, metric, value in record.values]
+        trains = any(
+            own in (None, "train") and names.is_objective(metric) for own, metric, _ in record.values
+        )
+        if line.progress is not None and not trains and not record.bar:
+            self._split = line.split  # A closing line may follow a validation's own batches.
+        if record.bar and not record.placed and self._printed_train:
+            return None
+        if record.step is None and trains:
+            record.step = line.progress
+        if not self.place(record, trains):
+            return None
+        self._printed_train |= trains and not record.bar
+        return record
+
+    def _read_heading(self, line: Line, text: str) -> Record | None:
+        record, words = line.record, set(line.words)
+        if len(line.words) <= 3 and text.rstrip().endswith(":") and not record.placed:
+            self._split = line.split
+        if not record.placed or words & _NO_HEADING or line.settings > 1:
+            return None
+        rate = any(names.is_learning_rate(metric) for _, metric, _ in record.values)
+        if len(line.words) > _LONGEST_HEADING and not rate:
+            return None
+        if record.epoch is not None:
+            if words & _CLOSING and self._numbers_came_first:
+                return None
+            self._epoch, self._epoch_is_open = record.epoch, not words & _CLOSING
+        self._step = record.step
+        if not rate or line.settings and not self._printed_train:
+            return None
+        if record.epoch is None and self._epoch_is_open:
+            record.epoch = self._epoch
+        record.values = [value for value in record.values if names.is_learning_rate(value[1])]
+        return record
+
+    def place(self, record: Record, trains: bool = True) -> bool:
+        """Gives a record the epoch and step that it leaves unsaid. False if nothing has said them."""
+        if record.epoch is not None:
+            self._epoch, self._step = record.epoch, record.step
+            self._epoch_is_open = record.step is not None or not trains
+            return True
+        if record.step is not None:
+            self._step = record.step
+            if self._epoch is not None and (self._epoch_is_open or not trains):
+                record.epoch, record.placed_by_context = self._epoch, True
+                record.remark = f"{record.remark} The epoch is that of an earlier line.".strip()
+            return not record.bar or record.epoch is not None or self._epoch is None
+        if self._epoch is None and self._step is None:
+            self._numbers_came_first = True
+            return False
+        # A lone `aux_loss: 0.4` after `epoch: 90` is a list of settings.
+        if not any(
+            own or names.is_main_objective(m) or m in ("acc", "accuracy") for own, m, _ in record.values
+        ):
+            if len(record.values) < 2:
+                return False
+        record.epoch, record.step, record.placed_by_context = self._epoch, self._step, True
+        record.remark = f"{record.remark} The place is that of an earlier line.".strip()
+        return True

@@ -1,0 +1,101 @@
+"""Rows under a header: CSV with any usual delimiter, or columns lined up with spaces."""
+
+from __future__ import annotations
+
+import csv
+import re
+
+from . import metric_names as names
+from .numerals import parse_number
+from .printed import Garbled
+from .records import Record, from_fields
+
+_DELIMITERS = (",", ";", "\t", "|", "  ", " ")
+_COMMA = {",": "thousands", ";": "decimal"}
+_NOT_A_NAME = re.compile(r"[=:{}]\s*[-\d]|^[-+.\d]+$|.{120}")
+_ABSENT = frozenset(("", "-", "--", "na", "n/a", "#n/a", "none", "null", "no log"))
+_POSITION = re.compile(r"(\d+)\s*/\s*\d+")
+
+
+class Table:
+    def __init__(self, columns: list[str], delimiter: str) -> None:
+        self._columns = columns
+        self._delimiter = delimiter
+        self._positions = [i for i, column in enumerate(columns) if _is_position(column)]
+        self._numeric = set(self._positions) | {
+            i for i, column in enumerate(columns) if _is_objective(column)
+        }
+        self.rows = 0
+
+    def read(self, line: str) -> Record | None:
+        """None for a line that is no row of this table."""
+        cells = _cells(line, self._delimiter)
+        comma = _COMMA.get(self._delimiter, "unknown")
+        numbers = [parse_number(match[1] if (match := _POSITION.fullmatch(c)) else c, comma) for c in cells]
+        known = sum(number is not None for number in numbers)
+        aligned = self._delimiter.startswith(" ")
+        if not known or (aligned and numbers[0] is None) or len(cells) < 2:
+            return None
+        while len(cells) > len(self._columns) and not cells[-1]:
+            cells.pop()
+        # Spreadsheets leave out a row's empty last cells. Among aligned columns nothing says which is absent.
+        if len(cells) > len(self._columns) or (aligned and len(cells) < len(self._columns)):
+            if self.rows or not aligned and known > 1:
+                raise Garbled
+            return None
+        bad = [
+            i
+            for i, cell in enumerate(cells)
+            if i in self._numeric and numbers[i] is None and cell.lower() not in _ABSENT
+        ]
+        if bad:
+            if known > 1 or numbers[0] is not None:
+                raise Garbled
+            return None
+        fields = zip(self._columns, cells, numbers)
+        record = from_fields((column, cell if number is None else number) for column, cell, number in fields)
+        if record.epoch is not None and record.epoch == int(record.epoch):
+            record.epoch = int(record.epoch)
+        if not record.placed and self._positions:
+            raise Garbled
+        self.rows += 1
+        if not record.placed:
+            record.step, record.remark = self.rows, "The table has no epoch or step, so its rows are counted."
+        return record
+
+
+def read_header(line: str) -> Table | None:
+    for delimiter in _DELIMITERS:
+        if delimiter not in line:
+            continue
+        cells = _cells(line, delimiter)
+        if len(cells) < 2 or any(_NOT_A_NAME.search(cell) for cell in cells if cell != "Unnamed: 0"):
+            continue
+        cells[0] = cells[0].lstrip("# ")
+        position, objective = any(map(_is_position, cells)), any(map(_is_objective, cells))
+        if delimiter in ",;\t":
+            # Without a position, only a row of bare names tells a header from a sentence with commas.
+            if position or (objective and all(len(cell.split()) <= 2 for cell in cells)):
+                return Table(cells, delimiter)
+        elif _is_position(cells[0]) and objective:
+            return Table(cells, delimiter)
+    return None
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    if delimiter == " ":
+        return line.split()
+    if delimiter == "  ":
+        return re.split(r"\s{2,}", line.strip())
+    if delimiter == "|":
+        line = line.strip().removeprefix("|").removesuffix("|")
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+
+
+def _is_position(column: str) -> bool:
+    name = names.without_split(column)[1]
+    return names.is_epoch(name) or names.step_kind(name) is not None
+
+
+def _is_objective(column: str) -> bool:
+    return names.is_objective(names.without_split(column)[1])

@@ -1,0 +1,178 @@
+"""Any trainer's log: hands each line to the reader of its shape."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ..events import Event, Unreadable
+from . import json_log
+from . import metric_names as names
+from .diagnostics import LOOKS_LIKE_DATA
+from .icefall_log import IcefallLog
+from .pairs import parse_line
+from .printed import Garbled, PrintedLines
+from .records import Filer, Record
+from .tables import Table, read_header
+
+KNOWN_SHAPES = (
+    "icefall diagnostics, icefall train logs, Kaldi nnet3 directories, CSV with a header, JSON, JSON lines, and "
+    "text with an epoch or step and `name value` pairs, such as `epoch 3 loss 0.25`"
+)
+_LONGEST_TEXT = 20_000  # Longer lines that are not JSON are dumps of settings or of data.
+_SHOWN = 2000
+_LAUNCHER = re.compile(
+    r"\s*(?:\[(?:rank|default) ?\d+\]:? ?|\d{1,4}: |\[\d+,\d+\]<std\w+>: ?)", re.IGNORECASE
+)
+_JSON_START = re.compile(r'(?:\[\s*)?\{\s*"')
+_ABOUT_TRAINING = re.compile(r"loss|epoch|step|acc", re.IGNORECASE)
+_LETTERS = re.compile(r"[a-zA-Z]{2}")
+
+
+class TrainLog:
+    """One file. `claim` is offered each line, with its source and place, and says whether it took it."""
+
+    def __init__(self, run: str, path: str, claim: Callable[[str, str, str], bool]) -> None:
+        self._run = run
+        self._path = path
+        self._claim = claim
+        self.icefall = IcefallLog(run)
+        self.recognised = False
+        self.is_document = False
+        self.json_error = ""
+        self._filer = Filer(run)
+        self._printed = PrintedLines()
+        self._table: Table | None = None
+        self._document: json_log.Document | None = None
+        self._at_start = True
+        self._unplaced_objects = 0
+
+    def feed(self, text: str, number: int) -> Iterator[Event]:
+        """Whole lines, of which the first has this number."""
+        while text:
+            if self._at_start and text.strip():
+                number += text[: len(text) - len(text.lstrip())].count("\n")
+                text = text.lstrip()
+                self._at_start = False
+                first = text.partition("\n")[0]
+                if json_log.OPENING.match(first) or first.strip() == "[":
+                    document = json_log.Document(self._path, number)
+                    if document.feed(first) is None and not _JSON_START.match(text, len(first) + 1):
+                        self._document = json_log.Document(self._path, number)
+            if self._document is None:
+                for offset, line in enumerate(text.split("\n")):
+                    for redraw in line.split("\r"):
+                        yield from self._read(redraw, number + offset)
+                return
+            rest = self._document.feed(text)
+            if rest is None:
+                return
+            number += text.count("\n") - rest.count("\n")
+            yield from self._close_document(self._document)
+            text, self._at_start = rest, True
+
+    def completes_json(self, unfinished_line: str) -> bool:
+        """JSON needs no line end to show that it is whole, and often has none."""
+        if not unfinished_line.rstrip().endswith(("}", "]")):
+            return False
+        if self._document is not None:
+            return self._document.would_close(unfinished_line)
+        opens = json_log.OPENING.match(unfinished_line)
+        return bool(opens) and json_log.Document(self._path, 0).would_close(unfinished_line)
+
+    def finish(self) -> Iterator[Event]:
+        if self._document is not None:
+            yield from self._close_document(self._document)
+
+    def _close_document(self, document: json_log.Document) -> Iterator[Event]:
+        self._document = None
+        try:
+            value = document.value()
+        except ValueError as error:
+            line = document.first_line + getattr(error, "lineno", 1) - 1
+            self.json_error = f"{getattr(error, 'msg', error)}, at line {line}"
+            yield from self.feed(
+                document.text, document.first_line
+            )  # It may be a log that only starts like JSON.
+            return
+        self.is_document = True
+        yield from self._read_json(value, document.first_line, None, "")
+
+    def _read(self, line: str, number: int) -> Iterator[Event]:
+        line = line.replace("\b", "").replace("\0", "").rstrip()
+        if not line:
+            return
+        try:
+            yield from self._read_shapes(line, number)
+        except Garbled:
+            yield Unreadable(self._run, f"{self._path}:{number}", line[:_SHOWN])
+
+    def _read_shapes(self, line: str, number: int) -> Iterator[Event]:
+        source = f"{self._path}:{number}"
+        short = len(line) <= _LONGEST_TEXT
+        if short and (metrics := self.icefall.read(line, source)) is not None:
+            self.recognised = True
+            yield from metrics
+            return
+        if short and self._claim(line, source, self.icefall.place):
+            self.recognised = True
+            return
+        if short and "=" in line and LOOKS_LIKE_DATA.search(line):
+            raise Garbled
+        if self.icefall.recognised:  # Its other lines mention losses that are not the model's.
+            return
+        bare = line[launcher.end() :] if (launcher := _LAUNCHER.match(line)) else line
+        start = json_log.OPENING.match(bare) or _JSON_START.search(bare, 0, 400)
+        if start and (short or start.start() == 0):
+            prefix = bare[: start.start()]
+            try:
+                value = json_log.parse_line(bare[start.start() :], self._path, number)
+            except ValueError as error:
+                if _ABOUT_TRAINING.search(bare, start.start()):
+                    self.json_error = self.json_error or f"{getattr(error, 'msg', error)}, at line {number}"
+                    raise Garbled from None
+            else:
+                yield from self._read_json(value, number, line if len(line) <= _SHOWN else None, prefix)
+                return
+        if not short:
+            if "loss" in line and self.recognised:
+                raise Garbled
+            return
+        record = self._table.read(bare) if self._table else None
+        if record is None and _LETTERS.search(bare):
+            if table := read_header(bare):
+                self._table = table
+                return
+            record = self._printed.read(bare)
+        if record:
+            yield from self._file(record, source, line)
+
+    def _read_json(self, value: Any, number: int, line: str | None, prefix: str) -> Iterator[Event]:
+        head = parse_line(prefix) if prefix.strip() else None
+        for record, own_number, part in json_log.records(value, head.split if head else None):
+            if head and not record.placed:
+                record.epoch, record.step = head.record.epoch, head.record.step
+            named = any(split and names.is_worth_listing(metric) for split, metric, _ in record.values)
+            rate = self.recognised and any(names.is_learning_rate(metric) for _, metric, _ in record.values)
+            settings = sum(names.is_setting(metric) for _, metric, _ in record.values)
+            main = any(names.is_main_objective(metric) for _, metric, _ in record.values)
+            if not (record.has_objective or named or rate) or (settings > 2 and not main):
+                continue
+            if not record.placed:
+                if line is None or not main:
+                    continue
+                if not self._printed.place(record):
+                    self._unplaced_objects += 1
+                    record.step = self._unplaced_objects
+                    record.remark = "The lines have no epoch or step, so they are counted."
+            else:
+                self._printed.follow(record)
+            text = line if line is not None and part is value else json.dumps(part)[:_SHOWN]
+            yield from self._file(record, f"{self._path}:{own_number or number}", text)
+
+    def _file(self, record: Record, source: str, line: str) -> list[Event]:
+        events = self._filer.file(record, source, line.strip())
+        self.recognised |= bool(events)
+        return events

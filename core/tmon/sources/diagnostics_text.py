@@ -1,0 +1,142 @@
+"""Gathers the lines of a diagnostics file into tensors, and judges each once it is whole."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from ..events import DiagnosticsRead, Event, Finding, Note
+from ..formats import diagnostics
+from ..names import natural_key
+from ..rules.file_limits import declared_limits, limit_findings
+from ..rules.file_non_finite import NonFinite, Origin
+from ..store.diagnostics import DiagnosticsIndex, Entry, Span, StatLine, pack_page
+
+_OPEN_TENSORS = 64  # Ranks that share a file cut into each other's tensors.
+_NAN_MAXIMUM = re.compile(r", max [^\[\n]*\[[^\]\n]*nan\]")
+
+
+@dataclass
+class _OpenTensor:
+    type: str | None
+    rows: diagnostics.Rows = field(default_factory=dict)
+    spans: list[Span] = field(default_factory=list)
+    limited_lines: dict[tuple[int | None, str], StatLine] = field(default_factory=dict)
+    judged: bool = False
+
+
+class Tensors:
+    """The tensors of one run."""
+
+    def __init__(self, run: str, non_finite: NonFinite) -> None:
+        self._run = run
+        self._non_finite = non_finite
+        self._entries: dict[str, Entry] = {}
+        self._open: dict[str, _OpenTensor] = {}
+        self._changed = self._has_limits = self._repeats = False
+        self._notes: dict[str, str] = {}
+        self.blocks = 0
+
+    def feed(
+        self, text: str, path: str, number: int, others: Callable[[str, int], Iterator[Event]]
+    ) -> Iterator[Event]:
+        """Whole lines. Those of other kinds go to `others`, with their number."""
+        page = b""
+        at = 0
+        while at < len(text):
+            block = diagnostics.BLOCK.match(text, at)
+            if block:
+                end = block.end()
+                page = page or pack_page(text)
+                yield from self._add(block, Span(page, at, end, path, number))
+            else:
+                ahead = text.find("module=", text.find("\n", at) + 1 or len(text))
+                end = len(text) if ahead < 0 else text.rfind("\n", at, ahead) + 1
+                yield from others(text[at:end], number)
+            number += text.count("\n", at, end)
+            at = end
+
+    def changes(self, caught_up: bool, settled: bool) -> Iterator[Event]:
+        """`settled` says that the last tensor, too, has all its lines."""
+        if caught_up:
+            for name in list(self._open)[: None if settled else -1]:
+                yield from self._judge(name, self._open[name])
+            if self._open and not settled and self._changed:
+                self._enter(*next(reversed(self._open.items())))
+        if self._changed and self._entries:
+            self._changed = False
+            yield DiagnosticsRead(self._run, DiagnosticsIndex(self._entries))
+        if caught_up and self.blocks:
+            yield from self._note("limits", "" if self._has_limits else "No limits in this file")
+            repeats = "Tensors come more than once, as from several ranks or runs. Each shows its last lines."
+            yield from self._note("repeats", repeats if self._repeats else "")
+
+    def _note(self, topic: str, text: str) -> Iterator[Note]:
+        if self._notes.get(topic, "") != text:
+            self._notes[topic] = text
+            yield Note(self._run, topic, text)
+
+    def _add(self, block: re.Match[str], span: Span) -> Iterator[Finding]:
+        self.blocks += 1
+        name = block["name"]
+        tensor = self._open.pop(name, None)
+        if tensor is None:
+            tensor = _OpenTensor(block["type"])
+            self._repeats |= name in self._entries
+        self._open[name] = tensor
+        tensor.rows.update(diagnostics.rows_of(block[0]))
+        tensor.spans.append(span)
+        tensor.judged = False
+        self._changed = True
+        if declared_limits(name, tensor.type):
+            self._has_limits = True
+            lines = diagnostics.stat_lines(block[0], span.path, span.first_line)
+            tensor.limited_lines.update({(line.dim, line.stat): line for line in lines})
+        if len(self._open) > _OPEN_TENSORS:
+            oldest = next(iter(self._open))
+            yield from self._judge(oldest, self._open.pop(oldest))
+
+    def _enter(self, name: str, tensor: _OpenTensor) -> diagnostics.FileTensor:
+        described = diagnostics.describe(name, tensor.type, tensor.rows)
+        self._entries[name] = Entry(natural_key(name), described, tuple(tensor.spans))
+        self._changed = True
+        return described
+
+    def _judge(self, name: str, tensor: _OpenTensor) -> Iterator[Finding]:
+        if tensor.judged:
+            return
+        tensor.judged = True
+        described = self._enter(name, tensor)
+        self._non_finite.see_tensor(described, f"{tensor.spans[0].path}:{tensor.spans[0].first_line}")
+        if tensor.limited_lines:
+            yield from limit_findings(self._run, described, list(tensor.limited_lines.values()))
+
+
+def skim(run: str, text: str, path: str, number: int) -> Iterator[Finding]:
+    """The findings that a quick search turns up, ahead of the full reading, which sends them again."""
+    for class_name in ("Balancer[", "AbsValuePenalizer["):
+        line, counted = number, 0
+        at = text.find(class_name)
+        while at >= 0:
+            start = text.rfind("\n", 0, at) + 1
+            block = diagnostics.BLOCK.match(text, start) if ".output" in text[start:at] else None
+            if block and _is_whole(block):
+                line, counted = line + text.count("\n", counted, start), start
+                tensor = diagnostics.describe(block["name"], block["type"], diagnostics.rows_of(block[0]))
+                yield from limit_findings(run, tensor, diagnostics.stat_lines(block[0], path, line))
+            at = text.find(class_name, block.end() if block else at + 1)
+    if "nan]" in text and _NAN_MAXIMUM.search(text):
+        yield Origin(
+            "non_finite", "error", "The file holds NaN. Its origin is shown once it is read.", run=run
+        )
+
+
+def _is_whole(block: re.Match[str]) -> bool:
+    """It runs from dim 0 to the start of a later tensor's dim 0."""
+    following = diagnostics.BLOCK.match(block.string, block.end())
+    return (
+        following is not None
+        and following["name"] > block["name"]
+        and all(part.string.startswith(" dim=0,", part.end("head")) for part in (block, following))
+    )
