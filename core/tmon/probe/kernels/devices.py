@@ -71,7 +71,9 @@ class DeviceWork:
         pending = {position: self.read("summary", ts[position]) for position in rest}
         for vec, positions in groups:
             group = [ts[position] for position in positions]
-            rows = functools.cache(self._choose(ts[0].device, fused.summaries(group, vec), "summaries", group))
+            rows = functools.cache(
+                self._choose(ts[0].device, fused.summaries(group, vec), "summaries", group)
+            )
             for row, position in enumerate(positions):
                 pending[position] = functools.partial(_row, rows, row)
         return [pending[position] for position in range(len(ts))]

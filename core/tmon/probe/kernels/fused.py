@@ -63,7 +63,10 @@ class Variant(NamedTuple):
             return [("finite", {**common, "MOST": MOST_TENSORS})]
         if self.op == "channels":
             across = _ACROSS if self.flat else 1
-            return [("channels", {**common, "ACROSS": across}), ("channels_merge", {"COLUMNS": _MERGE_COLUMNS})]
+            return [
+                ("channels", {**common, "ACROSS": across}),
+                ("channels_merge", {"COLUMNS": _MERGE_COLUMNS}),
+            ]
         return [(self.op, {**common, "FLAT": self.flat})]
 
 
@@ -115,7 +118,16 @@ def summary(t: Tensor) -> Launch | None:
         programs = _ceil_div(layout.rows, segment)
         # The allocator hands `partials` out again only to later work on this stream.
         partials, out = _empty(programs * _PARTIAL_WIDTH, t), _empty(WIDTH, t)
-        read(programs, 1, partials.data_ptr(), segment, address_of(t), layout.rows, *layout.sizes, *layout.strides[0])
+        read(
+            programs,
+            1,
+            partials.data_ptr(),
+            segment,
+            address_of(t),
+            layout.rows,
+            *layout.sizes,
+            *layout.strides[0],
+        )
         merge(1, 1, out.data_ptr(), partials.data_ptr(), programs)
         return Reading([out], unchanged)
 
@@ -207,7 +219,9 @@ def compare(x: Tensor, previous: Tensor, rtol: float, atol: float) -> Launch | N
         out = _zeros(4, x)
         now = address_of(x), layout.rows, *layout.sizes, *layout.strides[0]
         then = address_of(previous), *layout.strides[1]
-        read(_ceil_div(layout.rows, segment), 1, out.data_ptr(), segment, _bits(rtol), _bits(atol), *now, *then)
+        read(
+            _ceil_div(layout.rows, segment), 1, out.data_ptr(), segment, _bits(rtol), _bits(atol), *now, *then
+        )
         return Reading([out], unchanged)
 
     return Launch(variant, run)

@@ -276,9 +276,25 @@ TARGET static void ISA(add_differences)(const double *x, const double *p, int64_
     }
 }
 
+TARGET static double ISA(sum_squares)(const float *x, int64_t n) {
+    vd squares[4] = {0};
+    int64_t i = 0;
+    for (; i + 4 * HALF <= n; i += 4 * HALF)
+        for (int h = 0; h < 4; h++) squares[h] += WIDEN(x + i + h * HALF) * WIDEN(x + i + h * HALF);
+    double square = 0;
+    for (int k = 0; k < HALF; k++) square += (squares[0] + squares[1] + squares[2] + squares[3])[k];
+    for (; i < n; i++) square += (double)x[i] * x[i];
+    return square;
+}
+
+TARGET static void ISA(add_squares)(const float *restrict x, int64_t n, double *restrict squares) {
+    for (int64_t i = 0; i < n; i++) squares[i] += (double)x[i] * x[i];
+}
+
 static const struct loops ISA(loops) = {
     ISA(to_floats), ISA(to_doubles), ISA(quick_moments), ISA(careful_moments),
     ISA(add_rows), ISA(any_non_finite), ISA(count_between), ISA(add_differences),
+    ISA(sum_squares), ISA(add_squares),
 };
 
 #undef MIN_F

@@ -103,6 +103,13 @@ class Library:
         self._for(t).tmon_histogram(_describe(t), address)
         return out
 
+    def rms_deciles(self, cube: Tensor) -> array[float]:
+        """For a finite, contiguous float32 (outer, size, inner) of fewer than 2^32 elements."""
+        out, address = _doubles(11)
+        if not self._for(cube).tmon_rms_deciles(_describe(cube), address):
+            raise MemoryError
+        return out
+
 
 def _forked() -> bool:
     """Whether this process is a fork that never called exec, and so may have inherited a dead team."""

@@ -84,7 +84,15 @@ def _merge_summaries(values: Sequence[float]) -> Sequence[float]:
     for at in range(0, len(values), 13):
         n, negative, positive, nan, neg_inf, pos_inf = map(int, values[at : at + 6])
         low, high, unit, abs_sum, shift, rest, square = values[at + 6 : at + 13]
-        counts = n + nan + neg_inf + pos_inf, negative, n - negative - positive, positive, nan, neg_inf, pos_inf
+        counts = (
+            n + nan + neg_inf + pos_inf,
+            negative,
+            n - negative - positive,
+            positive,
+            nan,
+            neg_inf,
+            pos_inf,
+        )
         if not n:
             parts.append(Summary(*counts, None, None, None, None, None))
         elif low == high:
@@ -155,7 +163,9 @@ def _add_channels(stats: Tensor, x: Tensor) -> None:
     positive = (x > 0).sum(1, dtype=x.dtype) / total
     unit = unit_for(torch.maximum(-low, high))
     x.div_(unit.unsqueeze(1))
-    stats[1:4].mul_(kept).add_(torch.stack([positive, x.abs().sum(1) / total * unit, x.sum(1) / total * unit]))
+    stats[1:4].mul_(kept).add_(
+        torch.stack([positive, x.abs().sum(1) / total * unit, x.sum(1) / total * unit])
+    )
     stats[4].mul_(kept.sqrt_()).hypot_((x.square_().sum(1) / total).sqrt_() * unit)
     stats[5].clamp_(max=low)
     stats[6].clamp_(min=high)
@@ -206,7 +216,9 @@ def histogram(t: Tensor) -> Reading:
         x = widened(chunk).view(-1).nan_to_num_(0, 0, 0).abs_()
         # Subnormals have their exponent in the mantissa, so small values are lifted first.
         small = x < 1
-        exponents = (torch.where(small, x * 2.0**64, x).view(integer) >> mantissa_bits).int() - small.int() * 64
+        exponents = (
+            torch.where(small, x * 2.0**64, x).view(integer) >> mantissa_bits
+        ).int() - small.int() * 64
         bins = exponents.sub_(bias + LOWEST_EXPONENT).clamp_(0, HISTOGRAM_BINS - 1).masked_fill_(x == 0, -1)
         del x
         counts += torch.searchsorted(bins.sort().values, edges).diff()

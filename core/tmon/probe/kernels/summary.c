@@ -10,6 +10,7 @@
 
 #include "view.h"
 #include "moments.h"
+#include "ranks.h"
 #include "team.h"
 
 #define EXPORT __attribute__((visibility("default")))
@@ -41,6 +42,8 @@ struct loops {
     int (*any_non_finite)(const char *, int64_t, uint64_t);
     int64_t (*count_between)(const double *, int64_t, double, double);
     void (*add_differences)(const double *, const double *, int64_t, double, double, double *);
+    double (*sum_squares)(const float *, int64_t);
+    void (*add_squares)(const float *, int64_t, double *);
 };
 
 static inline float float_of_bits(uint32_t bits) {
@@ -151,13 +154,7 @@ struct channels_job {
     struct view rest; /* the elements of channel 0 */
     int64_t channels, stride, parts;
     double *out;
-    int non_finite;
 };
-
-static void finish_channel(struct channels_job *job, int64_t channel, const struct moments *m) {
-    write_channel(m, job->out + channel, job->channels);
-    if (m->finite < job->rest.count) __atomic_store_n(&job->non_finite, 1, __ATOMIC_RELAXED);
-}
 
 static void channels_one_by_one(void *shared, int64_t part) {
     struct channels_job *job = shared;
@@ -166,7 +163,7 @@ static void channels_one_by_one(void *shared, int64_t part) {
     for (int64_t channel = range.start; channel < range.stop; channel++) {
         view.data = job->rest.data + channel * job->stride;
         struct moments m = moments_of(&view, (struct range){0, view.count});
-        finish_channel(job, channel, &m);
+        write_channel(&m, job->out + channel, job->channels);
     }
 }
 
@@ -209,20 +206,18 @@ static void channels_side_by_side(void *shared, int64_t part) {
             struct moments m = {.finite = c.finite[i], .positive = c.positive[i], .min = c.min[i],
                                 .max = c.max[i], .mean = mean, .abs_sum = c.abs_sum[i],
                                 .m2 = c.square[i] - c.sum[i] * mean};
-            finish_channel(job, first + i, &m);
+            write_channel(&m, job->out + first + i, job->channels);
         }
     }
 }
 
-/* Returns whether the tensor holds a NaN or Inf. */
-EXPORT int tmon_channels(const struct tensor *t, const int64_t *dim, double *out) {
+EXPORT void tmon_channels(const struct tensor *t, const int64_t *dim, double *out) {
     struct channels_job job = {.channels = t->layout[*dim], .stride = stride_bytes(t, *dim),
                                .parts = parts_for(t), .out = out};
     make_view(&job.rest, t, *dim);
     int innermost = job.stride < job.rest.stride[0] || job.rest.count == 1;
     int side_by_side = innermost && t->dtype < F64 && job.channels >= 4 && job.rest.count <= INT32_MAX;
     run_parts(side_by_side ? channels_side_by_side : channels_one_by_one, &job, job.parts, t->threads);
-    return job.non_finite;
 }
 
 /* ---- The check for NaN and Inf ---- */
@@ -347,4 +342,53 @@ EXPORT void tmon_histogram(const struct tensor *t, double *out) {
     make_view(&job.view, t, -1);
     run_parts(histogram_part, &job, job.parts, t->threads);
     for (int bin = 0; bin < HISTOGRAM_BINS; bin++) out[bin] = (double)(job.bins[bin] * job.view.repeat);
+}
+
+/* ---- The deciles of the rms along one dimension ---- */
+
+struct rms_job {
+    const float *data;
+    int64_t outer, size, inner, parts;
+    uint32_t *keys; /* the bits of each rms, which sort as the values do */
+};
+
+static void rms_part(void *shared, int64_t part) {
+    struct rms_job *job = shared;
+    struct range range = share_of(job->outer * job->inner, 16, part, job->parts);
+    double squares[BLOCK] __attribute__((aligned(64))), share = 1 / (double)job->size;
+    for (int64_t at = range.start, n; at < range.stop; at += n) {
+        n = smaller(BLOCK, range.stop - at);
+        if (job->inner == 1) {
+            for (int64_t i = 0; i < n; i++) squares[i] = loops->sum_squares(job->data + (at + i) * job->size, job->size);
+        } else {
+            int64_t column = at % job->inner;
+            const float *first = job->data + (at - column) * job->size + column;
+            n = smaller(n, job->inner - column);
+            memset(squares, 0, (size_t)n * sizeof *squares);
+            for (int64_t row = 0; row < job->size; row++) loops->add_squares(first + row * job->inner, n, squares);
+        }
+        /* The high half of a double keeps 20 bits of the mean square, and spares a root for each. */
+        for (int64_t i = 0; i < n; i++) {
+            double mean_square = squares[i] * share;
+            job->keys[at + i] = (uint32_t)((LOAD(uint64_t, &mean_square) + 0x80000000) >> 32);
+        }
+    }
+}
+
+/* Returns 0 if there is no memory. */
+EXPORT int tmon_rms_deciles(const struct tensor *t, double *out) {
+    struct rms_job job = {(const float *)(uintptr_t)t->address, t->layout[0], t->layout[1], t->layout[2],
+                          parts_for(t), NULL};
+    int64_t n = job.outer * job.inner;
+    if (!(job.keys = malloc(2 * (size_t)n * sizeof *job.keys))) return 0;
+    run_parts(rms_part, &job, job.parts, t->threads);
+    uint32_t ranks[MOST_RANKS], found[MOST_RANKS];
+    for (int i = 0; i < MOST_RANKS; i++) ranks[i] = (uint32_t)smaller(i * n / 10, n - 1);
+    select_ranks(job.keys, job.keys + n, (uint32_t)n, ranks, MOST_RANKS, found);
+    free(job.keys);
+    for (int i = 0; i < MOST_RANKS; i++) {
+        uint64_t bits = (uint64_t)found[i] << 32;
+        out[i] = sqrt(LOAD(double, &bits));
+    }
+    return 1;
 }

@@ -211,7 +211,9 @@ def _partial(
     if sound:
         none = n - n
         mean = shift.to(tl.float64) + rest / n
-        _store_partial(out, n, n, _total(negatives), _total(positives), none, none, low, high, mean, m2, abs_sum)
+        _store_partial(
+            out, n, n, _total(negatives), _total(positives), none, none, low, high, mean, m2, abs_sum
+        )
     else:
         _careful_partial(
             out, base, start, stop, size0, size1, size2, stride0, stride1, stride2, stride3,
@@ -375,7 +377,9 @@ def compare(
     for at in range(start, stop, ROWS):
         row = at + tl.arange(0, ROWS).to(tl.int64)
         offset = _locate(row, size0, size1, size2, stride0, stride1, stride2, stride3, FLAT)
-        old_offset = _locate(row, size0, size1, size2, old_stride0, old_stride1, old_stride2, old_stride3, FLAT)
+        old_offset = _locate(
+            row, size0, size1, size2, old_stride0, old_stride1, old_stride2, old_stride3, FLAT
+        )
         now = _load(base, offset, row < stop, DTYPE, VEC)
         then = _load(old_base, old_offset, row < stop, DTYPE, VEC)
         both = _is_finite(now) & _is_finite(then)
