@@ -8,6 +8,7 @@ Cases run interleaved. A figure is the best round's; the noise is how much worse
 from __future__ import annotations
 
 import argparse
+import itertools
 import statistics
 import sys
 import time
@@ -144,7 +145,7 @@ def steps(device: str) -> None:
     layer = nn.TransformerEncoderLayer(256, 4, 1024, dropout=0.0, batch_first=True)
     widths = (3, 32, 64, 64, 64)
     convolutions = (
-        [nn.Conv2d(a, b, 3, padding=1), nn.BatchNorm2d(b), nn.ReLU()] for a, b in zip(widths, widths[1:])
+        [nn.Conv2d(a, b, 3, padding=1), nn.BatchNorm2d(b), nn.ReLU()] for a, b in itertools.pairwise(widths)
     )
     models = {
         "Transformer": (

@@ -7,7 +7,7 @@ import sys
 import torch
 from torch import Tensor
 from torch.nn import Parameter
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
 _DTYPE_NAMES = (
     "float64 float32 bfloat16 float16 bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
@@ -60,7 +60,7 @@ def _readable_subclass(t: Tensor) -> Tensor | None:
         if dtensor is not None and isinstance(t, dtensor):
             return readable(t._local_tensor)
     with torch._C.DisableTorchFunction():
-        if isinstance(t, UninitializedTensorMixin) or not _has_plain_keys(t):
+        if isinstance(t, UninitializedParameter | UninitializedBuffer) or not _has_plain_keys(t):
             return None
         # A plain alias, so that none of the subclass's overrides run in the kernels.
         return readable(Tensor.as_subclass(Tensor.detach(t), Tensor))

@@ -76,12 +76,11 @@ class Library:
 
     def non_finite(self, t: Tensor) -> int:
         count = t.numel()
-        found: int
         if count < LARGE and t.is_contiguous():
             found = self._small.tmon_non_finite(_pack_flat(address_of(t), CODES[t.dtype], 1, 1, count, 1))
         else:
             found = self._for(t).tmon_non_finite(_describe(t))
-        return found
+        return int(found)
 
     def channels(self, t: Tensor, dim: int) -> array[float]:
         out, address = _doubles(len(CHANNEL_STATS) * t.shape[dim])

@@ -2,7 +2,7 @@
 """The Triton kernels. Triton reads annotations as its own types, so only constants carry them.
 
 Every run-time argument is an int64, addresses included, so nothing is ever compiled for a shape. A tensor
-is `rows` runs of VEC adjacent elements (see layout.py); VEC above 1 promises that each is aligned to 16 bytes.
+is `rows` runs of VEC adjacent elements (see layout.py); with VEC above 1, each is aligned to 16 bytes.
 """
 
 import triton
@@ -359,7 +359,8 @@ def in_range(
 
 @triton.jit
 def compare(
-    out, segment, rtol_bits, atol_bits, address, rows, size0, size1, size2, stride0, stride1, stride2, stride3,
+    out, segment, rtol_bits, atol_bits,
+    address, rows, size0, size1, size2, stride0, stride1, stride2, stride3,
     old_address, old_stride0, old_stride1, old_stride2, old_stride3,
     DTYPE: tl.constexpr, VEC: tl.constexpr, FLAT: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip

@@ -1,0 +1,57 @@
+import importlib.util
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from probe.kernels import interpreter as interpreted
+from tmon.probe.kernels import Batch, batch, native, portable
+
+
+def through_batch(op, *arguments):
+    work = Batch()
+    slots = getattr(work, op)(*arguments)
+    work.seal()
+    assert work.ready()
+    return [value for slot in (slots if op == "summaries" else [slots]) for value in work.values(slot)]
+
+
+@pytest.fixture(scope="session")
+def interpreter():
+    if not importlib.util.find_spec("triton"):
+        pytest.skip("Triton is not installed")
+    process = interpreted.Interpreter()
+    yield process
+    process.close()
+
+
+@pytest.fixture(scope="session")
+def baseline_library(tmp_path_factory):
+    """The loops that processors without AVX2 get."""
+    if not shutil.which("cc"):
+        pytest.skip("there is no C compiler")
+    path = tmp_path_factory.mktemp("baseline") / "baseline.so"
+    source = Path(native.__file__).with_name("summary.c")
+    subprocess.run(["cc", "-O3", "-shared", "-fPIC", "-DTMON_BASELINE_ONLY", source, "-o", path], check=True)
+    return native.Library(str(path))
+
+
+@pytest.fixture
+def measure(request, monkeypatch):
+    """`measure(op, *arguments)` gives Batch's values from the back end that the test's parameter names."""
+    name = getattr(request, "param", "c")
+    if name.startswith("triton"):
+        process = request.getfixturevalue("interpreter")
+        return lambda op, *arguments: process.call(interpreted.measure, op, arguments, name == "triton")[0]
+    if name == "c":
+        assert batch.library, "the C kernel is not built"
+    elif name == "c-baseline":
+        monkeypatch.setattr(batch, "library", request.getfixturevalue("baseline_library"))
+    else:
+        monkeypatch.setattr(batch, "library", None)
+        monkeypatch.setattr(portable, "CHUNK", 3000)
+        if name == "torch-float32":
+            monkeypatch.setattr(portable, "wide_dtype", lambda device: torch.float32)
+    return through_batch

@@ -1,0 +1,115 @@
+"""The Triton back end in Triton's interpreter, on CPU tensors.
+
+It runs in a process of its own: TRITON_INTERPRET is read as Triton is imported, and cannot be taken back.
+"""
+
+import io
+import os
+import pickle
+import subprocess
+import sys
+import time
+import traceback
+from types import SimpleNamespace
+
+import torch
+
+from tmon.probe.kernels import devices, gpu
+
+
+class Interpreter:
+    def __init__(self):
+        environment = {**os.environ, "TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+        self._process = subprocess.Popen(
+            [sys.executable, "-W", "ignore", __file__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=environment,
+        )
+
+    def call(self, function, *arguments):
+        """Calls one of this file's functions there. torch.save keeps strides and offsets."""
+        request = io.BytesIO()
+        torch.save((function.__name__, arguments), request)
+        pickle.dump(request.getvalue(), self._process.stdin)
+        self._process.stdin.flush()
+        error, result = pickle.load(self._process.stdout)
+        assert not error, error
+        return result
+
+    def close(self):
+        self._process.communicate()
+
+
+def interpreted(name, constants):
+    from tmon.probe.kernels import triton_kernels
+
+    return lambda programs, parts, *arguments: getattr(triton_kernels, name)[programs, parts](
+        *arguments, **constants
+    )
+
+
+def measure(op, arguments, fast_float64=True):
+    """What Batch would give on a GPU that trusts every kernel, and the back ends that it would name."""
+
+    def run(launch):
+        return launch.run(
+            *(interpreted(*kernel) for kernel in launch.variant.kernels(fast_float64))
+        ), "Triton"
+
+    devices.gpu_for = lambda device: SimpleNamespace(run=run)
+    backends = set()
+    work = devices.DeviceWork(backends, None)
+    if op == "finite":
+        groups = work.finite(*arguments)
+        work.wait()
+        flags = {at: flag for positions, pending in groups for at, flag in zip(positions, pending())}
+        return [flags[at] for at in sorted(flags)], backends
+    pendings = work.summaries(*arguments) if op == "summaries" else [work.read(op, *arguments)]
+    work.wait()
+    return [value for pending in pendings for value in pending()], backends
+
+
+def summarize_far_apart(stride):
+    """Three rows of a tensor too large to send here, whose other pages are never touched."""
+    x = torch.empty(2 * stride + 16, dtype=torch.uint8).as_strided((3, 16), (stride, 1))
+    x.copy_(torch.arange(48).view(3, 16))
+    return measure("summary", (x,))
+
+
+def backends_until_settled(op, arguments, sabotage):
+    """The back ends that a fresh GPU names as it compiles and tries the launch's variant."""
+    from tmon.probe.kernels import fused
+
+    def build(name, constants, capability):
+        wrong = {"DTYPE": "float16"} if sabotage and "DTYPE" in constants else {}
+        return SimpleNamespace(load=lambda: interpreted(name, constants | wrong))
+
+    device = gpu.Gpu(torch.device("cpu"), 90, build)
+    names = [device.run(getattr(fused, op)(*arguments))[1]]
+    while names[-1] == gpu.COMPILING:
+        time.sleep(0.01)
+        names.append(device.run(getattr(fused, op)(*arguments))[1])
+    return names
+
+
+def serve():
+    from triton.runtime import interpreter
+
+    # The interpreter patches all of triton.language again for each nested call, which is most of its time.
+    if hasattr(interpreter.InterpretedFunction, "rewrite"):
+        interpreter.InterpretedFunction.__call__ = lambda self, *a, **k: self.rewrite()(*a, **k)
+        interpreter._patch_lang(interpreter.tl.sum.fn)
+    torch.set_num_threads(1)
+    while sys.stdin.buffer.peek(1):
+        name, arguments = torch.load(io.BytesIO(pickle.load(sys.stdin.buffer)))
+        try:
+            reply = None, globals()[name](*arguments)
+        except Exception:
+            reply = traceback.format_exc(), None
+        pickle.dump(reply, sys.stdout.buffer)
+        sys.stdout.buffer.flush()
+
+
+if __name__ == "__main__":
+    serve()

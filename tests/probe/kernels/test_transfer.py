@@ -1,0 +1,125 @@
+"""The handling of CUDA streams and events, against stand-ins that record what is asked of them."""
+
+import contextlib
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tmon.probe.kernels import Skipped, devices
+from tmon.probe.kernels.reading import Reading, unchanged
+
+GPU = torch.device("cuda", 0)
+
+
+class Stream:
+    def __init__(self):
+        self.cuda_stream = id(self)
+        self.recorded = self.passed = 0
+
+
+class Event:
+    def __init__(self, enable_timing):
+        assert enable_timing
+
+    def record(self, stream):
+        stream.recorded += 1
+        self.stream, self.position = stream, stream.recorded
+
+    def query(self):
+        assert not torch.cuda.is_current_stream_capturing()
+        return self.stream.passed >= self.position
+
+    def synchronize(self):
+        self.stream.passed = self.position
+
+    def elapsed_time(self, later):
+        assert later.query()
+        return 2.0
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    state = SimpleNamespace(stream=Stream(), capturing=False, copies=[])
+
+    @contextlib.contextmanager
+    def on(stream):
+        before, state.stream = state.stream, stream
+        yield
+        state.stream = before
+
+    def empty(count, dtype, device, pin_memory):
+        assert pin_memory
+        state.copies.append(state.stream)
+        return torch.zeros(count, dtype=dtype, device=device)
+
+    state.on = on
+    monkeypatch.setattr(torch, "empty", empty)
+    for name, stand_in in {
+        "Event": Event,
+        "stream": on,
+        "device": contextlib.nullcontext,
+        "current_stream": lambda device: state.stream,
+        "is_initialized": lambda: True,
+        "is_current_stream_capturing": lambda: state.capturing,
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    return state
+
+
+def queue(work, *values):
+    return work.queue(GPU, lambda: Reading([torch.tensor(values, dtype=torch.float64)], unchanged))
+
+
+def test_results_arrive_in_one_copy_once_its_event_has_passed(cuda):
+    work = devices.DeviceWork(set(), None)
+    first, second = queue(work, 1, 2), queue(work, 3)
+    work.seal()
+    assert cuda.copies == [cuda.stream]
+    assert not work.ready()
+    cuda.stream.passed = cuda.stream.recorded
+    assert work.ready()
+    assert (list(first()), list(second())) == ([1, 2], [3])
+    assert work.seconds() == pytest.approx(0.006)
+
+
+def test_a_side_stream_carries_its_own_results(cuda):
+    work, side = devices.DeviceWork(set(), None), Stream()
+    queue(work, 1)
+    with cuda.on(side):
+        aside = queue(work, 2)
+    work.seal()
+    assert cuda.copies == [cuda.stream, side]
+    cuda.stream.passed = cuda.stream.recorded
+    assert not work.ready()
+    work.wait()
+    assert list(aside()) == [2]
+
+
+def test_large_results_leave_the_device_early(cuda, monkeypatch):
+    monkeypatch.setattr(devices, "MOST_VALUES", 2)
+    work = devices.DeviceWork(set(), None)
+    large, small = queue(work, 1, 2, 3), queue(work, 4)
+    assert len(cuda.copies) == 1
+    work.wait()
+    assert (list(large()), list(small())) == ([1, 2, 3], [4])
+
+
+def test_nothing_touches_the_device_during_graph_capture(cuda):
+    sealed, unsealed = devices.DeviceWork(set(), None), devices.DeviceWork(set(), None)
+    queue(sealed, 1), queue(unsealed, 1)
+    sealed.seal()
+    cuda.capturing, recorded = True, cuda.stream.recorded
+    assert not sealed.ready()
+    for action in (lambda: queue(unsealed, 2), unsealed.seal, sealed.wait):
+        with pytest.raises(Skipped):
+            action()
+    assert cuda.stream.recorded == recorded
+
+
+def test_running_out_of_device_memory_skips_the_sample(cuda):
+    def exhaust():
+        raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 MiB")
+
+    with pytest.raises(Skipped):
+        devices.DeviceWork(set(), None).queue(GPU, exhaust)

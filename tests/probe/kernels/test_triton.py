@@ -1,0 +1,132 @@
+"""The Triton back end, short of a GPU: what it compiles to, and when it is trusted."""
+
+import threading
+import time
+
+import pytest
+import torch
+
+from probe.kernels import interpreter as interpreted
+from probe.kernels import reference
+from probe.kernels.reference import FLOATS, LAYOUTS, arrange, make
+from tmon.probe.kernels import compiler, fused, gpu, trial
+from tmon.probe.kernels.fused import Variant
+
+COMPILED = {
+    80: [
+        Variant("summary", torch.float8_e4m3fn, 16, flat=False),
+        Variant("summaries", torch.int64, 1),
+        Variant("finite", torch.float32, 4),
+        Variant("in_range", torch.float8_e5m2, 16),
+        Variant("compare", torch.float16, 1, flat=False),
+        Variant("channels", torch.float32, 1),
+    ],
+    90: [
+        Variant("summary", torch.bfloat16, 8),
+        Variant("summaries", torch.float32, 4),
+        Variant("finite", torch.bfloat16, 8),
+        Variant("in_range", torch.float32, 1, flat=False),
+        Variant("compare", torch.float32, 4),
+        Variant("channels", torch.float16, 8, flat=False),
+    ],
+    89: [Variant("summary", torch.float32, 4)],
+}
+
+
+@pytest.mark.parametrize(
+    ("capability", "variant"),
+    [pytest.param(sm, variant, id=f"sm_{sm}-{variant.op}") for sm in COMPILED for variant in COMPILED[sm]],
+)
+def test_triton_kernels_compile_to_wide_loads_that_keep_subnormals(capability, variant):
+    pytest.importorskip("triton")
+    kernels = variant.kernels(fast_float64=capability != 89)
+    reader, *merges = (compiler.compile_kernel(*kernel, capability).compiled.asm for kernel in kernels)
+    assert all(code["cubin"] and ".ftz" not in code["ptx"] for code in (reader, *merges))
+    assert ("ld.global.v4" in reader["ptx"]) == (variant.vec > 1)
+
+
+def test_triton_variants_do_not_depend_on_shapes():
+    shapes = [(8 * rows, 8 * columns) for rows in range(1, 9) for columns in range(1, 9)]
+    assert len({fused.summary(torch.empty(shape)).variant for shape in shapes}) == 1
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_triton_takes_every_float_in_every_layout_and_has_a_trial_for_it(dtype, layout):
+    t = arrange(make((3, 4, 32), dtype), layout)
+    launches = [fused.summary(t), fused.in_range(t, 0, 1), fused.compare(t, t, 0, 0)]
+    launches += [fused.channels(t, dim) for dim in range(3)]
+    for vec, _ in fused.sharing([t], fused.FLOATS)[0]:
+        launches += [fused.summaries([t], vec), fused.finite([t], vec)]
+    for launch in launches:
+        assert launch.variant in {case.variant for case, _ in trial._cases(launch.variant, t.device)}
+
+
+def test_triton_shares_a_few_launches_between_many_parameters(interpreter):
+    ts = [make((4 * (1 + seed % 3), 4), seed=seed) for seed in range(600)]
+    groups, rest = fused.sharing(ts, fused.FLOATS)
+    assert ([len(positions) for _, positions in groups], rest) == ([512, 88], [])
+    ts = [*ts[:3], make((40_000,), specials=[torch.inf], share=0.00002), make((20_000,)), ts[3]]
+    flags, backends = interpreter.call(interpreted.measure, "finite", (ts,))
+    reference.check_finite(flags, ts)
+    assert backends == {"Triton"}
+    values, _ = interpreter.call(interpreted.measure, "summaries", (ts,))
+    for at, t in enumerate(ts):
+        reference.check_summary(values[12 * at : 12 * at + 12], t)
+
+
+def test_triton_merges_more_partial_results_than_fit_one_tile(interpreter):
+    t = make((130 * 4096,), mean=5, specials=[0.0])[::2]
+    reference.check_summary(interpreter.call(interpreted.measure, "summary", (t,))[0], t)
+    t = make((2200, 3))
+    reference.check_channels(interpreter.call(interpreted.measure, "channels", (t, 1))[0], t, 1)
+
+
+def test_triton_reaches_elements_beyond_32_bit_offsets(interpreter):
+    values, backends = interpreter.call(interpreted.summarize_far_apart, (1 << 30) + 1)
+    reference.check_summary(values, torch.arange(48))
+    assert backends == {"Triton"}
+
+
+@pytest.mark.parametrize(
+    ("op", "arguments"),
+    [
+        ("summary", (torch.ones(5, dtype=torch.int64),)),
+        ("summary", (torch.ones(16, dtype=torch.bool),)),
+        ("summaries", ([torch.ones(8)], 4)),
+        ("finite", ([torch.ones(7)], 1)),
+        ("in_range", (torch.ones(8, 8).bfloat16()[:, ::2], 0, 1)),
+        ("compare", (torch.ones(8), torch.ones(8), 0, 0)),
+        ("channels", (torch.ones(8, 8).half(), 0)),
+    ],
+)
+def test_triton_takes_over_from_torch_once_it_has_passed_its_trial(interpreter, op, arguments):
+    names = interpreter.call(interpreted.backends_until_settled, op, arguments, False)
+    assert (names[0], names[-1]) == ("torch (Triton is compiling)", "Triton")
+
+
+def test_a_triton_kernel_that_gives_wrong_numbers_is_never_used(interpreter):
+    names = interpreter.call(interpreted.backends_until_settled, "summary", (torch.ones(8).bfloat16(),), True)
+    assert names[-1] == "torch (Triton failed: its summary differs from torch's)"
+
+
+@pytest.mark.parametrize(
+    ("error", "name"),
+    [
+        (ModuleNotFoundError("No module named 'triton'", name="triton"), "torch (no Triton)"),
+        (RuntimeError("Failed to find C compiler."), "torch (Triton failed: Failed to find C compiler.)"),
+    ],
+)
+def test_a_step_does_not_wait_for_triton_and_its_failure_is_named(error, name):
+    release = threading.Event()
+
+    def build(*_):
+        release.wait(60)
+        raise error
+
+    device, launch = gpu.Gpu(torch.device("cpu"), 90, build), fused.summary(torch.ones(4))
+    assert device.run(launch) == device.run(launch) == (None, gpu.COMPILING)
+    release.set()
+    while device.run(launch)[1] == gpu.COMPILING:
+        time.sleep(0.01)
+    assert device.run(launch) == (None, name)
