@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from .store.diagnostics import DiagnosticsIndex, StatLine
 
-# Never negative, so a ratio of two says how much a tensor grew. A mean near zero changes by any ratio for nothing.
+# Their ratio says how much a tensor grew, whereas a mean near zero changes by any ratio for nothing.
 _MAGNITUDES = ("abs", "rms")
 _STATUSES = ("differs", "only_a", "only_b", "equal")
 

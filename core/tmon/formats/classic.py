@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 from ..errors import TmonError
 from . import text
 
 _CHUNK_BYTES = 2**18  # Stays in the processor's cache between the read and the searches.
+_TENSOR_BYTES = 4000
 
 _DIAGNOSTICS = re.compile(rb"module=[^\n]{1,2000} dim=\d+, size=")
-# Each starts with a literal, so that the search runs at memory speed over all the other lines.
-_BALANCER_CANDIDATE = re.compile(rb"Balancer\[(?<!\.grad, type=Balancer\[).*, (?:abs|positive) ")
-_PENALIZER_NAME = b"AbsValuePenalizer["
+_NOT_BLANK = re.compile(rb"\S")
+_CANDIDATES = (
+    (b"B", re.compile(rb"Balancer\[(?<!\.grad, type=Balancer\[).*, (?:abs|positive) ")),
+    (b"V", re.compile(rb"ValuePenalizer\[.*")),
+)
 
 # The last limit takes the "]," after it along, and is printed with it.
 _BALANCER = re.compile(rb"output, type=.*Balancer\[(\S+),(\S+),(\S+),(\S+)")
@@ -28,16 +32,16 @@ def violation_lines(paths: Sequence[str]) -> Iterator[bytes]:
     """What show_violations.pl prints, its faults included. Each line has its line end."""
     for path in paths:
         is_empty, is_diagnostics = True, False
-        for chunk in _chunks(path):
-            is_empty = is_empty and not chunk.strip()
-            is_diagnostics = is_diagnostics or bool(_DIAGNOSTICS.search(chunk))
-            for start in _candidates(chunk):
-                yield from _report(chunk[start : chunk.find(b"\n", start) + 1 or None])
+        for buffer, end in _chunks(path):
+            is_empty = is_empty and not _NOT_BLANK.search(buffer, 0, end)
+            is_diagnostics = is_diagnostics or bool(_DIAGNOSTICS.search(buffer, 0, end))
+            for line in _candidates(buffer, end):
+                yield from _report(line)
         if is_empty:
             raise text.empty(path)
         if not is_diagnostics:
             raise TmonError(
-                f"{text.label(path)} is not an icefall diagnostics file: it has no `module=..., dim=...` line.",
+                f"{text.label(path)} is not icefall diagnostics: it has no `module=..., dim=...` line.",
                 hint="Make one with `train.py --print-diagnostics True`, or leave out --format classic.",
             )
 
@@ -71,49 +75,73 @@ def kaldi_line(directory: str) -> str:
     return f"{directory}:{';'.join(parts)}"
 
 
-def _chunks(path: str) -> Iterator[bytes]:
-    """Whole lines. Read, not mapped: a mapped file that is then truncated kills its reader."""
+def _chunks(path: str) -> Iterator[tuple[bytearray, int]]:
+    """One buffer, refilled, and where its whole lines end. No mmap: truncation would kill the reader."""
+    buffer = bytearray(_CHUNK_BYTES)
+    held = 0
     try:
         with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
-            chunk = file.read(_CHUNK_BYTES)
-            text.refuse_binary(chunk, path)
-            while chunk:
-                rest = file.readline(text.MAX_LINE_BYTES)
-                if len(rest) == text.MAX_LINE_BYTES:
+            text.refuse_binary(file.peek(text.SNIFF_BYTES), path)
+            while count := file.readinto(memoryview(buffer)[held:]):
+                held += count
+                if end := buffer.rfind(b"\n", 0, held) + 1:
+                    yield buffer, end
+                    buffer[: held - end] = buffer[end:held]
+                    held -= end
+                elif held > text.MAX_LINE_BYTES:
                     raise text.line_too_long(path)
-                yield chunk + rest
-                chunk = file.read(_CHUNK_BYTES)
+                elif held == len(buffer):
+                    buffer += bytes(held)
     except OSError as error:
         raise text.cannot_read(path, error) from None
+    yield buffer, held
 
 
-def _candidates(chunk: bytes) -> list[int]:
-    """Where the lines start that may break a limit."""
-    hits = [match.start() for match in _BALANCER_CANDIDATE.finditer(chunk)]
-    at = chunk.find(_PENALIZER_NAME) if b"V" in chunk else -1  # One byte is found ten times as fast.
-    while at >= 0:
-        hits.append(at)
-        at = chunk.find(_PENALIZER_NAME, at + 1)
-    return sorted({chunk.rfind(b"\n", 0, hit) + 1 for hit in hits})
+def _candidates(buffer: bytearray, end: int) -> Iterator[bytes]:
+    """The lines that may break a limit."""
+    starts = set()
+    for capital, pattern in _CANDIDATES:
+        # Capitals are rare here, and one byte is found many times as fast as a pattern.
+        at = buffer.find(capital, 0, end)
+        while at >= 0:
+            stop = buffer.find(b"\n", at + _TENSOR_BYTES, end) + 1 or end
+            for match in pattern.finditer(buffer, at, stop):
+                starts.add(buffer.rfind(b"\n", 0, match.start()) + 1)
+            at = buffer.find(capital, stop, end)
+    for start in sorted(starts):
+        line = bytes(buffer[start : buffer.find(b"\n", start, end) + 1 or end])
+        if line.find(b"..") < 0:
+            yield line
 
 
 def _report(line: bytes) -> Iterator[bytes]:
-    if b".." in line:
-        return
-    if limits := _BALANCER.search(line):
+    declaration = line[line.find(b"output, type=") : line.find(b" ", line.rfind(b"Balancer["))]
+    for cue, pattern, name, low, low_text, high, high_text in _balancer_checks(declaration):
+        if line.find(cue) >= 0 and (values := _values(pattern, line)):
+            if count := len([value for value in values if value < low]):
+                yield b"%d/%d below min_%s=%s: %s" % (count, len(values), name, low_text, line)
+            if count := len([value for value in values if value > high]):
+                yield b"%d/%d above max_%s=%s: %s" % (count, len(values), name, high_text, line)
+    if limit := _PENALIZER.search(line):
+        values = _values(_EXTREMES, line)
+        if count := sum(abs(value) > _number(limit[1]) for value in values):
+            yield b"%d/%d outside limit=%s: %s" % (count, len(values), limit[1], line)
+
+
+@lru_cache(maxsize=1024)
+def _balancer_checks(
+    declaration: bytes,
+) -> list[tuple[bytes, re.Pattern[bytes], bytes, float, bytes, float, bytes]]:
+    limits = _BALANCER.search(declaration)
+    if not limits:
+        return []
+    return [
+        (b", %s " % name, pattern, name, _number(low), low, _number(high), high)
         for name, pattern, low, high in (
             (b"abs", _ABS, limits[3], limits[4]),
             (b"positive", _POSITIVE, limits[1], limits[2]),
-        ):
-            if values := _values(pattern, line):
-                if count := sum(map(_number(low).__gt__, values)):
-                    yield b"%d/%d below min_%s=%s: %s" % (count, len(values), name, low, line)
-                if count := sum(map(_number(high).__lt__, values)):
-                    yield b"%d/%d above max_%s=%s: %s" % (count, len(values), name, high, line)
-    if _PENALIZER_NAME in line and (limits := _PENALIZER.search(line)):
-        values = _values(_EXTREMES, line)
-        if count := sum(abs(value) > _number(limits[1]) for value in values):
-            yield b"%d/%d outside limit=%s: %s" % (count, len(values), limits[1], line)
+        )
+    ]
 
 
 def _values(pattern: re.Pattern[bytes], line: bytes) -> list[float]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,7 +18,8 @@ _BODY = rf" (?:{_STAT_BODY}|bin-boundaries={_VECTOR}, rel_grad={_VECTOR}, grad_c
 
 # Consecutive lines of one tensor, each of them whole. Whatever a launcher puts in front is passed over.
 BLOCK = re.compile(
-    rf"(?P<head>(?:(?!module=).){{0,1000}}module=(?P<name>[^,\n]{{1,1000}}),(?: type=(?P<type>\S{{1,1000}}),|))"
+    rf"(?P<head>(?:(?!module=).){{0,1000}}"
+    rf"module=(?P<name>[^,\n]{{1,1000}}),(?: type=(?P<type>\S{{1,1000}}),|))"
     rf"{_BODY}(?:(?P=head){_BODY})*"
 )
 LOOKS_LIKE_DATA = re.compile(
@@ -26,13 +28,15 @@ LOOKS_LIKE_DATA = re.compile(
 
 # For text that BLOCK has already vouched for.
 _STAT = re.compile(
-    r" dim=(\d+), size=([\d.]+), ([a-z-]+) (percentiles: |)\[([^\]]*)\](?:, norm=([^,\s]+)|)(?:, mean=([^,]+), rms=(\S+)|)"
+    r" dim=(\d+), size=([\d.]+), ([a-z-]+) (percentiles: |)\[([^\]]*)\]"
+    r"(?:, norm=([^,\s]+)|)(?:, mean=([^,]+), rms=(\S+)|)"
 )
 _SCALAR = re.compile(r" (bin-boundaries|rel_grad|grad_conf)=\[([^\]]*)\]")
 _OLD_STATS = {"mean-abs": "abs", "pos-ratio": "positive"}
 
 # A line's fields as text: dim, size, stat, "percentiles: " or "", values, norm, mean, rms.
 Fields = tuple[str, ...]
+Block = tuple[str, str, int]  # The text that BLOCK matched, its file, and the number of its first line.
 Rows = dict[tuple[str, str], Fields]  # By dim and stat.
 
 
@@ -94,6 +98,16 @@ def stat_lines(block: str, path: str, first_line: int) -> list[StatLine]:
                     StatLine(None, str(len(vector)), stat, vector, False, None, None, None, source, text)
                 )
     return lines
+
+
+def find_line(blocks: Sequence[Block], tensor: FileTensor, dim: int, stat: str) -> StatLine | None:
+    """The last line of one statistic, without the cost of reading the others."""
+    for text, path, first_line in reversed(blocks):
+        at = text.rfind(f" dim={dim}, size={tensor.shape[dim]}, {stat} ")
+        if at >= 0:
+            line = text[text.rfind("\n", 0, at) + 1 : text.find("\n", at)]
+            return stat_lines(line, path, first_line + text.count("\n", 0, at))[0]
+    return None
 
 
 def describe(name: str, type_: str | None, rows: Rows) -> FileTensor:

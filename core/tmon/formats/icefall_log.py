@@ -12,7 +12,8 @@ TIME = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(?:,\d{3})?")
 
 _HEAD = re.compile(
     r"(?:\((?P<rank>\d+)/\d+\) )?epoch (?P<epoch>\d{1,9}), (?:global_batch_idx:? \d+, )?"
-    r"(?:batch (?P<batch>\d{1,15}),(?=.{0,80}loss\[)|validation(?: (?:on |for )?(?P<set>[\w-]+):|:| )(?= ?\w+=))"
+    r"(?:batch (?P<batch>\d{1,15}),(?=.{0,80}loss\[)"
+    r"|validation(?: (?:on |for )?(?P<set>[\w-]+):|:| )(?= ?\w+=))"
 )
 _TOTALS = re.compile(r"(?<!\w)(\w*?)_?tot_loss\[([^\[\]]*)\]")
 _BATCH_LOSS = re.compile(r"(?<!\w)loss\[loss=(-?nan|-?inf)")

@@ -57,7 +57,7 @@ class Document:
                 self._open.append(self._line)
                 if len(self._open) > MAX_JSON_DEPTH:
                     raise TmonError(
-                        f"{self._path}:{self._line} nests JSON deeper than tmon's limit of {MAX_JSON_DEPTH} levels.",
+                        f"{self._path}:{self._line} nests JSON past tmon's limit of {MAX_JSON_DEPTH} levels.",
                         hint="Check that it is a log.",
                     )
             elif mark in "]}" and self._open:

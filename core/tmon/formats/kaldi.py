@@ -125,7 +125,7 @@ class Experiment:
         return True
 
     def epoch_iterations(self) -> dict[int, int]:
-        """The log that stands for each epoch. The last model is never measured, so each takes the one before."""
+        """The log that stands for each epoch: the one before its end, as the last model has none."""
         return {epoch: max(iteration - 1, 0) for epoch, iteration in (self.links or {0: 0}).items()}
 
     def readings(self, split: str, iteration: int) -> dict[str, Reading]:

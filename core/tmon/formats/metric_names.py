@@ -1,4 +1,4 @@
-"""What the name of a logged number says: its split, and whether it is an objective, a position or a setting."""
+"""What the name of a logged number says: its split, and whether it is an objective, position or setting."""
 
 from __future__ import annotations
 
@@ -6,38 +6,40 @@ import re
 from functools import lru_cache
 
 
-def _words(text: str) -> frozenset[str]:
+def word_set(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
 SPLITS = {
-    **dict.fromkeys(("train", "training", "trn"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "validating", "validate", "dev"), "valid"),
+    **dict.fromkeys(("train", "training", "trn", "tr"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "validating", "validate", "vali", "dev", "cv"), "valid"),
     **dict.fromkeys(("eval", "evaluation", "evaluating", "evaluate"), "valid"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
 
-_LOWER = _words(
-    "loss losses nll ppl perplexity wer cer ter der eer ser err error errorrate mse mae rmse mape msle bpc bpb fid "
-    "cost ce crossentropy logloss lpips"
+_LOWER = word_set(
+    "loss losses nll ppl perplexity wer cer ter der eer ser err error errorrate mse mae rmse mape msle "
+    "bpc bpb fid cost ce crossentropy logloss lpips"
 )
-_HIGHER = _words(
-    "acc accu accuracy top prec f1 fscore auc auroc aucroc auprc bleu sacrebleu chrf rouge rougel rougelsum meteor "
-    "cider map ap iou miou dice precision recall psnr ssim snr sdr sisnr pesq stoi reward objf em r2 correct "
-    "spearman spearmanr pearson pearsonr mcc matthews ndcg mrr likelihood loglike elbo"
+_HIGHER = word_set(
+    "acc accu accuracy top prec f1 fscore auc auroc aucroc auprc bleu sacrebleu chrf rouge rougel "
+    "rougelsum meteor cider map ap iou miou dice precision recall psnr ssim snr sdr sisnr pesq stoi "
+    "reward objf em r2 correct spearman spearmanr pearson pearsonr mcc matthews ndcg mrr likelihood "
+    "loglike elbo"
 )
 # With one of these, a name that mentions an objective is about it, and is not it.
-_ABOUT = _words(
-    "scale scaler scaling weight weights coef coeff coefficient factor lambda alpha beta gamma ratio type fn func "
-    "function name best min max lowest highest target threshold thresh tol tolerance patience delta interval freq "
-    "frequency every steps epochs iters window use num number count size dim margin smoothing eps decay mixed "
-    "initial init prev previous improved improvement decreased increased change time runtime code p k grad gradient"
+_ABOUT = word_set(
+    "scale scaler scaling weight weights coef coeff coefficient factor lambda alpha beta gamma ratio type "
+    "fn func function name best min max lowest highest target threshold thresh tol tolerance patience "
+    "delta interval freq frequency every steps epochs iters window use num number count size dim margin "
+    "smoothing eps decay mixed initial init prev previous improved improvement decreased increased change "
+    "time runtime code p k grad gradient"
 )
-_SETTINGS = _words(
-    "seed epochs workers dropout momentum decay warmup interval patience dir path optimizer scheduler layers heads "
-    "hidden resume device betas eps config size bsz dim freq"
+_SETTINGS = word_set(
+    "seed epochs workers dropout momentum decay warmup interval patience dir path optimizer scheduler "
+    "layers heads hidden resume device betas eps config size bsz dim freq"
 )
-_BOOKKEEPING = _words("best timestamp pid rank wall eta")
+_BOOKKEEPING = word_set("best timestamp pid rank wall eta consumed iterations")
 _MAIN = re.compile(
     r"(?:(?:total|tot|lm|reduced|avg|average|mean|main|batch)[ _/])?loss(?:_step|_epoch)?|objf"
 )
@@ -117,6 +119,8 @@ def is_setting(name: str) -> bool:
 @lru_cache(maxsize=4096)
 def is_worth_listing(metric: str) -> bool:
     """False for counters, settings and running bests, which say nothing about this epoch."""
+    if is_epoch(metric) or step_kind(metric) is not None:
+        return False
     return not (
         _tokens(metric) & _BOOKKEEPING or is_setting(metric) or metric in ("v_num", "", "index", "unnamed: 0")
     )

@@ -13,9 +13,11 @@ from .records import Record
 
 # All of these see the line in lower case.
 _LOGGER = re.compile(r"^.{0,160}?(?<![\w.])(?:info|debug|warning)(?![\w.])")
+_TELLING = re.compile(r"loss|epoch|(?:step|iter)\w*\W+\d")
 _NOISE = re.compile(
     r"\d{4}[-/]\d\d[-/]\d\d(?:t(?=\d))?|(?<![\d.])\d{1,3}:\d\d:\d\d(?:[.,]\d+)?z?"  # Dates and times.
-    r"|\[(?:rank|default) ?\d+\]|(?<![\w/])/[\w.-]+/\S*|(?<![\w./-])[\w./-]+\.(?:py|pth?|ckpt|log|bin)\b(?::\d+)?"
+    r"|\[(?:rank|default) ?\d+\]"
+    r"|(?<![\w/])/[\w.-]+/\S*|(?<![\w./-])[\w./-]+\.(?:py|pth?|ckpt|log|bin)\b(?::\d+)?"  # Paths.
 )
 _WRAPPER = re.compile(r"(?:tensor|(?:np\.)?float\d*|array)\(\[?([^,()\[\]]+)\]?(?:,[^()]*)?\)")
 _TQDM = re.compile(
@@ -55,17 +57,18 @@ _PROGRESS = re.compile(rf"(?:^|(?<=[\[|(\0]))[ :,]*{_COUNT} */ *\d+(?![\d./])(?:
 
 _VALUE = rf"(?:{GROUPED}(?![\d,]\d)|{NUMBER})"
 _TOKEN = re.compile(
-    rf"(?P<number>{_VALUE})(?![\w/]|[.,:-]\d)(?: ?%)?(?:/\d+)?(?: +\( *(?P<average>{NUMBER})%?\))?"
+    rf"(?:\d+/\d+ \((?=[\d.]+%\)))?"  # Of "98/100 (98%)", the percentage.
+    rf"(?P<number>{_VALUE})(?![\w/]|[.,:-]\d)(?: ?%)?(?: +\( *(?![-+])(?P<average>{NUMBER})%?\))?"
     r"|(?P<other>[-+]?\.?\d(?:[\w./%]|[,:-](?=\d))*)"
     r"|(?P<word>[^\W\d](?:[\w@]|[./-](?=\w))*)(?P<aside> ?\((?:[a-z%/]{1,10})\))?"
     r"|(?P<equals>[:=])"
     r"|[^\s\0]"
 )
 _SUBSET = re.compile(r"valid on (\w+) subset")  # fairseq
-_FILLER = frozenset(
-    "a after an and are at avg average batch by complete completed current data dataset done during end ended epoch "
-    "final finished for from got has in is mean of on over reached result results running set stats subset "
-    "summary the this to took value was with".split()
+_FILLER = names.word_set(
+    """a after an and are at avg average batch by complete completed current data dataset done during end
+    ended epoch final finished for from got has in is mean of on over reached result results running set stats
+    subset summary the this to took value was with"""
 )
 _UNITS = re.compile(r" ?(?:ms|s|secs?|seconds?|mins?|minutes?|hours?|[kmg]i?b|it/s)\b(?! *[:=])")
 _ABSENT = frozenset(("none", "null", "n/a", "na", "true", "false"))
@@ -75,6 +78,7 @@ _ABSENT = frozenset(("none", "null", "n/a", "na", "true", "false"))
 class Line:
     record: Record = field(default_factory=Record)
     progress: int | None = None  # The 12 of "12/300".
+    keras_batches: str | None = None
     split: str | None = None  # The last one that the line names.
     words: list[str] = field(default_factory=list)  # Those before the first objective, or all.
     settings: int = 0
@@ -84,7 +88,7 @@ class Line:
 def parse_line(text: str) -> Line:
     line = Line()
     text = text.lower()
-    if (logger := _LOGGER.match(text)) and "loss" not in logger[0] and "epoch" not in logger[0]:
+    if (logger := _LOGGER.match(text)) and not _TELLING.search(logger[0]):
         text = text[logger.end() :]
     text = _take_bar(text, line)
     text = _NOISE.sub("|", text).replace("'", "").replace('"', "")
@@ -101,6 +105,7 @@ def parse_line(text: str) -> Line:
 
 def _take_bar(text: str, line: Line) -> str:
     if bar := _KERAS.match(text):
+        line.keras_batches = bar["total"]
         # Keras's last redraw is the epoch's summary.
         if bar["done"] != bar["total"]:
             line.record.bar, line.progress = True, int(bar["done"][:15])
@@ -149,27 +154,38 @@ def _take_pairs(text: str, line: Line) -> None:
     lead: str | None = None  # As in "Val Loss: ... Acc: ...": it holds for the objectives that follow.
     taken: set[tuple[str | None, str]] = set()
     found = False
+    subject = ""  # The last objective, for "loss: train 0.5, val 0.6".
+    metered = line.progress is not None or "averaged stats" in text  # As in "Loss 6.90 (7.02)".
     for token in _TOKEN.finditer(text + "|"):
         word, number = token["word"], token["number"]
         if token["equals"]:
             equals = True
             continue
         if words and (equals or not word):
-            name = _name(tuple(words[-8:]), equals)
+            in_prose = words[-1] in ("is", "was", "of") and "." in (number or "")
+            name = _name(tuple(words[-8:]), equals or in_prose)
+            if number and subject and len(words) == 1 and name.lead and (name.lead, subject) not in taken:
+                name = _Name(subject, subject, True, name.lead, None)
+            subject_before, subject = subject, name.metric if name.objective else subject
             line.settings += equals and names.is_setting(words[-1])
             if number and name.metric and not _UNITS.match(text, token.end()):
-                split = name.split or (lead if name.objective else None) or marker
+                # After "Train Acc ... Val Acc ...", a bare "Loss" is the one that the training lacks.
+                lacking = (
+                    name.metric == "loss"
+                    and ("train", "loss") not in taken
+                    and ("train", subject_before) in taken
+                )
+                split = name.split or (lead if name.objective and not lacking else None) or marker
                 metric = name.metric if (split, name.metric) not in taken else name.in_full
                 taken.add((split, metric))
-                line.record.values.append(
-                    (split, metric, float((token["average"] or number).replace(",", "")))
-                )
-                if token["average"]:
+                average = token["average"] if metered else None
+                line.record.values.append((split, metric, float(average or number.replace(",", ""))))
+                found |= name.objective
+                if average:
                     line.record.remark = "Where a running average follows in brackets, that is the value."
                 lead = name.lead or lead
-                found |= name.objective
             elif name.objective and equals and (token["other"] or (word and word not in _ABSENT)):
-                line.garbled |= "/" not in token[0]
+                line.garbled |= "/" not in token[0] and word not in names.SPLITS
                 lead = name.lead or lead
             elif name.lead:
                 marker, lead = name.lead, None
@@ -196,7 +212,6 @@ class _Name(NamedTuple):
 def _name(words: tuple[str, ...], equals: bool) -> _Name:
     """What the words before a number call it."""
     lead = next((names.SPLITS[word] for word in reversed(words) if word in names.SPLITS), None)
-    equals = equals or words[-1] in ("is", "was")
     # The name is the last run of telling words, as in "finished with total loss" and "loss on the test set".
     end = len(words)
     while end and (words[end - 1] in _FILLER or words[end - 1] in names.SPLITS):

@@ -10,16 +10,17 @@ from .records import Record
 
 # `  name = 3`, `name ..... 3` and `"name": 3,` are how settings are listed, one to a line.
 _ONE_SETTING = re.compile(r'(?:^|\s)\s[\w.-]+ += \S+\s*$|\.{5} \S+\s*$|^\s*(["\'])[^"\']+\1: \S+\s*$')
-_DUMP = frozenset(
-    "namespace args arguments config configuration cfg hparams hyperparameters options opts params settings".split()
+_DUMP = names.word_set(
+    "namespace args arguments config configuration cfg hparams hyperparameters options opts settings"
 )
 # A line with one of these is about some other epoch, or about none.
-_ELSEWHERE = frozenset(
+_ELSEWHERE = names.word_set(
     "best lowest highest early stopping stopped loaded loading restored restoring resumed resuming previous "
-    "expected target until pretrained baseline sanity".split()
+    "expected target until pretrained baseline sanity"
 )
 _NO_HEADING = _ELSEWHERE | {"saving", "saved", "checkpoint", "every", "total", "max", "warmup", "will"}
 _CLOSING = frozenset(("done", "finished", "complete", "completed", "end", "ended", "took"))
+_WHOLE_RUN = frozenset(("final", "overall"))
 _LONGEST_HEADING = 8
 
 
@@ -32,9 +33,12 @@ class PrintedLines:
         self._epoch: float | None = None
         self._step: int | None = None
         self._epoch_is_open = False  # More of its batches may follow.
-        self._split: str | None = None  # For the next line, if that names neither a split nor a place.
+        self._section: str | None = None
+        self._section_names: set[str] = set()
+        self._counted = 0
         self._numbers_came_first = False
         self._printed_train = False
+        self._keras_batches: str | None = None
 
     def follow(self, record: Record) -> None:
         """Takes the place of a record that was read in some other way."""
@@ -47,7 +51,6 @@ class PrintedLines:
             return None
         line = parse_line(text)
         record, words = line.record, set(line.words)
-        split, self._split = self._split, None
         if words & _DUMP or (
             line.settings > 2 and not any(names.is_main_objective(v[1]) for v in record.values)
         ):
@@ -55,17 +58,21 @@ class PrintedLines:
         if line.garbled and not words & _ELSEWHERE and (record.placed or line.progress is not None):
             raise Garbled
         if not record.has_objective:
-            return self._read_heading(line, text)
+            return self._read_heading(line)
         if words & _ELSEWHERE or (record.bar and line.progress == 0):
             return None
-        if split and not record.placed and line.progress is None:
-            record.values = [(own or split, metric, value) for own, metric, value in record.values]
+        if line.keras_batches:  # An evaluation's bar differs from the training's only in its length.
+            self._keras_batches = self._keras_batches or line.keras_batches
+            if line.keras_batches != self._keras_batches:
+                return None
+        if not record.bar:
+            self._apply_section(line)
         trains = any(
             own in (None, "train") and names.is_objective(metric) for own, metric, _ in record.values
         )
-        if line.progress is not None and not trains and not record.bar:
-            self._split = line.split  # A closing line may follow a validation's own batches.
-        if record.bar and not record.placed and self._printed_train:
+        if not record.placed and (
+            (record.bar and self._printed_train and not line.keras_batches) or (trains and words & _WHOLE_RUN)
+        ):
             return None
         if record.step is None and trains:
             record.step = line.progress
@@ -74,10 +81,27 @@ class PrintedLines:
         self._printed_train |= trains and not record.bar
         return record
 
-    def _read_heading(self, line: Line, text: str) -> Record | None:
+    def _apply_section(self, line: Line) -> None:
+        """Bare names after "Validating..." or `val loss` are the validation's, until one of them repeats."""
+        record = line.record
+        bare = {metric for own, metric, _ in record.values if own is None and names.is_objective(metric)}
+        if not bare:
+            named = [(own, metric) for own, metric, _ in record.values if names.is_objective(metric)]
+            self._section = named[-1][0]
+            # A validation's own batches, such as "Test: [5/48]", may be followed by a closing line.
+            self._section_names = {m for own, m in named if own == self._section and line.progress is None}
+        elif record.placed or line.progress is not None or bare & self._section_names:
+            self._section = None
+        elif self._section:
+            self._section_names |= bare
+            record.values = [(own or self._section, metric, value) for own, metric, value in record.values]
+
+    def _read_heading(self, line: Line) -> Record | None:
         record, words = line.record, set(line.words)
-        if len(line.words) <= 3 and text.rstrip().endswith(":") and not record.placed:
-            self._split = line.split
+        if record.bar and not record.placed:
+            return None
+        if not words & _NO_HEADING and (record.placed or (line.split and len(line.words) <= 5)):
+            self._section, self._section_names = line.split, set()
         if not record.placed or words & _NO_HEADING or line.settings > 1:
             return None
         rate = any(names.is_learning_rate(metric) for _, metric, _ in record.values)
@@ -87,8 +111,9 @@ class PrintedLines:
             if words & _CLOSING and self._numbers_came_first:
                 return None
             self._epoch, self._epoch_is_open = record.epoch, not words & _CLOSING
+            self._keras_batches = None
         self._step = record.step
-        if not rate or line.settings and not self._printed_train:
+        if not rate or (line.settings and not self._printed_train):
             return None
         if record.epoch is None and self._epoch_is_open:
             record.epoch = self._epoch
@@ -99,7 +124,7 @@ class PrintedLines:
         """Gives a record the epoch and step that it leaves unsaid. False if nothing has said them."""
         if record.epoch is not None:
             self._epoch, self._step = record.epoch, record.step
-            self._epoch_is_open = record.step is not None or not trains
+            self._epoch_is_open = record.step is not None or not (trains or self._numbers_came_first)
             return True
         if record.step is not None:
             self._step = record.step
@@ -108,14 +133,21 @@ class PrintedLines:
                 record.remark = f"{record.remark} The epoch is that of an earlier line.".strip()
             return not record.bar or record.epoch is not None or self._epoch is None
         if self._epoch is None and self._step is None:
-            self._numbers_came_first = True
+            if {"train", "valid"} <= {own for own, m, _ in record.values if names.is_objective(m)}:
+                self._counted += 1
+                record.step, record.remark = (
+                    self._counted,
+                    "The lines have no epoch or step, so they are counted.",
+                )
+                return True
+            self._numbers_came_first |= trains
             return False
+        if trains and self._numbers_came_first and not self._epoch_is_open:
+            return False  # In this log an epoch is named after its numbers, so these are the next one's.
         # A lone `aux_loss: 0.4` after `epoch: 90` is a list of settings.
-        if not any(
-            own or names.is_main_objective(m) or m in ("acc", "accuracy") for own, m, _ in record.values
-        ):
-            if len(record.values) < 2:
-                return False
+        (own, metric, _), *others = record.values
+        if not (others or own or names.is_main_objective(metric) or metric in ("acc", "accuracy")):
+            return False
         record.epoch, record.step, record.placed_by_context = self._epoch, self._step, True
         record.remark = f"{record.remark} The place is that of an earlier line.".strip()
         return True

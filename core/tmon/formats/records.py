@@ -30,6 +30,7 @@ class Record:
     placed_by_context: bool = False
     bar: bool = False  # A progress bar's redraw.
     repeats_old_values: bool = False  # Lightning shows the last validation on every line until the next.
+    incomplete: bool = False  # One of its cells could not be read.
     remark: str = ""
 
     @property
@@ -83,7 +84,7 @@ def from_fields(fields: Iterable[tuple[str, object]], split: str | None = None) 
 
 
 class Filer:
-    """Turns the records of one file into metrics. Where two lines give the same value, it picks the better."""
+    """Turns the records of one file into metrics. Of two lines that give one value, it picks the better."""
 
     def __init__(self, run: str) -> None:
         self._run = run

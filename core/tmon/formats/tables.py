@@ -12,8 +12,9 @@ from .records import Record, from_fields
 
 _DELIMITERS = (",", ";", "\t", "|", "  ", " ")
 _COMMA = {",": "thousands", ";": "decimal"}
-_NOT_A_NAME = re.compile(r"[=:{}]\s*[-\d]|^[-+.\d]+$|.{120}")
+_NOT_A_NAME = re.compile(r"[{}]|[=:]\s*[-\d]|^[-+.\d]+$|.{120}")
 _ABSENT = frozenset(("", "-", "--", "na", "n/a", "#n/a", "none", "null", "no log"))
+_GROUPED_STEP = re.compile(r"[1-9]\d{0,2}(?:[.,'\s]\d{3})+")  # A step is whole, so 8.549 is 8549.
 _POSITION = re.compile(r"(\d+)\s*/\s*\d+")
 
 
@@ -22,6 +23,7 @@ class Table:
         self._columns = columns
         self._delimiter = delimiter
         self._positions = [i for i, column in enumerate(columns) if _is_position(column)]
+        self._steps = [i for i in self._positions if not names.is_epoch(names.without_split(columns[i])[1])]
         self._numeric = set(self._positions) | {
             i for i, column in enumerate(columns) if _is_objective(column)
         }
@@ -30,6 +32,9 @@ class Table:
     def read(self, line: str) -> Record | None:
         """None for a line that is no row of this table."""
         cells = _cells(line, self._delimiter)
+        for i in self._steps:
+            if i < len(cells) and _GROUPED_STEP.fullmatch(cells[i]):
+                cells[i] = re.sub(r"\D", "", cells[i])
         comma = _COMMA.get(self._delimiter, "unknown")
         numbers = [parse_number(match[1] if (match := _POSITION.fullmatch(c)) else c, comma) for c in cells]
         known = sum(number is not None for number in numbers)
@@ -40,24 +45,25 @@ class Table:
             cells.pop()
         # Spreadsheets leave out a row's empty last cells. Among aligned columns nothing says which is absent.
         if len(cells) > len(self._columns) or (aligned and len(cells) < len(self._columns)):
-            if self.rows or not aligned and known > 1:
+            if self.rows or (not aligned and known > 1):
                 raise Garbled
             return None
-        bad = [
-            i
-            for i, cell in enumerate(cells)
-            if i in self._numeric and numbers[i] is None and cell.lower() not in _ABSENT
-        ]
-        if bad:
-            if known > 1 or numbers[0] is not None:
-                raise Garbled
+        bad = {
+            i for i, cell in enumerate(cells) if numbers[i] is None and cell.lower() not in _ABSENT
+        } & self._numeric
+        if bad and known == 1 and numbers[0] is None:
             return None
-        fields = zip(self._columns, cells, numbers)
-        record = from_fields((column, cell if number is None else number) for column, cell, number in fields)
+        if bad.intersection(self._positions):
+            raise Garbled
+        self._numeric.update(i for i, number in enumerate(numbers) if number is not None)
+        words = [cell if cell[:1].isalpha() else None for cell in cells]  # Such as the name of a split.
+        fields = zip(self._columns, words, numbers)
+        record = from_fields((column, word if number is None else number) for column, word, number in fields)
         if record.epoch is not None and record.epoch == int(record.epoch):
             record.epoch = int(record.epoch)
         if not record.placed and self._positions:
             raise Garbled
+        record.incomplete = bool(bad)
         self.rows += 1
         if not record.placed:
             record.step, record.remark = self.rows, "The table has no epoch or step, so its rows are counted."

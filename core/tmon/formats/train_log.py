@@ -18,15 +18,18 @@ from .records import Filer, Record
 from .tables import Table, read_header
 
 KNOWN_SHAPES = (
-    "icefall diagnostics, icefall train logs, Kaldi nnet3 directories, CSV with a header, JSON, JSON lines, and "
-    "text with an epoch or step and `name value` pairs, such as `epoch 3 loss 0.25`"
+    "icefall diagnostics, icefall train logs, Kaldi nnet3 directories, CSV with a header, JSON, JSON lines, "
+    "and text with an epoch or step and `name value` pairs, such as `epoch 3 loss 0.25`"
 )
 _LONGEST_TEXT = 20_000  # Longer lines that are not JSON are dumps of settings or of data.
+_OPENING_LINES = 5
 _SHOWN = 2000
+_FIRST_LINE = re.compile(r"(?:[ \t]*[\r\n])*([ \t]*\S[^\r\n]*)")
 _LAUNCHER = re.compile(
     r"\s*(?:\[(?:rank|default) ?\d+\]:? ?|\d{1,4}: |\[\d+,\d+\]<std\w+>: ?)", re.IGNORECASE
 )
 _JSON_START = re.compile(r'(?:\[\s*)?\{\s*"')
+_JSON_MEMBER = re.compile(r'\s*"[^"]*": ')  # Out of its object, it has no place.
 _ABOUT_TRAINING = re.compile(r"loss|epoch|step|acc", re.IGNORECASE)
 _LETTERS = re.compile(r"[a-zA-Z]{2}")
 
@@ -46,32 +49,33 @@ class TrainLog:
         self._printed = PrintedLines()
         self._table: Table | None = None
         self._document: json_log.Document | None = None
-        self._at_start = True
+        self._lines_to_try = _OPENING_LINES  # For the start of a JSON document.
         self._unplaced_objects = 0
 
     def feed(self, text: str, number: int) -> Iterator[Event]:
         """Whole lines, of which the first has this number."""
         while text:
-            if self._at_start and text.strip():
-                number += text[: len(text) - len(text.lstrip())].count("\n")
-                text = text.lstrip()
-                self._at_start = False
-                first = text.partition("\n")[0]
-                if json_log.OPENING.match(first) or first.strip() == "[":
-                    document = json_log.Document(self._path, number)
-                    if document.feed(first) is None and not _JSON_START.match(text, len(first) + 1):
-                        self._document = json_log.Document(self._path, number)
-            if self._document is None:
+            if self._document is not None:
+                rest = self._document.feed(text)
+                if rest is None:
+                    return
+                yield from self._close_document(self._document)
+            elif self._lines_to_try and (first := _FIRST_LINE.match(text)):
+                number += text.count("\n", 0, first.start(1))
+                text, line = text[first.start(1) :], first[1].rstrip()
+                self._lines_to_try -= 1
+                if line.lstrip() == "[" or (line.endswith(tuple("{[,:")) and json_log.OPENING.match(line)):
+                    self._document = json_log.Document(self._path, number)
+                    continue
+                yield from self._read(line, number)
+                rest = text[len(first[1]) :]
+            else:
                 for offset, line in enumerate(text.split("\n")):
                     for redraw in line.split("\r"):
                         yield from self._read(redraw, number + offset)
                 return
-            rest = self._document.feed(text)
-            if rest is None:
-                return
-            number += text.count("\n") - rest.count("\n")
-            yield from self._close_document(self._document)
-            text, self._at_start = rest, True
+            number += text.count("\n", 0, len(text) - len(rest))
+            text = rest
 
     def completes_json(self, unfinished_line: str) -> bool:
         """JSON needs no line end to show that it is whole, and often has none."""
@@ -93,12 +97,14 @@ class TrainLog:
         except ValueError as error:
             line = document.first_line + getattr(error, "lineno", 1) - 1
             self.json_error = f"{getattr(error, 'msg', error)}, at line {line}"
+            self._lines_to_try = 0
             yield from self.feed(
                 document.text, document.first_line
             )  # It may be a log that only starts like JSON.
             return
-        self.is_document = True
         yield from self._read_json(value, document.first_line, None, "")
+        self.is_document = self.recognised
+        self._lines_to_try = _OPENING_LINES
 
     def _read(self, line: str, number: int) -> Iterator[Event]:
         line = line.replace("\b", "").replace("\0", "").rstrip()
@@ -136,18 +142,21 @@ class TrainLog:
             else:
                 yield from self._read_json(value, number, line if len(line) <= _SHOWN else None, prefix)
                 return
+        if _JSON_MEMBER.match(bare):
+            return
         if not short:
             if "loss" in line and self.recognised:
                 raise Garbled
             return
         record = self._table.read(bare) if self._table else None
         if record is None and _LETTERS.search(bare):
-            if table := read_header(bare):
-                self._table = table
-                return
             record = self._printed.read(bare)
+            if record is None:
+                self._table = read_header(bare) or self._table
         if record:
             yield from self._file(record, source, line)
+            if record.incomplete:
+                raise Garbled
 
     def _read_json(self, value: Any, number: int, line: str | None, prefix: str) -> Iterator[Event]:
         head = parse_line(prefix) if prefix.strip() else None

@@ -16,7 +16,8 @@ SMALL_SCALE = 0.01  # Where icefall starts to warn.
 _TREND_POINTS = 32
 
 _WHITENING = re.compile(
-    rf"Whitening: (?:name=(\S+), )?num_groups=(\d+), num_channels=(\d+), metric=({NUMBER}) vs\. limit=({NUMBER})",
+    rf"Whitening: (?:name=(\S+), )?num_groups=(\d+), num_channels=(\d+), "
+    rf"metric=({NUMBER}) vs\. limit=({NUMBER})",
     re.IGNORECASE,
 )
 _CLIPPING = re.compile(rf"Clipping_scale=.{{0,200}}percent-clipped=({NUMBER})", re.IGNORECASE)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ..events import Finding
-from ..formats.diagnostics import FileTensor, StatLine
+from ..formats.diagnostics import Block, FileTensor, StatLine, find_line
 from ..names import split_name
 
 _DECLARED = re.compile(r"(\w*Balancer|AbsValuePenalizer)\[(.+)\]")
@@ -28,12 +28,18 @@ def declared_limits(name: str, type_: str | None) -> dict[str, float]:
     return dict(zip(rules, limits)) if len(rules) == len(limits) else {}
 
 
-def limit_findings(run: str, tensor: FileTensor, lines: list[StatLine]) -> Iterator[Finding]:
+def limit_findings(run: str, tensor: FileTensor, blocks: Sequence[Block]) -> Iterator[Finding]:
     for rule, limit in declared_limits(tensor.name, tensor.type).items():
         # A penalizer has no channels of its own, so any dim shows what lies outside its limit.
-        dim = lines[0].dim if rule == "abs_limit" and tensor.channel_dim is None else tensor.channel_dim
+        dim = (
+            len(tensor.shape) - 1
+            if rule == "abs_limit" and tensor.channel_dim is None
+            else tensor.channel_dim
+        )
+        if dim is None or dim < 0:
+            return
         stats = ("min", "max") if rule == "abs_limit" else (rule[4:],)
-        used = list({line.stat: line for line in lines if line.dim == dim and line.stat in stats}.values())
+        used = [line for stat in stats if (line := find_line(blocks, tensor, dim, stat))]
         if not used:
             continue
         values = _magnitudes(used) if rule == "abs_limit" else list(used[0].values)
@@ -51,11 +57,12 @@ def limit_findings(run: str, tensor: FileTensor, lines: list[StatLine]) -> Itera
             details.append(f"The file holds 11 percentiles of the {used[0].size} values, not the values.")
         if f"{limit:.2g}" == f"{worst:.2g}":
             details.append("The file prints two digits, and this miss is within their rounding.")
+        unit = "percentiles" if percentiles else "channels"
         guess = " (a guess at the channel dim)" if tensor.channel_dim_guessed else ""
         yield Finding(
             rule,
             "warning",
-            f"{len(outside)}/{len(values)} {'percentiles' if percentiles else 'channels'} of {tensor.name} on "
+            f"{len(outside)}/{len(values)} {unit} of {tensor.name} on "
             f"dim {dim}{guess} have a {what} {'below' if lower else 'above'} {rule}={limit:.4g}; "
             f"the worst is {worst:g}.",
             tensor.name,
@@ -95,7 +102,6 @@ def _enforced(tensor: FileTensor, rule: str, limit: float) -> list[str]:
     if rule.endswith("_abs"):
         return [f"Zipformer's Balancer enforces this as an rms of {1.2533 * limit:.3g}."]
     if 0 < limit < 1:
-        return [
-            f"Zipformer's Balancer enforces this as a mean/stddev of {0.81395 * math.atanh(2 * limit - 1):.3g}."
-        ]
+        ratio = 0.81395 * math.atanh(2 * limit - 1)
+        return [f"Zipformer's Balancer enforces this as a mean/stddev of {ratio:.3g}."]
     return []

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-
 from typing import NamedTuple
 
 from ..events import Finding, Metric
@@ -131,11 +130,11 @@ class NonFinite:
         if len(self._bad) == 1:
             message = f"{name} holds NaN or Inf."
         elif name in parameters and few:
-            message = f"The parameter {name} holds NaN or Inf, the likely origin of them in {len(self._bad):,} tensors."
+            message = f"{len(self._bad):,} tensors hold NaN or Inf. The likely origin is {name}."
         else:
             message = (
-                f"{len(self._bad):,} tensors hold NaN or Inf. {name} is a guess at the origin: the file is not "
-                "in execution order. Run with --inf-check True to be sure."
+                f"{len(self._bad):,} tensors hold NaN or Inf. {name} is a guess at the origin: the file "
+                "is not in execution order. Run with --inf-check True to be sure."
             )
         return self._finding(message, name, source, None, "error")
 

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..events import DiagnosticsRead, Event, Finding, Note
 from ..formats import diagnostics
 from ..names import natural_key
 from ..rules.file_limits import declared_limits, limit_findings
 from ..rules.file_non_finite import NonFinite, Origin
-from ..store.diagnostics import DiagnosticsIndex, Entry, Span, StatLine, pack_page
+from ..store.diagnostics import DiagnosticsIndex, Entry, Span, pack_page
 
 _OPEN_TENSORS = 64  # Ranks that share a file cut into each other's tensors.
+_FIRST_LINE = re.compile(r".{0,200}?module=([^,\n]+),(?: type=\S+)? (?:dim=0,|bin-)")
 _NAN_MAXIMUM = re.compile(r", max [^\[\n]*\[[^\]\n]*nan\]")
 
 
@@ -22,7 +23,7 @@ class _OpenTensor:
     type: str | None
     rows: diagnostics.Rows = field(default_factory=dict)
     spans: list[Span] = field(default_factory=list)
-    limited_lines: dict[tuple[int | None, str], StatLine] = field(default_factory=dict)
+    blocks: list[diagnostics.Block] = field(default_factory=list)
     judged: bool = False
 
 
@@ -89,10 +90,8 @@ class Tensors:
         tensor.spans.append(span)
         tensor.judged = False
         self._changed = True
-        if declared_limits(name, tensor.type):
-            self._has_limits = True
-            lines = diagnostics.stat_lines(block[0], span.path, span.first_line)
-            tensor.limited_lines.update({(line.dim, line.stat): line for line in lines})
+        tensor.blocks.append((block[0], span.path, span.first_line))
+        self._has_limits = self._has_limits or bool(declared_limits(name, tensor.type))
         if len(self._open) > _OPEN_TENSORS:
             oldest = next(iter(self._open))
             yield from self._judge(oldest, self._open.pop(oldest))
@@ -109,34 +108,28 @@ class Tensors:
         tensor.judged = True
         described = self._enter(name, tensor)
         self._non_finite.see_tensor(described, f"{tensor.spans[0].path}:{tensor.spans[0].first_line}")
-        if tensor.limited_lines:
-            yield from limit_findings(self._run, described, list(tensor.limited_lines.values()))
+        yield from limit_findings(self._run, described, tensor.blocks)
 
 
-def skim(run: str, text: str, path: str, number: int) -> Iterator[Finding]:
-    """The findings that a quick search turns up, ahead of the full reading, which sends them again."""
+def skim(run: str, text: str, path: str) -> Iterator[Finding]:
+    """The findings that a quick search turns up. The full reading sends them again, with line numbers."""
     for class_name in ("Balancer[", "AbsValuePenalizer["):
-        line, counted = number, 0
         at = text.find(class_name)
         while at >= 0:
             start = text.rfind("\n", 0, at) + 1
             block = diagnostics.BLOCK.match(text, start) if ".output" in text[start:at] else None
             if block and _is_whole(block):
-                line, counted = line + text.count("\n", counted, start), start
                 tensor = diagnostics.describe(block["name"], block["type"], diagnostics.rows_of(block[0]))
-                yield from limit_findings(run, tensor, diagnostics.stat_lines(block[0], path, line))
+                for finding in limit_findings(run, tensor, [(block[0], path, 1)]):
+                    yield replace(finding, source=path)
             at = text.find(class_name, block.end() if block else at + 1)
-    if "nan]" in text and _NAN_MAXIMUM.search(text):
-        yield Origin(
-            "non_finite", "error", "The file holds NaN. Its origin is shown once it is read.", run=run
-        )
+    if "mean=nan, rms=nan" in text and _NAN_MAXIMUM.search(text):
+        message = "The file holds NaN. Its origin is shown once it is read."
+        yield Origin("non_finite", "error", message, run=run)
 
 
 def _is_whole(block: re.Match[str]) -> bool:
     """It runs from dim 0 to the start of a later tensor's dim 0."""
-    following = diagnostics.BLOCK.match(block.string, block.end())
-    return (
-        following is not None
-        and following["name"] > block["name"]
-        and all(part.string.startswith(" dim=0,", part.end("head")) for part in (block, following))
-    )
+    following = _FIRST_LINE.match(block.string, block.end())
+    starts = block.string.startswith(" dim=0,", block.end("head"))
+    return starts and following is not None and following[1] > block["name"]

@@ -21,6 +21,14 @@ _NOT_A_LOG = re.compile(r"(?:vocab|merges|tokenizer|tokens|config|\w+_config|\w+
 
 
 class Directory(FoundFiles):
+    def _notes(self) -> dict[str, str]:
+        places = {os.path.dirname(path) for path in self.paths}
+        merged = (
+            f"Logs from {len(places)} directories are merged, and the later one wins. "
+            "To compare experiments, give each as a path of its own."
+        )
+        return {**super()._notes(), "merged": merged if len(places) > 1 else ""}
+
     def _candidates(self) -> Iterable[str]:
         paths = []
         for count, (directory, children, names) in enumerate(os.walk(self.name)):

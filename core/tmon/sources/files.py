@@ -26,7 +26,7 @@ class Files(Source):
         self._state = RunState(run)
         self._files: list[LogFile] = []
         self._loading = False
-        self._shape_note = ""
+        self._sent_notes: dict[str, str] = {}
 
     def poll(self) -> list[Event]:
         return self._read(time.monotonic() + _POLL_S, final=False)
@@ -72,7 +72,8 @@ class Files(Source):
         events += self._state.icefall.changes()
         if self.caught_up:  # Until then the origin would change with every poll.
             events += self._state.non_finite.changes()
-            events += self._shape_notes()
+            sent, self._sent_notes = self._sent_notes, self._notes()
+            events += [Note(self.name, k, v) for k, v in self._sent_notes.items() if v != sent.get(k, "")]
         if self._loading or not self.caught_up:
             total = sum(max(file.tail.size, file.tail.offset) for file in self._files)
             done = sum(file.tail.offset for file in self._files)
@@ -90,17 +91,16 @@ class Files(Source):
     def _start_over(self) -> None:
         self.close()
         old, self._files = self._files, []
-        self._state, self._shape_note = RunState(self.name), ""
+        self._state, self._sent_notes = RunState(self.name), {}
         for file in old:
             try:
                 self._files.append(LogFile(file.path, self._state, file.precedence))
             except TmonError as error:
                 self._reject(file, error)
 
-    def _shape_notes(self) -> list[Event]:
+    def _notes(self) -> dict[str, str]:
         problem = self._problem()
-        before, self._shape_note = self._shape_note, f"Nothing to show yet. {problem}" if problem else ""
-        return [Note(self.name, "shape", self._shape_note)] if before != self._shape_note else []
+        return {"shape": f"Nothing to show yet. {problem}" if problem else ""}
 
 
 class OneFile(Files):

@@ -25,7 +25,7 @@ _RANK = re.compile(r"(?:\d{4}(?:-\d\d){5}-|rank[_-]?)(\d{1,6})(?!\d)")
 
 
 class FoundFiles(Files):
-    """A bad file is passed over. Where files give the same epoch, the later launch wins, and its lowest rank."""
+    """A bad file is passed over. Of files with the same epoch, the latest launch's lowest rank wins."""
 
     look_interval_s = 1.0
 
@@ -45,6 +45,7 @@ class FoundFiles(Files):
     def _look(self, final: bool) -> None:
         if time.monotonic() < self._next_look and not final:
             return
+        started = time.monotonic()
         paths = {file.path for file in self._files}
         identities = {identity for file in self._files for identity in file.identities}
         found = []
@@ -58,7 +59,8 @@ class FoundFiles(Files):
         for _, path in sorted(found, reverse=True)[: MOST_FILES - len(self._files)]:
             self._open(path)
         self._files.sort(key=lambda file: (file.precedence, natural_key(file.path)))
-        self._next_look = time.monotonic() + self.look_interval_s
+        # A look at a large directory on NFS is slow, and is to take a twentieth of the time at most.
+        self._next_look = started + max(self.look_interval_s, 20 * (time.monotonic() - started))
 
     def _open(self, path: str) -> None:
         try:

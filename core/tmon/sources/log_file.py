@@ -16,6 +16,7 @@ from .tail import Rewritten, Tail
 
 _CHUNK_BYTES = 2**17
 _SKIM_BYTES = 2**20
+_SKIM_OVERLAP_BYTES = 2**14  # So that no tensor is lost at a cut.
 _SKIM_FROM_BYTES = 4 * 2**20
 # A buffered writer leaves half a line in a file for as long as its buffer takes to fill again.
 ABANDONED_S = 600.0
@@ -105,14 +106,14 @@ class LogFile:
             yield from self.log.finish()
 
     def _read_unfinished(self, final: bool) -> Iterator[Event]:
-        line = self.tail.unfinished
+        line = bytes(self.tail.unfinished)
         if not line:
             return
         if not final and not self.log.completes_json(text.decode(line)):
             if self.tail.modified is None or time.time() - self.tail.modified < ABANDONED_S:
                 return
             self._cut_line = True
-        self.tail.unfinished = b""
+        self.tail.unfinished.clear()
         yield from self._feed(line + b"\n")
         self._line -= 1
 
@@ -133,12 +134,11 @@ class LogFile:
 
     def _skim(self) -> Iterator[Event | None]:
         """Puts a large diagnostics file's violations on the screen before its tensors are read."""
-        offset, number, is_diagnostics = 0, 1, False
-        while data := self.tail.peek(offset, _SKIM_BYTES):
+        is_diagnostics = False
+        for offset in range(0, self.tail.size, _SKIM_BYTES):
+            data = self.tail.peek(offset, _SKIM_BYTES + _SKIM_OVERLAP_BYTES)
             is_diagnostics = is_diagnostics or b"module=" in data
-            end = data.rfind(b"\n") + 1
-            if not is_diagnostics or not end or b"\0" in data[: text.SNIFF_BYTES]:
+            if not is_diagnostics:
                 return
-            yield from skim(self._state.run, text.decode(data[:end]), text.label(self.path), number)
+            yield from skim(self._state.run, text.decode(data), text.label(self.path))
             yield None
-            offset, number = offset + end, number + data.count(b"\n")

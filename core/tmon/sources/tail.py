@@ -36,7 +36,7 @@ class Tail:
         self.modified = status.st_mtime if self.regular else None
         self.ended = False  # A pipe's writer has gone.
         self.offset = 0
-        self.unfinished = b""  # The last line, while it has no end.
+        self.unfinished = bytearray()  # The last line, while it has no end.
         self._head = self._last = b""
 
     def read(self, size: int, wait: bool = False) -> bytes | None:
@@ -58,7 +58,7 @@ class Tail:
             if len(self.unfinished) > text.MAX_LINE_BYTES:
                 raise text.line_too_long(self.path)
             return b""
-        lines, self.unfinished = self.unfinished + data[:end], data[end:]
+        lines, self.unfinished = bytes(self.unfinished) + data[:end], bytearray(data[end:])
         return lines
 
     def peek(self, offset: int, size: int) -> bytes:
@@ -69,7 +69,7 @@ class Tail:
             raise text.cannot_read(self.path, error) from None
 
     def successor(self) -> str | None:
-        """ "rotated" or "replaced" once another file has this one's path."""
+        """Once another file has this one's path, whether this one was "rotated" or "replaced"."""
         if not self.regular or self.path == "-":
             return None
         try:
@@ -88,7 +88,7 @@ class Tail:
     def _read_file(self, size: int) -> bytes:
         status = os.fstat(self._fd)
         self.size, self.modified = status.st_size, status.st_mtime
-        # The size alone would miss a file that was truncated and has outgrown its old self since the last look.
+        # The size alone would miss a file that was truncated and has since outgrown its old self.
         data = os.pread(self._fd, len(self._last) + size, self.offset - len(self._last))
         if not data.startswith(self._last) or os.pread(self._fd, len(self._head), 0) != self._head:
             raise Rewritten

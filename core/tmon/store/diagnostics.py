@@ -29,7 +29,7 @@ class Entry(NamedTuple):
 
 
 def pack_page(text: str) -> bytes:
-    """The text is kept, at a fifth of its size, so that no screen waits on a file or reads one that has changed."""
+    """The text is kept, packed, so that no screen waits on a file or reads one that has changed."""
     return zlib.compress(text.encode(), 1)
 
 

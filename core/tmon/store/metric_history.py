@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
+from itertools import pairwise
 from operator import itemgetter
 
 from ..events import Metric
@@ -67,11 +68,10 @@ class MetricHistory:
             (e, within, step, value) for e, within, step, value, _, _ in self._distinct() if value is not None
         ]
         stepped = [(float(step), value) for _, _, step, value in points if step is not None]
-        if 2 * len(stepped) >= len(points) and all(a[0] < b[0] for a, b in zip(stepped, stepped[1:])):
-            if len(stepped) >= len(self.epochs):
-                return stepped
-        lengths = {epoch: step for epoch, _, step, _ in points if step is not None}
-        longest = max(lengths.values(), default=0) + 1
+        enough = len(stepped) >= max(len(points) / 2, len(self.epochs))
+        if enough and all(a[0] < b[0] for a, b in pairwise(stepped)):
+            return stepped
+        longest = max((step for step, _ in stepped), default=0) + 1
         return [
             (epoch - 1 + (min(within, 1.0) if step is None else step / longest), value)
             for epoch, within, step, value in points

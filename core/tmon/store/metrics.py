@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 
 from ..events import Metric
 from ..formats.metric_names import higher_is_better, is_learning_rate, is_main_objective, prominence
@@ -80,7 +81,7 @@ class MetricStore:
         return history.latest if history else None
 
     def _history(self, run: str, split: str, metric: str) -> MetricHistory | None:
-        """A log may call one thing `train_loss_epoch` and `val_loss`, and two logs `lr` and `learning_rate`."""
+        """Or that of another name for it, so that `train_loss_epoch` stands beside `val_loss`."""
         histories = self._runs.get(run, {})
         if history := histories.get((split, metric)):
             return history
@@ -99,7 +100,7 @@ class MetricStore:
                     cells.setdefault(_place(value, by_step), {})[split] = value
         ordered = [cells[place] for place in sorted(cells)]
         columns = {split: [_value(row.get(split)) for row in ordered] for split in SPLITS}
-        # One closing test says nothing of which epoch was best, but some scripts call their validation a test.
+        # One closing test does not say which epoch was best, but some scripts call validation a test.
         tested = sum(value is not None for value in columns["test"]) > 1
         choices = ("valid", "test", "train") if tested else ("valid", "train", "test")
         judged = next(
@@ -136,7 +137,7 @@ def digits(values: Iterable[float | None], least: int = 4, most: int = 8) -> int
     """How many significant digits tell each of these values from the next."""
     finite = [value for value in values if value is not None and math.isfinite(value)]
     needed = least
-    for a, b in zip(finite, finite[1:]):
+    for a, b in pairwise(finite):
         if f"{a:.{most}g}" != f"{b:.{most}g}":
             while f"{a:.{needed}g}" == f"{b:.{needed}g}":
                 needed += 1

@@ -1,0 +1,76 @@
+import math
+
+import pytest
+
+from tmon.events import Metric
+from tmon.store.metrics import MetricStore, digits, higher_is_better
+
+
+def store_of(*rows, capacity=1000):
+    store = MetricStore(capacity)
+    for row in rows:
+        store.add(Metric("run", *row))
+    return store
+
+
+def test_a_table_has_the_gap_the_change_and_the_best_epoch():
+    losses = {1: (1.0, 1.5), 2: (0.5, 0.75), 3: (0.25, math.nan), 4: (0.125, 1.0)}
+    rows = [(e, None, s, "loss", v) for e, pair in losses.items() for s, v in zip(("train", "valid"), pair)]
+    table = store_of(*rows).table("loss")
+    assert [(row.gap, row.change) for row in table[:2]] == [(0.5, None), (0.25, -0.75)]
+    assert [row.epoch for row in table if row.best] == [2]
+
+
+@pytest.mark.parametrize(
+    ("higher", "metrics"),
+    [
+        (False, ["loss", "lm loss", "dice_loss", "top1_err", "WER", "ppl", "neg_log_likelihood"]),
+        (True, ["objf", "accuracy", "acc@1", "top5", "bleu", "metrics/map50(b)", "f1", "top_k_accuracy"]),
+        (None, ["lr", "grad_norm", "loss_scale", "counts", "samples_per_second"]),
+    ],
+)
+def test_a_metrics_name_gives_its_direction(higher, metrics):
+    assert [higher_is_better(metric) for metric in metrics] == [higher] * len(metrics)
+
+
+def test_a_metric_without_a_direction_has_no_best_and_is_not_the_default():
+    store = store_of(
+        (1, None, "train", "lr", 0.1), (1, None, "valid", "acc", 0.5), (1, None, "train", "loss", 1)
+    )
+    assert store.metrics() == ["loss", "acc", "lr"]
+    assert [row.best for row in store.table("lr")] == [False]
+
+
+def test_two_names_for_the_loss_share_a_table():
+    (row,) = store_of((1, 9, "train", "loss_epoch", 0.5), (1, 9, "valid", "loss", 0.75)).table("loss")
+    assert (row.train.metric, row.gap) == ("loss_epoch", 0.25)
+
+
+def test_a_restart_replaces_what_it_repeats():
+    store = store_of(
+        *((1, step, "train", "loss", loss) for step, loss in ((10, 3), (20, 9), (10, 2), (15, 1)))
+    )
+    assert [(row.step, row.value) for row in store.rows()] == [(15, 1)]
+    assert [(row.step, row.value) for row in store.rows(by_step=True)][:2] == [(10, 2), (15, 1)]
+    store.forget("run")
+    assert (store.runs(), store.latest("run", "train", "loss")) == ([], None)
+
+
+def test_batches_that_count_from_0_in_each_epoch_still_make_one_curve():
+    store = store_of(*((epoch, batch, "train", "loss", 1.0) for epoch in (1, 2) for batch in (0, 1)))
+    assert [x for x, _ in store.curve("run", "train", "loss")] == [0, 0.5, 1, 1.5]
+
+
+def test_thinning_keeps_spikes_non_finite_points_and_every_epochs_value():
+    special = {1234: 99.0, 2345: math.inf}
+    rows = [(step // 100, step, "train", "loss", special.get(step, 1 / (step + 1))) for step in range(20_000)]
+    store = store_of(*rows, capacity=500)
+    curve = store.curve("run", "train", "loss")
+    assert len(curve) <= 500
+    assert set(special.items()) <= set(curve)
+    assert [row.value for row in store.rows()] == [1 / (100 * epoch + 100) for epoch in range(200)]
+
+
+def test_digits_are_enough_to_tell_neighbours_apart():
+    assert digits([0.947786, 0.947791, math.nan, None]) == 6
+    assert digits([2.0, 2.0, 1.0]) == 4
