@@ -51,6 +51,9 @@ def test_a_restart_replaces_what_it_repeats():
         *((1, step, "train", "loss", loss) for step, loss in ((10, 3), (20, 9), (10, 2), (15, 1)))
     )
     assert [(row.step, row.value) for row in store.rows()] == [(15, 1)]
+    assert store.table("loss")[0].train.value == 1
+    store.add(Metric("run", 1, 30, "train", "loss", 0.5))
+    assert store.table("loss")[0].train.value == 0.5
     assert [(row.step, row.value) for row in store.rows(by_step=True)][:2] == [(10, 2), (15, 1)]
     store.forget("run")
     assert (store.runs(), store.latest("run", "train", "loss")) == ([], None)

@@ -99,6 +99,7 @@ def is_objective(metric: str) -> bool:
     return higher_is_better(metric) is not None
 
 
+@lru_cache(maxsize=4096)
 def is_main_objective(metric: str) -> bool:
     return bool(_MAIN.fullmatch(metric))
 
@@ -112,6 +113,7 @@ def is_grad_norm(metric: str) -> bool:
     return bool(_NORM.fullmatch(metric))
 
 
+@lru_cache(maxsize=4096)
 def is_setting(name: str) -> bool:
     return bool(_tokens(name) & _SETTINGS) and not is_objective(name)
 

@@ -14,11 +14,12 @@ from .records import Record
 # All of these see the line in lower case.
 _LOGGER = re.compile(r"^.{0,160}?(?<![\w.])(?:info|debug|warning)(?![\w.])")
 _TELLING = re.compile(r"loss|epoch|(?:step|iter)\w*\W+\d")
-_NOISE = re.compile(
-    r"\d{4}[-/]\d\d[-/]\d\d(?:t(?=\d))?|(?<![\d.])\d{1,3}:\d\d:\d\d(?:[.,]\d+)?z?"  # Dates and times.
-    r"|\[(?:rank|default) ?\d+\]"
-    r"|(?<![\w/])/[\w.-]+/\S*|(?<![\w./-])[\w./-]+\.(?:py|pth?|ckpt|log|bin)\b(?::\d+)?"  # Paths.
-)
+_DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d(?:t(?=\d))?")
+_TIME = re.compile(r"\d(?<![\d.]\d)\d{0,2}:\d\d:\d\d(?:[.,]\d+)?z?")
+_RANK = re.compile(r"\[(?:rank|default) ?\d+\]")
+_PATH = re.compile(r"/(?<![\w/]/)[\w.-]+/\S*")
+_EXTENSION = re.compile(r"\.(?:py|pth?|ckpt|log|bin)\b(?::\d+)?")
+_FILE = re.compile(rf"(?<![\w./-])[\w./-]+{_EXTENSION.pattern}")
 _WRAPPER = re.compile(r"(?:tensor|(?:np\.)?float\d*|array)\(\[?([^,()\[\]]+)\]?(?:,[^()]*)?\)")
 _TQDM = re.compile(
     r"(?:\d{1,3}%\|[^|]*\| *(?P<done>\d+)/(?P<total>\d+)|(?<!\d)(?P<count>\d+)it) "
@@ -30,39 +31,47 @@ _COUNT = r"(?P<n>[1-9]\d{0,2}(?:,\d{3}){1,4}(?!\d)|\d{1,15})"
 _OF = r"(?: */ *\d[\d,]*(?<!,)| of \d+)?"
 _LEAD = r"(?:\((?P<split>[a-z]+)\))?[ \t]*[:=#]?[ \t]*[\[(]?[ \t]*"
 _ALONE = r"(?<![\w/])(?<!per )(?<!best )(?<!max )(?<!start )"
+_STEP_END = rf"{_LEAD}{_COUNT}(?P<unit>k\b)?(?![\w%]|\.\d){_OF}"
+# The best first. Each is tried only on a line that holds its cue, which is much faster to look for.
 _EPOCHS = (
-    re.compile(
-        rf"{_ALONE}(?:train/|cur_|current_)?(?:epoch(?: loaded)?|ep){_LEAD}"
-        rf"(?P<n>\d{{1,9}}(?:\.\d+)?(?:e-\d+)?)(?![\d%a-z]){_OF}\]?"
+    (
+        "ep",
+        re.compile(
+            rf"{_ALONE}(?:train/|cur_|current_)?(?:epoch(?: loaded)?|ep){_LEAD}"
+            rf"(?P<n>\d{{1,9}}(?:\.\d+)?(?:e-\d+)?)(?![\d%a-z]){_OF}\]?"
+        ),
     ),
-    re.compile(r"(?<![\w/.])(?P<n>\d{1,9})(?:/\d+)?epoch\b"),  # ESPnet
-    re.compile(r"^\W*train: (?P<n>\d{1,9})(?= \[)"),  # timm
-    re.compile(r"^\W*\[(?P<n>\d{1,9})(?:/\d+\](?=\[ *\d+/)|(?=, *\d+\]))"),  # PyTorch's tutorials
+    ("epoch", re.compile(r"(?<![\w/.])(?P<n>\d{1,9})(?:/\d+)?epoch\b")),  # ESPnet
+    ("train: ", re.compile(r"^\W*train: (?P<n>\d{1,9})(?= \[)")),  # timm
+    ("[", re.compile(r"^\W*\[(?P<n>\d{1,9})(?:/\d+\](?=\[ *\d+/)|(?=, *\d+\]))")),  # PyTorch's tutorials
 )
 _STEPS = (
     *(
-        re.compile(rf"{_ALONE}(?:train[/_])?(?:{name}){_LEAD}{_COUNT}(?P<unit>k\b)?(?![\w%]|\.\d){_OF}")
-        for name in (
-            r"global[ _]?steps?|num_updates",
-            "step",
-            r"iter(?:ation)?|itr|it(?=[ :=]+\d)",
-            "batch(?:_idx)?|update",
+        (cue, re.compile(rf"{_ALONE}(?:train[/_])?(?:{name}){_STEP_END}"))
+        for cue, name in (
+            ("global", "global[ _]?steps?"),
+            ("num_updates", "num_updates"),
+            ("step", "step"),
+            ("it", r"iter(?:ation)?|itr|it(?=[ :=]+\d)"),
+            ("batch", "batch(?:_idx)?"),
+            ("update", "update"),
         )
     ),
-    re.compile(rf"^\W*(?:steps|iters|iterations){_LEAD}{_COUNT}(?![\w%]|\.\d){_OF}"),
-    re.compile(rf"(?<![\w.])\d+-{_COUNT}batch\b"),  # ESPnet
-    re.compile(rf"^\W*, *{_COUNT}\]"),
+    ("s", re.compile(rf"^\W*(?:steps|iters|iterations){_STEP_END}")),
+    ("batch", re.compile(rf"(?<![\w.])\d+-{_COUNT}batch\b")),  # ESPnet
+    ("]", re.compile(rf"^\W*, *{_COUNT}\]")),  # PyTorch's tutorials
 )
 _PROGRESS = re.compile(rf"(?:^|(?<=[\[|(\0]))[ :,]*{_COUNT} */ *\d+(?![\d./])(?: batches| *\( *\d+%\))?")
 
 _VALUE = rf"(?:{GROUPED}(?![\d,]\d)|{NUMBER})"
 _TOKEN = re.compile(
+    r"[\s\0]*(?:"
     rf"(?:\d+/\d+ \((?=[\d.]+%\)))?"  # Of "98/100 (98%)", the percentage.
     rf"(?P<number>{_VALUE})(?![\w/]|[.,:-]\d)(?: ?%)?(?: +\( *(?![-+])(?P<average>{NUMBER})%?\))?"
     r"|(?P<other>[-+]?\.?\d(?:[\w./%]|[,:-](?=\d))*)"
     r"|(?P<word>[^\W\d](?:[\w@]|[./-](?=\w))*)(?P<aside> ?\((?:[a-z%/]{1,10})\))?"
     r"|(?P<equals>[:=])"
-    r"|[^\s\0]"
+    r"|[^\s\0])"
 )
 _SUBSET = re.compile(r"valid on (\w+) subset")  # fairseq
 _FILLER = names.word_set(
@@ -91,7 +100,11 @@ def parse_line(text: str) -> Line:
     if (logger := _LOGGER.match(text)) and not _TELLING.search(logger[0]):
         text = text[logger.end() :]
     text = _take_bar(text, line)
-    text = _NOISE.sub("|", text).replace("'", "").replace('"', "")
+    if _EXTENSION.search(text):
+        text = _FILE.sub("|", text)
+    for noise in (_DATE, _TIME, _RANK, _PATH):
+        text = noise.sub("|", text)
+    text = text.replace("'", "").replace('"', "")
     if "(" in text:
         text = _WRAPPER.sub(r"\1", text)
     text = _take_position(text, line)
@@ -128,14 +141,14 @@ def _take_position(text: str, line: Line) -> str:
         split = match.groupdict().get("split") or ""
         return f"{text[: match.start()]}{split and f'[{split}]'}\0{text[match.end() :]}"
 
-    for pattern in _EPOCHS:
-        if match := pattern.search(text):
+    for cue, pattern in _EPOCHS:
+        if cue in text and (match := pattern.search(text)):
             line.record.epoch = int(match["n"]) if match["n"].isdigit() else float(match["n"])
             text = cut(match)
             break
     steps = []
-    for pattern in _STEPS:
-        if match := pattern.search(text):
+    for cue, pattern in _STEPS:
+        if cue in text and (match := pattern.search(text)):
             steps.append(int(match["n"].replace(",", "")) * (1000 if match.groupdict().get("unit") else 1))
             text = cut(match)
     if steps:
@@ -157,8 +170,8 @@ def _take_pairs(text: str, line: Line) -> None:
     subject = ""  # The last objective, for "loss: train 0.5, val 0.6".
     metered = line.progress is not None or "averaged stats" in text  # As in "Loss 6.90 (7.02)".
     for token in _TOKEN.finditer(text + "|"):
-        word, number = token["word"], token["number"]
-        if token["equals"]:
+        number, average, other, word, aside, sign = token.groups()
+        if sign:
             equals = True
             continue
         if words and (equals or not word):
@@ -178,13 +191,13 @@ def _take_pairs(text: str, line: Line) -> None:
                 split = name.split or (lead if name.objective and not lacking else None) or marker
                 metric = name.metric if (split, name.metric) not in taken else name.in_full
                 taken.add((split, metric))
-                average = token["average"] if metered else None
+                average = average if metered else None
                 line.record.values.append((split, metric, float(average or number.replace(",", ""))))
                 found |= name.objective
                 if average:
                     line.record.remark = "Where a running average follows in brackets, that is the value."
                 lead = name.lead or lead
-            elif name.objective and equals and (token["other"] or (word and word not in _ABSENT)):
+            elif name.objective and equals and (other or (word and word not in _ABSENT)):
                 line.garbled |= "/" not in token[0] and word not in names.SPLITS
                 lead = name.lead or lead
             elif name.lead:
@@ -194,7 +207,7 @@ def _take_pairs(text: str, line: Line) -> None:
         equals = False
         if word:
             words.append(word)
-            if token["aside"] and (aside := token["aside"].strip(" ()")) in names.SPLITS:
+            if aside and (aside := aside.strip(" ()")) in names.SPLITS:
                 words.append(aside)
             if not found:
                 line.words.append(word)

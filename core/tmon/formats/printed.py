@@ -47,7 +47,7 @@ class PrintedLines:
         self._printed_train = True
 
     def read(self, text: str) -> Record | None:
-        if _ONE_SETTING.search(text[-200:]):
+        if (" = " in text or "....." in text or text.count(":") == 1) and _ONE_SETTING.search(text[-200:]):
             return None
         line = parse_line(text)
         record, words = line.record, set(line.words)

@@ -36,6 +36,7 @@ class MetricStore:
     def __init__(self, capacity: int = 2**17) -> None:
         self._capacity = capacity
         self._runs: dict[str, dict[tuple[str, str], MetricHistory]] = {}
+        self._tables: dict[str, tuple[str, bool, list[EpochRow]]] = {}  # Each run's last, until it changes.
 
     def add(self, metric: Metric) -> None:
         histories = self._runs.setdefault(metric.run, {})
@@ -43,9 +44,11 @@ class MetricStore:
         if key not in histories:
             histories[key] = MetricHistory(metric, self._capacity)
         histories[key].add(metric)
+        self._tables.pop(metric.run, None)
 
     def forget(self, run: str) -> None:
         self._runs.pop(run, None)
+        self._tables.pop(run, None)
 
     def runs(self) -> list[str]:
         return list(self._runs)
@@ -70,7 +73,10 @@ class MetricStore:
         return rows
 
     def table(self, metric: str, by_step: bool = False) -> list[EpochRow]:
-        return [row for run in self._runs for row in self._table(run, metric, by_step)]
+        for run in self._runs:
+            if self._tables.get(run, ())[:2] != (metric, by_step):
+                self._tables[run] = metric, by_step, self._table(run, metric, by_step)
+        return [row for run in self._runs for row in self._tables[run][2]]
 
     def curve(self, run: str, split: str, metric: str) -> list[tuple[float, float]]:
         history = self._history(run, split, metric)
