@@ -70,7 +70,7 @@ def test_a_gradient_overflow_that_the_scaler_skipped_is_not_the_origin_of_a_late
     [
         (whitening(4.0) + clipping(10.0), []),
         (whitening(9.0), [("whitening", "warning")]),
-        (whitening(9.0) + whitening(4.0), [("whitening", "info")]),
+        (whitening(9.0) + whitening(4.0), []),
         (clipping(45.0), [("clipping", "warning")]),
         (line("Grad scale is small: 0.0039"), [("scale_collapse", "error")]),
         (line("Grad scale is small: 0.0039") + batch(1, 50, 2.0, scale=2.0), [("scale_collapse", "warning")]),

@@ -41,6 +41,12 @@ def test_a_metric_without_a_direction_has_no_best_and_is_not_the_default():
     assert [row.best for row in store.table("lr")] == [False]
 
 
+def test_one_metric_of_a_run_can_be_forgotten():
+    store = store_of((1, None, "train", "lr", 0.1), (1, None, "train", "loss", 1))
+    store.forget("run", ("train", "loss"))
+    assert store.metrics() == ["lr"]
+
+
 def test_two_names_for_the_loss_share_a_table():
     (row,) = store_of((1, 9, "train", "loss_epoch", 0.5), (1, 9, "valid", "loss", 0.75)).table("loss")
     assert (row.train.metric, row.gap) == ("loss_epoch", 0.25)

@@ -90,12 +90,11 @@ class IcefallRules:
             return
         self._times[key] = time
         subject = f"{module}.output" if module else f"a Whiten module of {variant}"
-        verdict = "above" if over else "back within"
         finding = Finding(
             "whitening",
-            "warning" if over else "info",
-            f"The whitening metric of {subject} is {metric:g}, {verdict} its limit of {limit:.4g}"
-            + (": a few directions hold most of its variance." if over else "."),
+            "warning",
+            f"The whitening metric of {subject} is {metric:g}, above its limit of {limit:.4g}: "
+            "a few directions hold most of its variance.",
             f"{module}.output" if module else None,
             run=self._run,
             variant=variant,
@@ -107,7 +106,7 @@ class IcefallRules:
             source=source,
             details=(line,),
         )
-        self._put(key, finding)
+        self._put(key, finding if over else replace(finding, message=""))  # No message withdraws it.
 
     def _see_clipping(self, percent: float, when: str, source: str, line: str) -> None:
         self._clipping = (*self._clipping, percent)[-_TREND_POINTS:]

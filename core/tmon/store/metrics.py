@@ -46,8 +46,13 @@ class MetricStore:
         histories[key].add(metric)
         self._tables.pop(metric.run, None)
 
-    def forget(self, run: str) -> None:
-        self._runs.pop(run, None)
+    def forget(self, run: str, only: tuple[str, str] | None = None) -> None:
+        """A whole run, or `only` one split and metric of it."""
+        kept = {key: history for key, history in self._runs.get(run, {}).items() if only not in (None, key)}
+        if kept:
+            self._runs[run] = kept
+        else:
+            self._runs.pop(run, None)
         self._tables.pop(run, None)
 
     def runs(self) -> list[str]:
