@@ -152,7 +152,8 @@ def test_lines_are_sorted_by_name_and_written_as_icefall_writes_them():
         "norm=54, mean=10, rms=11.7"
     )
     assert lines[14] == (
-        "module=b.output, type=Balancer[0.05,0.95,0.2,100.0], dim=1, size=2, max [1e+02 -0.001], mean=50, rms=70.7"
+        "module=b.output, type=Balancer[0.05,0.95,0.2,100.0], dim=1, size=2, "
+        "max [1e+02 -0.001], mean=50, rms=70.7"
     )
 
 

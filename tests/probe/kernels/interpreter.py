@@ -3,6 +3,7 @@
 It runs in a process of its own: TRITON_INTERPRET is read as Triton is imported, and cannot be taken back.
 """
 
+import functools
 import io
 import os
 import pickle
@@ -81,9 +82,10 @@ def backends_until_settled(op, arguments, sabotage):
     """The back ends that a fresh GPU names as it compiles and tries the launch's variant."""
     from tmon.probe.kernels import fused
 
-    def build(name, constants, capability):
-        wrong = {"DTYPE": "float16"} if sabotage and "DTYPE" in constants else {}
-        return SimpleNamespace(load=lambda: interpreted(name, constants | wrong))
+    def build(kernels, capability):
+        if sabotage:
+            kernels[0][1]["DTYPE"] = "float16"
+        return [SimpleNamespace(load=functools.partial(interpreted, *kernel)) for kernel in kernels]
 
     device = gpu.Gpu(torch.device("cpu"), 90, build)
     names = [device.run(getattr(fused, op)(*arguments))[1]]

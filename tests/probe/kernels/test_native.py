@@ -81,7 +81,8 @@ def test_the_kernel_borrows_torchs_threads_and_survives_a_fork():
         from tmon.probe.kernels import native, summarize
         print(summarize(x).mean, native._openmp_entry() is not None)
         print(before[:2] == (openmp(), len(os.listdir("/proc/self/task"))))
-        print([name for name in set(sys.modules) - before[2] if name.startswith(("triton", "numpy"))], flush=True)
+        added = set(sys.modules) - before[2]
+        print([name for name in added if name.startswith(("triton", "numpy"))], flush=True)
         import warnings; warnings.simplefilter("ignore")
         if not (child := os.fork()):
             signal.alarm(60)

@@ -50,6 +50,7 @@ UNREADABLE = {
     "freed storage": lambda: shrunk(nn.Parameter(torch.ones(8)), 0),
     "freed storage of a scalar": lambda: shrunk(torch.tensor(1.0), 0),
     "storage one byte short": lambda: shrunk(torch.ones(8)[2:], 31),
+    "parameter one byte short": lambda: shrunk(nn.Parameter(torch.ones(8)[2:]), 31),
     "storage short of a stride": lambda: shrunk(torch.ones(4, 4)[:, 0], 48),
 }
 
@@ -94,6 +95,7 @@ def test_a_view_with_the_neg_bit_reads_as_its_values():
     assert summarize(readable(t)).mean == -3
 
 
+@pytest.mark.skipif(not hasattr(torch._C, "_storage_Use_Count"), reason="this torch cannot count them")
 def test_no_reference_to_the_storage_is_left_behind():
     t = torch.ones(3)
     summarize(readable(t))
@@ -101,7 +103,7 @@ def test_no_reference_to_the_storage_is_left_behind():
 
 
 def test_a_dtensor_gives_its_local_shard():
-    from torch.distributed.tensor import DeviceMesh, DTensor, Shard
+    from torch.distributed._tensor import DeviceMesh, DTensor, Shard
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)

@@ -33,16 +33,22 @@ COMPILED = {
 }
 
 
-@pytest.mark.parametrize(
-    ("capability", "variant"),
-    [pytest.param(sm, variant, id=f"sm_{sm}-{variant.op}") for sm in COMPILED for variant in COMPILED[sm]],
-)
-def test_triton_kernels_compile_to_wide_loads_that_keep_subnormals(capability, variant):
+@pytest.mark.parametrize("capability", COMPILED, ids="sm_{}".format)
+def test_triton_kernels_compile_to_wide_loads_that_keep_subnormals(capability):
     pytest.importorskip("triton")
-    kernels = variant.kernels(fast_float64=capability != 89)
-    reader, *merges = (compiler.compile_kernel(*kernel, capability).compiled.asm for kernel in kernels)
-    assert all(code["cubin"] and ".ftz" not in code["ptx"] for code in (reader, *merges))
-    assert ("ld.global.v4" in reader["ptx"]) == (variant.vec > 1)
+    kernels = [kernel for variant in COMPILED[capability] for kernel in variant.kernels(capability != 89)]
+    for (name, constants), binary in zip(kernels, compiler.compile_kernels(kernels, capability), strict=True):
+        code = binary.compiled.asm
+        assert code["cubin"]
+        assert ".ftz" not in code["ptx"], name
+        assert ("ld.global.v4" in code["ptx"]) == (constants.get("VEC", 1) > 1), name
+
+
+def test_a_gpu_that_crashes_tritons_compiler_leaves_the_job_alive_and_quiet(capfd):
+    pytest.importorskip("triton")
+    with pytest.raises(RuntimeError):
+        compiler.compile_kernels(Variant("finite", torch.float32, 4).kernels(True), 999)
+    assert capfd.readouterr() == ("", "")
 
 
 def test_triton_variants_do_not_depend_on_shapes():

@@ -34,9 +34,13 @@ def readable(value: object) -> Tensor | None:
         return _readable_subclass(value)
     if value.dtype not in _DTYPES or not _has_plain_keys(value):
         return None
+    if type(value) is Parameter and value.is_contiguous() and not value.is_neg():
+        end = value.storage_offset() * value.itemsize + value.nbytes
+        if end <= value.untyped_storage().nbytes():
+            return value
     try:
-        # This checks the bounds of the storage. untyped_storage() would too, but leaves a reference to it
-        # behind, and autograd then stops adding gradients into it in place.
+        # A slower check of the same bounds. untyped_storage() leaves a reference behind, and if this is a
+        # gradient, autograd would then stop adding to it in place.
         value.as_strided(value.shape, value.stride())
         return value.detach().resolve_neg() if value.is_neg() else value
     except RuntimeError:

@@ -1,23 +1,31 @@
-"""Compiles Triton kernels on a background thread, which touches no device."""
+"""Compiles Triton kernels in the background, without touching a device."""
 
 from __future__ import annotations
 
-import inspect
+import importlib.util
+import json
 import os
+import subprocess
+import sys
+import sysconfig
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
+from . import triton_build
 from .fused import Kernel
 
 T = TypeVar("T")
+Sources = Sequence[tuple[str, Mapping[str, object]]]  # names in triton_kernels.py, with constants
+
+_TIMEOUT_S = 120
 
 
 class Binary(NamedTuple):
     compiled: Any
-    constants: tuple[object, ...]  # what its launcher wants after the run-time arguments
+    constants: Sequence[object]  # what its launcher wants after the run-time arguments
 
     def load(self) -> Kernel:
         """Puts the code on the current device. Its launches go to the current stream."""
@@ -30,32 +38,48 @@ class Binary(NamedTuple):
         return launch
 
 
-def compile_kernel(name: str, constants: Mapping[str, object], capability: int) -> Binary:
-    import triton
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
+def compile_kernels(kernels: Sources, capability: int) -> list[Binary]:
+    """A child process goes first, and leaves them in Triton's cache.
+
+    LLVM aborts the process on a GPU that it does not know, Triton prints its failures, and a compiler in
+    this process would take the GIL from the job.
+    """
+    if not importlib.util.find_spec("triton"):
+        raise ModuleNotFoundError(name="triton")
+    if not sys.executable or getattr(sys, "frozen", False):
+        raise RuntimeError("no Python to compile with")
+    source = os.path.join(os.path.dirname(__file__), "triton_kernels.py")
+    request = list(map(str, sys.path)), f"{__package__}.triton_kernels", source, kernels, capability
+    child = subprocess.run(
+        [sys.executable, "-S", triton_build.__file__, json.dumps(request)],  # -S: no sitecustomize
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        timeout=_TIMEOUT_S,
+        start_new_session=True,  # out of reach of the job's Ctrl-C
+    )
+    if child.returncode:
+        raise RuntimeError(child.stderr.decode(errors="replace") or f"exit status {child.returncode}")
 
     from . import triton_kernels
 
-    function = getattr(triton_kernels, name)
-    signature = {argument: "i64" for argument in function.arg_names if argument not in constants}
-    ordered = {argument: constants[argument] for argument in function.arg_names if argument in constants}
-    # From Triton 3.3 on, constants are part of the signature and of each launch.
-    passed = ordered if "constexprs" in inspect.signature(ASTSource).parameters else {}
-    source = ASTSource(function, signature | dict.fromkeys(passed, "constexpr"), ordered)
-    # A fused multiply-add would round the tolerance differently from the other back ends.
-    options = {"num_warps": 4, "enable_fp_fusion": name != "compare"}
-    compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
-    return Binary(compiled, tuple(passed.values()))
+    return [
+        Binary(*triton_build.compile_kernel(getattr(triton_kernels, name), constants, capability))
+        for name, constants in kernels
+    ]
 
 
-def build(name: str, constants: Mapping[str, object], capability: int) -> Binary:
-    """Also has Triton build its launcher, for which it runs a C compiler, so that loading is quick."""
+def build(kernels: Sources, capability: int) -> list[Binary]:
+    """Also has Triton build its launchers, for which it runs a C compiler, so that loading is quick."""
+    binaries = compile_kernels(kernels, capability)
+    # The C compiler would say so on the job's stderr.
+    if not os.path.exists(os.path.join(sysconfig.get_path("include", "posix_prefix"), "Python.h")):
+        raise RuntimeError("no Python.h")
+
     from triton.runtime import driver
 
-    binary = compile_kernel(name, constants, capability)
-    driver.active.launcher_cls(binary.compiled.src, binary.compiled.metadata)
-    return binary
+    for binary in binaries:
+        driver.active.launcher_cls(binary.compiled.src, binary.compiled.metadata)
+    return binaries
 
 
 class Background:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
 import torch
@@ -24,7 +24,7 @@ _FAST_FLOAT64 = {60, 70, 80, 90, 100}
 
 _background = compiler.Background()
 
-Builder = Callable[[str, Mapping[str, object], int], compiler.Binary]
+Builder = Callable[[compiler.Sources, int], list[compiler.Binary]]
 
 
 class Gpu:
@@ -75,8 +75,7 @@ class Gpu:
     def _compile(self, variant: Variant) -> list[compiler.Binary]:
         if self._failure:
             return []
-        kernels = variant.kernels(self._capability in _FAST_FLOAT64)
-        return [self._build(name, constants, self._capability) for name, constants in kernels]
+        return self._build(variant.kernels(self._capability in _FAST_FLOAT64), self._capability)
 
 
 def _explain(error: Exception) -> str:

@@ -236,9 +236,8 @@ TARGET static int ISA(any_non_finite)(const char *x, int64_t bytes, uint64_t exp
     int64_t i = 0;
     typedef uint64_t words __attribute__((vector_size(sizeof(vl))));
     for (; i + 128 <= bytes; i += 128) {
-        __builtin_prefetch(x + i + PREFETCH_BYTES);
-        __builtin_prefetch(x + i + PREFETCH_BYTES + 64);
-        for (size_t k = 0; k < 128; k += sizeof(vl)) carries |= (vl)((LOAD(words, x + i + k) & exponents) + ones);
+        for (size_t k = 0; k < 128; k += sizeof(vl))
+            carries |= (vl)((LOAD(words, x + i + k) & exponents) + ones);
     }
     for (; i + 8 <= bytes; i += 8) found |= (LOAD(uint64_t, x + i) & exponents) + ones;
     uint64_t tail = 0;

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import functools
 import math
+from array import array
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ...summary import HISTOGRAM_BINS, LOWEST_EXPONENT, Summary, pack, pool
+from ...summary import HISTOGRAM_BINS, LOWEST_EXPONENT, WIDTH, pack, pool
 from .chunks import chunks, indices, memory_order, span
 from .reading import Reading, column_sums, joined, unchanged
 
@@ -22,7 +23,6 @@ CHUNK = 1 << 20
 
 # The integer of the same width, the bits of the mantissa, and the exponent's bias.
 _FORMATS = {torch.float64: (torch.int64, 52, 1023), torch.float32: (torch.int32, 23, 127)}
-_EMPTY = Summary(0, 0, 0, 0, 0, 0, 0, None, None, None, None, None)
 
 
 @functools.cache
@@ -80,30 +80,25 @@ def _summary_row(x: Tensor) -> Tensor:
 
 
 def _merge_summaries(values: Sequence[float]) -> Sequence[float]:
-    parts = []
+    rows = array("d")
     for at in range(0, len(values), 13):
-        n, negative, positive, nan, neg_inf, pos_inf = map(int, values[at : at + 6])
+        n, negative, positive, nan, neg_inf, pos_inf = values[at : at + 6]
         low, high, unit, abs_sum, shift, rest, square = values[at + 6 : at + 13]
-        counts = (
-            n + nan + neg_inf + pos_inf,
-            negative,
-            n - negative - positive,
-            positive,
-            nan,
-            neg_inf,
-            pos_inf,
-        )
+        zero, total = n - negative - positive, n + nan + neg_inf + pos_inf
+        rows.extend([total, negative, zero, positive, nan, neg_inf, pos_inf])
         if not n:
-            parts.append(Summary(*counts, None, None, None, None, None))
+            rows.extend([math.nan] * 5)
         elif low == high:
-            parts.append(Summary(*counts, low, high, low, 0.0, abs(low)))
+            rows.extend([low, high, low, 0.0, abs(low)])
         else:
             std = math.sqrt(max(square - rest * rest / n, 0.0) / (n - 1)) * unit
-            parts.append(Summary(*counts, low, high, (shift + rest / n) * unit, std, abs_sum / n * unit))
-    whole = parts[0] if len(parts) == 1 else pool([_EMPTY, *parts])
+            rows.extend([low, high, (shift + rest / n) * unit, std, abs_sum / n * unit])
+    if len(rows) == WIDTH:
+        return rows
+    whole = pool(rows.tobytes())
     if whole.finite and whole.min == whole.max:
         whole = whole._replace(mean=whole.min, std=0.0)
-    return [float(value) for value in pack(whole)]
+    return array("d", pack(whole))
 
 
 def finite(ts: Sequence[Tensor]) -> Reading:

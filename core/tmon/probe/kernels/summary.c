@@ -14,7 +14,8 @@
 #include "team.h"
 
 #define EXPORT __attribute__((visibility("default")))
-#define STORE(address, value) ({ __typeof__(value) stored = (value); memcpy(address, &stored, sizeof stored); })
+#define STORE(address, value) \
+    ({ __typeof__(value) stored = (value); memcpy(address, &stored, sizeof stored); })
 
 #define BLOCK 2048
 #define SHORTEST_RUN 128 /* shorter contiguous runs are cheaper gathered into one block */
@@ -100,8 +101,9 @@ static inline const void *fetch(const struct view *v, int64_t start, int64_t *n,
     }
     for (int64_t done = 0; done < *n; done += run) {
         run = smaller(*n - done, v->size[0] - index[0]);
-        if (as == F32) loops->to_floats(v->dtype, v->data + offset, v->stride[0], run, (float *)buffer + done);
-        else loops->to_doubles(v->dtype, v->data + offset, v->stride[0], run, (double *)buffer + done);
+        const char *from = v->data + offset;
+        if (as == F32) loops->to_floats(v->dtype, from, v->stride[0], run, (float *)buffer + done);
+        else loops->to_doubles(v->dtype, from, v->stride[0], run, (double *)buffer + done);
         offset = advance(v, offset, index, run);
     }
     return buffer;
@@ -359,13 +361,15 @@ static void rms_part(void *shared, int64_t part) {
     for (int64_t at = range.start, n; at < range.stop; at += n) {
         n = smaller(BLOCK, range.stop - at);
         if (job->inner == 1) {
-            for (int64_t i = 0; i < n; i++) squares[i] = loops->sum_squares(job->data + (at + i) * job->size, job->size);
+            for (int64_t i = 0; i < n; i++)
+                squares[i] = loops->sum_squares(job->data + (at + i) * job->size, job->size);
         } else {
             int64_t column = at % job->inner;
             const float *first = job->data + (at - column) * job->size + column;
             n = smaller(n, job->inner - column);
             memset(squares, 0, (size_t)n * sizeof *squares);
-            for (int64_t row = 0; row < job->size; row++) loops->add_squares(first + row * job->inner, n, squares);
+            for (int64_t row = 0; row < job->size; row++)
+                loops->add_squares(first + row * job->inner, n, squares);
         }
         /* The high half of a double keeps 20 bits of the mean square, and spares a root for each. */
         for (int64_t i = 0; i < n; i++) {

@@ -48,8 +48,10 @@ static void team_member(void *shared) {
 static void run_parts(part_fn work, void *job, int64_t parts, int64_t threads) {
     struct team team = {work, job, parts, 0};
     /* Always the job's whole team: libgomp ends the threads that a smaller one leaves out. */
-    if (openmp_parallel && threads > 1 && parts > 1) openmp_parallel(team_member, &team, (unsigned)threads, 0);
-    else team_member(&team);
+    if (openmp_parallel && threads > 1 && parts > 1)
+        openmp_parallel(team_member, &team, (unsigned)threads, 0);
+    else
+        team_member(&team);
 }
 
 struct range {
