@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from .store.diagnostics import DiagnosticsIndex
 
 SEVERITIES = ("error", "warning", "info")
+# The source of the loss that the probe works out by itself. A loss that the job logs takes its place.
+WATCHED = "watched"
 PHASES = ("data", "forward", "backward", "optimizer")
 
 
@@ -154,7 +156,34 @@ class Trace(Event):
     epoch: int | None
     rank: int
     ops: list[Op]
+    position: int = 0  # How many of the step's ops came in earlier parts.
     last: bool = True
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One op, in two dumps."""
+
+    step: int
+    index: int
+    op: str
+    module: str | None
+    status: str  # equal, differs, only_a or only_b
+    max_diff: float | None = None
+    num_different: int | None = None
+    phase: str = ""
+    source: str | None = None
+    rank: int = 0
+    remark: str = ""
+    file_a: str | None = None
+    file_b: str | None = None
+
+
+@dataclass(frozen=True)
+class Compared(Event):
+    """More of the comparison of two dumps, in execution order."""
+
+    differences: list[Difference]
 
 
 @dataclass(frozen=True)

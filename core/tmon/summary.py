@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
+from array import array
 from collections.abc import Iterable, Sequence
+from itertools import chain, compress
+from operator import add, mul
 from typing import NamedTuple
 
 
@@ -68,17 +71,24 @@ def pack(summary: Summary) -> list[float]:
 
 def pool(summaries: Iterable[Summary]) -> Summary:
     """The summary of several tensors taken as one."""
-    parts = list(summaries)
-    counts = [sum(column) for column in zip(*(part[:7] for part in parts))]
-    rows = [(part.finite, *pack(part)[7:]) for part in parts if part.finite]
-    if not rows:
+    return pool_packed(array("d", chain.from_iterable(map(pack, summaries))).tobytes())
+
+
+def pool_packed(rows: bytes) -> Summary:
+    values = array("d", rows)
+    columns: list[Sequence[float]] = [values[i::WIDTH] for i in range(WIDTH)]
+    counts = [sum(column) for column in columns[:7]]
+    sizes = list(map(add, map(add, columns[1], columns[2]), columns[3]))
+    if not all(sizes):
+        columns, sizes = [list(compress(column, sizes)) for column in columns], list(filter(None, sizes))
+    if not sizes:
         return unpack([*counts, *[math.nan] * 5])
-    sizes, lows, highs, means, stds, abs_means = zip(*rows)
+    lows, highs, means, stds, abs_means = columns[7:]
     size = sum(sizes)
-    mean = math.fsum(n / size * m for n, m in zip(sizes, means))
+    shares = [n / size for n in sizes]
+    mean = math.fsum(map(mul, shares, means))
     # hypot keeps squares of 1e200 from overflowing.
-    within = (s * math.sqrt(n - 1) for n, s in zip(sizes, stds))
-    between = ((m - mean) * math.sqrt(n) for n, m in zip(sizes, means))
+    within = [std * math.sqrt(n - 1) for n, std in zip(sizes, stds)]
+    between = [(own - mean) * math.sqrt(n) for n, own in zip(sizes, means)]
     std = math.hypot(*within, *between) / math.sqrt(size - 1) if size > 1 else 0.0
-    abs_mean = math.fsum(n / size * a for n, a in zip(sizes, abs_means))
-    return unpack([*counts, min(lows), max(highs), mean, std, abs_mean])
+    return unpack([*counts, min(lows), max(highs), mean, std, math.fsum(map(mul, shares, abs_means))])

@@ -31,7 +31,7 @@ def test_only_the_logs_that_a_job_writes_are_followed_and_they_outlast_it(tmp_pa
         subprocess.Popen([sys.executable, "-c", JOB], cwd=tmp_path, stdout=output, **pipes) as job,
     ):
         assert job.stderr.readline() == b"ready\n"
-        source = JobLogs([job.pid], "job")
+        source = JobLogs(lambda: [job.pid], "job")
         run = Folded().catch_up(source)
         assert sorted(map(os.path.basename, source.paths)) == ["metrics.csv", "nohup.out"]
     run.add(drain(source))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import psutil
 
@@ -12,12 +12,12 @@ from .found_files import FoundFiles
 class JobLogs(FoundFiles):
     look_interval_s = 2.0
 
-    def __init__(self, pids: Sequence[int], run: str) -> None:
+    def __init__(self, pids: Callable[[], Sequence[int]], run: str) -> None:
         super().__init__(run)
-        self._pids = list(pids)
+        self._pids = pids
 
     def _candidates(self) -> Iterator[str]:
-        for pid in self._pids:
+        for pid in self._pids():
             try:
                 files = psutil.Process(pid).open_files()
             except (psutil.Error, OSError):  # It has ended, or is another user's.

@@ -1,0 +1,82 @@
+"""A viewer's connection to one process: it finds the probe or injects one, and reads its feed."""
+
+from __future__ import annotations
+
+import time
+
+import psutil
+
+from ..feed.channel import ViewerEnd
+from ..request import Request
+from . import process as proc
+from .refusal import Refusal, of_another_user
+
+_WAKE_AFTER_S = 0.4
+_SLEEPER_GRACE_S = 20.0
+_GIVE_UP_AFTER_S = 5.0
+
+
+class Connection:
+    def __init__(self, process: psutil.Process) -> None:
+        self.process = process
+        self.end: ViewerEnd | None = None
+        self.refusal: Refusal | None = None
+        self.gone = False
+        self.deserted = False  # The probe has closed its end.
+        self._torch_seen: float | None = None
+        self._injections: list[float] = []
+        self._sent: Request | None = None
+
+    @property
+    def waiting_for(self) -> str:
+        if self.end is not None:
+            return "its next step"
+        return "its main thread to wake" if self._injections else "it to import torch"
+
+    def poll(self, request: Request) -> list[bytes]:
+        alive = proc.is_alive(self.process)
+        if self.end is None and alive and self.refusal is None:
+            try:
+                self._connect()
+            except PermissionError:
+                self.refusal = of_another_user(self.process)
+            except Refusal as refusal:
+                # Where the first call went through, the probe may yet come.
+                self.refusal = None if self._injections[1:] else refusal
+            except (psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
+                alive = False
+        self.gone = not alive
+        if self.end is None:
+            return []
+        self.deserted = self.end.closed  # Before the read, which then takes the probe's last words.
+        if request != self._sent:
+            self.end.send(request)
+            self._sent = request
+        return self.end.ring.read()
+
+    def _connect(self) -> None:
+        self.end = ViewerEnd.connect(self.process.pid)
+        if self.end is not None or not self._may_inject():
+            return
+        from .injection import inject
+
+        now = time.monotonic()
+        # An earlier call can also have met a probe that was just leaving.
+        wait_s = _WAKE_AFTER_S if len(self._injections) < 2 else _GIVE_UP_AFTER_S
+        if not self._injections or (now - self._injections[-1] > wait_s and len(self._injections) < 4):
+            self._injections.append(now)
+            inject(self.process, wake=len(self._injections) > 1)
+            self._injections[-1] = time.monotonic()
+
+    def _may_inject(self) -> bool:
+        if proc.has_torch(self.process.pid) is False:
+            return False
+        self._torch_seen = self._torch_seen or time.monotonic()
+        # Under `tmon run` a probe comes by itself once torch has been imported, unless Python ran with -I.
+        young = time.time() - self.process.create_time() < _SLEEPER_GRACE_S
+        return not (young and proc.started_by_tmon(self.process) and time.monotonic() - self._torch_seen < 10)
+
+    def close(self) -> None:
+        end, self.end = self.end, None
+        if end is not None:
+            end.close()

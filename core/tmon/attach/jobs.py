@@ -1,0 +1,127 @@
+"""Finds the torch jobs on this host, and the ranks below a launcher."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shlex
+import time
+from dataclasses import dataclass
+
+import psutil
+
+from ..errors import TmonError
+from ..feed.channel import feed_path
+from ..wording import listed
+from . import process as proc
+from .refusal import foreseen_refusal
+
+_LAUNCHER = re.compile(
+    r"(^|/)(torchrun|deepspeed|accelerate-launch)( |$)|distributed\.(run|launch)|accelerate\S* launch"
+)
+_HELPER = re.compile("compile_worker|resource_tracker|torch_shm_manager")
+
+
+@dataclass(frozen=True)
+class Job:
+    pid: int
+    user: str
+    command: str
+    age_s: float
+    memory_bytes: int
+    role: str  # `launcher`, `rank 2`, or empty.
+    attach: str  # `sleeping probe`, `injection` or `logs only`.
+    reason: str
+
+
+def examine(pid: int) -> psutil.Process:
+    """The process, if it is one that tmon can say anything about."""
+    see_ps = "`tmon ps` lists the torch jobs on this host."
+    try:
+        process = psutil.Process(pid)
+        status, name = process.status(), process.name()
+        if status == psutil.STATUS_ZOMBIE:
+            raise TmonError(f"Process {pid} has ended, and waits for its parent to collect it.", see_ps)
+        if status == psutil.STATUS_STOPPED:
+            raise TmonError(
+                f"Process {pid} is stopped, so it takes no steps.", f"Resume it first: kill -CONT {pid}"
+            )
+        group = int(proc.status_field(pid, "Tgid") or pid)
+        if group != pid:
+            raise TmonError(f"{pid} is a thread of process {group}.", f"Try {group} instead.")
+        torch = proc.has_torch(pid)
+        if torch or proc.started_by_tmon(process):
+            return process
+        below = [child.pid for child in descendants(process)]
+        hint = f"Processes below it have: try {listed(below)}." if below else see_ps
+        if not proc.looks_like_python(process):
+            hint = f"Torch jobs run below it: try {listed(below)}." if below else see_ps
+            raise TmonError(f"Process {pid} ({name}) is not Python.", hint)
+        if torch is False:
+            raise TmonError(f"Process {pid} is Python, but has not imported torch.", hint)
+    except (psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError, ValueError, OverflowError):
+        hint = f"For the file of that name, write ./{pid}." if os.path.exists(str(pid)) else see_ps
+        raise TmonError(f"There is no process {pid}.", hint) from None
+    return process
+
+
+def is_launcher(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        words = process.cmdline()
+        return process.name() == "pt_elastic" or bool(_LAUNCHER.search(" ".join(words[:3])))
+    return False
+
+
+def _may_train(process: psutil.Process) -> bool:
+    if process.name() == "pt_data_worker" or _HELPER.search(" ".join(process.cmdline())):
+        return False
+    return bool(proc.has_torch(process.pid))
+
+
+def descendants(process: psutil.Process) -> list[psutil.Process]:
+    """The processes below this one that may be ranks."""
+    found = []
+    with contextlib.suppress(psutil.Error):
+        for child in process.children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                if _may_train(child) and not is_launcher(child):
+                    found.append(child)
+    return found
+
+
+def find_jobs() -> list[Job]:
+    jobs = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            if process.pid != os.getpid() and proc.is_alive(process):
+                hidden = proc.has_torch(process.pid) is None
+                if _looks_like_training(process) if hidden else _may_train(process):
+                    jobs.append(_describe(process))
+    return jobs
+
+
+def _looks_like_training(process: psutil.Process) -> bool:
+    """For another user's process, whose libraries we cannot see."""
+    words = process.cmdline()
+    python = bool(words) and "python" in os.path.basename(words[0])
+    named = process.name().startswith("pt_") or re.search("train|torch|finetun", " ".join(words[1:]))
+    return python and bool(named) and process.name() != "pt_data_worker"
+
+
+def _describe(process: psutil.Process) -> Job:
+    rank = proc.environment(process).get("RANK")
+    role = "launcher" if is_launcher(process) else f"rank {rank}" if rank else ""
+    attach, reason = "injection", ""
+    with contextlib.suppress(PermissionError):
+        if feed_path(process.pid) is not None:
+            attach = "sleeping probe" if proc.started_by_tmon(process) else "probe is in"
+    refusal = foreseen_refusal(process) if attach == "injection" else None
+    if refusal is not None:
+        attach, reason = "logs only", str(refusal)
+    if process.status() == psutil.STATUS_STOPPED:
+        attach, reason = "no", f"It is stopped. Resume it: kill -CONT {process.pid}"
+    age_s, memory = time.time() - process.create_time(), process.memory_info().rss
+    return Job(
+        process.pid, process.username(), shlex.join(process.cmdline()), age_s, memory, role, attach, reason
+    )

@@ -1,0 +1,110 @@
+"""Every private torch API that the hooks use. Where one is missing, the probe watches less and says so."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable
+from types import CodeType
+from typing import Any, TypeVar
+
+import torch
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+missing: list[str] = []
+
+
+def _find(path: str, fallback: Any, loses: str = "") -> Any:
+    found: Any = torch
+    for name in path.split("."):
+        found = getattr(found, name, None)
+    if found is None and loses:
+        missing.append(f"torch.{path} ({loses})")
+    return fallback if found is None else found
+
+
+next_sequence_nr: Callable[[], int] = _find(
+    "_C._autograd._get_sequence_nr", lambda: 0, "faults are not traced to modules"
+)
+graph_task_id: Callable[[], int] = _find(
+    "_C._current_graph_task_id", lambda: -1, "checkpointed modules are counted twice"
+)
+current_node: Callable[[], Any] = _find(
+    "_C._current_autograd_node", lambda: None, "backward ops are not traced to forward ones"
+)
+jit_tracing: Callable[[], object] = _find("_C._get_tracing_state", lambda: None)
+transforms_active: Callable[[], bool] = _find("_C._are_functorch_transforms_active", lambda: False)
+forward_grad_enabled: Callable[[], bool] = _find("_C._is_fwd_grad_enabled", lambda: True)
+dispatch_stack_size: Callable[[], int] | None = _find("_C._len_torch_dispatch_stack", None, "no op tracing")
+dispatch_stack_at: Callable[[int], object] = _find("_C._get_dispatch_stack_at", lambda _: None)
+set_eval_frame: Callable[[Any], Any] = _find("_C._dynamo.eval_frame.set_eval_frame", lambda _: None)
+
+_GUARDS = [
+    _find(f"_C.{name}", contextlib.nullcontext)
+    for name in ("_DisableTorchDispatch", "DisableTorchFunction", "_DisableAutocast")
+]
+
+
+class quiet:  # noqa: N801
+    """Our own ops, unseen by autograd, autocast and any mode."""
+
+    __slots__ = ("_grad", "_guards")
+
+    def __enter__(self) -> None:
+        self._grad = torch.is_grad_enabled()
+        self._guards = [guard() for guard in _GUARDS]
+        for guard in self._guards:
+            guard.__enter__()
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, *_: object) -> None:
+        torch._C._set_grad_enabled(self._grad)
+        while self._guards:
+            self._guards.pop().__exit__(None, None, None)
+
+
+def never_compiled(function: F) -> F:
+    """Keeps Dynamo from taking the function up as a frame of its own, without importing Dynamo."""
+    frames = _find("_C._dynamo.eval_frame", None)
+    if hasattr(frames, "set_code_exec_strategy"):
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+    elif hasattr(frames, "skip_code"):
+        frames.skip_code(function.__code__)
+    return function
+
+
+def has_compiled() -> bool:
+    """Whether torch.compile has built a graph in this process."""
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return bool(counters.get("stats", {}).get("unique_graphs"))
+
+
+def optimizer_step_code() -> CodeType:
+    """The frame that runs the optimizer hooks around every `step`."""
+    return torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+
+
+def optimizer_module() -> Any:
+    return sys.modules["torch.optim.optimizer"]
+
+
+def saved_tensors(node: Any) -> list[tuple[str, torch.Tensor]] | None:
+    """What an autograd node saved. None if hooks hold it, since unpacking could recompute or communicate."""
+    found = []
+    for attribute in dir(type(node)):
+        if not attribute.startswith("_raw_saved_"):
+            continue
+        name = attribute.removeprefix("_raw_saved_")
+        try:
+            raw = getattr(node, attribute)
+            parts = raw if isinstance(raw, tuple) else (raw,)
+            if any(getattr(part, "unpack_hook", True) is not None for part in parts if part is not None):
+                return None
+            value = getattr(node, "saved_tensors" if name == "tensors" else f"_saved_{name}")
+        except RuntimeError:  # Freed by an earlier backward, or since changed in place.
+            return None
+        values = value if isinstance(value, tuple) else (value,)
+        found += [(name, tensor) for tensor in values if isinstance(tensor, torch.Tensor)]
+    return found

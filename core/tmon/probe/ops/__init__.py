@@ -1,0 +1,1 @@
+"""Op tracing, and all that needs it: traces, hunts, dumps and reproductions."""

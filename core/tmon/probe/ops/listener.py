@@ -1,0 +1,48 @@
+"""One op as it runs, and the interface of whatever follows ops."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from .schema import Schema
+
+
+@dataclass(slots=True)
+class Call:
+    """Kept until the step ends, so it holds no tensor."""
+
+    index: int
+    schema: Schema
+    phase: str
+    module: str | None
+    source: str | None
+    forward: Call | None = None  # For a backward op, the op that it differentiates.
+
+
+@dataclass(slots=True)
+class Operands:
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    inputs: list[Tensor]
+
+
+class Listener:
+    interrupted: str | None = None  # Why some of the step's ops went unseen.
+
+    def before(self, call: Call, operands: Operands) -> Any:
+        """Whatever this returns is handed to `after`."""
+        return None
+
+    def after(self, call: Call, operands: Operands, outputs: list[Tensor], kept: Any) -> None:
+        raise NotImplementedError
+
+    def end_step(self, calls: list[Call], step: int, epoch: int | None) -> str | None:
+        """Returns why the work cannot go on, if it cannot."""
+        return None
+
+    def close(self, problem: str | None) -> str | None:
+        """Returns the path of what was made."""
+        return None

@@ -1,0 +1,92 @@
+"""What tracing needs to know of each op, worked out once from its schema."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Outputs, by position, that are workspace: in part or whole, the op leaves them uninitialised.
+_SCRATCH = {
+    "mkldnn_rnn_layer": (3,),
+    "_cudnn_rnn": (3, 4),
+    "miopen_rnn": (3, 4),
+    "cudnn_batch_norm": (3,),
+    "_thnn_fused_lstm_cell": (2,),
+    "_thnn_fused_gru_cell": (1,),
+    "_ctc_loss": (1,),
+    "_embedding_bag": (1, 2, 3),
+    "_embedding_bag_forward_only": (1, 2, 3),
+    "_scaled_dot_product_flash_attention": (2, 3, 6, 7, 8),
+    "_scaled_dot_product_efficient_attention": (1, 2, 3),
+    "_scaled_dot_product_cudnn_attention": (2, 3, 6, 7, 8),
+}
+# These update their running statistics, though their schemas do not say so.
+_BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
+
+
+@dataclass(frozen=True, slots=True)
+class Schema:
+    name: str  # aten.addmm.default
+    short: str  # addmm
+    arguments: tuple[str, ...]
+    writes: tuple[int, ...]  # Positions of the arguments that it changes.
+    is_view: bool
+    uninitialised: bool
+    random: bool
+    scratch: tuple[int, ...]
+    communicates: bool
+
+    def defines(self, position: int) -> bool:
+        """Whether this output's values mean anything by the time the op returns."""
+        return not (self.uninitialised or self.communicates or position in self.scratch)
+
+
+@functools.cache
+def schema_of(op: Any) -> Schema | None:
+    """None for what is not a computation: the profiler's marks, metadata queries and higher-order ops."""
+    if not isinstance(op, torch._ops.OpOverload) or op.namespace in ("profiler", "prim"):
+        return None
+    short, arguments = op._schema.name.partition("::")[2], op._schema.arguments
+    writes = tuple(
+        i for i, argument in enumerate(arguments) if argument.alias_info and argument.alias_info.is_write
+    )
+    aliases = any(value.alias_info and not value.alias_info.is_write for value in op._schema.returns)
+    return Schema(
+        name=str(op),
+        short=short,
+        arguments=tuple(argument.name for argument in arguments),
+        writes=(3, 4) if short in _BATCH_NORMS else writes,
+        is_view=aliases or short == "_unsafe_view" or torch.Tag.inplace_view in op.tags,
+        uninitialised=short.startswith(("empty", "new_empty")) or short in ("resize_", "resize_as_"),
+        random=torch.Tag.nondeterministic_seeded in op.tags,
+        scratch=_SCRATCH.get(short, ()),
+        communicates="c10d" in op.namespace,
+    )
+
+
+def tensors_of(values: Iterable[object]) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += tensors_of(value)
+    return found
+
+
+def written(schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    return tensors_of(args[i] if i < len(args) else kwargs.get(schema.arguments[i]) for i in schema.writes)
+
+
+def results(schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any], returned: object) -> list[Tensor]:
+    """What the op returned, and then whatever else it wrote to."""
+    outputs = [returned] if isinstance(returned, Tensor) else tensors_of((returned,))
+    if schema.writes:
+        seen = set(map(id, outputs))
+        outputs += [tensor for tensor in written(schema, args, kwargs) if id(tensor) not in seen]
+    return outputs

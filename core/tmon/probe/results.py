@@ -1,0 +1,181 @@
+"""Turns finished steps into events and findings, in order, as soon as the device has done their work."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import deque
+from dataclasses import dataclass, field
+
+from ..events import Done, Step
+from ..rules.judge import Judge
+from ..rules.origin import Harm, Origin
+from ..rules.reading import Reading
+from .collection import Collection
+from .kernels import Batch
+from .objectives import Objectives, Term
+from .outlet import Outlet
+from .replicas import Pending
+from .schedule import Part
+from .sentinel import Checks, Scalars, Sentinel, value_of
+
+_REFRESH_FINDINGS_S = 0.5
+# A host that runs far ahead of its device must not pile up our buffers without end.
+_MOST_WAITING = 64
+
+
+@dataclass
+class Finished:
+    """A step, or with no `checks` a validation pass, whose results may still be on their way."""
+
+    step: int
+    checks: Checks | None = None
+    whole: bool = True
+    seconds: float | None = None
+    forward_s: float | None = None
+    epoch: int | None = None
+    lr: float | Scalars | None = None
+    scale: Scalars | None = None
+    skipped: bool | Scalars = False
+    collection: Collection | None = None
+    part: Part | None = None
+    rates: dict[int, float] = field(default_factory=dict)  # Each parameter's learning rate, by its id.
+    terms: list[tuple[Term, Scalars | float]] = field(default_factory=list)
+    fingerprints: list[Pending] = field(default_factory=list)
+    done: list[str] = field(default_factory=list)
+    time: float = field(default_factory=time.time)
+
+    def batches(self) -> list[Batch]:
+        values = (self.lr, self.scale, self.skipped, *(value for _, value in self.terms))
+        batches = [value.batch for value in values if isinstance(value, Scalars)]
+        batches += [pending.batch for pending in self.fingerprints]
+        batches += self.checks.batches() if self.checks else []
+        return batches + ([self.collection.batch] if self.collection else [])
+
+
+class Results:
+    def __init__(self, outlet: Outlet, objectives: Objectives, judge: Judge, sentinel: Sentinel) -> None:
+        self.backends: set[str] = set()
+        self.recurring: Origin | None = None  # A fault that spared the weights and has not been pinned down.
+        self.pinned = False  # A hunt has just found an origin.
+        self._earlier: list[tuple[Origin, Harm]] = []
+        self._outlet = outlet
+        self._objectives = objectives
+        self._judge = judge
+        self._sentinel = sentinel
+        self._waiting: deque[Finished] = deque()
+        self._squares: dict[str, float] = {}  # Of each parameter's gradient.
+        self._published = 0.0
+
+    def add(self, finished: Finished) -> None:
+        self._waiting.append(finished)
+
+    def collect(self, wait: bool = False) -> tuple[float, float]:
+        """Returns the device time of what was collected: of its checks, and of its samples."""
+        check_s = sample_s = 0.0
+        while self._waiting:
+            finished = self._waiting[0]
+            batches = finished.batches()
+            if wait or len(self._waiting) > _MOST_WAITING:
+                for batch in batches:
+                    batch.wait()
+            elif not all(batch.ready() for batch in batches):
+                break
+            self._waiting.popleft()
+            sampled_s = finished.collection.batch.device_seconds() if finished.collection else 0.0
+            check_s += sum(batch.device_seconds() for batch in batches) - sampled_s
+            sample_s += sampled_s * (finished.part.of if finished.part else 1)
+            self._take(finished)
+        self.publish_findings(force=wait)
+        return check_s, sample_s
+
+    def _take(self, finished: Finished) -> None:
+        skipped = bool(value_of(finished.skipped))
+        grad_norm = self._take_sample(finished, finished.collection, skipped) if finished.collection else None
+        for term, value in finished.terms:
+            number = value_of(value)
+            if number is not None:
+                self._objectives.add(term, finished.step, number)
+        for pending in finished.fingerprints:
+            self._outlet.put(pending.event(self._outlet.rank, finished.step))
+        if finished.checks is not None:
+            self._take_checks(finished, finished.checks, skipped, grad_norm)
+        if finished.done:
+            self.publish_findings(force=True)
+            for metric in self._objectives.take_changed():
+                self._outlet.put(metric)
+            for request in finished.done:
+                self._outlet.put(Done(self._outlet.rank, request))
+
+    def _take_checks(
+        self, finished: Finished, checks: Checks, skipped: bool, grad_norm: float | None
+    ) -> None:
+        loss, origin, harm = self._sentinel.verdict(checks, skipped)
+        while self._earlier:
+            self.report(*self._earlier.pop(), finished.step)
+        self.pinned |= origin is not None and origin.exact
+        if harm and origin is not None:
+            self.report(origin, harm, finished.step)
+            if not (harm.parameters or harm.buffers or origin.exact or origin.phase == "data"):
+                self.recurring = origin
+        if not finished.whole and loss is not None and math.isfinite(loss):
+            loss = None  # We may have missed some of its parts.
+        step = Step(
+            finished.step,
+            finished.time,
+            finished.seconds,
+            finished.forward_s,
+            finished.epoch,
+            loss,
+            value_of(finished.lr),
+            None if skipped else grad_norm,
+            value_of(finished.scale),
+            skipped,
+        )
+        self._judge.on_step(step, origin if skipped else None)
+        self._outlet.put_step(step)
+        if loss is not None:
+            self._objectives.add_watched_loss(finished.epoch, finished.step, loss)
+
+    def report_at_first_step(self, origin: Origin, harm: Harm) -> None:
+        """For what is found before we know the step's number."""
+        self._earlier.append((origin, harm))
+
+    def report(self, origin: Origin, harm: Harm, step: int) -> None:
+        self._judge.non_finite.report(origin, harm, step)
+
+    def _take_sample(self, finished: Finished, collection: Collection, skipped: bool) -> float | None:
+        """Returns the norm of all gradients, once each has been refreshed."""
+        readings = collection.readings()
+        self.backends = set(collection.batch.backends) or self.backends
+        for event in collection.events(readings, self._outlet.rank, finished.step):
+            self._outlet.put(event)
+        part = finished.part
+        if not collection.training or part is None:
+            return None
+        for name, entry in collection.entries.items():
+            if entry.parameter and name in readings:
+                readings[name].lr = finished.rates.get(entry.parameter)
+        completes = part.number == part.of - 1
+        if finished.whole:
+            self._judge.on_sample(readings, finished.step, not skipped, completes)
+        if part.number == 0:
+            self._squares.clear()
+        self._squares.update((r.name, _square(r)) for r in readings.values() if r.kind == "param_grad")
+        sharded = any(r.remark in ("shard", "partial") for r in readings.values())
+        return math.sqrt(sum(self._squares.values())) if completes and self._squares and not sharded else None
+
+    def publish_findings(self, force: bool = False) -> None:
+        ledger, now = self._judge.ledger, time.monotonic()
+        if force or ledger.urgent or now - self._published > _REFRESH_FINDINGS_S:
+            self._published = now
+            for finding in ledger.take_changed():
+                self._outlet.put(finding)
+
+
+def _square(reading: Reading) -> float:
+    summary = reading.summary
+    if summary.non_finite:
+        return math.nan if summary.nan else math.inf
+    rms = summary.rms or 0.0
+    return rms * rms * summary.total

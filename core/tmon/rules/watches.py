@@ -1,0 +1,154 @@
+"""Judges the user's watchpoints: hit, clean, or could not check and why."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+
+from ..names import glob_pattern
+from ..request import Watchpoint
+from ..wording import number
+from . import watch_syntax
+from .ledger import Ledger
+from .reading import DEFAULT_TOLERANCE, Range, Reading, Tolerance
+from .watch_syntax import Condition
+
+_COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_NO_FINITE = "no finite values"
+
+Measure = Callable[[Condition], float | str]  # The quantity, or why it is not known.
+
+
+class Watch:
+    def __init__(self, watchpoint: Watchpoint) -> None:
+        self.watchpoint = watchpoint
+        self.rule = watchpoint.name or watchpoint.text
+        self.glob, self.conditions = watch_syntax.parse(watchpoint.text)
+        self.pattern = glob_pattern(self.glob)
+        self.matched = False
+        self.needs_values = any(c.arguments or c.quantity == "update_ratio" for c in self.conditions)
+
+
+class Watches:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._watches: list[Watch] = []
+        self._by_name: dict[str, list[Watch]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._watches)
+
+    @property
+    def look_back(self) -> bool:
+        quantities = {condition.quantity for watch in self._watches for condition in watch.conditions}
+        return not quantities.isdisjoint(("unchanged", "update_ratio"))
+
+    def set(self, watchpoints: Iterable[Watchpoint]) -> None:
+        known = {watch.watchpoint: watch for watch in self._watches}
+        watches = [known.get(point) or Watch(point) for point in dict.fromkeys(watchpoints)]
+        if watches != self._watches:
+            self._watches, self._by_name = watches, {}
+
+    def on(self, name: str) -> Sequence[Watch]:
+        if name not in self._by_name:
+            self._by_name[name] = [watch for watch in self._watches if watch.pattern.match(name)]
+        return self._by_name[name]
+
+    def needs_values(self, name: str) -> bool:
+        """Whether its summary alone will not do."""
+        return any(watch.needs_values for watch in self.on(name))
+
+    def ranges(self, name: str) -> list[Range]:
+        conditions = (condition for watch in self.on(name) for condition in watch.conditions)
+        return list({c.arguments for c in conditions if c.quantity == "range_pct" and c.arguments})
+
+    def tolerances(self, name: str) -> list[Tolerance]:
+        """Empty unless a watchpoint needs this tensor's previous step."""
+        conditions = (condition for watch in self.on(name) for condition in watch.conditions)
+        wanted = ("unchanged", "update_ratio")
+        return list({c.arguments or DEFAULT_TOLERANCE for c in conditions if c.quantity in wanted})
+
+    def judge(self, readings: Iterable[Reading], step: int) -> None:
+        for reading in readings:
+            if self.on(reading.name):
+                self.judge_one(reading.name, step, lambda c, r=reading: measure(r, c))  # type: ignore[misc]
+
+    def judge_one(self, name: str, step: int, quantity: Measure, stepless: bool = False) -> None:
+        for watch in self.on(name):
+            watch.matched = True
+            text = watch.watchpoint.text
+            values = [(condition, quantity(condition)) for condition in watch.conditions]
+            hit = next(((c, v) for c, v in values if not isinstance(v, str) and _holds(c, v)), None)
+            reason = next((value for _, value in values if isinstance(value, str)), None)
+            if hit is None and reason is not None:
+                message = f"Could not check `{text}` on {name}: {reason}."
+                self._ledger.report(watch.rule, "info", name, step, message, variant=f"unchecked {text}")
+                continue
+            self._ledger.withdraw(watch.rule, name, f"unchecked {text}")
+            if hit is not None:
+                self._report_hit(watch, name, *hit, step, stepless)
+
+    def _report_hit(
+        self, watch: Watch, name: str, condition: Condition, value: float, step: int, stepless: bool
+    ) -> None:
+        text = watch.watchpoint.text
+        first = self._ledger.since(watch.rule, name, step, text)
+        when = f" at step {step:,}" + (f", first at step {first:,}" if first != step else "")
+        fields: dict[str, float] = {}
+        if condition.comparison is None:
+            what = f"{name} is unchanged from the step before"
+        else:
+            what = f"{name} has {condition.subject} {number(value, 4)} {condition.comparison} {condition.threshold:g}"
+            known = self._ledger.findings.get((watch.rule, name, text))
+            same = known is not None and known.limit == condition.threshold
+            values = [value, known.worst] if same and known and known.worst is not None else [value]
+            worst = min(values) if "<" in condition.comparison else max(values)
+            fields = {"worst": worst, "limit": condition.threshold, "point": value}
+        message = f"{what}{'' if stepless else when}."
+        severity = watch.watchpoint.severity
+        self._ledger.report(watch.rule, severity, name, step, message, variant=text, size=1.0, **fields)
+
+    def report_unmatched(self, step: int) -> None:
+        """For when every tensor has been seen once."""
+        for watch in self._watches:
+            variant = f"unmatched {watch.watchpoint.text}"
+            if watch.matched:
+                self._ledger.withdraw(watch.rule, None, variant)
+            elif (watch.rule, None, variant) not in self._ledger.findings:
+                message = (
+                    f"Could not check `{watch.watchpoint.text}`: {watch.glob} matches no tensor. Names end in "
+                    ".output, .grad, .param_value, .param_grad or .buffer."
+                )
+                self._ledger.report(watch.rule, "info", None, step, message, variant=variant)
+
+
+def _holds(condition: Condition, value: float) -> bool:
+    if condition.comparison is None:
+        return value == 0
+    return bool(_COMPARISONS[condition.comparison](value, condition.threshold))
+
+
+def measure(reading: Reading, condition: Condition) -> float | str:
+    """For `unchanged`, the number of elements that changed."""
+    summary, quantity = reading.summary, condition.quantity
+    if quantity == "nan":
+        return summary.nan
+    if quantity == "inf":
+        return summary.neg_inf + summary.pos_inf
+    if not summary.total:
+        return "it is empty"
+    if quantity == "zero_pct":
+        return 100 * summary.zero / summary.total
+    if quantity == "range_pct":
+        inside = (reading.in_range or {}).get(condition.arguments or (0, 0))
+        return reading.missing if inside is None else 100 * inside / summary.total
+    if summary.min is None or summary.max is None:
+        return _NO_FINITE
+    if quantity in ("unchanged", "update_ratio"):
+        change = (reading.changes or {}).get(condition.arguments or DEFAULT_TOLERANCE)
+        if change is None:
+            return reading.missing
+        if change.ratio is None:
+            return _NO_FINITE
+        return change.changed if quantity == "unchanged" else change.ratio
+    return summary.max - summary.min if quantity == "max_min" else float(getattr(summary, quantity))

@@ -1,0 +1,104 @@
+"""Every finding, and their merging over ranks."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+from ..events import PHASES, SEVERITIES, Finding
+from ..names import glob_pattern
+from ..request import Ignore
+from ..rules.origin import SPREAD
+from ..wording import listed
+
+
+class FindingStore:
+    def __init__(self, ignores: Sequence[Ignore] = ()) -> None:
+        self._ignores = ignores
+        self._findings: dict[Hashable, dict[int | None, Finding]] = {}
+        self._merged: list[Finding] | None = None
+        self.several_ranks = False
+
+    def add(self, finding: Finding) -> bool:
+        """Whether anything changed. A finding without a message withdraws the one of its key."""
+        if any(
+            i.rule == finding.rule and glob_pattern(i.tensors).match(finding.tensor or "")
+            for i in self._ignores
+        ):
+            return False
+        by_rank = self._findings.setdefault(finding.key, {})
+        if by_rank.get(finding.rank) == (finding if finding.message else None):
+            return False
+        if finding.message:
+            by_rank[finding.rank] = finding
+        else:
+            del by_rank[finding.rank]
+        self._merged = None
+        return True
+
+    def forget(self, run: str) -> None:
+        self._findings = {key: each for key, each in self._findings.items() if key[0] != run}  # type: ignore[index]
+        self._merged = None
+
+    def of(self, rank: int | None = None) -> list[Finding]:
+        """Worst first. Without a rank, one for all the ranks that share it."""
+        if rank is not None:
+            own = (each.get(rank) or each.get(None) for each in self._findings.values())
+            return sorted(filter(None, own), key=badness)
+        if self._merged is None:
+            groups = [list(each.values()) for each in self._findings.values() if each]
+            origins = [finding for group in groups for finding in group if finding.rule == "non_finite"]
+            groups = [group for group in groups if group[0].rule != "non_finite"] + _events(origins)
+            self._merged = sorted(map(self._merge, groups), key=badness)
+        return self._merged
+
+    def _merge(self, group: list[Finding]) -> Finding:
+        worst = min(group, key=badness)
+        if not self.several_ranks or worst.rank is None:
+            return worst
+        ranks = sorted({finding.rank or 0 for finding in group if finding.severity == worst.severity})
+        where = f"Rank {ranks[0]}" if len(ranks) == 1 else f"Ranks {listed(ranks, 4)}"
+        first = min((finding.step for finding in group if finding.step is not None), default=None)
+        return dataclasses.replace(worst, step=first, message=f"{where}: {worst.message}")
+
+
+def badness(finding: Finding) -> tuple[int, int, float, int, str]:
+    """Errors go by when they began, since the first is the cause of the rest."""
+    severity = SEVERITIES.index(finding.severity) if finding.severity in SEVERITIES else len(SEVERITIES)
+    trend = finding.trend
+    worsening = 1.25 if len(trend) > 3 and sum(trend[-2:]) > 1.2 * sum(trend[:2]) else 1.0
+    size = finding.size * worsening if finding.size == finding.size else 0.0
+    first = (finding.step or 0) if finding.severity == "error" else 0
+    return severity, first, -size, finding.rank or 0, finding.tensor or ""
+
+
+def _events(findings: list[Finding]) -> list[list[Finding]]:
+    """Of each event, the findings of the ranks on which it began, and not of those that it spread to."""
+    by_step: dict[tuple[str, int], list[Finding]] = defaultdict(list)
+    for finding in findings:
+        by_step[finding.run, finding.step or 0].append(finding)
+    events: list[list[Finding]] = []
+    for (run, _), together in sorted(by_step.items()):
+        if len({finding.rank for finding in together}) == 1 and not _spread(together[0]):
+            events += [[finding] for finding in together]
+            continue
+        earliest = min(map(_stage, together))
+        began = [finding for finding in together if _stage(finding) == earliest]
+        # Ranks that were attached to late may number the same step differently, by a little.
+        elsewhere = [
+            f
+            for f in findings
+            if f.run == run and not _spread(f) and abs((f.step or 0) - (began[0].step or 0)) < 4
+        ]
+        if not (_spread(began[0]) and elsewhere):
+            events.append(began)
+    return events
+
+
+def _spread(finding: Finding) -> bool:
+    return finding.variant.startswith(SPREAD)
+
+
+def _stage(finding: Finding) -> tuple[bool, int]:
+    return _spread(finding), PHASES.index(finding.phase) if finding.phase in PHASES else -1

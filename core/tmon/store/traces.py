@@ -1,0 +1,50 @@
+"""The traced steps that a Run holds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..events import Op, Trace
+
+_MOST_OPS = 200_000
+
+
+@dataclass(frozen=True, eq=False)
+class TracedStep:
+    step: int
+    epoch: int | None
+    rank: int
+    ops: list[Op]
+
+
+class TraceStore:
+    def __init__(self, most_steps: int | None = None) -> None:
+        self.steps: list[TracedStep] = []
+        self.lost = 0  # Steps of which only some parts came.
+        self._most_steps = most_steps
+        self._partial: dict[int, list[Op]] = {}
+
+    def add(self, trace: Trace) -> bool:
+        """True when this completes a step."""
+        ops = self._partial.pop(trace.rank, []) if trace.position else []
+        if len(ops) != trace.position:
+            self.lost += trace.last
+            return False
+        ops += trace.ops
+        if not trace.last:
+            self._partial[trace.rank] = ops
+            return False
+        self.steps = [known for known in self.steps if (known.step, known.rank) != (trace.step, trace.rank)]
+        self.steps.append(TracedStep(trace.step, trace.epoch, trace.rank, ops))
+        if self._most_steps is not None:
+            own = [known for known in self.steps if known.rank == trace.rank]
+            if len(own) > self._most_steps or (
+                len(own) > 1 and sum(len(s.ops) for s in self.steps) > _MOST_OPS
+            ):
+                self.steps.remove(own[0])
+        return True
+
+    def of(self, rank: int | None) -> list[TracedStep]:
+        """The lowest rank's, unless told which."""
+        rank = min((known.rank for known in self.steps), default=0) if rank is None else rank
+        return [known for known in self.steps if known.rank == rank]

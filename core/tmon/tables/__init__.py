@@ -1,0 +1,1 @@
+"""A Run as tables. The screens and the text commands show the same ones."""

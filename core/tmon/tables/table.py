@@ -1,0 +1,88 @@
+"""A table whose rows are worked out only when someone looks at them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..names import natural_key
+from ..wording import number
+
+# Besides its fields, a row may hold a `tone` (a severity, `heading`, `best` or `faint`) and a `caption`.
+Row = dict[str, Any]
+Key = Any
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    field: str
+    width: int  # On screen. A column that `grows` takes at least this.
+    text: Callable[[Row], str] | None = None
+    right: bool = False
+    grows: int = 0  # Its share of the width that is left over.
+    optional: int = 0  # Where there is no room, the highest go first.
+    is_name: bool = False  # Shortened in the middle, so that both its ends still show.
+
+    def cell(self, row: Row) -> str:
+        if self.text is not None:
+            return self.text(row)
+        value = row.get(self.field, "")
+        return number(value) if value is None or isinstance(value, float) else str(value)
+
+
+def figure(title: str, name: str, optional: int = 0, width: int = 8) -> Column:
+    return Column(title, name, width, right=True, optional=optional)
+
+
+@dataclass
+class Table:
+    columns: Sequence[Column]
+    keys: Sequence[Hashable]  # Each row's identity, in the table's own order.
+    row: Callable[[Key], Row]
+    fields: Sequence[str] = ()  # Those of JSON and CSV.
+    label: Callable[[Key], str] = str  # What a filter searches.
+    empty: str = ""  # What would fill it.
+    # For a table with headings: the keys of the headings that a row is under, outermost first.
+    headings: Callable[[Key], Sequence[Hashable]] | None = None
+    # The same rows with no headings and with whole names, for when they are filtered or sorted.
+    flat: Table | None = field(default=None, repr=False)
+    value: Callable[[Key, str], Any] | None = None  # One field, where that is quicker than the whole row.
+    ordered_by: str | None = None  # The field that `keys` are already sorted by.
+
+    def rows(self) -> Iterator[Row]:
+        return map(self.row, self.keys)
+
+    def field_of(self, key: Key, name: str) -> Any:
+        return self.row(key).get(name) if self.value is None else self.value(key, name)
+
+    def select(self, words: str, order: str | None, descending: bool) -> list[Hashable]:
+        """The keys whose labels hold every word, sorted by a field. Unknown values always go last."""
+        keys = list(self.keys)
+        for word in words.lower().split():
+            keys = [key for key in keys if word in self.label(key).lower()]
+        if order is None:
+            return keys
+        if order == self.ordered_by:
+            return keys[::-1] if descending else keys
+        value = self.value or self.field_of
+        values = {key: found for key in keys if (found := value(key, order)) is not None}
+        known = sorted(values, key=lambda key: _sortable(values[key]), reverse=descending)
+        return known + [key for key in keys if key not in values]
+
+
+def of_rows(
+    columns: Sequence[Column], rows: dict[Any, Row], fields: Sequence[str] = (), empty: str = ""
+) -> Table:
+    def label(key: Key) -> str:
+        return " ".join(value for value in rows[key].values() if isinstance(value, str))
+
+    return Table(columns, list(rows), rows.__getitem__, fields, label, empty)
+
+
+def _sortable(value: Any) -> Any:
+    if isinstance(value, str):
+        return natural_key(value)
+    return math.inf if value != value else value  # NaN is the worst that a value can be.

@@ -1,0 +1,166 @@
+"""Wires the screens together."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from tmon.errors import TmonError
+from tmon.run import Run
+from tmon.sources.base import Source
+from tmon.sources.dump import DumpComparison, DumpSource
+from tmon.wording import printable
+
+from .screens.epochs import EpochsPage
+from .screens.file_tensor import FileTensorPage
+from .screens.finding import FindingPage
+from .screens.help import key_lines, note_lines
+from .screens.ops import OpsPage
+from .screens.overview import OverviewPage
+from .screens.page import Page
+from .screens.tensor import TensorPage
+from .screens.tensors import TensorsPage
+from .screens.text_page import TextPage
+from .screens.violations import ViolationsPage
+from .session import Session
+from .source_code import context, script_lines
+from .terminal_app import TerminalApp
+from .text import Line, line
+
+if TYPE_CHECKING:
+    from tmon.sources.live import LiveJob
+
+_PAGES: tuple[Callable[[Session], Page], ...] = (
+    OverviewPage,
+    ViolationsPage,
+    TensorsPage,
+    OpsPage,
+    EpochsPage,
+)
+_REDRAW_S, _EAGER_REDRAW_S, _EAGER_FOR_S = 1.0, 0.25, 3.0
+
+
+def view(
+    run: Run, sources: Sequence[Source], title: str, ascii_only: bool, job: LiveJob | None = None
+) -> int:
+    viewer = Viewer(Session(run, sources, title, job))
+    try:
+        viewer.take_over(ascii_only)
+    finally:
+        viewer.session.stop()
+    errors = viewer.session.monitor.errors
+    if len(errors) == len(sources):
+        raise errors[0]
+    return viewer.return_code or 0
+
+
+class Viewer(TerminalApp[None]):
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self.session = session
+        self._drawn_at = 0.0
+        self._eager_until = time.monotonic() + _EAGER_FOR_S
+        self._redraw_due = False
+
+    @property
+    def page(self) -> Page:
+        assert isinstance(self.screen, Page)
+        return self.screen
+
+    def on_mount(self) -> None:
+        for at, page in enumerate(_PAGES):
+            self.install_screen(page(self.session), str(at))
+        dumps = isinstance(self.session.monitor.sources[0], DumpSource | DumpComparison)
+        self.push_screen(str(OpsPage.TAB if dumps else OverviewPage.TAB))
+        self.session.start(self._changed)
+        self.set_interval(_REDRAW_S, self.redraw)
+
+    def on_key(self) -> None:
+        self._eager_until = time.monotonic() + _EAGER_FOR_S
+
+    def _changed(self) -> None:
+        """Once a second is enough to read by. Just after a key, someone is waiting for what it asked."""
+        if len(self.session.monitor.errors) == len(self.session.monitor.sources):
+            self.exit()
+        elif not self._redraw_due and (
+            time.monotonic() < self._eager_until or self.session.run.loading is not None
+        ):
+            self._redraw_due = True
+            self.set_timer(max(0.01, self._drawn_at + _EAGER_REDRAW_S - time.monotonic()), self.redraw)
+
+    def redraw(self) -> None:
+        self._drawn_at, self._redraw_due = time.monotonic(), False
+        if self.screen_stack and isinstance(self.screen, Page) and not self.session.frozen:
+            self.screen.draw()
+
+    def tell(self, text: str) -> None:
+        self.page.tell(text)
+
+    def copy(self, text: str) -> None:
+        self.copy_to_clipboard(
+            "\n".join("\t".join(map(printable, row.split("\t"))) for row in text.split("\n"))
+        )
+        self.tell("Copied, if the terminal allows it. In tmux: set -g set-clipboard on")
+
+    # ---- Going places ----
+
+    def back(self) -> None:
+        if len(self.screen_stack) > 2:
+            self.pop_screen()
+
+    def action_tab(self, at: int) -> None:
+        while len(self.screen_stack) > 2:
+            self.pop_screen()
+        self.switch_screen(str(at))
+
+    def open_page(self, page: Page) -> None:
+        self.push_screen(page)
+
+    def _open_text(self, content: Callable[[int], list[Line]]) -> None:
+        self.push_screen(TextPage(self.session, self.page.tab, content))
+
+    def knows(self, tensor: str | None) -> bool:
+        index = self.session.index
+        return tensor is not None and (
+            tensor in index if index is not None else tensor in self.session.run.tensors
+        )
+
+    def open_tensor(self, name: str, marked: Sequence[int] = ()) -> None:
+        session, tab = self.session, self.page.tab
+        self.push_screen(
+            TensorPage(session, tab, name, marked)
+            if session.index is None
+            else FileTensorPage(session, tab, name)
+        )
+
+    def open_ops(self, words: str) -> None:
+        if not self.session.has_probe and not self.session.run.traces.steps:
+            raise TmonError("There are no ops to show: that takes a probe in a running job, or a dump.")
+        self.push_screen(OpsPage(self.session, self.page.tab, words))
+
+    def open_file(self, source: str) -> None:
+        self._open_text(
+            lambda _: [line(source, "strong"), *context(source, max(2, (self.size.height - 5) // 2))]
+        )
+
+    def open_script(self, path: str) -> None:
+        self._open_text(lambda width: script_lines(path, width))
+
+    def action_next_finding(self) -> None:
+        findings, page = self.session.findings(), self.page
+        if not findings:
+            self.tell("There is no finding.")
+        elif isinstance(page, FindingPage):
+            keys = [finding.key for finding in findings]
+            at = keys.index(page.finding.key) + 1 if page.finding.key in keys else 0
+            self.switch_screen(FindingPage(self.session, page.tab, findings[at % len(findings)]))
+        else:
+            self.push_screen(FindingPage(self.session, page.tab, findings[0]))
+
+    def action_help(self) -> None:
+        bindings = self.page.keys()
+        self._open_text(lambda width: key_lines(bindings, width))
+
+    def action_notes(self) -> None:
+        self._open_text(lambda width: note_lines(self.session, width))

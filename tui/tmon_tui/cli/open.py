@@ -1,0 +1,56 @@
+"""`tmon open`."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from argparse import Namespace
+
+from tmon.errors import TmonError
+from tmon.run import Run
+from tmon.sources.base import Source
+from tmon.sources.opening import open_sources
+
+from .options import rules_from
+from .printing import show
+from .reading import is_pid, read_all
+
+
+def main(args: Namespace) -> int:
+    for path in args.paths:
+        if is_pid(path) and not os.path.exists(path):
+            raise TmonError(f"There is no file called {path}.", f"For a running job, try: tmon attach {path}")
+    run, sources = Run(*rules_from(args)), open_sources(args.paths)
+    if not sys.stdout.isatty():
+        from ..overview import overview_lines
+
+        read_all(run, sources)
+        for line in overview_lines(run, None, time.time()):
+            show(line)
+        return 0
+    from ..app import view
+
+    if "-" in args.paths:
+        return _view_with_keys_from_the_terminal(run, sources, args)
+    for source in sources:
+        _refuse_if_unusable(run, source)
+    return view(run, sources, " ".join(args.paths), args.ascii)
+
+
+def _refuse_if_unusable(run: Run, source: Source) -> None:
+    """Before the screens open, so that the message stays on the terminal. A log that is just starting may stay."""
+    run.fold(source.poll())
+    modified = getattr(source, "modified", None)
+    shapeless = (source.name, "shape") in run.notes
+    empty = os.path.isfile(source.name) and not os.path.getsize(source.name)
+    if source.caught_up and shapeless and (empty or modified is None or time.time() - modified > 60):
+        run.fold(source.finish())
+
+
+def _view_with_keys_from_the_terminal(run: Run, sources: list[Source], args: Namespace) -> int:
+    from ..app import view
+
+    with open("/dev/tty", "rb", buffering=0) as terminal:
+        os.dup2(terminal.fileno(), 0)  # The source holds a descriptor of its own for the pipe.
+    return view(run, sources, " ".join(args.paths), args.ascii)

@@ -1,0 +1,74 @@
+"""Turns the options on a job into a Request, checking each before anything reaches the job."""
+
+from __future__ import annotations
+
+import os
+from argparse import Namespace
+
+from tmon.errors import TmonError
+from tmon.request import DEFAULT_BUDGET_PCT, Ignore, Request, Task, Watchpoint
+from tmon.rules import watch_syntax
+
+
+def rules_from(args: Namespace) -> tuple[tuple[Watchpoint, ...], tuple[Ignore, ...]]:
+    for text in args.watch:
+        watch_syntax.parse(text)
+    watchpoints, ignores = [Watchpoint(text) for text in args.watch], []
+    for path in args.rules:
+        from tmon.rules.rule_file import read_rules
+
+        more_watchpoints, more_ignores = read_rules(path)
+        watchpoints += more_watchpoints
+        ignores += more_ignores
+    return tuple(watchpoints), tuple(ignores)
+
+
+def request_from(
+    args: Namespace, *tasks: Task, steps: int | None = None, every: int | None = None
+) -> Request:
+    """`steps` and `every` are the command's own defaults."""
+    watchpoints, ignores = rules_from(args)
+    if args.dump is not None:
+        tasks += (
+            Task(
+                "dump",
+                args.steps if args.steps is not None else 1,
+                empty_folder(args.dump),
+                max_bytes=cap(args),
+            ),
+        )
+    return Request(
+        budget_pct=args.budget or DEFAULT_BUDGET_PCT,
+        every=args.every or (None if args.budget else every),
+        hunt=args.hunt,
+        only=tuple(args.only),
+        watchpoints=watchpoints,
+        ignores=ignores,
+        record=None if args.record is None else writable_folder(args.record),
+        from_step=args.from_step,
+        steps=steps if args.steps is None else args.steps or None,
+        tasks=tasks,
+    )
+
+
+def cap(args: Namespace) -> int:
+    return int(args.max_gb * 1e9)
+
+
+def writable_folder(path: str) -> str:
+    """Its absolute path. It is not made here: whoever writes to it does that, and so owns it."""
+    folder = existing = os.path.abspath(path)
+    while not os.path.lexists(existing):
+        existing = os.path.dirname(existing)
+    if not os.path.isdir(existing):
+        raise TmonError(f"{existing} is a file, not a folder.", "Name another place.")
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise TmonError(f"{existing} may not be written to.", "Name another place.")
+    return folder
+
+
+def empty_folder(path: str) -> str:
+    folder = writable_folder(path)
+    if os.path.isdir(folder) and os.listdir(folder):
+        raise TmonError(f"{path} is not empty, and a dump never touches what is there.", "Name a new folder.")
+    return folder

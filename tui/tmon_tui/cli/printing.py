@@ -1,0 +1,89 @@
+"""Tables as text, JSON and CSV on standard output, and everything else on standard error."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, TextIO
+
+from tmon.wording import printable
+
+if TYPE_CHECKING:
+    from tmon.tables.table import Row, Table
+
+for _stream in (sys.stdout, sys.stderr):
+    if isinstance(_stream, io.TextIOWrapper):
+        _stream.reconfigure(errors="backslashreplace")
+
+
+def say(text: str) -> None:
+    print(
+        "tmon: " + "\n".join(map(printable, text.split("\n"))).replace("^\n ", "^\n"),
+        file=sys.stderr,
+        flush=True,
+    )
+
+
+def show(text: str) -> None:
+    print(printable(text))
+
+
+def print_table(table: Table, form: str) -> None:
+    if form != "table":
+        with Records(form, table.fields, sys.stdout) as records:
+            records.write(table.rows())
+        return
+    lines = [[printable(column.cell(row)) for column in table.columns] for row in table.rows()]
+    if not lines:
+        return
+    lines.insert(0, [printable(column.title) for column in table.columns])
+    widths = [max(map(len, cells)) for cells in zip(*lines)]
+    for cells in lines:
+        padded = (
+            cell.rjust(w) if c.right else cell.ljust(w) for cell, w, c in zip(cells, widths, table.columns)
+        )
+        print("  ".join(padded).rstrip())
+
+
+class Records:
+    """Rows as CSV or as one JSON array, written as they come. The array is closed however the writing ends."""
+
+    def __init__(self, form: str, fields: Sequence[str], stream: TextIO) -> None:
+        self._fields = fields
+        self._stream = stream
+        self._csv = csv.writer(stream, lineterminator="\n") if form == "csv" else None
+        self._begun = False
+
+    def __enter__(self) -> Records:
+        return self
+
+    def write(self, rows: Iterable[Row]) -> None:
+        from tmon.feed.codec import strict
+
+        if self._csv is not None and not self._begun:
+            self._csv.writerow(map(_csv_cell, self._fields))
+            self._begun = True
+        for row in rows:
+            if self._csv is not None:
+                self._csv.writerow([_csv_cell(row.get(name)) for name in self._fields])
+            else:
+                text = json.dumps(strict({name: row.get(name) for name in self._fields}))
+                self._stream.write(f"{',' if self._begun else '['}\n{text}")
+                self._begun = True
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if self._csv is None and (self._begun or kind in (None, KeyboardInterrupt)):
+            self._stream.write("\n]\n" if self._begun else "[]\n")
+
+
+def _csv_cell(value: object) -> object:
+    if isinstance(value, list | tuple):
+        return json.dumps(value)
+    if not isinstance(value, str):
+        return str(value).lower() if isinstance(value, bool) else value
+    # A spreadsheet would run it as a formula.
+    text = printable(value)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

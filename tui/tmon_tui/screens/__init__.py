@@ -1,0 +1,1 @@
+"""The five screens, and the views that open from them."""

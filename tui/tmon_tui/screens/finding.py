@@ -1,0 +1,81 @@
+"""One finding in full, and the ways on from it: to its tensor, its ops, its source line and its script."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from itertools import groupby
+
+from tmon.events import Finding
+from tmon.tables.spark import sparkline
+from tmon.tables.tree import module_of
+from tmon.wording import number
+
+from ..session import Session
+from ..source_code import context
+from ..text import Line, line, wrapped
+from .text_page import Link, TextPage
+
+
+class FindingPage(TextPage):
+    def __init__(self, session: Session, tab: int, finding: Finding) -> None:
+        super().__init__(session, tab)
+        self.finding = finding
+
+    def content(self, width: int) -> list[Line]:
+        finding = self.finding = next(
+            (f for f in self.session.findings() if f.key == self.finding.key), self.finding
+        )
+        lines = [line(f"{finding.severity.upper()}  {finding.rule}", f"{finding.severity} strong")]
+        lines += [*wrapped(finding.message, width), line()]
+        for name, value in _facts(finding):
+            rows = wrapped(value, width - 10)
+            lines += [[(f"{name if i == 0 else '':<10}", "faint"), *row] for i, row in enumerate(rows)]
+        if finding.source:
+            lines += [line(), *context(finding.source, 2)]
+        if finding.details:
+            lines += [
+                line(),
+                *(row for detail in finding.details for row in wrapped(detail, width, indent="    ")),
+            ]
+        return lines
+
+    def links(self) -> Sequence[Link]:
+        finding, session, viewer = self.finding, self.session, self.viewer
+        links = []
+        tensor = next(
+            (name for name in (finding.tensor, f"{finding.tensor}.param_grad") if viewer.knows(name)), None
+        )
+        if tensor is not None:
+            links.append(Link("Tensor", tensor, lambda: viewer.open_tensor(tensor, finding.channels)))
+        module = finding.module or (finding.tensor and module_of(finding.tensor))
+        if (module or finding.op) and (session.has_probe or session.run.traces.steps):
+            target = f"of {module}" if module else finding.op or ""
+            links.append(
+                Link("Ops", target, lambda: viewer.open_ops(f"{module}." if module else finding.op or ""))
+            )
+        if finding.source:
+            links.append(Link("Source", finding.source, lambda: viewer.open_file(finding.source or "")))
+        if finding.repro:
+            links.append(Link("Script", finding.repro, lambda: viewer.open_script(finding.repro or "")))
+        return links
+
+
+def _facts(finding: Finding) -> list[tuple[str, str]]:
+    facts = []
+    if finding.op:
+        how = "seen making the value" if finding.exact else "worked out afterwards"
+        facts.append(("op", f"{finding.op}, in the {finding.phase} phase, {how}"))
+    if finding.source:
+        facts.append(("at", os.path.basename(finding.source)))
+    if finding.step is not None and finding.last_step not in (None, finding.step):
+        facts.append(("steps", f"{finding.step:,} to {finding.last_step:,}"))
+    if finding.limit is not None:
+        facts.append(("worst", f"{number(finding.worst, 4)}, against a limit of {number(finding.limit, 4)}"))
+    if len(finding.trend) > 1:
+        facts.append(("trend", sparkline(finding.trend, 16, floor=0)))
+    if finding.channels:
+        runs = [list(run) for _, run in groupby(enumerate(finding.channels), lambda pair: pair[1] - pair[0])]
+        spans = (f"{run[0][1]}-{run[-1][1]}" if len(run) > 1 else str(run[0][1]) for run in runs)
+        facts.append(("channels", f"{', '.join(spans)} (of dim {finding.dim})"))
+    return facts

@@ -1,0 +1,84 @@
+"""One op: its arguments, its results and its line of source."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tmon.events import Difference, Done, Op
+from tmon.request import Task
+from tmon.rules.origin import describe_non_finite
+from tmon.store.traces import TracedStep
+from tmon.tables.differences import describe
+from tmon.tables.ops import NO_MODULE, layout_text, summaries_of
+from tmon.wording import number
+
+from ..session import Session, new_path
+from ..source_code import context
+from ..text import Line, line, wrapped
+from .page import Page, key
+from .text_page import Link, TextPage
+
+
+class OpPage(TextPage):
+    BINDINGS = [key("x", "script", "script", "Write a script that runs this op again")]
+
+    def __init__(self, session: Session, tab: int, traced: TracedStep, op: Op) -> None:
+        super().__init__(session, tab)
+        self._traced, self._op = traced, op
+
+    def offers(self, action: str) -> bool:
+        return self.session.has_probe if action == "script" else super().offers(action)
+
+    def content(self, width: int) -> list[Line]:
+        op = self._op
+        lines = [line(op.op, "strong")]
+        lines += wrapped(
+            f"Op {op.index} of step {self._traced.step:,}: {op.phase}, in {op.module or NO_MODULE}", width
+        )
+        lines += [line(), *wrapped(f"args   {op.args}" if op.args else "", width, indent=" " * 7)]
+        lines += [line(f"in {i:<3} {layout_text(layout, whole=True)}") for i, layout in enumerate(op.inputs)]
+        summaries = summaries_of(op)
+        for i, layout in enumerate(op.outputs):
+            lines.append(line(f"out {i:<2} {layout_text(layout, whole=True)}"))
+            summary = summaries[i] if i < len(summaries) else None
+            if summary is not None:
+                figures = "  ".join(
+                    f"{name} {number(getattr(summary, name))}" for name in ("min", "max", "mean", "std")
+                )
+                lines.append([(f"       {figures}  ", "faint"), (describe_non_finite(summary), "error")])
+            if i < len(op.files) and op.files[i]:
+                lines.append(line(f"       saved as {op.files[i]}", "faint"))
+        return lines + ([line(), *context(op.source, 2)] if op.source else [])
+
+    def links(self) -> Sequence[Link]:
+        op, viewer, links = self._op, self.viewer, []
+        forward = next((other for other in self._traced.ops if other.index == op.forward), None)
+        if forward is not None:
+            page = lambda: viewer.open_page(OpPage(self.session, self.tab, self._traced, forward))  # noqa: E731
+            links.append(Link("Forward", f"op {forward.index}, {forward.op}", page))
+        if op.source:
+            links.append(Link("Source", op.source, lambda: viewer.open_file(op.source or "")))
+        tensor = f"{op.module}.{'grad' if op.phase == 'backward' else 'output'}"
+        if viewer.knows(tensor):
+            links.append(Link("Tensor", tensor, lambda: viewer.open_tensor(tensor)))
+        return links
+
+    def action_script(self) -> None:
+        self.attempt(lambda: request_script(self, self._op))
+
+
+def request_script(page: Page, op: Op) -> None:
+    viewer = page.viewer
+
+    def on_done(done: Done) -> None:
+        viewer.tell(done.error or f"Run it with: python {done.path}")
+
+    page.session.start_task(Task("reproduce", path=new_path("script"), op=op.index, op_name=op.op), on_done)
+    page.tell(f"Op {op.index} will be captured on the next step.")
+
+
+def difference_lines(difference: Difference, width: int) -> list[Line]:
+    lines = [*wrapped(describe(difference), width, "strong"), line()]
+    for side, path in (("A", difference.file_a), ("B", difference.file_b)):
+        lines += wrapped(f"{side}: {path}", width) if path else []
+    return lines + ([line(), *context(difference.source, 3)] if difference.source else [])

@@ -1,0 +1,171 @@
+"""Screen 4: one step, op by op. For two dumps, their comparison."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Hashable
+
+from tmon.errors import TmonError
+from tmon.events import Compared, Done, Op, Trace
+from tmon.request import Task
+from tmon.store.traces import TracedStep
+from tmon.tables.differences import dumps_table, first_parting
+from tmon.tables.ops import ops_table, totals_table
+from tmon.tables.table import Row, Table
+
+from ..session import Session, new_path
+from .op import OpPage, difference_lines, request_script
+from .page import key
+from .table_page import TablePage
+from .text_page import TextPage
+
+_VIEWS = (None, "op", "module")
+_RETRACE_S, _RETRACE_STEPS = 2.0, 10
+
+
+class OpsPage(TablePage):
+    TAB = 3
+    CAPTION_LINES = 2
+    EXPORTED_AS = "ops"
+    BINDINGS = [
+        key("enter", "open", "detail", "Open the op, or fold the module"),
+        key("slash", "filter", "filter", "Filter by op, module and phase; every word must match", "/"),
+        key("t", "totals", "totals", "Totals by op, then by module, then the ops again"),
+        key("f", "forward", "forward", "From a backward op to the forward op that it differentiates"),
+        key("x", "script", "script", "Write a script that runs this op again"),
+        key("d", "dump", "dump", "Dump every op's outputs on the next step"),
+    ]
+
+    def __init__(self, session: Session, tab: int | None = None, words: str = "") -> None:
+        super().__init__(session, tab, words)
+        self._totals: str | None = None
+        self._pinned: TracedStep | None = None  # An earlier step that the user has gone back to.
+        self._task: str | None = None
+        self._trace_at = 0.0
+        self._problem = ""
+        self._led = False
+
+    @property
+    def _traced(self) -> TracedStep | None:
+        steps = self.session.run.traces.of(self.session.rank)
+        return self._pinned if self._pinned in steps else steps[-1] if steps else None
+
+    def choices(self) -> Hashable:
+        return super().choices(), self._totals, self._pinned
+
+    def data_version(self) -> Hashable:
+        return self.session.run.version(Trace, Compared), self._problem, self.session.has_probe
+
+    def build(self) -> Table:
+        if self.session.run.differences is not None:
+            return dumps_table(self.session.run.differences)
+        if self.session.has_probe:
+            empty = self._problem or "Waiting for the next whole step, to trace it."
+        else:
+            empty = "There is no op trace here. A job with a probe, or a dump, has one."
+        return (
+            totals_table(self._traced, self._totals, empty)
+            if self._totals
+            else ops_table(self._traced, empty)
+        )
+
+    def draw_body(self) -> None:
+        self._keep_tracing()
+        super().draw_body()
+        differences = self.session.run.differences
+        first = first_parting(differences) if differences and not self._led else None
+        if (
+            differences
+            and first is not None
+            and (first.status == "differs" or self.session.run.loading is None)
+        ):
+            self._led = self.view.go_to(differences.index(first))
+            super().draw_body()
+
+    def _keep_tracing(self) -> None:
+        """One step now and then, so that an open screen costs the job little."""
+        session = self.session
+        if self._task is None and session.has_probe and not session.frozen and self._pinned is None:
+            if time.monotonic() >= self._trace_at and self.is_current:
+                task = Task("trace", summaries=True)
+                self._task = task.id
+                session.start_task(task, self._on_traced)
+
+    def _on_traced(self, done: Done) -> None:
+        lead = self.session.run.rank(None)
+        self._task, self._problem = None, done.error or ""
+        self._trace_at = time.monotonic() + max(_RETRACE_S, _RETRACE_STEPS * ((lead and lead.step_s) or 0))
+
+    def on_screen_suspend(self) -> None:
+        if self._task is not None:
+            self.session.withdraw(self._task)
+            self._task = None
+
+    def offers(self, action: str) -> bool:
+        if action in ("script", "dump"):
+            return self.session.has_probe
+        if action in ("totals", "forward"):
+            return self.session.run.differences is None
+        return super().offers(action) or (
+            action == "travel" and len(self.session.run.traces.of(self.session.rank)) > 1
+        )
+
+    def position(self) -> str:
+        traced = self._traced
+        hidden = any(topic == "compiled" for _, topic in self.session.run.notes)
+        where = "" if traced is None else f"step {traced.step}{', compiled ops hidden' * hidden} "
+        return where + super().position()
+
+    def open(self, key: Hashable, row: Row) -> None:
+        if "the_op" in row and self._traced is not None:
+            self.app.push_screen(OpPage(self.session, self.tab, self._traced, row["the_op"]))
+        elif "difference" in row:
+            self.app.push_screen(
+                TextPage(self.session, self.tab, lambda width: difference_lines(row["difference"], width))
+            )
+        elif self._totals is not None:
+            self._totals, self.view.order = None, None
+            self.draw_body()
+            self.filter(f"{key}." if "module" in row else str(key))
+
+    def _op(self) -> Op:
+        op: Op | None = (self.view.row or {}).get("the_op")
+        if op is None:
+            raise TmonError("Move to an op first.")
+        return op
+
+    def action_totals(self) -> None:
+        self._totals, self.view.order = _VIEWS[(_VIEWS.index(self._totals) + 1) % len(_VIEWS)], None
+        self.view.rewind()
+        self.draw()
+
+    def action_forward(self) -> None:
+        self.attempt(self._go_forward)
+
+    def _go_forward(self) -> None:
+        forward = self._op().forward
+        if forward is None:
+            raise TmonError("This op differentiates no forward op.")
+        if not self.view.go_to(forward):
+            self.filter("")
+            self.view.go_to(forward)
+
+    def action_script(self) -> None:
+        self.attempt(lambda: request_script(self, self._op()))
+
+    def action_dump(self) -> None:
+        def on_done(done: Done) -> None:
+            self.viewer.tell(done.error or f"Dumped. Open it with: tmon open {task.path}")
+
+        task = Task("dump", path=new_path("dump"))
+        if self.attempt(lambda: self.session.start_task(task, on_done)):
+            self.tell("Dumping the next step.")
+
+    def action_travel(self, stops: int) -> None:
+        steps = self.session.run.traces.of(self.session.rank)
+        if self.session.can_travel or len(steps) < 2 or self._traced is None:
+            super().action_travel(stops)
+            return
+        at = max(0, steps.index(self._traced) + stops)
+        self._pinned = steps[at] if at < len(steps) - 1 else None
+        self.draw()

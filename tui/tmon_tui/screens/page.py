@@ -1,0 +1,239 @@
+"""What every screen has: the status line, the tabs, the footer of keys, and the keys that work everywhere."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, cast
+
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.containers import Horizontal
+from textual.screen import Screen
+from textual.widget import Widget
+from textual.widgets import Input, Static
+
+from tmon.errors import TmonError
+
+from ..session import Session
+from ..status_line import TABS, status_line, tabs_line
+from ..text import Line, fitted, line, wrapped
+from ..widgets.lines import Lines
+
+if TYPE_CHECKING:
+    from ..app import Viewer
+
+_MESSAGE_S = 8.0
+
+
+def key(keys: str, action: str, label: str, help: str, shown_as: str | None = None) -> Binding:
+    """A `label` puts it in the footer. `help` is its line under `?`."""
+    return Binding(keys, action, label, show=bool(label), key_display=shown_as or keys, tooltip=help)
+
+
+class Page(Screen[None], inherit_bindings=False):
+    AUTO_FOCUS = ""
+    TAB = 0
+    BINDINGS = [
+        *(
+            key(str(at + 1), f"app.tab({at})", "", "" if at else "Go to a screen", "1-5")
+            for at in range(len(TABS))
+        ),
+        key("tab", "turn(1)", "", "Next screen; shift+tab for the one before"),
+        key("shift+tab", "turn(-1)", "", ""),
+        key("escape", "back", "", "Go back", "esc"),
+        key("n", "app.next_finding", "", "Open the next finding"),
+        key("space", "freeze", "freeze", "Freeze or thaw the view; the job goes on"),
+        key("h", "hunt", "hunt", "Hunt: check every op for the origin of a NaN or Inf"),
+        key("w", "add_watchpoint", "watch", "Add a watchpoint"),
+        key("r", "next_rank", "rank", "Next rank, then all of them merged"),
+        key(
+            "left_square_bracket",
+            "travel(-1)",
+            "time",
+            "Step back or on: through files, steps or a recording",
+            "[ ]",
+        ),
+        key("right_square_bracket", "travel(1)", "", ""),
+        key("left_curly_bracket", "travel(-10)", "", "The same, by a tenth of a recording", "{ }"),
+        key("right_curly_bracket", "travel(10)", "", ""),
+        key("R", "save", "", "Save what the viewer holds of a job as a recording"),
+        key("i", "app.notes", "", "Notes, and lines that could not be read"),
+        key("question_mark", "app.help", "help", "These keys", "?"),
+        key("q", "app.quit", "quit", "Quit; the job goes on"),
+    ]
+
+    def __init__(self, session: Session, tab: int | None = None) -> None:
+        super().__init__()
+        self.session = session
+        self.tab = self.TAB if tab is None else tab
+        self._status, self._footer, self._message = Lines("status"), Lines("footer"), Lines("message")
+        self._prompt: tuple[Horizontal, Callable[[str], None], Callable[[str], None] | None] | None = None
+        self._messages_shown = 0
+
+    @property
+    def viewer(self) -> Viewer:
+        return cast("Viewer", self.app)
+
+    def compose(self) -> ComposeResult:
+        yield from (self._status, *self.body(), self._message, self._footer)
+
+    def body(self) -> Iterable[Widget]:
+        raise NotImplementedError
+
+    def draw_body(self) -> None:
+        raise NotImplementedError
+
+    def position(self) -> str:
+        return ""
+
+    def draw(self) -> None:
+        if self.is_mounted and self.size.width:
+            self.draw_body()
+            width = self.size.width
+            self._status.show([status_line(self.session, width), tabs_line(self.session, self.tab, width)])
+            self.draw_footer()
+
+    def draw_footer(self) -> None:
+        items: list[tuple[int, Line]] = []
+        for at, binding in enumerate(b for b in self.keys() if b.show):
+            urgency = 0 if binding.key in ("question_mark", "q") else at + 1
+            items.append((urgency, [(binding.key_display or "", "strong"), (f" {binding.description}", "")]))
+        self._footer.show([fitted([*items, (0, line(self.position(), "faint"))], self.size.width)])
+
+    def keys(self) -> list[Binding]:
+        """Those that do something here and now, this screen's own first."""
+        found: dict[str, Binding] = {}
+        for kind in type(self).__mro__[: type(self).__mro__.index(Page) + 1]:
+            for binding in vars(kind).get("BINDINGS", ()):
+                found.setdefault(binding.key, binding)
+        return [binding for binding in found.values() if self.offers(binding.action.partition("(")[0])]
+
+    def offers(self, action: str) -> bool:
+        session = self.session
+        conditions = {
+            "hunt": session.has_probe,
+            "save": session.job is not None,
+            "freeze": session.job is not None or bool(session.run.ranks),
+            "next_rank": len(session.run.ranks) > 1,
+            "travel": session.can_travel,
+        }
+        return conditions.get(action, True)
+
+    def on_screen_resume(self) -> None:
+        self.draw()
+
+    def on_resize(self) -> None:
+        self.call_after_refresh(self.draw)
+
+    def tell(self, text: str, tone: str = "strong") -> None:
+        """Shows a message above the footer for a while."""
+        lines = (
+            wrapped(text, self.size.width, tone, most=8)
+            if "^" not in text
+            else _as_is(text, self.size.width, tone)
+        )
+        self._message.styles.height = len(lines)
+        self._message.show(lines)
+        self._messages_shown = shown = self._messages_shown + 1
+        self.call_after_refresh(self.draw)
+        if text and self._prompt is None:
+            self.set_timer(_MESSAGE_S, lambda: self.tell("") if shown == self._messages_shown else None)
+
+    def attempt(self, action: Callable[[], Any]) -> bool:
+        try:
+            action()
+        except TmonError as error:
+            self.tell(
+                f"{error.message}{'' if error.message.endswith(chr(10)) else ' '}{error.hint}", "warning"
+            )
+            return False
+        self.draw()
+        return True
+
+    # ---- The prompt ----
+
+    async def ask(
+        self,
+        label: str,
+        on_enter: Callable[[str], None],
+        on_edit: Callable[[str], None] | None = None,
+        value: str = "",
+    ) -> None:
+        field = Input(value, compact=True, select_on_focus=False)
+        field.cursor_blink = False
+        self._prompt = Horizontal(Static(label, markup=False), field, id="prompt"), on_enter, on_edit
+        self._footer.display = False
+        await self.mount(self._prompt[0])
+        self.set_focus(field)
+
+    def on_input_changed(self, event: Input.Changed) -> None:
+        if self._prompt is not None and self._prompt[2] is not None:
+            self._prompt[2](event.value)
+
+    def on_input_submitted(self, event: Input.Submitted) -> None:
+        prompt, self._prompt = self._prompt, None
+        if prompt is not None:
+            self.tell("")
+            self._prompt = prompt
+            if self.attempt(lambda: prompt[1](event.value)):
+                self._close_prompt()
+
+    def _close_prompt(self) -> None:
+        if self._prompt is not None:
+            self.set_focus(None)
+            self._prompt[0].remove()
+            self._prompt, self._footer.display = None, True
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return self._prompt is None or action == "back"
+
+    # ---- Keys ----
+
+    def action_back(self) -> None:
+        self.tell("")
+        if self._prompt is None:
+            self.viewer.back()
+            return
+        if self._prompt[2] is not None:
+            self._prompt[2]("")
+        self._close_prompt()
+
+    def action_turn(self, by: int) -> None:
+        self.viewer.action_tab((self.tab + by) % len(TABS))
+
+    def action_freeze(self) -> None:
+        monitor = self.session.monitor
+        self.attempt(monitor.thaw if monitor.frozen else monitor.freeze)
+
+    def action_hunt(self) -> None:
+        if self.attempt(self.session.toggle_hunt):
+            on = (
+                "Hunting. Every op is checked, which slows the job and can move the last bits of its results."
+            )
+            self.tell(on if self.session.hunting else "The hunt is off.")
+
+    async def action_add_watchpoint(self) -> None:
+        await self.ask("watch: ", self.session.watch)
+        self.tell(
+            "A rule reads like  *.param_grad: abs_mean < 1e-9   Enter adds it, and Esc gives up.", "faint"
+        )
+
+    def action_next_rank(self) -> None:
+        self.attempt(self.session.next_rank)
+
+    def action_travel(self, stops: int) -> None:
+        if self.session.can_travel:
+            self.attempt(lambda: self.session.travel(stops))
+        else:
+            self.tell(
+                "There is no time to step through: that takes a recording, or several diagnostics files."
+            )
+
+    def action_save(self) -> None:
+        self.attempt(lambda: self.tell(f"Saved. Open it with: tmon open {self.session.save_recording()}"))
+
+
+def _as_is(text: str, width: int, tone: str) -> list[Line]:
+    """Keeps the spaces of a message that points at a place."""
+    *exact, rest = text.split("\n")
+    return [*(line(row, tone) for row in exact), *wrapped(rest, width, tone)]

@@ -1,0 +1,210 @@
+"""What the user is looking at, and all that the screens can ask of the job."""
+
+from __future__ import annotations
+
+import bisect
+import dataclasses
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tmon.errors import TmonError
+from tmon.events import Done, Finding
+from tmon.monitor import Monitor
+from tmon.request import Task, Watchpoint
+from tmon.rules import watch_syntax
+from tmon.run import Run
+from tmon.sources.base import Source
+from tmon.sources.recording import Recording
+from tmon.wording import duration
+
+if TYPE_CHECKING:
+    from tmon.sources.live import LiveJob
+    from tmon.store.diagnostics import DiagnosticsIndex
+
+
+class Session:
+    def __init__(self, run: Run, sources: Sequence[Source], title: str, job: LiveJob | None = None) -> None:
+        self.title = title
+        self.job = job
+        self.rank: int | None = None  # None merges them.
+        self.step: int | None = None  # Where in a recording; None is its end.
+        self.log_scale = False
+        self.clock: Callable[[], float] = time.time
+        self.monitor = Monitor(run, sources)
+        self._past: Monitor | None = None  # The recording up to `step`.
+        self._shown = run
+        self._file = 0
+        self._tasks: dict[str, Callable[[Done], None]] = {}
+        self._on_change: Callable[[], None] = lambda: None
+
+    def start(self, on_change: Callable[[], None]) -> None:
+        self._on_change = on_change
+        self.monitor.start(self._changed)
+
+    def stop(self) -> None:
+        for monitor in filter(None, (self._past, self.monitor)):
+            monitor.stop()
+
+    def _changed(self) -> None:
+        if self._past is not None and self._past.caught_up:
+            self._shown = self._past.run
+        for key in [key for key in self._tasks if key in self.monitor.run.done]:
+            on_done = self._tasks[key]
+            self.withdraw(key)
+            on_done(self.monitor.run.done[key])
+        self._on_change()
+
+    @property
+    def run(self) -> Run:
+        return self._shown
+
+    @property
+    def frozen(self) -> bool:
+        return self.monitor.frozen
+
+    @property
+    def seeking(self) -> bool:
+        return self._past is not None and self._shown is not self._past.run
+
+    def troubles(self) -> list[str]:
+        return [f"Reading {name} has hung for {duration(seconds)}." for name, seconds in self.monitor.hung()]
+
+    # ---- Files and time ----
+
+    @property
+    def files(self) -> list[str]:
+        """The diagnostics files, in the order given."""
+        return [source.name for source in self.monitor.sources if source.name in self.run.diagnostics]
+
+    @property
+    def file(self) -> str | None:
+        files = self.files
+        return files[min(self._file, len(files) - 1)] if files else next(iter(self.run.diagnostics), None)
+
+    @property
+    def index(self) -> DiagnosticsIndex | None:
+        """The diagnostics file on screen. A job's own tensors come before any in its logs."""
+        return None if self.file is None or self.run.tensors else self.run.diagnostics[self.file]
+
+    def findings(self) -> list[Finding]:
+        """Of several diagnostics files, those of the one on screen, with a trend through them all."""
+        findings, files = self.run.findings.of(self.rank), self.files
+        if len(files) < 2:
+            return findings
+        shares = {
+            finding.key: finding.count / finding.total
+            for finding in findings
+            if finding.count and finding.total
+        }
+        return [
+            dataclasses.replace(
+                f, trend=tuple(shares.get((file, *f.key[1:]), 0.0) for file in files) if f.total else ()
+            )
+            for f in findings
+            if f.run == self.file or f.run not in files
+        ]
+
+    @property
+    def _recording(self) -> Recording | None:
+        return next((s for s in self.monitor.sources if isinstance(s, Recording) and s.primary), None)
+
+    @property
+    def can_travel(self) -> bool:
+        return self._recording is not None or len(self.files) > 1
+
+    def travel(self, stops: int) -> None:
+        """Through the files, or through a recording's sampled steps and those of its findings."""
+        run = self.monitor.run
+        if self._recording is None:
+            self._file = max(0, min(self._file + (1 if stops > 0 else -1), len(self.files) - 1))
+            return
+        lead = run.rank(None)
+        steps = {
+            *map(int, run.tensors.sampled_steps.steps),
+            *(f.step for f in run.findings.of() if f.step is not None),
+        }
+        last = lead.latest.step if lead and lead.latest else max(steps, default=0)
+        places = sorted(step for step in steps if step < last)
+        stops = stops if abs(stops) == 1 else stops * max(10, len(places)) // 100
+        at = max(0, (len(places) if self.step is None else bisect.bisect_left(places, self.step)) + stops)
+        self._seek(places[at] if at < len(places) else None)
+
+    def _seek(self, step: int | None) -> None:
+        assert self._recording is not None
+        if self._past is not None:
+            self._past.stop()
+        self.step, self._past, whole = step, None, self.monitor.run
+        if step is None:
+            self._shown = whole
+        else:
+            self._past = Monitor(Run(whole.watchpoints, whole.ignores), [self._recording.at(step)])
+            self._past.start(self._changed)
+
+    def next_rank(self) -> None:
+        ranks = sorted(self.run.ranks.keys() | {step.rank for step in self.run.traces.steps})
+        if len(ranks) < 2:
+            raise TmonError("There is only one rank.")
+        self.rank = next((rank for rank in ranks if self.rank is None or rank > self.rank), None)
+
+    # ---- Requests ----
+
+    @property
+    def has_probe(self) -> bool:
+        return self.job is not None and self.job.refusal is None and not self.job.over
+
+    def _ask(self, **changes: Any) -> None:
+        if self.job is None or not self.has_probe:
+            raise TmonError("That takes a probe in a running job.")
+        self.job.request = dataclasses.replace(self.job.request, **changes)
+        self.monitor.hurry()
+
+    @property
+    def hunting(self) -> bool:
+        return self.job is not None and self.job.request.hunt
+
+    def toggle_hunt(self) -> None:
+        self._ask(hunt=not self.hunting)
+
+    def select(self, name: str | None, offset: int = 0) -> None:
+        if self.has_probe:
+            self._ask(selected=name, offset=offset)
+
+    def start_task(self, task: Task, on_done: Callable[[Done], None]) -> None:
+        self._ask(tasks=(*(self.job.request.tasks if self.job else ()), task))
+        self._tasks[task.id] = on_done
+
+    def withdraw(self, key: str) -> None:
+        self._tasks.pop(key, None)
+        if self.job is not None:
+            tasks = tuple(task for task in self.job.request.tasks if task.id != key)
+            self.job.request = dataclasses.replace(self.job.request, tasks=tasks)
+
+    def watch(self, text: str) -> None:
+        watch_syntax.parse(text)
+        if self.job is not None:
+            self._ask(watchpoints=(*self.job.request.watchpoints, Watchpoint(text)))
+        elif self._recording is None:
+            self.run.add_watchpoint(Watchpoint(text))
+        else:  # Its samples have gone by, so it is read again.
+            self.stop()
+            old = self.monitor.run
+            sources = [Recording(s.name, s.primary) for s in self.monitor.sources if isinstance(s, Recording)]
+            self._shown = Run((*old.watchpoints, Watchpoint(text)), old.ignores)
+            self.monitor, self._past, self.step = Monitor(self._shown, sources), None, None
+            self.monitor.start(self._changed)
+
+    def save_recording(self) -> str:
+        if self.job is None:
+            raise TmonError("This is already on disk.")
+        path = new_path("recording")
+        self.job.save(path)
+        return path
+
+
+def new_path(what: str, suffix: str = "") -> str:
+    """In the current folder, and not in use."""
+    stem = os.path.abspath(f"tmon-{what}-{time.strftime('%Y%m%d-%H%M%S')}")
+    paths = (f"{stem}{f'-{n}' if n > 1 else ''}{suffix}" for n in range(1, 1000))
+    return next(path for path in paths if not os.path.lexists(path))

@@ -1,0 +1,99 @@
+"""The top two lines of every screen."""
+
+from __future__ import annotations
+
+from tmon import verdict
+from tmon.wording import duration, number
+
+from .session import Session
+from .text import Line, fitted, line, shorten
+
+TABS = ("Overview", "Violations", "Tensors", "Ops", "Epochs")
+
+
+def status_line(session: Session, width: int) -> Line:
+    run, lead = session.run, session.run.rank(session.rank)
+    state = _state(session)
+    title = session.file if len(session.files) > 1 and session.file else session.title
+    items = [
+        (0, line(shorten(title, max(20, width // 2 if lead is None else width // 4)), "strong")),
+        (
+            0,
+            line(
+                f"file {session.files.index(title) + 1}/{len(session.files)}"
+                if len(session.files) > 1
+                else ""
+            ),
+        ),
+        (
+            2,
+            line(
+                run.link.level if run.link and run.link.level not in ("attaching", "logs only") else "",
+                "faint",
+            ),
+        ),
+        (1, line(_ranks(session))),
+        (
+            0,
+            line(
+                state,
+                "best" if state == "LIVE" else "faint" if state.startswith("changed") else "warning strong",
+            ),
+        ),
+    ]
+    if lead is not None and lead.latest is not None:
+        step, status, live = lead.latest, lead.status, state == "LIVE"
+        items += [
+            (5, line("" if step.epoch is None else f"epoch {step.epoch}")),
+            (1, line(f"step {step.step}")),
+            (4, line("" if step.loss is None else f"loss {number(step.loss)}")),
+            (6, line(f"{number(1 / lead.step_s, 2)} step/s" if lead.step_s and live else "")),
+        ]
+        if status is not None and status.cost is not None and lead.ended is None:
+            items.append((3, line(f"cost {100 * status.cost:.1f}%")))
+    return fitted(items, width)
+
+
+def _state(session: Session) -> str:
+    if session.frozen:
+        return "FROZEN"
+    if session.monitor.hung():
+        return "READ HUNG"
+    if session.step is not None:
+        return f"{'SEEKING' if session.seeking else 'PAST'} {session.step}"
+    now = session.clock()
+    changes = [
+        modified for source in session.monitor.sources if (modified := getattr(source, "modified", None))
+    ]
+    age = f"changed {duration(max(0, now - max(changes)))} ago" if changes and session.job is None else ""
+    return verdict.state(session.run, session.rank, now) or age
+
+
+def _ranks(session: Session) -> str:
+    count = len(session.run.ranks)
+    world = max((rank.hello.world for rank in session.run.ranks.values() if rank.hello), default=1)
+    if session.rank is not None:
+        return f"rank {session.rank}/{max(count, world)}" if count else f"rank {session.rank}"
+    if world > count:
+        return f"{count} of {world} ranks"
+    return f"{count} ranks" if count > 1 else ""
+
+
+def tabs_line(session: Session, current: int, width: int) -> Line:
+    serious = [finding for finding in session.findings() if finding.severity != "info"]
+    items = []
+    for at, name in enumerate(TABS):
+        count = f" {len(serious):,}" if name == "Violations" and serious else ""
+        tone = serious[0].severity if count else ""
+        text = f"{at + 1} {name}{count}"
+        items.append((0, line(f"[{text}]", f"{tone} strong") if at == current else line(f" {text} ", tone)))
+    # Tracing can move the last bits of the job's numbers, so it is never left off the screen.
+    reasons = [
+        r.status.tracing for r in session.run.ranks.values() if r.status and r.status.tracing and not r.ended
+    ]
+    asked = session.job.request if session.job is not None and session.has_probe else None
+    if session.hunting and asked or "hunt" in reasons:
+        items.append((-1, line(" TRACING: HUNT ", "warning cursor")))
+    elif reasons or (asked and any(task.id not in session.run.done for task in asked.tasks)):
+        items.append((-1, line(" TRACING OPS ", "warning cursor")))
+    return fitted(items, width, gap="")

@@ -1,0 +1,66 @@
+"""Lines of toned text: what every widget draws. It is never markup, so a job's text stays text."""
+
+from __future__ import annotations
+
+import textwrap
+
+from rich.cells import cell_len, set_cell_size
+
+from tmon.wording import printable
+
+Span = tuple[str, str]  # Text, and its tones with spaces between.
+Line = list[Span]
+
+
+def line(text: str = "", tone: str = "") -> Line:
+    return [(text, tone)]
+
+
+def plain(spans: Line) -> str:
+    return "".join(text for text, _ in spans)
+
+
+def wrapped(text: str, width: int, tone: str = "", indent: str = "", most: int | None = None) -> list[Line]:
+    rows = [
+        row
+        for part in text.split("\n")
+        for row in textwrap.wrap(
+            printable(part), max(10, width), subsequent_indent=indent, break_on_hyphens=False
+        )
+    ]
+    if most is not None and len(rows) > most:
+        rows[most - 1 :] = [cut(" ".join(rows[most - 1 :]), width)]
+    return [line(row, tone) for row in rows]
+
+
+def cut(text: str, width: int) -> str:
+    return text if cell_len(text) <= width else set_cell_size(text, max(0, width - 1)) + "…"
+
+
+def shorten(name: str, width: int) -> str:
+    """Abbreviates a dotted name's words, outermost first. Its numbers tell layers apart, so they stay."""
+    if cell_len(name) <= width:
+        return name
+    indent = name[: len(name) - len(name.lstrip())]
+    parts = name.lstrip().split(".")
+    for letters in (3, 1):
+        for i, part in enumerate(parts[:-2]):
+            stem = part.rstrip("0123456789")
+            parts[i] = stem[:letters] + part[len(stem) :]
+            if cell_len(name := indent + ".".join(parts)) <= width:
+                return name
+    head = (width - 1) // 3
+    return set_cell_size(name, head) + "…" + set_cell_size(name[::-1], max(0, width - 1 - head))[::-1]
+
+
+def padded(text: str, width: int, right: bool = False) -> str:
+    gap = " " * (width - cell_len(text))
+    return gap + text if right else text + gap
+
+
+def fitted(items: list[tuple[int, Line]], width: int, gap: str = "  ") -> Line:
+    """Joins the items, leaving out those with the highest numbers until the rest fit."""
+    kept = [item for item in items if plain(item[1])]
+    while len(kept) > 1 and sum(cell_len(plain(spans)) + len(gap) for _, spans in kept) - len(gap) > width:
+        kept.remove(max(reversed(kept), key=lambda item: item[0]))
+    return [span for i, (_, spans) in enumerate(kept) for span in ([(gap, "")] if i else []) + spans]

@@ -1,0 +1,63 @@
+"""A widget that shows lines of text, and repaints only those that change."""
+
+from __future__ import annotations
+
+import functools
+from itertools import groupby, zip_longest
+
+from rich.segment import Segment
+from rich.style import Style
+from textual.geometry import Region
+from textual.strip import Strip
+from textual.widget import Widget
+
+from tmon.wording import printable
+
+from ..text import Line
+
+# The terminal's own colours, which its user has chosen to be readable on its background.
+_TONES = {
+    "error": Style(color="red", bold=True),
+    "warning": Style(color="magenta"),
+    "info": Style(dim=True),
+    "faint": Style(dim=True),
+    "strong": Style(bold=True),
+    "heading": Style(bold=True),
+    "accent": Style(color="cyan"),
+    "second": Style(color="magenta"),
+    "best": Style(color="green", bold=True),
+    "cursor": Style(reverse=True),
+    "title": Style(bold=True, underline=True),
+}
+_ASCII = str.maketrans(
+    dict(zip("▁▂▃▄▅▆▇█…│┤─▾▸·▲▼", "_.:-=+*#~|+-v>*^v")) | {chr(0x2800 + dots): "*" for dots in range(1, 256)}
+)
+
+
+@functools.cache
+def _style(tones: str) -> Style:
+    return Style.combine([Style(), *(_TONES.get(tone, Style()) for tone in tones.split())])
+
+
+class Lines(Widget):
+    ALLOW_SELECT = False
+    ascii_only = False
+
+    def __init__(self, id: str) -> None:
+        super().__init__(id=id)
+        self.lines: list[Line] = []
+
+    def show(self, lines: list[Line]) -> None:
+        before, self.lines = self.lines, lines
+        changed = [y for y, (old, new) in enumerate(zip_longest(before, lines)) if old != new]
+        if changed:
+            self.refresh(*(Region(0, y, self.size.width, 1) for y in changed))
+
+    def render_line(self, y: int) -> Strip:
+        segments = []
+        for tones, spans in groupby(self.lines[y] if y < len(self.lines) else (), key=lambda span: span[1]):
+            text = printable("".join(text for text, _ in spans))
+            if self.ascii_only:
+                text = text.translate(_ASCII).encode("ascii", "replace").decode()
+            segments.append(Segment(text, _style(tones)))
+        return Strip(segments).adjust_cell_length(self.size.width, Style())

@@ -1,0 +1,189 @@
+"""The one table widget. It works out only the rows that are on screen, however many there are."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+from tmon.tables.table import Column, Row, Table
+from tmon.wording import printable
+
+from ..text import Line, cut, line, padded, shorten, wrapped
+from .lines import Lines
+
+
+class TableView(Lines):
+    def __init__(self, id: str) -> None:
+        super().__init__(id)
+        self.table = Table((), (), lambda _: {})
+        self.keys: Sequence[Hashable] = ()
+        self.order: str | None = None
+        self.descending = False
+        self.marked: str | None = None  # A field whose title is marked.
+        self.note_when_empty = ""
+        self._all_keys: Sequence[Hashable] = ()
+        self._folded: set[Hashable] = set()
+        self._cursor = 0
+        self._top = 0
+        self._moved = False  # Until then the cursor stays on the first row, whichever that is.
+        self._drawn: dict[Hashable, Line] = {}
+        self._layout: tuple[int, list[tuple[Column, int]]] = 0, []
+
+    @property
+    def key(self) -> Hashable | None:
+        return self.keys[self._cursor] if self.keys else None
+
+    @property
+    def row(self) -> Row | None:
+        return self.table.row(self.key) if self.keys else None
+
+    @property
+    def position(self) -> str:
+        return f"{self._cursor + 1:,}/{len(self.keys):,}" if self.keys else ""
+
+    @property
+    def page(self) -> int:
+        return max(1, self.size.height - 1)
+
+    @property
+    def columns(self) -> list[Column]:
+        return [column for column, _ in self._widths()]
+
+    def set_table(self, table: Table, keys: Sequence[Hashable]) -> None:
+        """The cursor stays on its row, and at its height on the screen."""
+        key, height = self.key, self._cursor - self._top
+        self.table, self._all_keys, self._layout = table, keys, (0, [])
+        self.keys = self._unfolded()
+        if self._moved and key is not None and key not in self.keys[self._cursor : self._cursor + 1]:
+            self._cursor = self.keys.index(key) if key in self.keys else self._cursor
+            self._top = self._cursor - height
+        self.draw()
+
+    def move(self, rows: int) -> None:
+        self._moved = True
+        self._cursor += rows
+        self._top += rows if abs(rows) > 1 else 0
+        self.draw()
+
+    def rewind(self) -> None:
+        self._moved, self._cursor, self._top = False, 0, 0
+
+    def go_to(self, key: Hashable) -> bool:
+        if key not in self.keys and key in self._all_keys and self.table.headings is not None:
+            self._folded -= set(self.table.headings(key))
+            self.keys, self._drawn = self._unfolded(), {}
+        if key not in self.keys:
+            return False
+        self._moved, self._cursor = True, self.keys.index(key)
+        self._top = self._top if 0 <= self._cursor - self._top < self.page else self._cursor - self.page // 2
+        self.draw()
+        return True
+
+    def fold(self, closed: bool | None) -> None:
+        """Folds or unfolds the heading under the cursor. Folding any other row folds the heading above it."""
+        key, row = self.key, self.row
+        if row is None or self.table.headings is None:
+            return
+        if row.get("tone") != "heading" or (closed and key in self._folded):
+            above = self.table.headings(key)
+            if not (closed and above):
+                return
+            key = above[-1]
+        closed = key not in self._folded if closed is None else closed
+        self._refold(self._folded | {key} if closed else self._folded - {key}, key)
+
+    def fold_all(self) -> None:
+        """Or unfolds all, if any is folded."""
+        headings, key = self.table.headings, self.key
+        if headings is not None and key is not None:
+            everything = (
+                set() if self._folded else {above for key in self._all_keys for above in headings(key)}
+            )
+            self._refold(everything, next(iter(headings(key)), key) if everything else key)
+
+    def _refold(self, folded: set[Hashable], key: Hashable) -> None:
+        self._folded, self._drawn = folded, {}
+        self.keys = self._unfolded()
+        self.go_to(key)
+
+    def _unfolded(self) -> Sequence[Hashable]:
+        headings = self.table.headings
+        if headings is None or not self._folded:
+            return self._all_keys
+        shown, closed = [], None
+        for key in self._all_keys:
+            if closed is None or closed not in headings(key):
+                shown.append(key)
+                closed = key if key in self._folded else None
+        return shown
+
+    def on_resize(self) -> None:
+        self.draw()
+
+    def draw(self) -> None:
+        self._cursor = max(0, min(self._cursor, len(self.keys) - 1))
+        self._top = max(
+            0, self._cursor - self.page + 1, min(self._top, self._cursor, len(self.keys) - self.page)
+        )
+        if not self.keys:
+            self.show([line(), *wrapped(self.note_when_empty or self.table.empty, self.size.width)])
+            return
+        widths = self._widths()
+        lines = [self._titles(widths)]
+        for at, key in enumerate(self.keys[self._top : self._top + self.page], self._top):
+            spans = self._drawn.get(key) or self._drawn.setdefault(key, self._line(key, widths))
+            lines.append([(">" + spans[0][0][1:], f"{spans[0][1]} cursor")] if at == self._cursor else spans)
+        self.show(lines)
+
+    def _widths(self) -> list[tuple[Column, int]]:
+        if self._layout[0] != self.size.width or not self._layout[1] or len(self._drawn) > 2000:
+            self._layout, self._drawn = (
+                (self.size.width, _share_out(self.table.columns, self.size.width - 1)),
+                {},
+            )
+        return self._layout[1]
+
+    def _titles(self, widths: list[tuple[Column, int]]) -> Line:
+        spans, sorted_marked = [(" ", "")], False
+        for column, width in widths:
+            title = column.title
+            if column.field == self.order and not sorted_marked:
+                title, sorted_marked = title[: width - 1] + ("▼" if self.descending else "▲"), True
+            tone = "title" if column.field == self.marked else "strong"
+            spans += [(padded(cut(title, width), width, column.right), tone), (" ", "")]
+        return spans
+
+    def _line(self, key: Hashable, widths: list[tuple[Column, int]]) -> Line:
+        row = self.table.row(key)
+        arrow = "" if row.get("tone") != "heading" else "▸ " if key in self._folded else "▾ "
+        if "banner" in row:
+            cells = [arrow + shorten(printable(row["banner"]), self.size.width - 3)]
+        else:
+            cells = [
+                _cell(column, width, row, arrow if i == 0 else "") for i, (column, width) in enumerate(widths)
+            ]
+        return line(padded(" " + " ".join(cells), self.size.width), row.get("tone", ""))
+
+
+def _cell(column: Column, width: int, row: Row, arrow: str) -> str:
+    text = printable(column.cell(row))
+    if arrow:
+        text = text[: len(text) - len(text.lstrip())] + arrow + text.lstrip()
+    if column.right and len(text) > width and isinstance(value := row.get(column.field), int | float):
+        text = (
+            f"{value:.0e}".replace("e+0", "e").replace("e-0", "e-").replace("e+", "e")
+        )  # Never a number's stump.
+    return padded(shorten(text, width) if column.is_name else cut(text, width), width, column.right)
+
+
+def _share_out(columns: Sequence[Column], width: int) -> list[tuple[Column, int]]:
+    """Optional columns are added, the most wanted first, for as long as the names keep a fair share."""
+
+    def needs(chosen: Sequence[Column]) -> int:
+        return sum(column.width + 1 for column in chosen) - 1
+
+    chosen = list(columns)
+    while needs(chosen) > width and any(column.optional for column in chosen):
+        most = max(column.optional for column in chosen)
+        chosen = [column for column in chosen if column.optional != most]
+    spare, shares = max(0, width - needs(chosen)), sum(column.grows for column in chosen) or 1
+    return [(column, column.width + spare * column.grows // shares) for column in chosen]
