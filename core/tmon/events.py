@@ -5,8 +5,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from .store.diagnostics import DiagnosticsIndex
@@ -121,8 +121,7 @@ class DiagnosticsRead(Event):
     index: DiagnosticsIndex
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     """A tensor without its values."""
 
     shape: tuple[int, ...]
@@ -131,11 +130,10 @@ class Layout:
     device: str
 
 
-@dataclass(frozen=True)
-class Op:
-    """One op of a traced step."""
+class Op(NamedTuple):
+    """One op of a traced step. A tuple, since a step has thousands and the job pays for each."""
 
-    index: int
+    number: int
     phase: str
     op: str  # As `aten.addmm.default`.
     module: str | None
@@ -143,9 +141,9 @@ class Op:
     args: str  # The arguments that are not tensors.
     inputs: list[Layout]
     outputs: list[Layout]
-    forward: int | None = None  # For a backward op, the index of its forward op.
-    summaries: list[list[float] | None] = field(default_factory=list)  # Packed, one for each output.
-    files: list[str | None] = field(default_factory=list)  # In a dump, where each output is kept.
+    forward: int | None  # For a backward op, the number of its forward op.
+    summaries: list[list[float] | None]  # Packed, one for each output, if they were asked for.
+    files: list[str | None]  # In a dump, where each output is kept.
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
@@ -129,6 +130,7 @@ class _Poller(threading.Thread):
         self.reading_since = 0.0
         self.taken = threading.Event()
         self._loop = loop
+        self._context = contextvars.copy_context()  # The caller's, which its callback may rely on.
         self._deliver = deliver
         self._wakeup = threading.Event()
         self._eager_until = time.monotonic() + _EAGER_FOR_S
@@ -156,7 +158,7 @@ class _Poller(threading.Thread):
         if result or self.polls == 1:
             self.taken.clear()
             try:
-                self._loop.call_soon_threadsafe(self._deliver, self, result)
+                self._loop.call_soon_threadsafe(self._deliver, self, result, context=self._context)
             except RuntimeError:  # The loop has closed.
                 return False
             # So that a big file cannot pile up events faster than they are folded.

@@ -25,7 +25,7 @@ def compare(pair: Pair, folders: tuple[Path, Path], eps: float, rank: int) -> Di
     assert op is not None
     place = {"phase": op.phase, "source": op.source, "rank": rank}
     if a is None or b is None:
-        return Difference(step, op.index, op.op, op.module, "only_a" if a else "only_b", **place)  # type: ignore[arg-type]
+        return Difference(step, op.number, op.op, op.module, "only_a" if a else "only_b", **place)  # type: ignore[arg-type]
     names = [(x, y) for x, y in zip(a.files, b.files) if x and y]
     if not names and len(a.files) == len(b.files):
         return None
@@ -44,7 +44,7 @@ def compare(pair: Pair, folders: tuple[Path, Path], eps: float, rank: int) -> Di
     file_a, file_b = files or (None, None)
     return Difference(
         step,
-        op.index,
+        op.number,
         op.op,
         op.module,
         status,

@@ -33,12 +33,12 @@ def _pair_ops(step: int, a: list[Op], b: list[Op]) -> Iterator[Pair]:
     groups_a, groups_b = _grouped(a), _grouped(b)
     partners: dict[int, Op] = {}
     for key, ours in groups_a.items():
-        partners.update((x.index, y) for x, y in _match(ours, groups_b.get(key, [])))
-    taken = {op.index for op in partners.values()}
-    extras = [op for op in reversed(b) if op.index not in taken]
+        partners.update((x.number, y) for x, y in _match(ours, groups_b.get(key, [])))
+    taken = {op.number for op in partners.values()}
+    extras = [op for op in reversed(b) if op.number not in taken]
     for op in a:
-        partner = partners.get(op.index)
-        while partner is not None and extras and extras[-1].index < partner.index:
+        partner = partners.get(op.number)
+        while partner is not None and extras and extras[-1].number < partner.number:
             yield Pair(step, None, extras.pop())
         yield Pair(step, op, partner)
     yield from (Pair(step, None, op) for op in reversed(extras))

@@ -104,6 +104,9 @@ def _reader(hint: Any) -> Callable[[Any], Any]:
     if origin is dict:
         entry = _reader(arguments[1])
         return lambda value: {key: entry(item) for key, item in value.items()}
+    if isinstance(hint, type) and issubclass(hint, tuple):
+        readers = list(map(_reader, typing.get_type_hints(hint).values()))
+        return lambda value: hint(*[read(item) for read, item in zip(readers, value)])
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
         fields = {name: _reader(kind) for name, kind in typing.get_type_hints(hint).items()}
         return lambda value: hint(**{key: fields[key](item) for key, item in value.items() if key in fields})

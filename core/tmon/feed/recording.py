@@ -78,6 +78,8 @@ class Recorder:
 
     def flush(self) -> None:
         now = time.monotonic()
+        if not self._lines and now - self._refilled < 1:
+            return
         for kind, (burst, rate) in _ALLOWANCES.items():
             self._credit[kind] = min(burst, self._credit[kind] + rate * (now - self._refilled))
         self._refilled = now

@@ -21,8 +21,8 @@ from .outlet import Outlet
 if TYPE_CHECKING:
     from .watcher import Watcher
 
-_TICK_S = 0.05
-_ASLEEP_TICK_S = 0.1
+_TICK_S = 0.2
+_BUSY_TICK_S = 0.02  # While a viewer is expected, events are queued, or hooks wait to be removed.
 _FIRST_VIEWER_S = 5.0
 _EXIT_WAIT_S = 5.0
 
@@ -33,7 +33,7 @@ current: Agent | None = None
 def start_injected() -> None:
     # The job may be in the middle of importing torch, in another thread.
     while getattr(getattr(sys.modules.get("torch"), "__spec__", None), "_initializing", False):
-        time.sleep(_TICK_S)
+        time.sleep(_BUSY_TICK_S)
     _start(None, sleeps=False)
 
 
@@ -76,7 +76,7 @@ class Agent:
     def _run(self) -> None:
         try:
             while not self._exiting and self._channel.intact() and self._tick():
-                self._outlet.wait(_TICK_S if self.watcher else _ASLEEP_TICK_S)
+                self._outlet.wait(_BUSY_TICK_S if self._is_busy() else _TICK_S)
             if self._exiting and self._channel.intact():
                 self._outlet.flush(everything=True)
         except Exception as error:
@@ -85,6 +85,11 @@ class Agent:
             )
         finally:
             self._leave()
+
+    def _is_busy(self) -> bool:
+        if self.watcher is not None:
+            return self._outlet.backlog or not self.watcher.live
+        return not self.sleeps
 
     def _tick(self) -> bool:
         """False once an injected probe has nobody left to serve."""

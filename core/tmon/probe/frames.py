@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dis
+import functools
 import inspect
 import os
 import sys
 from collections.abc import Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -34,12 +36,20 @@ def variables(frame: FrameType) -> dict[str, Any]:
         return dict(frame.f_locals)
     # Before Python 3.13, f_locals refills the very dict that `locals()` gave the job, and that dict then
     # keeps every tensor in it alive.
-    if not {"locals", "vars", "exec", "eval"}.isdisjoint(code.co_names) or frame.f_trace is not None:
+    if frame.f_trace is not None or _uses_its_locals(code):
         return {}
     snapshot = frame.f_locals
     copy = dict(snapshot)
     snapshot.clear()
     return copy
+
+
+@functools.lru_cache(maxsize=1024)
+def _uses_its_locals(code: CodeType) -> bool:
+    builtins = {"locals", "vars", "exec", "eval"}
+    if builtins.isdisjoint(code.co_names):
+        return False
+    return any(op.opname == "LOAD_GLOBAL" and op.argval in builtins for op in dis.get_instructions(code))
 
 
 def attributes(value: object) -> dict[str, Any]:
@@ -54,14 +64,14 @@ def attributes(value: object) -> dict[str, Any]:
 
 def users_line() -> str | None:
     """`file:line` of the innermost frame outside torch, the standard library and the probe."""
-    frame: FrameType | None = sys._getframe(2)
+    frame: FrameType | None = sys._getframe(3)  # Past the tracer's own.
     while frame is not None:
-        file = frame.f_code.co_filename
-        theirs = _users_files.get(file)
+        code = frame.f_code
+        theirs = _users_files.get(code.co_filename)
         if theirs is None:
-            theirs = _users_files[file] = is_users_file(file)
+            theirs = _users_files[code.co_filename] = is_users_file(code.co_filename)
         if theirs:
-            return f"{file}:{frame.f_lineno}"
+            return f"{code.co_filename}:{frame.f_lineno}"
         frame = frame.f_back
     return None
 

@@ -41,25 +41,33 @@ dispatch_stack_at: Callable[[int], object] = _find("_C._get_dispatch_stack_at", 
 set_eval_frame: Callable[[Any], Any] = _find("_C._dynamo.eval_frame.set_eval_frame", lambda _: None)
 
 _GUARDS = [
-    _find(f"_C.{name}", contextlib.nullcontext)
-    for name in ("_DisableTorchDispatch", "DisableTorchFunction", "_DisableAutocast")
+    (_find(f"_C.{guard}", contextlib.nullcontext), _find(f"_C.{is_needed}", lambda: True))
+    for guard, is_needed in (
+        ("_DisableTorchDispatch", "_len_torch_dispatch_stack"),
+        ("DisableTorchFunction", "_is_torch_function_mode_enabled"),
+        ("_DisableAutocast", "_is_any_autocast_enabled"),
+    )
 ]
 
 
-class quiet:  # noqa: N801
+class quiet:
     """Our own ops, unseen by autograd, autocast and any mode."""
 
     __slots__ = ("_grad", "_guards")
 
     def __enter__(self) -> None:
         self._grad = torch.is_grad_enabled()
-        self._guards = [guard() for guard in _GUARDS]
-        for guard in self._guards:
-            guard.__enter__()
-        torch._C._set_grad_enabled(False)
+        self._guards: list[Any] = []
+        for make, is_needed in _GUARDS:
+            if is_needed():
+                self._guards.append(make())
+                self._guards[-1].__enter__()
+        if self._grad:
+            torch._C._set_grad_enabled(False)
 
     def __exit__(self, *_: object) -> None:
-        torch._C._set_grad_enabled(self._grad)
+        if self._grad:
+            torch._C._set_grad_enabled(True)
         while self._guards:
             self._guards.pop().__exit__(None, None, None)
 

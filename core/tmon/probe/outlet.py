@@ -9,7 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Hashable
 
-from ..events import Done, Ended, Event, Finding, Hello, Note, Step, Steps
+from ..events import Detail, Done, Ended, Event, Finding, Hello, Note, Step, Steps
 from ..feed import codec
 from ..feed.recording import Recorder
 from ..feed.ring import RingWriter
@@ -17,13 +17,14 @@ from ..request import Request
 from ..wording import printable
 
 _MOST_QUEUED = 2000
-# So that a viewer that polls ten times a second is not lapped.
-_BYTES_PER_FLUSH = 2 << 20
+# So that a viewer that polls five times a second is not lapped.
+_BYTES_PER_FLUSH = 1 << 19
 
 
 class Outlet:
     def __init__(self, ring: RingWriter, standing: Request | None) -> None:
         self.rank = 0
+        self.backlog = False  # The last flush left some events for the next.
         self._ring = ring
         self._standing = standing
         self._recorder: Recorder | None = None
@@ -40,7 +41,7 @@ class Outlet:
             event = dataclasses.replace(event, rank=self.rank)
         if len(self._events) < _MOST_QUEUED or _state_key(event) is not None:
             self._events.append(event)
-        if isinstance(event, Done) or (isinstance(event, Finding) and event.step == event.last_step):
+        if isinstance(event, Done | Hello | Detail) or (isinstance(event, Finding) and event.step == event.last_step):
             self.wake()
 
     def put_step(self, step: Step) -> None:
@@ -70,6 +71,7 @@ class Outlet:
             self._publish(event)
             if self._ring.head > limit and not everything:
                 break
+        self.backlog = self._ring.head > limit
         self._flush_steps()
         if self._ring.head - self._repeated_at > self._ring.capacity // 2:
             self.repeat_state()

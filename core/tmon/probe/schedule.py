@@ -12,7 +12,7 @@ from .clients import Orders
 # What torch itself spends on each call of a hook, which no clock of ours sees.
 HOOK_OVERHEAD_S = 1.5e-6
 # Sampling keeps this share of the budget even when the check on every step has used it all.
-_LEAST_SHARE = 0.15
+_LEAST_SHARE = 0.2
 _MARGIN = 0.8
 # A sample is spread over steps when it would slow one by more than both of these.
 _STALL_SHARE, _STALL_S = 0.1, 0.005

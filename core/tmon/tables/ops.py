@@ -49,12 +49,13 @@ def op_row(traced: TracedStep, op: Op) -> Row:
         values += " -Inf" if summaries and summaries[0].neg_inf else ""
     inputs = " ".join(map(layout_text, op.inputs[:4]))
     return {
-        **vars(op),
+        **op._asdict(),
+        "index": op.number,
         "step": traced.step,
         "epoch": traced.epoch,
         "rank": traced.rank,
-        "inputs": [vars(layout) for layout in op.inputs],
-        "outputs": [vars(layout) for layout in op.outputs],
+        "inputs": [layout._asdict() for layout in op.inputs],
+        "outputs": [layout._asdict() for layout in op.outputs],
         "name": op.op.removeprefix("aten.").removesuffix(".default"),
         "in": inputs,
         "out": " ".join(map(layout_text, op.outputs[:3])),
@@ -77,7 +78,7 @@ _REST = (
 
 
 def ops_table(traced: TracedStep | None, empty: str = "") -> Table:
-    ops = {op.index: op for op in traced.ops} if traced else {}
+    ops = {op.number: op for op in traced.ops} if traced else {}
 
     def row(index: int) -> Row:
         assert traced is not None
@@ -103,7 +104,7 @@ def ops_table(traced: TracedStep | None, empty: str = "") -> Table:
     counts: dict[Stretch, int] = {}
     seen: Counter[tuple[str, str | None]] = Counter()
     for place, members in groupby(ops.values(), lambda op: (op.phase, op.module)):
-        stretch, indices = Stretch(*place, seen[place]), [op.index for op in members]
+        stretch, indices = Stretch(*place, seen[place]), [op.number for op in members]
         seen[place] += 1
         keys += [stretch, *indices]
         under.update(dict.fromkeys(indices, stretch))

@@ -75,7 +75,7 @@ class _Printer:
         steps, run.traces.steps = run.traces.steps, []
         for traced in steps:
             if traced.rank == self._rank:
-                ops = [op for op in traced.ops if self._args.op in (None, op.index)]
+                ops = [op for op in traced.ops if self._args.op in (None, op.number)]
                 self.count, self.most = self.count + len(ops), max(self.most, len(traced.ops))
                 self._print(traced, ops)
                 sys.stdout.flush()
@@ -88,9 +88,9 @@ class _Printer:
         prefix = "" if self._args.no_prefix else f"step={traced.step} epoch={epoch} "
         for op in ops:
             if self._args.mode == "ops":
-                show(f"{prefix}op={op.index} {op.op}")
+                show(f"{prefix}op={op.number} {op.op}")
                 continue
-            show(f"{prefix}op={op.index} {op.op}  {op.phase}  {op.module or '-'}  {op.source or ''}".rstrip())
+            show(f"{prefix}op={op.number} {op.op}  {op.phase}  {op.module or '-'}  {op.source or ''}".rstrip())
             if op.args:
                 show(f"    args  {op.args}")
             for side, layouts in (("in ", op.inputs), ("out", op.outputs)):

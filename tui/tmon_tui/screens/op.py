@@ -33,7 +33,7 @@ class OpPage(TextPage):
         op = self._op
         lines = [line(op.op, "strong")]
         lines += wrapped(
-            f"Op {op.index} of step {self._traced.step:,}: {op.phase}, in {op.module or NO_MODULE}", width
+            f"Op {op.number} of step {self._traced.step:,}: {op.phase}, in {op.module or NO_MODULE}", width
         )
         lines += [line(), *wrapped(f"args   {op.args}" if op.args else "", width, indent=" " * 7)]
         lines += [line(f"in {i:<3} {layout_text(layout, whole=True)}") for i, layout in enumerate(op.inputs)]
@@ -52,10 +52,10 @@ class OpPage(TextPage):
 
     def links(self) -> Sequence[Link]:
         op, viewer, links = self._op, self.viewer, []
-        forward = next((other for other in self._traced.ops if other.index == op.forward), None)
+        forward = next((other for other in self._traced.ops if other.number == op.forward), None)
         if forward is not None:
             page = lambda: viewer.open_page(OpPage(self.session, self.tab, self._traced, forward))  # noqa: E731
-            links.append(Link("Forward", f"op {forward.index}, {forward.op}", page))
+            links.append(Link("Forward", f"op {forward.number}, {forward.op}", page))
         if op.source:
             links.append(Link("Source", op.source, lambda: viewer.open_file(op.source or "")))
         tensor = f"{op.module}.{'grad' if op.phase == 'backward' else 'output'}"
@@ -73,8 +73,8 @@ def request_script(page: Page, op: Op) -> None:
     def on_done(done: Done) -> None:
         viewer.tell(done.error or f"Run it with: python {done.path}")
 
-    page.session.start_task(Task("reproduce", path=new_path("script"), op=op.index, op_name=op.op), on_done)
-    page.tell(f"Op {op.index} will be captured on the next step.")
+    page.session.start_task(Task("reproduce", path=new_path("script"), op=op.number, op_name=op.op), on_done)
+    page.tell(f"Op {op.number} will be captured on the next step.")
 
 
 def difference_lines(difference: Difference, width: int) -> list[Line]:

@@ -27,6 +27,10 @@ _SELDOM_GUILTY = frozenset(
     "add_ sub_ mul_ lerp_ addcmul_ zero_ fill_ copy_ relu_ clamp_ clamp_min_ masked_fill_ bernoulli_ "
     "_foreach_add_ _foreach_mul_ _foreach_lerp_ _foreach_addcmul_ _foreach_zero_".split()
 )
+_ONLY_PASS_ON = frozenset(
+    "clone cat stack relu relu_ threshold_backward select_backward slice_backward zeros zeros_like zero_ "
+    "ones_like max_pool2d_with_indices index index_select gather".split()
+)
 _ALWAYS_COPIED_BYTES = 1 << 15
 _MOST_COPIED_BYTES = 64 << 20
 _MOST_CAPTURES = 8
@@ -89,8 +93,10 @@ class Hunter(Listener):
         schema = call.schema
         if not schema.writes or schema.is_view:
             return {}
-        targets = [t for t in written(schema, operands.args, operands.kwargs) if readable(t) is t]
         seldom = schema.short in _SELDOM_GUILTY and schema.short not in self._guilty
+        if seldom and call.phase == "optimizer":
+            return None
+        targets = [t for t in written(schema, operands.args, operands.kwargs) if readable(t) is t]
         if sum(t.nbytes for t in targets) > (_ALWAYS_COPIED_BYTES if seldom else _MOST_COPIED_BYTES):
             return None
         return {id(tensor): tensor.clone() for tensor in targets}
@@ -102,6 +108,8 @@ class Hunter(Listener):
             self._notice_test(operands.inputs[0])
         if schema.communicates or (schema.is_view and schema.short not in _CONSTANTS):
             return
+        if not taints and schema.short in _ONLY_PASS_ON:
+            return  # What it was given from outside is found at the next op that computes.
         bad = []
         for position, output in enumerate(outputs):
             tensor = (

@@ -39,6 +39,9 @@ class Listener:
     def after(self, call: Call, operands: Operands, outputs: list[Tensor], kept: Any) -> None:
         raise NotImplementedError
 
+    def interrupt(self, why: str) -> None:
+        self.interrupted = why
+
     def end_step(self, calls: list[Call], step: int, epoch: int | None) -> str | None:
         """Returns why the work cannot go on, if it cannot."""
         return None
@@ -46,3 +49,19 @@ class Listener:
     def close(self, problem: str | None) -> str | None:
         """Returns the path of what was made."""
         return None
+
+
+class Several(Listener):
+    def __init__(self, listeners: list[Listener]) -> None:
+        self._listeners = listeners
+
+    def before(self, call: Call, operands: Operands) -> list[Any]:
+        return [listener.before(call, operands) for listener in self._listeners]
+
+    def after(self, call: Call, operands: Operands, outputs: list[Tensor], kept: Any) -> None:
+        for listener, its_own in zip(self._listeners, kept):
+            listener.after(call, operands, outputs, its_own)
+
+    def interrupt(self, why: str) -> None:
+        for listener in self._listeners:
+            listener.interrupt(why)

@@ -27,12 +27,16 @@ from .capture import Capture, copy_of
 from .listener import Call, Listener, Operands
 from .reproduction import Reproduction
 from .saving import save
+from .schema import tensors_of
 from .unwritten import Unwritten
 
 _OPS_PER_EVENT = 500
 _FILE_BYTES = 1500  # What torch.save adds to each tensor.
 
+_PLAIN = frozenset((bool, int, float, complex, str, torch.dtype, torch.layout, torch.memory_format))
+
 Packed = list[float]
+_NONE: list[Any] = []  # Shared, to spare the collector.
 
 
 def listener_for(task: Task, orders: Orders, outlet: Outlet) -> Listener:
@@ -45,55 +49,45 @@ class Lister(Listener):
         self._task = task
         self._orders = orders
         self._outlet = outlet
-        self._ops: list[tuple[Call, str, list[Layout], list[Layout], list[Any], list[str | None]]] = []
+        self._ops: list[Op] = []
         self._layouts: dict[object, Layout] = {}
+        self._wants_values = task.summaries
 
     def before(self, call: Call, operands: Operands) -> list[Layout] | None:
-        return list(map(self._layout, operands.inputs)) if self._orders.covers(call.module) else None
+        if self._orders.only and not self._orders.covers(call.module):
+            return None
+        return list(map(self._layout, operands.inputs))
 
     def after(self, call: Call, operands: Operands, outputs: list[Tensor], kept: Any) -> None:
-        if kept is not None:
-            layouts = list(map(self._layout, outputs))
-            self._ops.append((call, _scalars(call, operands), kept, layouts, *self._values(call, outputs)))
+        if kept is None:
+            return
+        summaries, files = self._values(call, outputs) if self._wants_values else (_NONE, _NONE)
+        plain = len(kept) == len(operands.args) and not operands.kwargs and not call.schema.takes_lists
+        args, layouts = "" if plain else _scalars(call, operands), list(map(self._layout, outputs))
+        place = call.index, call.phase, call.schema.name, call.module, call.source
+        forward = None if call.forward is None else call.forward.index
+        self._ops.append(Op(*place, args, kept, layouts, forward, summaries, files))
 
     def _values(self, call: Call, outputs: list[Tensor]) -> tuple[list[Packed | None], list[str | None]]:
         """Each output's summary, and the file that it is saved in."""
-        if not self._task.summaries:
-            return [], []
         return [_summary(output) if call.schema.defines(i) else None for i, output in enumerate(outputs)], []
 
     def _layout(self, tensor: Tensor) -> Layout:
-        if tensor.is_nested:
-            return Layout((), dtype_name(tensor.dtype), (), str(tensor.device))
-        key = (
-            tensor.shape,
-            tensor.dtype,
-            tensor.stride() if tensor.layout is torch.strided else (),
-            tensor.device,
-        )
+        try:
+            key = tensor.shape, tensor.dtype, tensor.stride(), tensor.device
+        except RuntimeError:  # Nested and some sparse tensors.
+            key = torch.Size(() if tensor.is_nested else tensor.shape), tensor.dtype, (), tensor.device
         layout = self._layouts.get(key)
         if layout is None:
             layout = self._layouts[key] = Layout(tuple(key[0]), dtype_name(key[1]), key[2], str(key[3]))
         return layout
 
     def end_step(self, calls: list[Call], step: int, epoch: int | None) -> str | None:
-        ops = [
-            Op(
-                c.index,
-                c.phase,
-                c.schema.name,
-                c.module,
-                c.source,
-                args,
-                inputs,
-                outputs,
-                _index(c.forward),
-                summaries,
-                files,
-            )
-            for c, args, inputs, outputs, summaries, files in self._ops
-        ]
-        self._ops, self._layouts = [], {}
+        ops, self._ops = self._ops, []
+        # Their phases can have changed since.
+        ops = [op if op.phase == calls[op.number].phase else op._replace(phase="data") for op in ops] if calls else ops
+        if len(self._layouts) > 10_000:
+            self._layouts = {}
         for start in range(0, max(1, len(ops)), _OPS_PER_EVENT):
             last = start + _OPS_PER_EVENT >= len(ops)
             self._emit(
@@ -116,6 +110,7 @@ class Dumper(Lister):
         self._index = (self._directory / INDEX).open("xb", buffering=0)
         self._index.write(header_line(FORMAT, VERSION))
         self._unwritten = Unwritten()
+        self._wants_values = True
         self._steps = 0
         self._bytes = 0
 
@@ -203,28 +198,18 @@ class Scripter(Listener):
         return None
 
 
-def _index(call: Call | None) -> int | None:
-    return None if call is None else call.index
-
-
 def _summary(value: Tensor) -> Packed | None:
     tensor = readable(value)
     return None if tensor is None else pack(summarize(tensor))
 
 
 def _scalars(call: Call, operands: Operands) -> str:
-    named = (*zip(call.schema.arguments, operands.args), *operands.kwargs.items())
-    return ", ".join([f"{name}={_brief(value)}" for name, value in named if not _holds_tensors(value)])
-
-
-def _holds_tensors(value: object) -> bool:
-    if isinstance(value, list | tuple):
-        return any(isinstance(item, Tensor) for item in value)
-    return value is None or isinstance(value, Tensor)
-
-
-def _brief(value: object) -> str:
-    plain = (int, float, complex, str, list, tuple, torch.dtype, torch.layout, torch.memory_format)
-    if isinstance(value, torch.device):
-        return str(value)
-    return repr(value)[:200] if isinstance(value, plain) else type(value).__name__
+    parts = []
+    for name, value in (*zip(call.schema.arguments, operands.args), *operands.kwargs.items()):
+        if type(value) in _PLAIN or (type(value) is list and not (call.schema.takes_lists and tensors_of(value))):
+            parts.append(f"{name}={value!r:.200}")
+        elif type(value) is torch.device:
+            parts.append(f"{name}={value}")
+        elif value is not None and not isinstance(value, Tensor | list):
+            parts.append(f"{name}={type(value).__name__}")
+    return ", ".join(parts)

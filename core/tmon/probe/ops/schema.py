@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -40,15 +39,25 @@ class Schema:
     random: bool
     scratch: tuple[int, ...]
     communicates: bool
+    takes_lists: bool  # Of tensors.
 
     def defines(self, position: int) -> bool:
         """Whether this output's values mean anything by the time the op returns."""
         return not (self.uninitialised or self.communicates or position in self.scratch)
 
 
-@functools.cache
+_schemas: dict[int, tuple[Any, Schema | None]] = {}  # By id, since an op's own hash is slow.
+
+
 def schema_of(op: Any) -> Schema | None:
     """None for what is not a computation: the profiler's marks, metadata queries and higher-order ops."""
+    known = _schemas.get(id(op))
+    if known is None:
+        known = _schemas[id(op)] = op, _read(op)
+    return known[1]
+
+
+def _read(op: Any) -> Schema | None:
     if not isinstance(op, torch._ops.OpOverload) or op.namespace in ("profiler", "prim"):
         return None
     short, arguments = op._schema.name.partition("::")[2], op._schema.arguments
@@ -66,6 +75,7 @@ def schema_of(op: Any) -> Schema | None:
         random=torch.Tag.nondeterministic_seeded in op.tags,
         scratch=_SCRATCH.get(short, ()),
         communicates="c10d" in op.namespace,
+        takes_lists=any("List" in str(argument.type) and "Tensor" in str(argument.type) for argument in arguments),
     )
 
 
@@ -85,7 +95,9 @@ def written(schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> li
 
 def results(schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any], returned: object) -> list[Tensor]:
     """What the op returned, and then whatever else it wrote to."""
-    outputs = [returned] if isinstance(returned, Tensor) else tensors_of((returned,))
+    if isinstance(returned, Tensor) and len(schema.writes) < 2 and (not schema.writes or (args and returned is args[0])):
+        return [returned]
+    outputs = tensors_of((returned,))
     if schema.writes:
         seen = set(map(id, outputs))
         outputs += [tensor for tensor in written(schema, args, kwargs) if id(tensor) not in seen]

@@ -6,6 +6,8 @@ import bisect
 from time import perf_counter
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .. import frames, internals
@@ -14,11 +16,12 @@ from ..internals import current_node, never_compiled, next_sequence_nr, set_eval
 from ..kernels import capturing
 from ..models import Models
 from ..timeline import Timeline
-from .listener import Call, Listener, Operands
+from .listener import Call, Listener, Operands, Several
 from .schema import Schema, results, schema_of, tensors_of
 
-# What torch spends on handing an op to Python and taking it back, which no clock of ours sees.
-_DISPATCH_OVERHEAD_S = 6e-6
+# What torch spends on handing an op to Python and taking it back is seen by no clock of ours. It was
+# measured to be about this many times our own first part of each op.
+_UNSEEN_WORK = 2.5
 _MOST_OPS = 1_000_000
 
 
@@ -54,7 +57,8 @@ class Tracer:
         self._guard = guard
         self._mode = _Mode(self)
         self._entered = False
-        self._listeners: list[Listener] = []
+        self._listener: Listener = Several([])
+        self._on_cuda = False
         self._timeline = Timeline()
         self._models = Models()
         self._phase = "forward"
@@ -77,7 +81,8 @@ class Tracer:
                 return "the job runs its steps inside a dispatch mode of its own"
             self._mode.__enter__()
             self._entered = True
-        self._listeners, self._timeline, self._models = listeners, timeline, models
+        self._listener = listeners[0] if len(listeners) == 1 else Several(listeners)
+        self._timeline, self._models, self._on_cuda = timeline, models, torch.cuda.is_initialized()
         self._phase, self._unclaimed, self._parameter_names = "forward", 0, None
         self._calls, self._forward, self._numbers = [], [], []
         self.active = True
@@ -99,7 +104,7 @@ class Tracer:
 
     def stop(self, may_leave_mode: bool) -> bool:
         self.active = False
-        self._calls, self._forward, self._numbers, self._listeners = [], [], [], []
+        self._calls, self._forward, self._numbers, self._listener = [], [], [], Several([])
         if self._entered and may_leave_mode and internals.dispatch_stack_size is not None:
             size = internals.dispatch_stack_size()
             if size and internals.dispatch_stack_at(size - 1) is self._mode:  # Not from under the job's own.
@@ -116,21 +121,24 @@ class Tracer:
         call = None
         try:
             schema = schema_of(op) if self.active and len(self._calls) < _MOST_OPS else None
-            if schema is not None and not capturing():
-                operands = Operands(args, kwargs, tensors_of((*args, *kwargs.values()) if kwargs else args))
-                listeners, placed = self._listeners, self._place(schema, operands)
-                kept = [listener.before(placed, operands) for listener in listeners]
+            if schema is not None and not (self._on_cuda and capturing()):
+                if kwargs or schema.takes_lists:
+                    inputs = tensors_of((*args, *kwargs.values()))
+                else:
+                    inputs = [value for value in args if isinstance(value, Tensor)]
+                operands = Operands(args, kwargs, inputs)
+                listener, placed = self._listener, self._place(schema, inputs)
+                self._spent_s += (perf_counter() - began) * _UNSEEN_WORK
+                kept = listener.before(placed, operands)
                 call = placed
         except Exception as error:
             self._fail(error)
-        self._spent_s += perf_counter() - began + _DISPATCH_OVERHEAD_S
+        paused = perf_counter()
         returned = op(*args, **kwargs)
         if call is not None:
-            began = perf_counter()
+            began += perf_counter() - paused
             try:
-                outputs = results(call.schema, args, kwargs, returned)
-                for listener, its_own in zip(listeners, kept):
-                    listener.after(call, operands, outputs, its_own)
+                listener.after(call, operands, results(call.schema, args, kwargs, returned), kept)
             except Exception as error:
                 self._fail(error)
             self._spent_s += perf_counter() - began
@@ -139,10 +147,9 @@ class Tracer:
     def _fail(self, error: Exception) -> None:
         self._guard.handle(error)
         self.active = False
-        for listener in self._listeners:
-            listener.interrupted = repr(error)
+        self._listener.interrupt(repr(error))
 
-    def _place(self, schema: Schema, operands: Operands) -> Call:
+    def _place(self, schema: Schema, inputs: list[Tensor]) -> Call:
         node = current_node()
         index = len(self._calls)
         if node is not None:
@@ -153,7 +160,7 @@ class Tracer:
             else:
                 call = Call(index, schema, "backward", self._owner([getattr(node, "variable", None)]), None)
         elif self._phase == "optimizer":
-            call = Call(index, schema, "optimizer", self._owner(operands.inputs[:1]), frames.users_line())
+            call = Call(index, schema, "optimizer", self._owner(inputs), frames.users_line())
         else:
             site = self._timeline.current
             call = Call(index, schema, self._phase, site and site.name, frames.users_line())

@@ -1,0 +1,126 @@
+"""The time of a training step under each tmon mode and each peer, as a multiple of the plain step.
+
+    python bench/overhead.py [--models transformer conv] [--device cuda] [--icefall CHECKOUT]
+
+Each mode is a process of its own. They take turns at a few steps each, in a new order every round, so that
+a busy machine slows all alike. A ratio is the mean over the rounds, less the highest and lowest tenth, of
+the mode's time over that of the plain jobs; the noise is twice its standard error. A second plain job shows
+what differs between processes for no reason.
+"""
+
+import argparse
+import contextlib
+import random
+import statistics
+import tempfile
+import time
+
+from harness import Worker
+
+from tmon.request import Request, Task
+from tmon.run import Run
+from tmon.sources.live import LiveJob
+
+PEERS = ("anomaly mode", "DebugMode", "lovely-tensors", "TorchLens")
+ICEFALL_PEERS = ("icefall inf-check", "icefall diagnostics")
+SLOW = ("lovely-tensors", "TorchLens", "icefall diagnostics", "tmon diagnostics")
+
+
+def tmon_modes(folder):
+    """The options of `tmon run`, and what an attached viewer asks for."""
+    return {
+        "sleeping probe": ([], None),
+        "default": (["--record", f"{folder}/default"], Request()),
+        "--every 1": (["--record", f"{folder}/every", "--every", "1"], Request(every=1)),
+        "--hunt": (["--record", f"{folder}/hunt", "--hunt"], Request()),
+        "tmon ops": ([], Request(tasks=(Task("trace", 0),))),
+        "tmon diagnostics": ([], Request(tasks=(Task("diagnostics", 10**6),))),
+    }
+
+
+class Mode:
+    def __init__(self, name, worker, request=None):
+        self.name, self.worker, self.request = name, worker, request
+        self.job, self.run, self.times = None, Run(most_traced_steps=1), {}
+
+    def warm_up(self, steps):
+        self.worker.take(2)
+        if self.request is not None:
+            self.job = LiveJob(self.worker.pid, self.request)
+            for _ in range(10):
+                self.run.fold(self.job.poll())
+                time.sleep(0.03)
+        self.take(2 if self.name in SLOW else steps)
+
+    def take(self, steps):
+        seconds = self.worker.take(steps)
+        if self.job is not None:
+            self.run.fold(self.job.poll())
+        return seconds
+
+    def shown(self):
+        rank = self.run.rank(None)
+        return "" if rank is None or rank.status.cost is None else f"{1 + rank.status.cost:.3f}"
+
+    def stop(self):
+        if self.job is not None:
+            self.job.close()
+        self.worker.stop()
+
+
+def start_modes(model, args, folder):
+    modes = [Mode(name, Worker(model, args.device)) for name in ("plain", "plain, again")]
+    for name, (options, request) in tmon_modes(folder).items():
+        if not args.only or name in args.only:
+            modes.append(Mode(name, Worker(model, args.device, run=options), request))
+    for peer in (*PEERS, *(ICEFALL_PEERS if args.icefall else ())):
+        if not args.only or peer in args.only:
+            modes.append(Mode(peer, Worker(model, args.device, peer, args.icefall)))
+    return modes
+
+
+def measure(model, args):
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        modes = []
+        for mode in start_modes(model, args, folder):
+            stack.callback(mode.stop)
+            try:
+                mode.warm_up(args.warm_up)
+                modes.append(mode)
+            except (ValueError, BrokenPipeError):
+                print(f"{mode.name} does not run here, or is not installed.")
+        for turn in range(args.rounds):
+            for mode in random.Random(turn).sample(modes, len(modes)):
+                if mode.name not in SLOW or turn % 8 == 0:
+                    mode.times[turn] = mode.take(1 if mode.name in SLOW else args.steps)
+        report(model, modes)
+
+
+def report(model, modes):
+    plain = {turn: (seconds + modes[1].times[turn]) / 2 for turn, seconds in modes[0].times.items()}
+    title = f"{model}, {1000 * statistics.median(plain.values()):.0f} ms a step"
+    print(f"\n{title:<32}{'ratio':>8}{'noise':>8}{'on screen':>11}")
+    for mode in modes[1:]:
+        base = modes[0].times if mode is modes[1] else plain
+        ratios = sorted(seconds / base[turn] for turn, seconds in mode.times.items())
+        kept = ratios[len(ratios) // 10 : len(ratios) - len(ratios) // 10]
+        noise = 2 * statistics.pstdev(kept) / len(kept) ** 0.5
+        print(f"{mode.name:<32}{statistics.fmean(kept):>8.3f}{noise:>8.3f}{mode.shown():>11}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--models", nargs="+", default=["transformer", "conv"])
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--rounds", type=int, default=32)
+    parser.add_argument("--steps", type=int, default=4, help="in each turn")
+    parser.add_argument("--warm-up", type=int, default=16, help="steps")
+    parser.add_argument("--icefall", default="", help="the path of a checkout")
+    parser.add_argument("--only", nargs="+", help="these modes")
+    args = parser.parse_args()
+    for model in args.models:
+        measure(model, args)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+"""A training job for the benchmarks. For each number on standard input it takes that many steps.
+
+    python bench/worker.py MODEL DEVICE [PEER [ICEFALL]]
+"""
+
+import contextlib
+import importlib.util
+import sys
+import time
+
+import torch
+from models import trainer
+
+
+def icefall_module(checkout, name):
+    spec = importlib.util.spec_from_file_location(name, f"{checkout}/icefall/{name}.py")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def lovely_tensors(model):
+    """Its summary of every output, gradient and parameter, as tmon's `--every 1` takes."""
+    from lovely_tensors import lovely
+
+    def describe(tensor):
+        str(lovely(tensor.detach()))
+
+    def on_output(module, args, output):
+        if isinstance(output, torch.Tensor):
+            describe(output)
+            output.register_hook(describe)
+
+    for module in model.modules():
+        module.register_forward_hook(on_output)
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(lambda p: (describe(p), describe(p.grad)) and None)
+
+
+def with_peer(peer, model, step, icefall):
+    context = contextlib.nullcontext
+    if peer == "anomaly mode":
+        context = torch.autograd.detect_anomaly
+    elif peer == "DebugMode":
+        from torch.utils._debug_mode import DebugMode as context
+    elif peer == "lovely-tensors":
+        lovely_tensors(model)
+    elif peer == "TorchLens":
+        import torchlens
+
+        def forward(inputs):
+            outputs = []
+            handle = model.register_forward_hook(lambda module, args, output: outputs.append(output))
+            (getattr(torchlens, "trace", None) or torchlens.log_forward_pass)(model, inputs)
+            handle.remove()
+            return outputs[-1]
+
+        return lambda: step(forward)
+    elif peer == "icefall inf-check":
+        icefall_module(icefall, "hooks").register_inf_check_hooks(model)
+    elif peer == "icefall diagnostics":
+        module = icefall_module(icefall, "diagnostics")
+        module.attach_diagnostics(model, module.TensorDiagnosticOptions(512))
+
+    def wrapped():
+        with context():
+            step()
+
+    return wrapped
+
+
+def main(name, device, peer="", icefall=""):
+    if device == "cpu":
+        torch.set_num_threads(1)
+    model, step = trainer(name, device)
+    step = with_peer(peer, model, step, icefall)
+    for line in sys.stdin:
+        began = time.perf_counter()
+        for _ in range(int(line)):
+            step()
+        if device == "cuda":
+            torch.cuda.synchronize()
+        print(time.perf_counter() - began, flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
