@@ -23,7 +23,7 @@ from tmon.sources.live import LiveJob
 
 PEERS = ("anomaly mode", "DebugMode", "lovely-tensors", "TorchLens")
 ICEFALL_PEERS = ("icefall inf-check", "icefall diagnostics")
-SLOW = ("lovely-tensors", "TorchLens", "icefall diagnostics", "tmon diagnostics")
+SLOW = ("lovely-tensors", "TorchLens", "icefall diagnostics", "diagnostics")
 
 
 def tmon_modes(folder):
@@ -31,10 +31,10 @@ def tmon_modes(folder):
     return {
         "sleeping probe": ([], None),
         "default": (["--record", f"{folder}/default"], Request()),
-        "--every 1": (["--record", f"{folder}/every", "--every", "1"], Request(every=1)),
-        "--hunt": (["--record", f"{folder}/hunt", "--hunt"], Request()),
-        "tmon ops": ([], Request(tasks=(Task("trace", 0),))),
-        "tmon diagnostics": ([], Request(tasks=(Task("diagnostics", 10**6),))),
+        "every": (["--record", f"{folder}/every", "--every", "1"], Request(every=1)),
+        "hunt": (["--record", f"{folder}/hunt", "--hunt"], Request()),
+        "ops": ([], Request(tasks=(Task("trace", 0),))),
+        "diagnostics": ([], Request(tasks=(Task("diagnostics", 10**6),))),
     }
 
 

@@ -1,6 +1,6 @@
 """A training job for the benchmarks. For each number on standard input it takes that many steps.
 
-    python bench/worker.py MODEL DEVICE [PEER [ICEFALL]]
+python bench/worker.py MODEL DEVICE [PEER [ICEFALL]]
 """
 
 import contextlib

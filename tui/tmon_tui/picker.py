@@ -27,31 +27,16 @@ class Picker(TerminalApp[int]):
     def __init__(self, jobs: Sequence[Job]) -> None:
         super().__init__()
         self._jobs = jobs_table(jobs)
-        self._title, self._view, self._caption, self._footer = (
-            Lines("status"),
-            TableView("table"),
-            Lines("caption"),
-            Lines("footer"),
-        )
+        self._view, self._caption = TableView("table"), Lines("caption")
 
     def compose(self) -> ComposeResult:
+        title, footer = Lines("status"), Lines("footer")
+        title.lines = [line("Which job? A launcher takes all of its ranks.", "strong")]
+        footer.lines = [line("enter attach  j k move  q quit")]
         self._caption.styles.height = 3
-        yield from (self._title, self._view, self._caption, self._footer)
+        yield from (title, self._view, self._caption, footer)
 
     def on_mount(self) -> None:
-        self._title.show([line("Which job? A launcher takes all of its ranks.", "strong")])
-        self._footer.show(
-            [
-                [
-                    ("enter", "strong"),
-                    (" attach  ", ""),
-                    ("j k", "strong"),
-                    (" move  ", ""),
-                    ("q", "strong"),
-                    (" quit", ""),
-                ]
-            ]
-        )
         self._view.set_table(self._jobs, self._jobs.keys)
         self.action_move(0)
 

@@ -115,7 +115,7 @@ def _describe(process: psutil.Process) -> Job:
     attach, reason = "injection", ""
     with contextlib.suppress(PermissionError):
         if feed_path(process.pid) is not None:
-            attach = "sleeping probe" if proc.started_by_tmon(process) else "probe is in"
+            attach = "sleeping probe"
     refusal = foreseen_refusal(process) if attach == "injection" else None
     if refusal is not None:
         attach, reason = "logs only", str(refusal)

@@ -83,6 +83,11 @@ def never_compiled(function: F) -> F:
     return function
 
 
+def modes_are_called() -> bool:
+    included = _find("_C._dispatch_tls_is_dispatch_key_included", lambda _: True)
+    return bool(included(torch._C.DispatchKey.Python))
+
+
 def has_compiled() -> bool:
     """Whether torch.compile has built a graph in this process."""
     counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})

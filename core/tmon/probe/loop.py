@@ -157,6 +157,8 @@ def _interest_of(frame: FrameType) -> str:
         return "transformers"
     if "lightning/pytorch/loops/" in file:
         return "lightning"
+    if "lightning/pytorch/" in file:  # Its hooks take an `epoch`, and the loops further out know more.
+        return ""
     names = (
         code.co_names
         if code.co_name == "<module>"

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
+from torch.fx import GraphModule
 from torch.optim import Optimizer
 
 from ..names import TOP_LEVEL
@@ -37,6 +38,7 @@ class Site:
     leaf: bool = True
     wrapper: bool = False
     compiled: bool = False
+    generated: bool = False  # A graph that the compiler runs, and no part of the user's model.
     declares_limits: bool = False
     sharded: bool = False  # By the first FSDP, whose parameters are plain slices of a flat one.
 
@@ -93,6 +95,10 @@ class Models:
 
     def discover(self, module: nn.Module, parent: Site | None) -> Site:
         """Names a module that is called for the first time."""
+        if isinstance(module, GraphModule) and next(module.parameters(), None) is None:
+            site = self._add_site(module, "GraphModule", None)
+            site.generated = True
+            return site
         if parent is not None and parent.model is not None:
             model, root = parent.model, parent.model.root()
             # Added since we walked the model. But one that is made anew on every call is never found.

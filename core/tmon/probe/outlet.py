@@ -41,7 +41,9 @@ class Outlet:
             event = dataclasses.replace(event, rank=self.rank)
         if len(self._events) < _MOST_QUEUED or _state_key(event) is not None:
             self._events.append(event)
-        if isinstance(event, Done | Hello | Detail) or (isinstance(event, Finding) and event.step == event.last_step):
+        if isinstance(event, Done | Hello | Detail) or (
+            isinstance(event, Finding) and event.step == event.last_step
+        ):
             self.wake()
 
     def put_step(self, step: Step) -> None:

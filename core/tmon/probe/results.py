@@ -31,6 +31,7 @@ class Finished:
     step: int
     checks: Checks | None = None
     whole: bool = True
+    partial: bool = False  # Only some modules are watched.
     seconds: float | None = None
     forward_s: float | None = None
     epoch: int | None = None
@@ -64,7 +65,7 @@ class Results:
         self._judge = judge
         self._sentinel = sentinel
         self._waiting: deque[Finished] = deque()
-        self._squares: dict[str, float] = {}  # Of each parameter's gradient.
+        self._squares: dict[Part, list[float]] = {}  # Of each parameter's gradient.
         self._published = 0.0
 
     def add(self, finished: Finished) -> None:
@@ -159,11 +160,18 @@ class Results:
         completes = part.number == part.of - 1
         if finished.whole:
             self._judge.on_sample(readings, finished.step, not skipped, completes)
-        if part.number == 0:
-            self._squares.clear()
-        self._squares.update((r.name, _square(r)) for r in readings.values() if r.kind == "param_grad")
-        sharded = any(r.remark in ("shard", "partial") for r in readings.values())
-        return math.sqrt(sum(self._squares.values())) if completes and self._squares and not sharded else None
+        if any(reading.remark in ("shard", "partial") for reading in readings.values()):
+            return None  # The norm would be of this rank's part alone.
+        self._squares = (
+            {} if part.number == 0 else {p: s for p, s in self._squares.items() if p.of == part.of}
+        )
+        self._squares[part] = [_square(r) for r in readings.values() if r.kind == "param_grad"]
+        squares = [square for each in self._squares.values() for square in each]
+        return (
+            math.sqrt(sum(squares))
+            if len(self._squares) == part.of and squares and not finished.partial
+            else None
+        )
 
     def publish_findings(self, force: bool = False) -> None:
         ledger, now = self._judge.ledger, time.monotonic()

@@ -15,7 +15,7 @@ HOOK_OVERHEAD_S = 1.5e-6
 _LEAST_SHARE = 0.2
 _MARGIN = 0.8
 # A sample is spread over steps when it would slow one by more than both of these.
-_STALL_SHARE, _STALL_S = 0.1, 0.005
+_STALL_SHARE, _STALL_S = 0.1, 0.025
 
 
 class Part(NamedTuple):
@@ -51,9 +51,8 @@ class Schedule:
         for every in orders.every:
             if clock % every == 0:
                 return WHOLE
-        stride = self.period // self._parts
-        if self._parts == 1:  # The gaps begin short and double, so that what builds up is judged soon.
-            stride = min(stride, _power_of_two(self._steps_seen))
+        # The gaps begin short and double, so that what builds up over samples is judged soon.
+        stride = min(self.period // self._parts, _power_of_two(self._steps_seen / self._parts))
         if not orders.budgeted or clock % stride:
             return None
         return Part(clock // stride % self._parts, self._parts)

@@ -166,9 +166,13 @@ class Sentinel:
             trained = [pair for pair in self._models.parameters() if pair[1].requires_grad]
             chosen = [held for held, tensor in trained if not tensor.is_cpu]
             for model in self._models.all:
-                own = [(held, tensor) for held, tensor in trained if held.site.model is model and tensor.is_cpu]
+                own = [
+                    (held, tensor) for held, tensor in trained if held.site.model is model and tensor.is_cpu
+                ]
                 small = [held for held, tensor in own if tensor.numel() <= _TRIPWIRE_ELEMENTS]
-                chosen += dict.fromkeys([*small[:2], *small[len(small) // 2 :][:1]] or [held for held, _ in own[:1]])
+                chosen += dict.fromkeys(
+                    [*small[:2], *small[len(small) // 2 :][:1]] or [held for held, _ in own[:1]]
+                )
             self._tripwire = count, chosen
         return self._tripwire[1]
 
@@ -217,9 +221,17 @@ class Sentinel:
             checks.gradient_origin = None  # The job mended them, so they are not what did the harm.
         if checks.gradients_applied and not (checks.loss_origin or checks.gradient_origin):
             self._locate_gradients(checks, gradients, hunter)
-            if checks.gradient_origin and not checks.gradient_origin.exact and len(gradients.bad()) == len(gradients.keys) > 1:
-                what = "a gradient went non-finite in backward; by the update, perhaps through clipping, all had"
-                checks.gradient_origin = Origin("backward", what, placed=True, spread=checks.gradient_origin.spread)
+            if (
+                checks.gradient_origin
+                and not checks.gradient_origin.exact
+                and len(gradients.bad()) == len(gradients.keys) > 1
+            ):
+                what = (
+                    "a gradient went non-finite in backward; by the update, perhaps through clipping, all had"
+                )
+                checks.gradient_origin = Origin(
+                    "backward", what, placed=True, spread=checks.gradient_origin.spread
+                )
         if hunter is not None and harmed and checks.state_origin is None:
             checks.state_origin = hunter.origin_of([p for p in parameters if id(p) in harmed])
 

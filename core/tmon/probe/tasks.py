@@ -15,6 +15,7 @@ from ..events import Done
 from ..request import Task
 from .clients import Orders
 from .hooks import Guard
+from .internals import quiet
 from .models import Models, Site
 from .outlet import Outlet
 from .timeline import Timeline
@@ -125,7 +126,8 @@ class Tasks:
         if self._tracer is not None and self._tracer.active:
             self._tracer.begin_phase("forward")
             if self.hunter is not None:
-                self.hunter.on_inputs(site, inputs)
+                with quiet():
+                    self.hunter.on_inputs(site, inputs)
 
     def begin_backward(self) -> None:
         if self._tracer is not None and self._tracer.active:

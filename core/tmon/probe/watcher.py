@@ -258,10 +258,12 @@ class Watcher:
             if internals.jit_tracing() or internals.transforms_active() or capturing():
                 return
             site = site or self._models.discover(module, None)
-            self._begin_pass(site, module, args)
+            if not site.generated:
+                self._begin_pass(site, module, args)
         elif site is None:
             site = self._models.discover(module, timeline.current)
-        self._timeline.enter(site)
+        if not site.generated:
+            self._timeline.enter(site)
 
     def _may_be_training(self, module: nn.Module) -> bool:
         """A loader's threads and processes call modules too, as transforms."""
@@ -532,8 +534,18 @@ class Watcher:
         self._timeline = Timeline()
         number = self._counter.close()
         self._loop.look_at_stack()
-        finished = Finished(number, step.checks, step.whole, None, step.forward_s, self._loop.epoch, step.lr)
-        finished.scale, finished.skipped, finished.terms = step.scale, step.skipped, step.terms
+        finished = Finished(
+            number,
+            step.checks,
+            whole=step.whole,
+            partial=bool(step.orders.only),
+            forward_s=step.forward_s,
+            epoch=self._loop.epoch,
+            lr=step.lr,
+            scale=step.scale,
+            skipped=step.skipped,
+            terms=step.terms,
+        )
         self._results.add(finished)
         with quiet():
             self._sentinel.at_end(step.checks, self._tasks.hunter)
@@ -558,6 +570,8 @@ class Watcher:
         if leaving:
             self.stop()
             self._tasks.stop(may_leave_mode=True)
+        elif step.backwards and not step.checks.timeline.numbers and internals.has_compiled():
+            self._open()  # Every module is hidden in compiled code, so none will tell us that a step begins.
 
     def _collect(self, wait: bool = False) -> None:
         with quiet():

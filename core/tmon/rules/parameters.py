@@ -25,6 +25,7 @@ class _Track:
     grad: float | None = None  # The latest mean absolute gradient.
     peak_share: float = 0.0  # The most that it has been of the model's largest.
     matrix: bool = False
+    updates: tuple[float, ...] = ()  # The last few ratios.
 
 
 class Parameters:
@@ -48,7 +49,8 @@ class Parameters:
             track.peak_lr = max(track.peak_lr, value.lr or 0.0)
             track.grad = None if grad is None else grad.summary.abs_mean
             if value.update_ratio is not None and track.matrix:
-                self._judge_update(value, value.update_ratio, step)
+                track.updates = (*track.updates[-2:], value.update_ratio)
+                self._judge_update(value, statistics.median_low(track.updates), step)
 
     def _judge_stillness(self, name: str, value: Reading, grad: Reading, track: _Track, step: int) -> None:
         still = value.summary == track.value

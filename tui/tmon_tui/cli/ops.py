@@ -90,7 +90,9 @@ class _Printer:
             if self._args.mode == "ops":
                 show(f"{prefix}op={op.number} {op.op}")
                 continue
-            show(f"{prefix}op={op.number} {op.op}  {op.phase}  {op.module or '-'}  {op.source or ''}".rstrip())
+            show(
+                f"{prefix}op={op.number} {op.op}  {op.phase}  {op.module or '-'}  {op.source or ''}".rstrip()
+            )
             if op.args:
                 show(f"    args  {op.args}")
             for side, layouts in (("in ", op.inputs), ("out", op.outputs)):

@@ -108,6 +108,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=400)
     parser.add_argument("--fault")
     parser.add_argument("--log")
+    parser.add_argument("--pause", type=float, default=0.08, help="seconds that loading a batch takes")
     args = parser.parse_args()
     logging.basicConfig(filename=args.log, level=logging.INFO, format="%(asctime)s %(message)s")
     torch.set_num_threads(1)
@@ -134,7 +135,7 @@ def main() -> None:
                 optimizer.param_groups[0]["eps"] = 0.0  # As it is in float16.
                 optimizer.state.clear()
                 model.get_parameter("layers.1.up.bias").data[0] = -30
-            time.sleep(0.04)  # As if the batch came from a disk.
+            time.sleep(args.pause)
             loss = F.cross_entropy(model(x), y)
             optimizer.zero_grad()
             scaler.scale(loss).backward()

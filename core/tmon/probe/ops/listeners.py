@@ -85,7 +85,11 @@ class Lister(Listener):
     def end_step(self, calls: list[Call], step: int, epoch: int | None) -> str | None:
         ops, self._ops = self._ops, []
         # Their phases can have changed since.
-        ops = [op if op.phase == calls[op.number].phase else op._replace(phase="data") for op in ops] if calls else ops
+        ops = (
+            [op if op.phase == calls[op.number].phase else op._replace(phase="data") for op in ops]
+            if calls
+            else ops
+        )
         if len(self._layouts) > 10_000:
             self._layouts = {}
         for start in range(0, max(1, len(ops)), _OPS_PER_EVENT):
@@ -206,7 +210,9 @@ def _summary(value: Tensor) -> Packed | None:
 def _scalars(call: Call, operands: Operands) -> str:
     parts = []
     for name, value in (*zip(call.schema.arguments, operands.args), *operands.kwargs.items()):
-        if type(value) in _PLAIN or (type(value) is list and not (call.schema.takes_lists and tensors_of(value))):
+        if type(value) in _PLAIN or (
+            type(value) is list and not (call.schema.takes_lists and tensors_of(value))
+        ):
             parts.append(f"{name}={value!r:.200}")
         elif type(value) is torch.device:
             parts.append(f"{name}={value}")

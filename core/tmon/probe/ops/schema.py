@@ -75,7 +75,9 @@ def _read(op: Any) -> Schema | None:
         random=torch.Tag.nondeterministic_seeded in op.tags,
         scratch=_SCRATCH.get(short, ()),
         communicates="c10d" in op.namespace,
-        takes_lists=any("List" in str(argument.type) and "Tensor" in str(argument.type) for argument in arguments),
+        takes_lists=any(
+            "List" in str(argument.type) and "Tensor" in str(argument.type) for argument in arguments
+        ),
     )
 
 
@@ -95,7 +97,11 @@ def written(schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> li
 
 def results(schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any], returned: object) -> list[Tensor]:
     """What the op returned, and then whatever else it wrote to."""
-    if isinstance(returned, Tensor) and len(schema.writes) < 2 and (not schema.writes or (args and returned is args[0])):
+    if (
+        isinstance(returned, Tensor)
+        and len(schema.writes) < 2
+        and (not schema.writes or (args and returned is args[0]))
+    ):
         return [returned]
     outputs = tensors_of((returned,))
     if schema.writes:

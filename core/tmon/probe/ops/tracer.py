@@ -89,6 +89,9 @@ class Tracer:
         return ""
 
     def begin_phase(self, phase: str) -> None:
+        if not internals.modes_are_called():
+            # We entered inside one of torch's own scopes, which has since put back the state that it found.
+            self._listener.interrupt("the step begins in a place where tracing cannot")
         if phase == "forward" and self._phase == "optimizer":  # No update came: that was the next batch.
             for call in self._calls[self._unclaimed :]:
                 call.phase = "data" if call.phase == "optimizer" else call.phase

@@ -1,0 +1,184 @@
+import csv
+import io
+import json
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import venv
+import zipfile
+
+import pytest
+from harness import ENVIRONMENT, ROOT, TMON, rows, tmon, wait_for
+
+from tmon import __version__
+from tmon.request import Request
+from tmon_tui.cli.parser import FAULTS
+
+EXAMPLE = ROOT / "tui" / "tmon_tui" / "examples" / "diagnostics.out"
+RECORDING = ROOT / "tests" / "fixtures" / "recording-v1"
+HOSTILE = "=cmd()\x1b[31m[bold]x"
+
+
+def imported_by(*arguments):
+    code = "import sys, tmon_tui.cli as cli\ntry: cli.main()\nfinally: print(*sys.modules, file=sys.stderr)"
+    result = subprocess.run([sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True, env=ENVIRONMENT, check=True)
+    return set(result.stderr.split())
+
+
+def test_help_imports_next_to_nothing():
+    assert {name for name in imported_by("--help") if name.startswith("tmon")} == {"tmon", "tmon_tui", "tmon_tui.cli", "tmon_tui.cli.parser"}
+
+
+@pytest.mark.parametrize("command", ["violations", "tensors", "open"])
+def test_text_commands_import_no_torch_asyncio_or_textual(command):
+    assert imported_by(command, RECORDING).isdisjoint({"torch", "asyncio", "textual", "numpy"})
+
+
+def test_the_screens_import_no_torch():
+    code = "import sys, tmon_tui.app; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], env=ENVIRONMENT, check=False).returncode == 0
+
+
+def test_the_probe_imports_only_the_standard_library_and_torch():
+    code = """
+import pkgutil, sys, torch._dynamo, tmon.probe
+before = set(sys.modules)
+for module in pkgutil.walk_packages(tmon.probe.__path__, "tmon.probe."):
+    if not module.name.endswith(("bootstrap", "_summary")):
+        __import__(module.name)
+print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=ENVIRONMENT, check=True)
+    assert set(result.stdout.split()) <= {"tmon", "torch", "triton"}
+
+
+def test_version_and_completion():
+    assert tmon("--version").stdout == f"tmon {__version__}\n"
+    script = tmon("completion", "bash").stdout
+    assert "--from-step" in script
+    subprocess.run(["bash", "-n"], input=script, text=True, check=True)
+
+
+@pytest.mark.parametrize("command", ["open", "violations", "tensors", "epochs", "importance", "ops"])
+@pytest.mark.parametrize("content", [None, b"", b"\x00\x01\x02" * 99, b"Dear diary,\nno numbers today.\n"])
+def test_a_file_that_cannot_be_used_gets_one_message_that_names_it(tmp_path, command, content):
+    path = tmp_path / "the-file"
+    if content is not None:
+        path.write_bytes(content)
+    result = tmon(command, path, code=2)
+    assert (result.stdout, len(result.stderr.splitlines())) == ("", 1)
+    assert "the-file" in result.stderr
+
+
+def test_a_file_without_limits_is_never_called_free_of_violations(tmp_path):
+    path = tmp_path / "old.out"
+    path.write_text("module=a.output, dim=0, size=2, abs [1 2], mean=1.5, rms=1.6\n")
+    assert tmon("violations", path).stdout.startswith("No limits in this file")
+    assert rows("violations", path) == []
+
+
+def test_the_three_formats_hold_the_same_rows():
+    found = rows("violations", EXAMPLE)
+    table = list(csv.DictReader(io.StringIO(tmon("violations", EXAMPLE, "--format", "csv").stdout)))
+    assert [(row["tensor"], int(row["count"])) for row in table] == [(row["tensor"], row["count"]) for row in found]
+    assert len(tmon("violations", EXAMPLE).stdout.splitlines()) == len(found) + 1 > 1
+
+
+def test_watchpoints_apply_to_a_diagnostics_file():
+    found = rows("violations", EXAMPLE, "--watch", "logit_limit.output: abs_max > 1", "--watch", "logit_limit.grad: zero_pct > 1")
+    assert {(row["tensor"], row["severity"]) for row in found if ":" in row["rule"]} == {("logit_limit.output", "warning"), ("logit_limit.grad", "info")}
+
+
+def test_text_from_a_file_reaches_no_terminal_as_an_escape_and_no_spreadsheet_as_a_formula(tmp_path):
+    path = tmp_path / "log.jsonl"
+    path.write_text("".join(json.dumps({"epoch": epoch, f"{HOSTILE}_loss": 1 / epoch}) + "\n" for epoch in (1, 2)))
+    assert "\x1b" not in "".join(tmon(command, path).stdout for command in ("epochs", "open"))
+    cells = [cell for row in csv.reader(io.StringIO(tmon("epochs", path, "--format", "csv").stdout)) for cell in row]
+    assert any(cell.startswith("'=cmd") for cell in cells)
+    assert not any(cell.startswith("=") for cell in cells)
+
+
+def test_non_finite_numbers_are_strings_in_json(tmp_path):
+    (tmp_path / "log.csv").write_text("epoch,train_loss\n1,0.5\n2,nan\n3,inf\n")
+    assert [row["value"] for row in rows("epochs", tmp_path / "log.csv")] == [0.5, "nan", "inf"]
+
+
+def test_a_closed_pipe_is_no_error():
+    reader, writer = os.pipe()
+    os.close(reader)
+    result = subprocess.run([*TMON, "tensors", RECORDING], stdout=writer, stderr=subprocess.PIPE, env=ENVIRONMENT, check=False)
+    assert (result.returncode, result.stderr) == (0, b"")
+
+
+def test_ctrl_c_is_quiet(jobs):
+    job = jobs.live("leftovers")
+    viewer = jobs.spawn(*TMON, "tensors", job.pid, "--steps", 10**6)
+    wait_for(lambda: job.latest() >= 1)
+    os.kill(viewer.pid, signal.SIGINT)
+    assert viewer.wait(130).stderr.read_text() == ""
+
+
+def test_diff_ranks_what_changed_between_two_diagnostics_files(tmp_path):
+    other = tmp_path / "other.out"
+    other.write_text(re.sub(r"(module=layers.1.up.grad,.* abs .*mean=)[^,]*", r"\g<1>900", EXAMPLE.read_text()))
+    assert rows("diff", EXAMPLE, other, code=1)[0]["tensor"] == "layers.1.up.grad"
+    assert {row["status"] for row in rows("diff", EXAMPLE, EXAMPLE)} == {"equal"}
+
+
+def test_run_leaves_the_jobs_pid_exit_code_signals_and_sitecustomize_its_own(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('theirs')")
+    environment = {**ENVIRONMENT, "PYTHONPATH": f"{tmp_path}:{ENVIRONMENT['PYTHONPATH']}"}
+    code = "import os, sys; print(os.getppid(), sys.modules['sitecustomize'].__file__, sys.argv[1]); sys.exit(7)"
+    result = tmon("run", "--", sys.executable, "-c", code, "--steps", env=environment, code=7)
+    assert result.stdout.splitlines()[-2:] == ["theirs", f"{os.getpid()} {tmp_path}/sitecustomize.py --steps"]
+    ignored = ["grep", "SigIgn", "/proc/self/status"]
+    assert tmon("run", "--", *ignored).stdout == subprocess.run(ignored, capture_output=True, text=True, check=True).stdout
+    assert "Cannot run nothing" in tmon("run", "--", "nothing", code=2).stderr
+
+
+@pytest.mark.parametrize(("fault", "rule"), dict(zip(FAULTS, ["non_finite"] * 4 + ["dead_units", "not_in_optimizer", "scale_collapse"])).items())
+def test_each_fault_of_the_demo_is_found(jobs, fault, rule):
+    script = ROOT / "tui" / "tmon_tui" / "examples" / "train.py"
+    job = jobs.fork(script, "--fault", fault, "--epochs", 5, "--pause", 0, request=Request(every=5), record=True).wait()
+    assert rule in {row["rule"] for row in rows("violations", job.recording)}
+
+
+def test_every_command_in_the_readme_runs(jobs, tmp_path):
+    job = jobs.live("validating")
+    text = (ROOT / "README.md").read_text()
+    commands = [shlex.split(line, comments=True)[1:] for line in text.splitlines() if line.startswith("tmon ")]
+    assert len(commands) > 5
+    (tmp_path / "train.py").write_text("import torch")
+    (tmp_path / "diagnostics.out").symlink_to(EXAMPLE)
+    (tmp_path / "exp").mkdir()
+    (tmp_path / "exp" / "train.log").write_text("epoch 1 train_loss 0.5\nepoch 2 train_loss 0.4\n")
+    for words in commands:
+        words = [{"4121": job.pid, "python": sys.executable}.get(word, word) for word in words]
+        tmon(*words, *(["--steps", 2] if words[0] in ("attach", "demo") else []), cwd=tmp_path)
+
+
+def test_a_wheel_in_an_environment_without_torch_attaches_to_a_job_in_another(jobs, tmp_path):
+    source = tmp_path / "source"
+    tracked = subprocess.run(["git", "ls-files", "-co", "--exclude-standard"], cwd=ROOT, capture_output=True, text=True, check=False).stdout
+    if not tracked:
+        pytest.skip("this is not a git checkout")
+    for name in tracked.splitlines():
+        if (ROOT / name).is_file():
+            (source / name).parent.mkdir(parents=True, exist_ok=True)
+            (source / name).write_bytes((ROOT / name).read_bytes())
+    build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, source]  # By way of an sdist.
+    subprocess.run(build, capture_output=True, check=True, env={**os.environ, "CFLAGS": "-g0"})
+    venv.create(tmp_path / "env")
+    (packages,) = (tmp_path / "env").glob("lib/*/site-packages")
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(packages)
+    for name in ("psutil", "elftools"):
+        (packages / name).symlink_to(os.path.dirname(__import__(name).__file__))
+    job = jobs.live("plain")
+    command = [tmp_path / "env" / "bin" / "python", "-I", "-m", "tmon", "attach", str(job.pid), "--steps", "3", "--record", "recording"]
+    subprocess.run(command, cwd=tmp_path, capture_output=True, check=True)
+    assert '"backend":"C"' in next((tmp_path / "recording").iterdir()).read_text()
+    assert {path.name for path in (packages / "tmon_tui").rglob("*")} >= {"tmon.tcss", "diagnostics.out"}
+    assert (packages / "tmon" / "probe" / "site" / "sitecustomize.py").exists()

@@ -1,0 +1,154 @@
+"""Real training processes, and the real command."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from tmon.feed import codec
+from tmon.request import Request
+
+ROOT = Path(__file__).resolve().parents[1]
+JOBS = ROOT / "tests" / "jobs"
+TMON = [sys.executable, "-m", "tmon"]
+ENVIRONMENT = {
+    **os.environ,
+    "PYTHONPATH": os.pathsep.join(str(ROOT / folder) for folder in ("core", "tui")),
+    "OMP_NUM_THREADS": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+}
+
+
+def wait_for(condition, timeout_s=90):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+    return result
+
+
+def tmon(*arguments, code=0, **options):
+    options = {"env": ENVIRONMENT, "text": True, "timeout": 180, **options}
+    result = subprocess.run([*TMON, *map(str, arguments)], capture_output=True, check=False, **options)
+    assert "Traceback" not in str(result.stderr), result.stderr
+    assert code is None or result.returncode == code, (result.stdout[-2000:], result.stderr[-2000:])
+    return result
+
+
+def rows(*arguments, code=0):
+    def refuse(token):
+        raise AssertionError(f"{token} is not strict JSON")
+
+    return json.loads(tmon(*arguments, "--format", "json", code=code).stdout, parse_constant=refuse)
+
+
+def serious(source, *options):
+    return [row for row in rows("violations", source, *options) if row["severity"] != "info"]
+
+
+def marked_line(script, case):
+    lines = Path(script).read_text().splitlines()
+    return f"{script}:{next(i for i, text in enumerate(lines, 1) if text.endswith(f'# origin: {case}'))}"
+
+
+class Job:
+    def __init__(self, folder):
+        self.folder = folder
+        self.stdout, self.stderr, self.recording = folder / "stdout", folder / "stderr", folder / "recording"
+        folder.mkdir()
+        self.stdout.touch()
+        self.stderr.touch()
+        self.pid = None
+
+    def losses(self):
+        lines = [
+            line.split() for line in self.stdout.read_text().splitlines(keepends=True) if line.endswith("\n")
+        ]
+        return [words[1] for words in lines if len(words) == 2 and words[0].isdigit()]
+
+    def latest(self):
+        return float.fromhex(self.losses()[-1])
+
+    @property
+    def ended(self):
+        return psutil.Process(self.pid).status() == psutil.STATUS_ZOMBIE
+
+    def steps(self, count=2):
+        """Waits until it has taken this many more."""
+        target = len(self.losses()) + count
+        wait_for(lambda: len(self.losses()) >= target or self.ended)
+        assert len(self.losses()) >= target, self.stderr.read_text()
+        return self
+
+    def wait(self, code=0):
+        wait_for(lambda: self.ended, 240)
+        status = int(Path(f"/proc/{self.pid}/stat").read_text().split()[-1])
+        assert os.waitstatus_to_exitcode(status) == code, self.stderr.read_text()
+        return self
+
+    def finish(self):
+        (self.folder / "stop").touch()
+        return self.wait()
+
+    def kill(self):
+        with suppress(psutil.Error):
+            process = psutil.Process(self.pid)
+            for each in (*process.children(recursive=True), process):
+                each.send_signal(signal.SIGKILL)
+
+
+class Jobs:
+    def __init__(self, zygote, folder):
+        self._zygote, self._folder, self.started, self._children = zygote, folder, [], []
+
+    def _new(self):
+        self.started.append(Job(self._folder / f"job-{len(self.started)}"))
+        return self.started[-1]
+
+    def fork(self, script, *arguments, request=None, record=False):
+        """With a request, it runs as under `tmon run`."""
+        job = self._new()
+        if record:
+            request = Request(**{**vars(request or Request()), "record": str(job.recording)})
+        order = {
+            "argv": [str(JOBS / script), *map(str, arguments)],
+            "request": request and codec.dumps(request).decode(),
+            **{name: str(getattr(job, name)) for name in ("stdout", "stderr", "folder")},
+        }
+        print(json.dumps(order), file=self._zygote.stdin, flush=True)
+        job.pid = int(self._zygote.stdout.readline())
+        return job
+
+    def live(self, case, script="styles.py", pause=0.005, **options):
+        """An unmodified job that is already running, and goes on until it is told to finish."""
+        return self.fork(script, case, "--pause", pause, "--until", "stop", **options).steps()
+
+    def recorded(self, script, case, steps, /, **request):
+        return self.fork(script, case, "--steps", steps, request=Request(**request), record=True).wait()
+
+    def unwatched(self, script, case, steps):
+        return self.fork(script, case, "--steps", steps).wait().losses()
+
+    def spawn(self, *command, environment=ENVIRONMENT, **options):
+        job = self._new()
+        with job.stdout.open("a") as out, job.stderr.open("a") as err:
+            arguments = list(map(str, command))
+            child = subprocess.Popen(
+                arguments, stdout=out, stderr=err, cwd=job.folder, env=environment, **options
+            )
+        self._children.append(child)
+        job.pid = child.pid
+        return job
+
+    def close(self):
+        for job in self.started:
+            job.kill()
+        for child in self._children:
+            child.wait()

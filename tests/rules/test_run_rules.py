@@ -1,0 +1,73 @@
+import random
+
+import pytest
+
+from tmon.events import Finding, Hello, Status, Step
+from tmon.rules.ledger import Ledger
+from tmon.rules.progress import LossSpikes, ScaleCollapse
+from tmon.run import Run
+
+
+def step(number, loss=None, scale=None, skipped=False):
+    return Step(number, 0.0, None, None, None, loss, None, None, scale, skipped)
+
+
+def spikes(losses):
+    ledger = Ledger()
+    rule = LossSpikes(ledger)
+    for number, loss in enumerate(losses):
+        rule.judge(step(number, loss))
+    return [finding.step for finding in ledger.findings.values()]
+
+
+def collapses(scale, skips):
+    ledger = Ledger()
+    rule = ScaleCollapse(ledger)
+    for number, skipped in enumerate(skips):
+        rule.judge(step(number, scale=scale, skipped=skipped), None)
+        scale /= 2 if skipped else 1
+    return bool(ledger.findings)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_noisy_losses_with_heavy_tails_are_no_spike(seed):
+    draw = random.Random(seed)
+    assert spikes(3 * 0.999**i * draw.lognormvariate(0, 0.3) for i in range(5000)) == []
+    assert spikes(1e-4 * draw.lognormvariate(0, 2) for _ in range(5000)) == []
+
+
+def test_a_spike_is_one_finding_however_long_it_lasts():
+    calm = [2 + i % 3 / 10 for i in range(100)]
+    assert spikes([*calm, 40, *calm]) == [100]
+    assert spikes([*calm, *[5] * 100]) == [100]
+
+
+def test_finding_the_first_scale_and_skipping_now_and_then_are_healthy():
+    assert not collapses(2.0**16, [True] * 18 + [False] * 100)
+    assert not collapses(2.0**16, ([False] * 50 + [True]) * 5)
+
+
+def test_a_scale_that_keeps_falling_is_a_collapse_even_without_a_streak():
+    assert collapses(2.0**16, [False, True] * 20)
+    assert collapses(0.0, [True] * 3)
+
+
+def heartbeats(time, *places):
+    return [Status(rank, time, 7, activity, idle_s, None, None, 0.01, 1, "C", "") for rank, (activity, idle_s) in enumerate(places)]
+
+
+def test_the_rank_that_the_others_wait_for_is_named_until_it_moves_on():
+    run = Run()
+    run.fold(Hello(rank, 3, rank, "host", "", "", 0.0) for rank in range(3))
+    run.fold(heartbeats(100, ("backward", 40), ("data", 40), ("backward", 40)))
+    assert [(f.rule, f.message[:19]) for f in run.findings.of()] == [("rank_stalled", "Rank 1 has stopped ")]
+    run.fold(heartbeats(101, *[("forward", 0)] * 3))
+    assert run.findings.of() == []
+
+
+def test_a_finding_that_several_ranks_share_is_one_row():
+    run = Run()
+    run.fold(Hello(rank, 3, rank, "host", "", "", 0.0) for rank in range(3))
+    run.fold(Finding("dead_units", "warning", f"Size {rank}.", "a.output", 9 - rank, rank=rank, size=rank) for rank in (0, 2))
+    assert [(f.message, f.step) for f in run.findings.of()] == [("Ranks 0 and 2: Size 2.", 7)]
+    assert run.findings.of(1) == []

@@ -1,0 +1,91 @@
+import math
+
+import pytest
+import torch
+
+from tmon.errors import TmonError
+from tmon.probe.kernels import Batch, summarize
+from tmon.request import Ignore, Watchpoint
+from tmon.rules.ledger import Ledger
+from tmon.rules.reading import DEFAULT_TOLERANCE, Change, Reading
+from tmon.rules.rule_file import read_rules
+from tmon.rules.watch_syntax import Condition, parse
+from tmon.rules.watches import Watches, measure
+
+
+def reading(values, **extras):
+    return Reading("a.output", "output", "A", (len(values),), "float32", summarize(torch.tensor(values)), **extras)
+
+
+def outcome(rule, values):
+    ledger = Ledger()
+    watches = Watches(ledger)
+    watches.set([Watchpoint(rule)])
+    watches.judge([reading(values)], 0)
+    return next((finding.severity for finding in ledger.findings.values()), "clean")
+
+
+def test_a_rule_is_parsed_into_data():
+    assert parse(" *.lstm.output[0] :range_pct( -1,0 )>=99.9 or unchanged(atol=1) or min<-1e-3") == (
+        "*.lstm.output[0]",
+        (Condition("range_pct", (-1, 0), ">=", 99.9), Condition("unchanged", (1e-5, 1)), Condition("min", None, "<", -0.001)),
+    )
+
+
+@pytest.mark.parametrize(
+    ("rule", "column"),
+    [("max > 1", 1), ("a: maxx > 1", 4), ("a: max = 1", 8), ("a: max > nan", 10), ("a: max > 1 and min < 0", 12), ("a: range_pct(1, 0) > 5", 17), ("a: unchanged > 1", 14), ("a: max > 1,5", 11)],
+)
+def test_a_bad_rule_points_at_the_place_and_lists_the_quantities(rule, column):
+    with pytest.raises(TmonError, match=f"column {column}:") as error:
+        parse(rule)
+    assert "update_ratio" in error.value.hint
+
+
+@pytest.mark.parametrize(
+    ("rule", "values", "expected"),
+    [
+        ("*: max > 1", [-math.inf, 2.0], "warning"),
+        ("*: max > 2", [math.inf, 2.0], "clean"),
+        ("*: max > 1", [math.nan], "info"),
+        ("*: max > 1 or nan > 0", [math.nan], "warning"),
+        ("*: max > 9 or unchanged", [1.0], "info"),
+        ("*: zero_pct >= 50", [0.0, math.nan], "warning"),
+        ("b.*: max > 0", [1.0], "clean"),
+    ],
+)
+def test_a_check_is_a_hit_or_clean_or_could_not_be_made(rule, values, expected):
+    assert outcome(rule, values) == expected
+
+
+def test_the_update_ratio_is_mindspores():
+    before = [-5.0167350e-6, 1.2509107e-5, -4.3148934e-6, 8.1415592e-6, 2.1177532e-7, 2.9952851e-6]
+    now = [2.9060817e-7, -5.1009415e-6, -2.8662325e-6, 2.6036503e-6, -5.1546101e-7, 6.0798648e-6]
+    batch = Batch()
+    change = Change(*batch.values(batch.compare(torch.tensor(now), torch.tensor(before), *DEFAULT_TOLERANCE)))
+    assert measure(reading(now, changes={DEFAULT_TOLERANCE: change}), Condition("update_ratio")) == pytest.approx(1.01567757052, rel=1e-7)
+
+
+def test_a_rules_file_reads_the_same_with_a_byte_order_mark_and_crlf(tmp_path):
+    text = '[[watch]]\nname = "big"\nrule = "*: max > 1"\nseverity = "Error"\n[[ignore]]\nrule = "dead_units"\ntensors = "a.*"\n'
+    (tmp_path / "rules.toml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert read_rules(str(tmp_path / "rules.toml")) == ([Watchpoint("*: max > 1", "big", "error")], [Ignore("dead_units", "a.*")])
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "holds no rules"),
+        ("[[watch]\n", "not TOML"),
+        ("[[watches]]\n", "unknown entry"),
+        ('[[watch]]\nname = "x"', "`rule` is missing"),
+        ('[[watch]]\nrule = "a: max >"', "needs a number"),
+        ('[[watch]]\nrule = "a: max > 1"\nseverity = "fatal"', "no severity"),
+        ('[[ignore]]\nrule = "dead"', "no built-in rule"),
+        ('[[ignore]]\nrule = "dead_units"\ntensors = 3', "must be a string"),
+    ],
+)
+def test_a_bad_rules_file_gets_a_message_that_names_the_cause(tmp_path, text, cause):
+    (tmp_path / "rules.toml").write_text(text)
+    with pytest.raises(TmonError, match=cause):
+        read_rules(str(tmp_path / "rules.toml"))
