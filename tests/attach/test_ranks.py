@@ -55,7 +55,7 @@ def test_a_nan_in_one_ranks_backward_is_not_blamed_on_those_that_it_spread_to(jo
 
 def test_ranks_that_bypass_their_wrapper_are_seen_to_differ(jobs):
     (found,) = serious(forked_ranks(jobs, "bypassed", 3).recording)
-    assert (found["rule"], found["severity"], found["step"], found["count"]) == (
+    assert (found["rule"], found["severity"], found["step"], found["total"]) == (
         "ranks_differ",
         "error",
         0,

@@ -24,12 +24,23 @@ HOSTILE = "=cmd()\x1b[31m[bold]x"
 
 def imported_by(*arguments):
     code = "import sys, tmon_tui.cli as cli\ntry: cli.main()\nfinally: print(*sys.modules, file=sys.stderr)"
-    result = subprocess.run([sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True, env=ENVIRONMENT, check=True)
+    result = subprocess.run(
+        [sys.executable, "-c", code, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        env=ENVIRONMENT,
+        check=True,
+    )
     return set(result.stderr.split())
 
 
 def test_help_imports_next_to_nothing():
-    assert {name for name in imported_by("--help") if name.startswith("tmon")} == {"tmon", "tmon_tui", "tmon_tui.cli", "tmon_tui.cli.parser"}
+    assert {name for name in imported_by("--help") if name.startswith("tmon")} == {
+        "tmon",
+        "tmon_tui",
+        "tmon_tui.cli",
+        "tmon_tui.cli.parser",
+    }
 
 
 @pytest.mark.parametrize("command", ["violations", "tensors", "open"])
@@ -51,7 +62,9 @@ for module in pkgutil.walk_packages(tmon.probe.__path__, "tmon.probe."):
         __import__(module.name)
 print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
 """
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=ENVIRONMENT, check=True)
+    result = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, env=ENVIRONMENT, check=True
+    )
     assert set(result.stdout.split()) <= {"tmon", "torch", "triton"}
 
 
@@ -83,20 +96,38 @@ def test_a_file_without_limits_is_never_called_free_of_violations(tmp_path):
 def test_the_three_formats_hold_the_same_rows():
     found = rows("violations", EXAMPLE)
     table = list(csv.DictReader(io.StringIO(tmon("violations", EXAMPLE, "--format", "csv").stdout)))
-    assert [(row["tensor"], int(row["count"])) for row in table] == [(row["tensor"], row["count"]) for row in found]
+    assert [(row["tensor"], int(row["count"])) for row in table] == [
+        (row["tensor"], row["count"]) for row in found
+    ]
     assert len(tmon("violations", EXAMPLE).stdout.splitlines()) == len(found) + 1 > 1
 
 
 def test_watchpoints_apply_to_a_diagnostics_file():
-    found = rows("violations", EXAMPLE, "--watch", "logit_limit.output: abs_max > 1", "--watch", "logit_limit.grad: zero_pct > 1")
-    assert {(row["tensor"], row["severity"]) for row in found if ":" in row["rule"]} == {("logit_limit.output", "warning"), ("logit_limit.grad", "info")}
+    found = rows(
+        "violations",
+        EXAMPLE,
+        "--watch",
+        "logit_limit.output: abs_max > 1",
+        "--watch",
+        "logit_limit.grad: zero_pct > 1",
+    )
+    assert {(row["tensor"], row["severity"]) for row in found if ":" in row["rule"]} == {
+        ("logit_limit.output", "warning"),
+        ("logit_limit.grad", "info"),
+    }
 
 
 def test_text_from_a_file_reaches_no_terminal_as_an_escape_and_no_spreadsheet_as_a_formula(tmp_path):
     path = tmp_path / "log.jsonl"
-    path.write_text("".join(json.dumps({"epoch": epoch, f"{HOSTILE}_loss": 1 / epoch}) + "\n" for epoch in (1, 2)))
+    path.write_text(
+        "".join(json.dumps({"epoch": epoch, f"{HOSTILE}_loss": 1 / epoch}) + "\n" for epoch in (1, 2))
+    )
     assert "\x1b" not in "".join(tmon(command, path).stdout for command in ("epochs", "open"))
-    cells = [cell for row in csv.reader(io.StringIO(tmon("epochs", path, "--format", "csv").stdout)) for cell in row]
+    cells = [
+        cell
+        for row in csv.reader(io.StringIO(tmon("epochs", path, "--format", "csv").stdout))
+        for cell in row
+    ]
     assert any(cell.startswith("'=cmd") for cell in cells)
     assert not any(cell.startswith("=") for cell in cells)
 
@@ -109,7 +140,9 @@ def test_non_finite_numbers_are_strings_in_json(tmp_path):
 def test_a_closed_pipe_is_no_error():
     reader, writer = os.pipe()
     os.close(reader)
-    result = subprocess.run([*TMON, "tensors", RECORDING], stdout=writer, stderr=subprocess.PIPE, env=ENVIRONMENT, check=False)
+    result = subprocess.run(
+        [*TMON, "tensors", RECORDING], stdout=writer, stderr=subprocess.PIPE, env=ENVIRONMENT, check=False
+    )
     assert (result.returncode, result.stderr) == (0, b"")
 
 
@@ -123,7 +156,9 @@ def test_ctrl_c_is_quiet(jobs):
 
 def test_diff_ranks_what_changed_between_two_diagnostics_files(tmp_path):
     other = tmp_path / "other.out"
-    other.write_text(re.sub(r"(module=layers.1.up.grad,.* abs .*mean=)[^,]*", r"\g<1>900", EXAMPLE.read_text()))
+    other.write_text(
+        re.sub(r"(module=layers.1.up.grad,.* abs .*mean=)[^,]*", r"\g<1>900", EXAMPLE.read_text())
+    )
     assert rows("diff", EXAMPLE, other, code=1)[0]["tensor"] == "layers.1.up.grad"
     assert {row["status"] for row in rows("diff", EXAMPLE, EXAMPLE)} == {"equal"}
 
@@ -131,25 +166,37 @@ def test_diff_ranks_what_changed_between_two_diagnostics_files(tmp_path):
 def test_run_leaves_the_jobs_pid_exit_code_signals_and_sitecustomize_its_own(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("print('theirs')")
     environment = {**ENVIRONMENT, "PYTHONPATH": f"{tmp_path}:{ENVIRONMENT['PYTHONPATH']}"}
-    code = "import os, sys; print(os.getppid(), sys.modules['sitecustomize'].__file__, sys.argv[1]); sys.exit(7)"
+    code = (
+        "import os, sys; print(os.getppid(), sys.modules['sitecustomize'].__file__, sys.argv[1]); sys.exit(7)"
+    )
     result = tmon("run", "--", sys.executable, "-c", code, "--steps", env=environment, code=7)
     assert result.stdout.splitlines()[-2:] == ["theirs", f"{os.getpid()} {tmp_path}/sitecustomize.py --steps"]
     ignored = ["grep", "SigIgn", "/proc/self/status"]
-    assert tmon("run", "--", *ignored).stdout == subprocess.run(ignored, capture_output=True, text=True, check=True).stdout
+    assert (
+        tmon("run", "--", *ignored).stdout
+        == subprocess.run(ignored, capture_output=True, text=True, check=True).stdout
+    )
     assert "Cannot run nothing" in tmon("run", "--", "nothing", code=2).stderr
 
 
-@pytest.mark.parametrize(("fault", "rule"), dict(zip(FAULTS, ["non_finite"] * 4 + ["dead_units", "not_in_optimizer", "scale_collapse"])).items())
+@pytest.mark.parametrize(
+    ("fault", "rule"),
+    dict(zip(FAULTS, ["non_finite"] * 4 + ["dead_units", "not_in_optimizer", "scale_collapse"])).items(),
+)
 def test_each_fault_of_the_demo_is_found(jobs, fault, rule):
     script = ROOT / "tui" / "tmon_tui" / "examples" / "train.py"
-    job = jobs.fork(script, "--fault", fault, "--epochs", 5, "--pause", 0, request=Request(every=5), record=True).wait()
+    job = jobs.fork(
+        script, "--fault", fault, "--epochs", 5, "--pause", 0, request=Request(every=5), record=True
+    ).wait()
     assert rule in {row["rule"] for row in rows("violations", job.recording)}
 
 
 def test_every_command_in_the_readme_runs(jobs, tmp_path):
     job = jobs.live("validating")
     text = (ROOT / "README.md").read_text()
-    commands = [shlex.split(line, comments=True)[1:] for line in text.splitlines() if line.startswith("tmon ")]
+    commands = [
+        shlex.split(line, comments=True)[1:] for line in text.splitlines() if line.startswith("tmon ")
+    ]
     assert len(commands) > 5
     (tmp_path / "train.py").write_text("import torch")
     (tmp_path / "diagnostics.out").symlink_to(EXAMPLE)
@@ -162,14 +209,28 @@ def test_every_command_in_the_readme_runs(jobs, tmp_path):
 
 def test_a_wheel_in_an_environment_without_torch_attaches_to_a_job_in_another(jobs, tmp_path):
     source = tmp_path / "source"
-    tracked = subprocess.run(["git", "ls-files", "-co", "--exclude-standard"], cwd=ROOT, capture_output=True, text=True, check=False).stdout
+    tracked = subprocess.run(
+        ["git", "ls-files", "-co", "--exclude-standard"],
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        check=False,
+    ).stdout
     if not tracked:
         pytest.skip("this is not a git checkout")
     for name in tracked.splitlines():
         if (ROOT / name).is_file():
             (source / name).parent.mkdir(parents=True, exist_ok=True)
             (source / name).write_bytes((ROOT / name).read_bytes())
-    build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, source]  # By way of an sdist.
+    build = [
+        sys.executable,
+        "-m",
+        "build",
+        "--no-isolation",
+        "--outdir",
+        tmp_path,
+        source,
+    ]  # By way of an sdist.
     subprocess.run(build, capture_output=True, check=True, env={**os.environ, "CFLAGS": "-g0"})
     venv.create(tmp_path / "env")
     (packages,) = (tmp_path / "env").glob("lib/*/site-packages")
@@ -177,7 +238,18 @@ def test_a_wheel_in_an_environment_without_torch_attaches_to_a_job_in_another(jo
     for name in ("psutil", "elftools"):
         (packages / name).symlink_to(os.path.dirname(__import__(name).__file__))
     job = jobs.live("plain")
-    command = [tmp_path / "env" / "bin" / "python", "-I", "-m", "tmon", "attach", str(job.pid), "--steps", "3", "--record", "recording"]
+    command = [
+        tmp_path / "env" / "bin" / "python",
+        "-I",
+        "-m",
+        "tmon",
+        "attach",
+        str(job.pid),
+        "--steps",
+        "3",
+        "--record",
+        "recording",
+    ]
     subprocess.run(command, cwd=tmp_path, capture_output=True, check=True)
     assert '"backend":"C"' in next((tmp_path / "recording").iterdir()).read_text()
     assert {path.name for path in (packages / "tmon_tui").rglob("*")} >= {"tmon.tcss", "diagnostics.out"}

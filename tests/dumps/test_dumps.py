@@ -117,7 +117,7 @@ def test_a_folder_that_is_not_empty_is_refused_and_left_as_it_is(tmp_path):
 
 def test_when_files_can_grow_no_more_the_dump_stops_and_the_job_goes_on(jobs):
     script = "import resource, runpy, sys, torch; sys.path.insert(0, sys.argv.pop()); "
-    script += f"resource.setrlimit({resource.RLIMIT_FSIZE}, (600_000, 600_000)); runpy.run_module('styles', run_name='__main__')"
+    script += f"resource.setrlimit({resource.RLIMIT_FSIZE}, (600_000, 600_000)); runpy.run_module('styles', run_name='__main__', alter_sys=True)"
     options = ["--dump", "dump"]
     job = jobs.spawn(
         *TMON, "run", *options, "--", sys.executable, "-c", script, "busy", "--steps", 3, JOBS

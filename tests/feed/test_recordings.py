@@ -41,7 +41,17 @@ def copy(tmp_path):
 def test_a_recording_of_format_version_1_opens_whole():
     events = drain(Recording(str(VERSION_1)))
     kinds = Counter(type(event).__name__ for event in events)
-    assert kinds.keys() >= {"Hello", "Status", "Steps", "Sample", "Detail", "Trace", "Finding", "Metric", "Ended"}
+    assert kinds.keys() >= {
+        "Hello",
+        "Status",
+        "Steps",
+        "Sample",
+        "Detail",
+        "Trace",
+        "Finding",
+        "Metric",
+        "Ended",
+    }
     assert kinds.total() - kinds["Progress"] == len((VERSION_1 / "rank0.jsonl").read_bytes().splitlines()) - 1
     assert "Unreadable" not in kinds
     worst = rows("violations", VERSION_1, "--check", code=1)[0]
@@ -62,7 +72,16 @@ def test_non_finite_numbers_survive_as_strict_json(tmp_path):
     assert [str(each.loss) for each in steps] == ["nan", "-inf"]
 
 
-@pytest.mark.parametrize("payload", [b"[]", b'{"event":"steps","rank":"x","steps":[]}', b'{"event":"finding"}', b'{"event":"note","run":1,"topic":"","text":""}', codec.encode(sample(0)).replace(b'["A"]', b"[]")])
+@pytest.mark.parametrize(
+    "payload",
+    [
+        b"[]",
+        b'{"event":"steps","rank":"x","steps":[]}',
+        b'{"event":"finding"}',
+        b'{"event":"note","run":1,"topic":"","text":""}',
+        codec.encode(sample(0)).replace(b'["A"]', b"[]"),
+    ],
+)
 def test_an_event_of_the_wrong_shape_is_refused(payload):
     with pytest.raises(ValueError):
         codec.decode(payload)
@@ -94,7 +113,9 @@ def test_a_recording_is_followed_through_half_written_lines(copy):
     assert not [event for event in events if type(event).__name__ == "Unreadable"]
 
 
-def test_past_its_allowance_a_recording_is_thinned_but_keeps_its_findings_and_its_last_sample(tmp_path, monkeypatch):
+def test_past_its_allowance_a_recording_is_thinned_but_keeps_its_findings_and_its_last_sample(
+    tmp_path, monkeypatch
+):
     monkeypatch.setattr(recording, "_ALLOWANCES", dict.fromkeys(recording._ALLOWANCES, (2000, 0)))
     findings = [Finding("rule", "warning", f"Seen {i}.", f"tensor{i % 50}", 0, i, 0) for i in range(500)]
     record(tmp_path, *map(sample, range(1000)), *findings, Ended(0, 0.0, "exited"))
@@ -102,7 +123,9 @@ def test_past_its_allowance_a_recording_is_thinned_but_keeps_its_findings_and_it
     run.fold(drain(Recording(str(tmp_path))))
     assert run.tensors.samples < 20
     assert run.tensors.get("a.output", 0).step == 999
-    assert {finding.message for finding in run.findings.of()} == {finding.message for finding in findings[-50:]}
+    assert {finding.message for finding in run.findings.of()} == {
+        finding.message for finding in findings[-50:]
+    }
     assert (str(tmp_path), "thinned") in run.notes
 
 

@@ -1,6 +1,6 @@
 """The jobs of faults.py, healthy.py and styles.py with every tensor on the GPU, and some that only a GPU has.
 
-    python on_cuda.py [FILE] CASE ...
+python on_cuda.py [FILE] CASE ...
 """
 
 import os

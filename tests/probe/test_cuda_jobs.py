@@ -10,14 +10,20 @@ JOB = [sys.executable, JOBS / "on_cuda.py"]
 
 
 def recorded(jobs, options, *case):
-    return jobs.spawn(*TMON, "run", *options, "--record", "recording", "--", *JOB, *case, "--steps", 30).wait()
+    return jobs.spawn(
+        *TMON, "run", *options, "--record", "recording", "--", *JOB, *case, "--steps", 30
+    ).wait()
 
 
 @pytest.mark.parametrize("case", [("styles.py", "plain"), ("on_a_side_stream",), ("captured_in_a_graph",)])
 def test_a_cuda_job_keeps_its_losses_and_shows_its_tensors(jobs, case):
     plain, job = jobs.spawn(*JOB, *case, "--steps", 30), recorded(jobs, ["--every", 1], *case)
     assert job.losses() == plain.wait().losses()
-    assert {row["tensor"] for row in rows("tensors", job.recording)} >= {"up.output", "up.grad", "up.weight.param_grad"}
+    assert {row["tensor"] for row in rows("tensors", job.recording)} >= {
+        "up.output",
+        "up.grad",
+        "up.weight.param_grad",
+    }
     assert serious(job.recording) == []
 
 

@@ -100,6 +100,13 @@ def test_a_job_compiled_while_watched_is_not_compiled_again_once_we_leave(jobs):
     assert job.losses() == jobs.unwatched("styles.py", "compiled", 60)
 
 
+def test_a_job_can_be_joined_while_it_is_compiling(jobs):
+    job = jobs.fork("styles.py", "compiled", "--until", "stop", "--pause", 0.01)
+    assert {row["tensor"] for row in rows("tensors", job.pid, "--steps", 2)} >= COMPILED
+    losses = job.steps(5).finish().losses()
+    assert losses == jobs.unwatched("styles.py", "compiled", len(losses))
+
+
 def test_an_inductor_job_keeps_its_losses_whether_joined_before_or_after_compiling(jobs):
     job = jobs.live("compiled_by_inductor")
     assert {row["tensor"] for row in rows("tensors", job.pid)} >= COMPILED

@@ -28,13 +28,25 @@ runpy.run_path(sys.argv.pop(), run_name="__main__")
 
 def late(jobs, tmp_path, case, steps):
     (tmp_path / "late.py").write_text(LATE)
-    job = jobs.fork(tmp_path / "late.py", case, "--steps", steps, JOBS / "faults.py", request=Request(every=1), record=True)
+    job = jobs.fork(
+        tmp_path / "late.py",
+        case,
+        "--steps",
+        steps,
+        JOBS / "faults.py",
+        request=Request(every=1),
+        record=True,
+    )
     assert job.wait().stderr.read_text() == ""
     return job.recording
 
 
 def test_a_late_finding_carries_the_right_step_and_phase(jobs, tmp_path):
-    for case, step, phase in (("division_by_zero", 12, "forward"), ("root_of_zero", 12, "backward"), ("zero_eps", 0, "optimizer")):
+    for case, step, phase in (
+        ("division_by_zero", 12, "forward"),
+        ("root_of_zero", 12, "backward"),
+        ("zero_eps", 0, "optimizer"),
+    ):
         recording = late(jobs, tmp_path, case, 30)
         assert [(row["step"], row["phase"]) for row in serious(recording)] == [(step, phase)]
     assert rows("tensors", recording)[0]["step"] == 29

@@ -53,7 +53,10 @@ def test_a_scale_that_keeps_falling_is_a_collapse_even_without_a_streak():
 
 
 def heartbeats(time, *places):
-    return [Status(rank, time, 7, activity, idle_s, None, None, 0.01, 1, "C", "") for rank, (activity, idle_s) in enumerate(places)]
+    return [
+        Status(rank, time, 7, activity, idle_s, None, None, 0.01, 1, "C", "")
+        for rank, (activity, idle_s) in enumerate(places)
+    ]
 
 
 def test_the_rank_that_the_others_wait_for_is_named_until_it_moves_on():
@@ -68,6 +71,9 @@ def test_the_rank_that_the_others_wait_for_is_named_until_it_moves_on():
 def test_a_finding_that_several_ranks_share_is_one_row():
     run = Run()
     run.fold(Hello(rank, 3, rank, "host", "", "", 0.0) for rank in range(3))
-    run.fold(Finding("dead_units", "warning", f"Size {rank}.", "a.output", 9 - rank, rank=rank, size=rank) for rank in (0, 2))
+    run.fold(
+        Finding("dead_units", "warning", f"Size {rank}.", "a.output", 9 - rank, rank=rank, size=rank)
+        for rank in (0, 2)
+    )
     assert [(f.message, f.step) for f in run.findings.of()] == [("Ranks 0 and 2: Size 2.", 7)]
     assert run.findings.of(1) == []

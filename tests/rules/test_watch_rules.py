@@ -14,7 +14,9 @@ from tmon.rules.watches import Watches, measure
 
 
 def reading(values, **extras):
-    return Reading("a.output", "output", "A", (len(values),), "float32", summarize(torch.tensor(values)), **extras)
+    return Reading(
+        "a.output", "output", "A", (len(values),), "float32", summarize(torch.tensor(values)), **extras
+    )
 
 
 def outcome(rule, values):
@@ -28,13 +30,26 @@ def outcome(rule, values):
 def test_a_rule_is_parsed_into_data():
     assert parse(" *.lstm.output[0] :range_pct( -1,0 )>=99.9 or unchanged(atol=1) or min<-1e-3") == (
         "*.lstm.output[0]",
-        (Condition("range_pct", (-1, 0), ">=", 99.9), Condition("unchanged", (1e-5, 1)), Condition("min", None, "<", -0.001)),
+        (
+            Condition("range_pct", (-1, 0), ">=", 99.9),
+            Condition("unchanged", (1e-5, 1)),
+            Condition("min", None, "<", -0.001),
+        ),
     )
 
 
 @pytest.mark.parametrize(
     ("rule", "column"),
-    [("max > 1", 1), ("a: maxx > 1", 4), ("a: max = 1", 8), ("a: max > nan", 10), ("a: max > 1 and min < 0", 12), ("a: range_pct(1, 0) > 5", 17), ("a: unchanged > 1", 14), ("a: max > 1,5", 11)],
+    [
+        ("max > 1", 1),
+        ("a: maxx > 1", 4),
+        ("a: max = 1", 8),
+        ("a: max > nan", 10),
+        ("a: max > 1 and min < 0", 12),
+        ("a: range_pct(1, 0) > 5", 17),
+        ("a: unchanged > 1", 14),
+        ("a: max > 1,5", 11),
+    ],
 )
 def test_a_bad_rule_points_at_the_place_and_lists_the_quantities(rule, column):
     with pytest.raises(TmonError, match=f"column {column}:") as error:
@@ -63,13 +78,18 @@ def test_the_update_ratio_is_mindspores():
     now = [2.9060817e-7, -5.1009415e-6, -2.8662325e-6, 2.6036503e-6, -5.1546101e-7, 6.0798648e-6]
     batch = Batch()
     change = Change(*batch.values(batch.compare(torch.tensor(now), torch.tensor(before), *DEFAULT_TOLERANCE)))
-    assert measure(reading(now, changes={DEFAULT_TOLERANCE: change}), Condition("update_ratio")) == pytest.approx(1.01567757052, rel=1e-7)
+    assert measure(
+        reading(now, changes={DEFAULT_TOLERANCE: change}), Condition("update_ratio")
+    ) == pytest.approx(1.01567757052, rel=1e-7)
 
 
 def test_a_rules_file_reads_the_same_with_a_byte_order_mark_and_crlf(tmp_path):
     text = '[[watch]]\nname = "big"\nrule = "*: max > 1"\nseverity = "Error"\n[[ignore]]\nrule = "dead_units"\ntensors = "a.*"\n'
     (tmp_path / "rules.toml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
-    assert read_rules(str(tmp_path / "rules.toml")) == ([Watchpoint("*: max > 1", "big", "error")], [Ignore("dead_units", "a.*")])
+    assert read_rules(str(tmp_path / "rules.toml")) == (
+        [Watchpoint("*: max > 1", "big", "error")],
+        [Ignore("dead_units", "a.*")],
+    )
 
 
 @pytest.mark.parametrize(

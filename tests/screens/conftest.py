@@ -24,7 +24,7 @@ class Screens(SingleFileSnapshotExtension):
 
     @classmethod
     def dirname(cls, *, test_location):
-        return str(ROOT / "snapshots" / test_location.basename.removeprefix("test_"))
+        return str(ROOT / "snapshots" / test_location.basename)
 
 
 class Pictures(Screens):
@@ -50,7 +50,12 @@ class User:
 
     async def settle(self):
         session = self.session
-        while not session.monitor.caught_up or session.seeking or session.run.loading is not None or getattr(session.job, "waiting", None):
+        while (
+            not session.monitor.caught_up
+            or session.seeking
+            or session.run.loading is not None
+            or getattr(session.job, "waiting", None)
+        ):
             await asyncio.sleep(0.01)
         for _ in range(2):
             await self._pilot.pause(0.02)
@@ -84,7 +89,11 @@ class User:
         assert self.text == self._snapshot(name=name, extension_class=Screens)
 
     def sees_in_colour(self, name):
-        picture = re.sub(r"terminal-\d+", "terminal", self.viewer.export_screenshot(title="tmon attach 4121", simplify=True))
+        picture = re.sub(
+            r"terminal-\d+",
+            "terminal",
+            self.viewer.export_screenshot(title="tmon attach 4121", simplify=True),
+        )
         picture = re.sub(r"@font-face \{.*?\}", "", picture, flags=re.DOTALL)
         assert picture == self._snapshot(name=name, extension_class=Pictures)
 
@@ -101,7 +110,9 @@ def look_at(snapshot, monkeypatch):
         session = Session(Run(), sources, job.name if job else " ".join(map(str, paths)), job)
         heard = [event.time for event in events or () if isinstance(event, Status)]
         heard += [event.steps[-1].time for event in events or () if isinstance(event, Steps) and event.steps]
-        session.clock = lambda: now or max(heard, default=0) or max((getattr(s, "modified", 0) or 0) + 300 for s in sources)
+        session.clock = lambda: (
+            now or max(heard, default=0) or max((getattr(s, "modified", 0) or 0) + 300 for s in sources)
+        )
         viewer = Viewer(session)
         try:
             async with viewer.run_test(size=size) as pilot:
@@ -119,7 +130,9 @@ def job_events():
     """What a viewer of the recorded job had received by a step."""
 
     def up_to(step=None):
-        events = [event for event in drain(Recording(str(RECORDING), until=step)) if not isinstance(event, Ended)]
+        events = [
+            event for event in drain(Recording(str(RECORDING), until=step)) if not isinstance(event, Ended)
+        ]
         return [Link(4121, "injected"), Load(98.0, 412_000_000), *events]
 
     return up_to

@@ -24,7 +24,10 @@ def folder(look_at, tmp_path, monkeypatch):
 
 def log(name, *losses):
     with Path(name).open("a") as file:
-        file.writelines(f"epoch {epoch} train_loss {train} val_loss {valid} val_acc {0.9 - valid / 4:.3f}\n" for epoch, train, valid in losses)
+        file.writelines(
+            f"epoch {epoch} train_loss {train} val_loss {valid} val_acc {0.9 - valid / 4:.3f}\n"
+            for epoch, train, valid in losses
+        )
 
 
 async def test_diagnostics(look_at, folder):
@@ -40,7 +43,9 @@ async def test_diagnostics(look_at, folder):
 
 async def test_stepping_through_files(look_at, folder):
     text = Path("diagnostics.out").read_text()
-    Path("later.out").write_text(re.sub(r"Balancer\[0.2,0.8", "Balancer[0.45,0.8", text) + "module=cut.output, dim=0, size=2, abs [1\n")
+    Path("later.out").write_text(
+        re.sub(r"Balancer\[0.2,0.8", "Balancer[0.45,0.8", text) + "module=cut.output, dim=0, size=2, abs [1\n"
+    )
     async with look_at("diagnostics.out", "later.out") as user:
         await user.press("2", "right_square_bracket")
         user.sees("later")
@@ -97,7 +102,9 @@ async def test_time_travel(look_at):
 async def test_a_watchpoint_added_to_a_recording_applies_from_its_start(look_at):
     async with look_at(FIXTURES / "recording-v1") as user:
         await user.press("w", *"head.output: max > 0", "enter")
-        assert [f.step for f in user.session.findings() if f.rule.startswith("head") and f.severity == "warning"] == [0]
+        assert [
+            f.step for f in user.session.findings() if f.rule.startswith("head") and f.severity == "warning"
+        ] == [0]
 
 
 async def test_dumps(look_at, folder):

@@ -11,7 +11,9 @@ pytestmark = pytest.mark.asyncio
 
 
 def violating(tensor, count):
-    return Finding("max_abs", "warning", f"{tensor} is out.", tensor, 1, 2, 0, count=count, total=384, size=count)
+    return Finding(
+        "max_abs", "warning", f"{tensor} is out.", tensor, 1, 2, 0, count=count, total=384, size=count
+    )
 
 
 async def test_tour(look_at, job_events):
@@ -85,8 +87,12 @@ async def test_waiting(look_at):
 
 
 async def test_refused(look_at):
-    refusal = Refusal("Process 4121 belongs to root, so tmon may not attach to it.", "Try: sudo tmon attach 4121")
-    async with look_at(events=[Link(4121, "logs only", refusal=str(refusal)), Load(98.0, 412_000_000)]) as user:
+    refusal = Refusal(
+        "Process 4121 belongs to root, so tmon may not attach to it.", "Try: sudo tmon attach 4121"
+    )
+    async with look_at(
+        events=[Link(4121, "logs only", refusal=str(refusal)), Load(98.0, 412_000_000)]
+    ) as user:
         user.session.job.refusal = refusal
         for key, name in zip("12345", ("overview", "violations", "tensors", "ops", "epochs")):
             await user.press(key)
@@ -191,7 +197,9 @@ async def test_watchpoint(look_at):
 
 async def test_ranks_are_merged_and_r_shows_each(look_at, job_events):
     events = job_events(85)
-    twins = [dataclasses.replace(event, rank=1) for event in events if isinstance(event, Hello | Sample | Steps)]
+    twins = [
+        dataclasses.replace(event, rank=1) for event in events if isinstance(event, Hello | Sample | Steps)
+    ]
     async with look_at(events=[*events, *twins]) as user:
         await user.press("3")
         assert "2 ranks" in user.text.splitlines()[0]

@@ -20,7 +20,13 @@ def pages(kind=Page):
 
 
 def test_the_documented_keys_are_the_ones_that_the_screens_have():
-    shown = {word for page in pages() for key in vars(page).get("BINDINGS", ()) if key.tooltip for word in key.key_display.split()}
+    shown = {
+        word
+        for page in pages()
+        for key in vars(page).get("BINDINGS", ())
+        if key.tooltip
+        for word in key.key_display.split()
+    }
     assert first_cells("screens.md") == shown
 
 
@@ -30,9 +36,15 @@ def test_the_documented_rules_and_quantities_are_the_ones_that_the_code_has():
 
 def test_every_option_is_documented():
     commands = build_parser()._subparsers._group_actions[0].choices
-    options = {name for parser in commands.values() for action in parser._actions for name in action.option_strings}
+    options = {
+        name for parser in commands.values() for action in parser._actions for name in action.option_strings
+    }
     text = (ROOT / "docs" / "commands.md").read_text()
-    assert {name for name in {*options, *(f"tmon {name}" for name in commands)} - {"-h", "--help"} if name not in text} == set()
+    assert {
+        name
+        for name in {*options, *(f"tmon {name}" for name in commands)} - {"-h", "--help"}
+        if name not in text
+    } == set()
 
 
 def test_every_link_in_the_manual_leads_somewhere():

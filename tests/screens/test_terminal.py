@@ -27,7 +27,9 @@ class Terminal:
         self._settings = termios.tcgetattr(self._theirs)
         self._screen, self.output = pyte.Screen(80, 24), b""
         self._stream = pyte.ByteStream(self._screen)
-        plain = {name: value for name, value in ENVIRONMENT.items() if name not in ("COLUMNS", "LINES", "NO_COLOR")}
+        plain = {
+            name: value for name, value in ENVIRONMENT.items() if name not in ("COLUMNS", "LINES", "NO_COLOR")
+        }
         self.process = subprocess.Popen(
             [Path(sys.executable).with_name("tmon"), *map(str, arguments)],
             stdin=stdin or self._theirs,
@@ -42,7 +44,9 @@ class Terminal:
         while select.select([self._ours], [], [], 0)[0]:
             data = os.read(self._ours, 65536)
             self.output += data
-            self._stream.feed(re.sub(rb"\x1b\[[<>]\d*u", b"", data))  # The kitty keyboard protocol is new to pyte.
+            self._stream.feed(
+                re.sub(rb"\x1b\[[<>]\d*u", b"", data)
+            )  # The kitty keyboard protocol is new to pyte.
         return "\n".join(self._screen.display)
 
     def expect(self, pattern, after=""):

@@ -74,7 +74,7 @@ def _ranks(session: Session) -> str:
     world = max((rank.hello.world for rank in session.run.ranks.values() if rank.hello), default=1)
     if session.rank is not None:
         return f"rank {session.rank}/{max(count, world)}" if count else f"rank {session.rank}"
-    if world > count:
+    if world > count > 0:
         return f"{count} of {world} ranks"
     return f"{count} ranks" if count > 1 else ""
 

@@ -119,11 +119,16 @@ class Agent:
         return self.sleeps or self.watcher is not None or not self._may_leave()
 
     def _watch(self, requests: tuple[Request, ...], from_start: bool) -> None:
+        from .internals import between_compilations
         from .watcher import Watcher
 
-        self.watcher = Watcher(self._outlet, self.objectives, self._finished, self._wanted, from_start)
-        self.watcher.clients.offer(requests)
-        self.watcher.start()
+        with between_compilations() as free:
+            if free:  # Otherwise on a later tick.
+                self.watcher = Watcher(
+                    self._outlet, self.objectives, self._finished, self._wanted, from_start
+                )
+                self.watcher.clients.offer(requests)
+                self.watcher.start()
 
     def _wanted(self) -> bool:
         """Asked on every step, so that a dead viewer's hooks go at once."""

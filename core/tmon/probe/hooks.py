@@ -1,68 +1,22 @@
-"""All that the probe installs in torch, and the guard that keeps our faults from the job."""
+"""All that the probe installs in torch, and how it is taken out again."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import signal
 import sys
 import traceback
 from collections.abc import Callable
-from time import perf_counter
 from typing import Any
 
 from torch.compiler import is_compiling
 from torch.nn.modules import module as nn_module
 
 from . import internals
-from .internals import never_compiled, set_eval_frame
-
-Hook = Callable[..., None]
+from .guard import Hook
+from .internals import never_compiled
 
 _OPTIMIZER_STEP = internals.optimizer_step_code()
-
-
-class Guard:
-    """Runs our code inside the job's calls: timed, hidden from torch.compile, and never raising."""
-
-    def __init__(self, on_fault: Callable[[Exception], None]) -> None:
-        self.spent_s = 0.0
-        self.began = 0.0  # When the latest call did.
-        self.calls = 0
-        self._on_fault = on_fault
-
-    def __call__(self, work: Callable[..., object]) -> Hook:
-        @never_compiled
-        def hook(*args: Any) -> None:
-            if is_compiling():
-                return
-            callback = set_eval_frame(None)
-            self.began = began = perf_counter()
-            try:
-                work(*args)
-            except Exception as error:
-                self.handle(error)
-            finally:
-                self.spent_s += perf_counter() - began
-                self.calls += 1
-                set_eval_frame(callback)
-
-        return hook
-
-    def handle(self, error: Exception) -> None:
-        if _raised_by_a_signal_handler(error):
-            raise error  # The job's own, which only happened to strike while we ran.
-        self._on_fault(error)
-
-
-def _raised_by_a_signal_handler(error: Exception) -> bool:
-    codes = set()
-    for number in signal.valid_signals():
-        handler: Any = signal.getsignal(number)
-        while isinstance(handler, functools.partial):
-            handler = handler.func
-        for function in (handler, getattr(type(handler), "__call__", None)):  # noqa: B004
-            codes.add(getattr(function, "__code__", None))
-    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 class Hooks:
@@ -71,6 +25,8 @@ class Hooks:
     def __init__(self) -> None:
         self._undo: list[Callable[[], object]] = []
         self._optimizer_handles: list[Any] = []
+        self._module_hooks: tuple[Hook, Hook] | None = None
+        self._module_handles: list[Any] = []
         self._waiting: tuple[Hook, Hook] | None = None
 
     @property
@@ -79,8 +35,32 @@ class Hooks:
 
     def on_modules(self, enter: Hook, leave: Hook) -> None:
         self._hide_from_compile_warning(enter, leave)
-        self._undo.append(nn_module.register_module_forward_hook(leave, always_call=True).remove)
-        self._undo.append(nn_module.register_module_forward_pre_hook(enter).remove)
+        self._module_hooks = enter, leave
+        self._show_module_hooks()
+        self.step_aside_for_the_compiler()
+
+    def _show_module_hooks(self, *_: object) -> None:
+        if self._module_hooks is not None and not self._module_handles:
+            enter, leave = self._module_hooks
+            self._module_handles = [
+                nn_module.register_module_forward_hook(leave, always_call=True),
+                nn_module.register_module_forward_pre_hook(enter),
+            ]
+
+    def _hide_module_hooks(self, *_: object) -> None:
+        while self._module_handles:
+            self._module_handles.pop().remove()
+
+    def step_aside_for_the_compiler(self) -> None:
+        """Code that is compiled with our hooks in sight would be compiled again when we leave."""
+        callbacks = internals.compile_callbacks()
+        if (
+            callbacks is not None
+            and self._module_hooks
+            and self._show_module_hooks not in callbacks.end_callbacks
+        ):
+            callbacks.register_end_callback(self._show_module_hooks)
+            callbacks.register_start_callback(self._hide_module_hooks)
 
     def _hide_from_compile_warning(self, *ours: Hook) -> None:
         """Calling a compiled module warns of any global hook, and a job may make warnings errors."""
@@ -147,14 +127,21 @@ class Hooks:
         self._undo.append(restore)
 
     def remove(self, forked: bool = False) -> bool:
-        """False if an optimizer is running: then nothing is removed, and the call must be made again."""
+        """False if an optimizer or the compiler is running: then the call must be made again."""
         self._waiting = None
-        if self._optimizer_handles and not forked and _optimizer_running():
-            return False
-        undo = [*self._undo, *(handle.remove for handle in self._optimizer_handles)]
-        self._undo, self._optimizer_handles = [], []
-        for step in reversed(undo):
-            step()
+        with internals.between_compilations() as free:
+            if not forked and (not free or (self._optimizer_handles and _optimizer_running())):
+                return False
+            undo = [*self._undo, *(handle.remove for handle in self._optimizer_handles)]
+            self._undo, self._optimizer_handles, self._module_hooks = [], [], None
+            self._hide_module_hooks()
+            for step in reversed(undo):
+                step()
+            callbacks = internals.compile_callbacks()
+            if callbacks is not None:
+                with contextlib.suppress(ValueError):
+                    callbacks.remove_start_callback(self._hide_module_hooks)
+                    callbacks.remove_end_callback(self._show_module_hooks)
         return True
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any, TypeVar
 
@@ -86,6 +86,23 @@ def never_compiled(function: F) -> F:
 def modes_are_called() -> bool:
     included = _find("_C._dispatch_tls_is_dispatch_key_included", lambda _: True)
     return bool(included(torch._C.DispatchKey.Python))
+
+
+def compile_callbacks() -> Any:
+    """What Dynamo calls as it starts and ends a compilation, if it has been imported."""
+    return getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
+
+
+@contextlib.contextmanager
+def between_compilations() -> Iterator[bool]:
+    """Yields False while one is under way. Dynamo raises if torch changes between its tracing and its guards."""
+    lock = getattr(sys.modules.get("torch._dynamo.convert_frame"), "compile_lock", None)
+    free = lock is None or lock.acquire(blocking=False)
+    try:
+        yield free
+    finally:
+        if free and lock is not None:
+            lock.release()
 
 
 def has_compiled() -> bool:

@@ -12,7 +12,8 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Rando
 
 from ..events import Metric
 from . import frames
-from .hooks import Guard, Hooks
+from .guard import Guard
+from .hooks import Hooks
 
 _EPOCH_NAMES = ("epoch", "cur_epoch", "current_epoch", "epoch_idx", "epoch_id", "epoch_index", "i_epoch")
 _SPLITS = {"train": "train", "training": "train", "test": "test"}

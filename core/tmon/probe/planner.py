@@ -24,6 +24,10 @@ class Planner:
         self._validation_passes = 0
         self._validation_spent_s = 0.0
 
+    def refresh_all(self) -> None:
+        """Samples the next step whole, since what the viewers hold may no longer be true."""
+        self._served.clear()
+
     def for_step(
         self, orders: Orders, number: int | None, clock: int | None, whole: bool, timeline: Timeline
     ) -> Sampler | None:

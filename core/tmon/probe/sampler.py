@@ -15,7 +15,7 @@ from ..rules.reading import DEFAULT_TOLERANCE
 from .clients import Orders
 from .collection import MOST_CALLS, Collection, Entry
 from .declared_limits import read_limits, type_with_limits
-from .hooks import Guard
+from .guard import Guard
 from .internals import quiet
 from .kernels import Skipped, readable
 from .models import Held, Models, Site

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..events import Done
 from ..request import Task
 from .clients import Orders
-from .hooks import Guard
+from .guard import Guard
 from .internals import quiet
 from .models import Models, Site
 from .outlet import Outlet

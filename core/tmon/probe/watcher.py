@@ -27,7 +27,8 @@ from ..wording import listed
 from . import internals, replicas
 from .clients import Clients, Orders
 from .counter import StepCounter
-from .hooks import Guard, Hooks, optimizer_depth
+from .guard import Guard
+from .hooks import Hooks, optimizer_depth
 from .internals import graph_task_id, quiet
 from .kernels import Skipped, capturing
 from .loop import Loop
@@ -59,6 +60,7 @@ class _Step:
     began: float = field(default_factory=perf_counter)
     sampler: Sampler | None = None
     forward_s: float | None = None
+    waited_s: float = 0.0  # For other ranks, before backward.
     passes: int = 0  # Calls of a whole model since the last backward.
     backwards: int = 0
     sampled_at: int = -1  # The number of backwards after which the parameters were sampled.
@@ -116,9 +118,9 @@ class Watcher:
         self._scaler_waits: Optimizer | None = None
         self._backwards_per_update = 1
         self._clock: int | None = None
-        self._closed = perf_counter()
+        self._closed = self._wrapper_entered = perf_counter()
         self._accounted_s, self._accounted_calls = 0.0, 0
-        self._introduced = False
+        self._introduced = self._poisoned = False
         self._seen_calls, self._active_at, self._status_at = 0, time.monotonic(), 0.0
         self._notes: dict[str, str] = {}
         self._met: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -197,6 +199,7 @@ class Watcher:
     def tend(self) -> None:
         """The agent's thread calls this, so it runs no torch op."""
         self._hooks.install_waiting()
+        self._hooks.step_aside_for_the_compiler()
         now = time.monotonic()
         idle_s = self._idle_s()
         if not self._introduced or now - self._status_at < _STATUS_EVERY_S:
@@ -260,8 +263,12 @@ class Watcher:
             site = site or self._models.discover(module, None)
             if not site.generated:
                 self._begin_pass(site, module, args)
-        elif site is None:
-            site = self._models.discover(module, timeline.current)
+        else:
+            site = site or self._models.discover(module, timeline.current)
+            if timeline.stack[-1].wrapper and self._step is not None and not self._validating:
+                self._step.waited_s += perf_counter() - self._wrapper_entered  # As DDP does, for its buffers.
+        if site.wrapper:
+            self._wrapper_entered = perf_counter()
         if not site.generated:
             self._timeline.enter(site)
 
@@ -395,7 +402,7 @@ class Watcher:
         step = self._step or self._open()
         self._activity, self._timeline.stack = "backward", []
         if step.forward_s is None:
-            step.forward_s = perf_counter() - self._closed
+            step.forward_s = perf_counter() - self._closed - step.waited_s
         roots = [tensor for _, tensor in tensors_in(args[0] if args else kwargs.get("tensors"))]
         losses, step.unscaled = [t for t in step.unscaled or roots if t.numel() == 1], []
         if step.sampler is not None:
@@ -516,6 +523,9 @@ class Watcher:
         self._loop.step = number or 0
         self._loop.on_step_begin()
         if whole:
+            if self._sentinel.poisoned != self._poisoned:
+                self._poisoned = self._sentinel.poisoned
+                self._planner.refresh_all()
             step.sampler = self._planner.for_step(orders, number, self._clock, step.whole, self._timeline)
             if self._results.recurring is not None or self._judge.scale.needs_hunt:
                 self._tasks.hunt_for_a_while()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..events import Detail, Sample
-from ..names import natural_key
+from ..names import TOP_LEVEL, split_name
 from ..series import Series
 from ..summary import WIDTH, Summary, pool_packed, unpack
 
@@ -46,7 +46,8 @@ class TensorStore:
         self.samples = 0  # Sampled steps of the first rank.
         self._ranks: dict[tuple[int, bool], dict[str, _Chunk]] = {}
         self._layouts: dict[tuple[str, ...], dict[str, int]] = {}
-        self._names: dict[str, str] = {}  # And the key that each sorts by.
+        self._names: dict[str, tuple[int, ...]] = {}  # And the key that each sorts by.
+        self._paths: dict[str, int] = {}  # Every module and parameter, in the order in which they came.
         self._sorted: list[str] | None = None
         self._history: dict[int, dict[str, Series]] = {}
 
@@ -64,12 +65,23 @@ class TensorStore:
                 self._layouts.clear()
             positions = self._layouts[names] = {name: i for i, name in enumerate(names)}
             new = [name for name in names if name not in self._names]
-            self._names.update((name, sort_key(name)) for name in new)
+            for name in new:
+                self._names[name] = self._sort_key(name)
             self._sorted = None if new else self._sorted
         latest = self._ranks.setdefault((sample.rank, sample.training), {})
         latest.update(dict.fromkeys(names, _Chunk(sample, positions)))
         if sample.training and (sample.rank in self._history or len(self._history) < _RANKS_WITH_HISTORY):
             self._remember(sample)
+
+    def _sort_key(self, name: str) -> tuple[int, ...]:
+        """A tree in the order in which the model runs, with a module's own tensors before its children's."""
+        owner, kind = split_name(name)
+        parts = owner.split(".") if owner != TOP_LEVEL else []
+        paths = [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
+        places = [self._paths.setdefault(path, len(self._paths)) for path in paths]
+        if kind in ("param_value", "param_grad", "buffer"):
+            places.insert(len(places) - 1, -1)
+        return *places, -2, "grad" in kind, len(self._names)
 
     def _remember(self, sample: Sample) -> None:
         history = self._history.setdefault(sample.rank, {})
@@ -86,7 +98,7 @@ class TensorStore:
             series.add(sample.step, math.nan if nan else math.inf if pos_inf else abs_mean)
 
     def names(self) -> list[str]:
-        """In natural order. The same list for as long as they stay the same."""
+        """In the order of the model. The same list for as long as they stay the same."""
         if self._sorted is None:
             self._sorted = sorted(self._names, key=self._names.__getitem__)
         return self._sorted
@@ -134,17 +146,3 @@ class TensorStore:
             remark,
             summary,
         )
-
-
-def sort_key(name: str) -> str:
-    """A module's own tensors come before those of its children, and a value before its gradient."""
-    for kind, place in (
-        (".output", ".\1a"),
-        (".grad", ".\1b"),
-        (".param_value", ".\1a"),
-        (".param_grad", ".\1b"),
-    ):
-        head, found, tail = name.rpartition(kind)
-        if found and tail[:1] in ("", "["):
-            return natural_key(head + place + tail)
-    return natural_key(name)

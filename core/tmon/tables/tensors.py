@@ -39,7 +39,19 @@ def _flaw(row: Row) -> str:
 
 
 def _percent(name: str) -> Callable[[Row], str]:
-    return lambda row: "" if row.get(name) is None else f"{number(100 * row[name], 2)}%"
+    def text(row: Row) -> str:
+        share = row.get(name)
+        if share is None:
+            return ""
+        return (
+            "<0.1%"
+            if 0 < share < 0.001
+            else ">99%"
+            if 0.995 <= share < 0.999999
+            else f"{number(100 * share, 2)}%"
+        )
+
+    return text
 
 
 _COLUMNS = (
@@ -196,7 +208,7 @@ def file_tree(indices: Sequence[DiagnosticsIndex], shown: int, kind: str | None,
         quick = field in STATS and field != "abs_max"
         return getattr(index.tensor(name), field) if quick else from_row(name).get(field)
 
-    table.flat.value = value
+    table.flat.value, table.flat.ordered_by = value, "tensor"
     return table
 
 
@@ -218,7 +230,7 @@ def _tree(
         return {**row(name), "importance": shares().get(owner) if its_kind == "param_value" else None}
 
     chosen = names if kind is None else [name for name in names if split_name(name)[1].startswith(kind)]
-    flat = Table(columns, chosen, with_share, FIELDS, empty=empty, ordered_by="tensor")
+    flat = Table(columns, chosen, with_share, FIELDS, empty=empty)
     return as_tree(flat, lambda path: {"importance": shares().get(path), "caption": path})
 
 

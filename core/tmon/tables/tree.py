@@ -57,7 +57,7 @@ def _arranged(names: Sequence[Any]) -> tuple[list[Any], dict[str, str]]:
 
 @functools.lru_cache(maxsize=4)
 def _arranged_once(names: tuple[str, ...]) -> tuple[list[Any], dict[str, str]]:
-    """The names are in natural order, and change far less often than their figures."""
+    """The names are in the order of a tree, and change far less often than their figures."""
     modules = [module_of(name) for name in names]
     parents = {module.rpartition(".")[0] for module in modules}
     for parent in list(parents):

@@ -27,13 +27,13 @@ class FileTensorPage(TablePage):
 
     def __init__(self, session: Session, tab: int, name: str) -> None:
         super().__init__(session, tab)
-        self._name = name
+        self._tensor = name
 
     def data_version(self) -> Hashable:
         return self.session.run.version(DiagnosticsRead)
 
     def build(self) -> Table:
-        return statistics_table(self.session.index, self._name)
+        return statistics_table(self.session.index, self._tensor)
 
     def open(self, key: Hashable, row: Row) -> None:
         self.viewer.open_file(row["source"])
@@ -50,5 +50,5 @@ class FileTensorPage(TablePage):
             )
             return None if not found else statistics.fmean(found.values) if found.mean is None else found.mean
 
-        kind = split_name(self._name)[1].partition("[")[0]
-        self.app.push_screen(LayersPage(session, self.tab, kind, f"{row['stat']} mean", self._name, value))
+        kind = split_name(self._tensor)[1].partition("[")[0]
+        self.app.push_screen(LayersPage(session, self.tab, kind, f"{row['stat']} mean", self._tensor, value))

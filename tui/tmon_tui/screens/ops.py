@@ -40,7 +40,7 @@ class OpsPage(TablePage):
         super().__init__(session, tab, words)
         self._totals: str | None = None
         self._pinned: TracedStep | None = None  # An earlier step that the user has gone back to.
-        self._task: str | None = None
+        self._tracing: str | None = None
         self._trace_at = 0.0
         self._problem = ""
         self._led = False
@@ -85,21 +85,21 @@ class OpsPage(TablePage):
     def _keep_tracing(self) -> None:
         """One step now and then, so that an open screen costs the job little."""
         session = self.session
-        if self._task is None and session.has_probe and not session.frozen and self._pinned is None:
+        if self._tracing is None and session.has_probe and not session.frozen and self._pinned is None:
             if time.monotonic() >= self._trace_at and self.is_current:
                 task = Task("trace", summaries=True)
-                self._task = task.id
+                self._tracing = task.id
                 session.start_task(task, self._on_traced)
 
     def _on_traced(self, done: Done) -> None:
         lead = self.session.run.rank(None)
-        self._task, self._problem = None, done.error or ""
+        self._tracing, self._problem = None, done.error or ""
         self._trace_at = time.monotonic() + max(_RETRACE_S, _RETRACE_STEPS * ((lead and lead.step_s) or 0))
 
     def on_screen_suspend(self) -> None:
-        if self._task is not None:
-            self.session.withdraw(self._task)
-            self._task = None
+        if self._tracing is not None:
+            self.session.withdraw(self._tracing)
+            self._tracing = None
 
     def offers(self, action: str) -> bool:
         if action in ("script", "dump"):

@@ -31,14 +31,14 @@ class TensorPage(TextPage):
 
     def __init__(self, session: Session, tab: int, name: str, marked: Sequence[int] = ()) -> None:
         super().__init__(session, tab)
-        self._name = name
+        self._tensor = name
         self._marked = marked
         self._stat = "abs"
         self._offset = 0
         self._values_shown = 1
 
     def on_screen_resume(self) -> None:
-        self.session.select(self._name, self._offset)
+        self.session.select(self._tensor, self._offset)
 
     def on_screen_suspend(self) -> None:
         if not isinstance(self.app.screen, TensorPage):
@@ -51,16 +51,16 @@ class TensorPage(TextPage):
     def _detail(self) -> Detail | None:
         details = self.session.run.tensors.details
         detail = details.get(min(details, default=0) if self.session.rank is None else self.session.rank)
-        return detail if detail is not None and detail.name == self._name else None
+        return detail if detail is not None and detail.name == self._tensor else None
 
     def content(self, width: int) -> list[Line]:
         store, rank = self.session.run.tensors, self.session.rank
-        tensor = store.get(self._name, rank)
+        tensor = store.get(self._tensor, rank)
         if tensor is None:
-            return wrapped(f"There is no {self._name} on this rank, or at this step.", width)
+            return wrapped(f"There is no {self._tensor} on this rank, or at this step.", width)
         width, tall = min(width, self.size.width), self.text.size.height > 34
-        lines = [*wrapped(self._name, width, "strong"), *self._summary(tensor, width)]
-        validation = store.get(self._name, rank, training=False) if tensor.training else None
+        lines = [*wrapped(self._tensor, width, "strong"), *self._summary(tensor, width)]
+        validation = store.get(self._tensor, rank, training=False) if tensor.training else None
         if validation is not None:
             lines.append(_statistics("validation", validation, width))
         detail = self._detail()
@@ -74,7 +74,7 @@ class TensorPage(TextPage):
                 *histogram(detail.histogram, tensor.dtype, width, 6 if tall else 2),
                 *self._channels(detail, width),
             ]
-        history = store.history(self._name, rank)
+        history = store.history(self._tensor, rank)
         points = list(zip(history.steps, history.values)) if history else []
         height = 14 if tall else 5 if detail else 10
         lines += chart([Curve("", points)], width, height, self.session.log_scale, "abs mean", "step")
@@ -124,11 +124,11 @@ class TensorPage(TextPage):
         return lines
 
     def action_slide(self, pages: int) -> None:
-        tensor = self.session.run.tensors.get(self._name, self.session.rank)
+        tensor = self.session.run.tensors.get(self._tensor, self.session.rank)
         offset = max(0, self._offset + pages * self._values_shown)
         if tensor is not None and offset < math.prod(tensor.shape):
             self._offset = offset
-            self.session.select(self._name, offset)
+            self.session.select(self._tensor, offset)
 
     def action_stat(self) -> None:
         self._stat = CHANNEL_STATS[(CHANNEL_STATS.index(self._stat) + 1) % len(CHANNEL_STATS)]
@@ -139,7 +139,7 @@ class TensorPage(TextPage):
         self.draw()
 
     def action_ops(self) -> None:
-        module = module_of(self._name)
+        module = module_of(self._tensor)
         self.attempt(lambda: self.viewer.open_ops(f"{module}." if module else ""))
 
 

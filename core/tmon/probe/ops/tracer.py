@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .. import frames, internals
-from ..hooks import Guard
+from ..guard import Guard
 from ..internals import current_node, never_compiled, next_sequence_nr, set_eval_frame
 from ..kernels import capturing
 from ..models import Models
@@ -167,8 +167,11 @@ class Tracer:
         else:
             site = self._timeline.current
             call = Call(index, schema, self._phase, site and site.name, frames.users_line())
-            self._forward.append(call)
-            self._numbers.append(next_sequence_nr())
+            if schema.short != "detach":  # Autograd's own, as it saves a result.
+                # An op that changes a view gets its node only after it has run.
+                late = bool(schema.writes and inputs and inputs[0]._is_view() and inputs[0].requires_grad)
+                self._forward.append(call)
+                self._numbers.append(next_sequence_nr() + late)
         self._calls.append(call)
         return call
 

@@ -1,0 +1,65 @@
+"""Keeps the probe's faults from the job."""
+
+from __future__ import annotations
+
+import functools
+import signal
+import traceback
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+from torch import is_grad_enabled, set_grad_enabled
+from torch.compiler import is_compiling
+
+from .internals import never_compiled, set_eval_frame
+
+Hook = Callable[..., None]
+
+
+class Guard:
+    """Runs our code inside the job's calls: timed, hidden from torch.compile, and never raising."""
+
+    def __init__(self, on_fault: Callable[[Exception], None]) -> None:
+        self.spent_s = 0.0
+        self.began = 0.0  # When the latest call did.
+        self.calls = 0
+        self._on_fault = on_fault
+
+    def __call__(self, work: Callable[..., object]) -> Hook:
+        @never_compiled
+        def hook(*args: Any) -> None:
+            if is_compiling():
+                return
+            callback = set_eval_frame(None)
+            self.began = began = perf_counter()
+            with_grad = is_grad_enabled()
+            try:
+                work(*args)
+            except BaseException as error:
+                set_grad_enabled(with_grad)  # A signal's exception can strike between any two lines of ours.
+                if not isinstance(error, Exception):
+                    raise
+                self.handle(error)
+            finally:
+                self.spent_s += perf_counter() - began
+                self.calls += 1
+                set_eval_frame(callback)
+
+        return hook
+
+    def handle(self, error: Exception) -> None:
+        if _raised_by_a_signal_handler(error):
+            raise error  # The job's own, which only happened to strike while we ran.
+        self._on_fault(error)
+
+
+def _raised_by_a_signal_handler(error: Exception) -> bool:
+    codes = set()
+    for number in signal.valid_signals():
+        handler: Any = signal.getsignal(number)
+        while isinstance(handler, functools.partial):
+            handler = handler.func
+        for function in (handler, getattr(type(handler), "__call__", None)):  # noqa: B004
+            codes.add(getattr(function, "__code__", None))
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
