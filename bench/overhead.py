@@ -16,7 +16,6 @@ import tempfile
 import time
 
 from harness import Worker
-
 from tmon.request import Request, Task
 from tmon.run import Run
 from tmon.sources.live import LiveJob

@@ -9,6 +9,7 @@ import sys
 import time
 
 import torch
+
 from models import trainer
 
 
@@ -31,10 +32,14 @@ def lovely_tensors(model):
             describe(output)
             output.register_hook(describe)
 
+    def on_gradient(parameter):
+        describe(parameter)
+        describe(parameter.grad)
+
     for module in model.modules():
         module.register_forward_hook(on_output)
     for parameter in model.parameters():
-        parameter.register_post_accumulate_grad_hook(lambda p: (describe(p), describe(p.grad)) and None)
+        parameter.register_post_accumulate_grad_hook(on_gradient)
 
 
 def with_peer(peer, model, step, icefall):

@@ -147,6 +147,12 @@ class Jobs:
         job.pid = child.pid
         return job
 
+    def preceded_by(self, code, *arguments):
+        """A job of styles.py, in a Python of its own that first runs this code."""
+        script = f"{code}; import runpy; runpy.run_module('styles', run_name='__main__', alter_sys=True)"
+        environment = {**ENVIRONMENT, "PYTHONPATH": f"{ENVIRONMENT['PYTHONPATH']}:{JOBS}"}
+        return self.spawn(sys.executable, "-c", script, *arguments, environment=environment)
+
     def close(self):
         for job in self.started:
             job.kill()

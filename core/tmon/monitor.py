@@ -110,7 +110,7 @@ def _place(event: Event) -> Hashable:
     if isinstance(event, Finding):
         return event.key, event.rank
     if isinstance(event, Status | Detail | Load):
-        return type(event), getattr(event, "rank", 0)
+        return type(event).__name__, getattr(event, "rank", 0)
     return id(event)
 
 

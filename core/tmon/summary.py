@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from array import array
-from collections.abc import Iterable, Sequence
-from itertools import chain, compress
+from collections.abc import Sequence
+from itertools import compress
 from operator import add, mul
 from typing import NamedTuple
 
@@ -69,12 +69,8 @@ def pack(summary: Summary) -> list[float]:
     return [math.nan if value is None else value for value in summary]
 
 
-def pool(summaries: Iterable[Summary]) -> Summary:
-    """The summary of several tensors taken as one."""
-    return pool_packed(array("d", chain.from_iterable(map(pack, summaries))).tobytes())
-
-
-def pool_packed(rows: bytes) -> Summary:
+def pool(rows: bytes) -> Summary:
+    """The summary of several tensors taken as one, from their packed summaries."""
     values = array("d", rows)
     columns: list[Sequence[float]] = [values[i::WIDTH] for i in range(WIDTH)]
     counts = [sum(column) for column in columns[:7]]

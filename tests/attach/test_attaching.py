@@ -9,8 +9,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-from harness import ENVIRONMENT, JOBS, TMON, rows, tmon, wait_for
 
+from harness import TMON, rows, tmon, wait_for
 from tmon.attach import refusal
 from tmon.errors import TmonError
 from tmon.request import Request, Task
@@ -101,9 +101,7 @@ def test_a_sleeping_probe_installs_no_hook_and_serves_viewers_one_after_another(
 
 
 def test_enable_gives_the_calling_script_a_sleeping_probe(jobs):
-    script = f"import tmon; tmon.enable(); import runpy; runpy.run_path({str(JOBS / 'styles.py')!r}, run_name='__main__')"
-    environment = {**ENVIRONMENT, "PYTHONPATH": f"{ENVIRONMENT['PYTHONPATH']}:{JOBS}"}
-    job = jobs.spawn(sys.executable, "-c", script, "plain", "--pause", 0.01, environment=environment).steps()
+    job = jobs.preceded_by("import tmon; tmon.enable()", "plain", "--pause", 0.01).steps()
     assert watch(job.pid, Request(), lambda run: run.tensors).link.level == "sleeping probe"
     assert [row["attach"] for row in rows("ps") if row["pid"] == job.pid] == ["sleeping probe"]
 
@@ -121,10 +119,10 @@ def test_an_exception_of_the_jobs_own_signal_handler_is_never_swallowed(jobs):
 
 
 def test_a_torch_without_a_private_api_is_watched_less_and_says_so(jobs):
-    script = "import torch._dynamo, tmon, runpy; del torch._C._autograd._get_sequence_nr; tmon.enable(record='recording', every=1); "
-    script += f"runpy.run_path({str(JOBS / 'styles.py')!r}, run_name='__main__')"
-    environment = {**ENVIRONMENT, "PYTHONPATH": f"{ENVIRONMENT['PYTHONPATH']}:{JOBS}"}
-    job = jobs.spawn(sys.executable, "-c", script, "plain", "--steps", 3, environment=environment).wait()
+    code = (
+        "import torch._dynamo, tmon; del torch._C._autograd._get_sequence_nr; tmon.enable(record='recording')"
+    )
+    job = jobs.preceded_by(code, "plain", "--steps", 3).wait()
     result = tmon("tensors", job.recording)
     assert "up.output" in result.stdout
     assert "lacks torch._C._autograd._get_sequence_nr" in result.stderr

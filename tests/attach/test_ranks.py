@@ -2,8 +2,8 @@ import socket
 import sys
 
 import pytest
-from harness import JOBS, TMON, rows, serious, tmon, wait_for
 
+from harness import JOBS, TMON, rows, serious, tmon, wait_for
 from tmon.request import Request
 
 RANKS = JOBS / "ranks.py"

@@ -11,8 +11,8 @@ import venv
 import zipfile
 
 import pytest
-from harness import ENVIRONMENT, ROOT, TMON, rows, tmon, wait_for
 
+from harness import ENVIRONMENT, ROOT, TMON, rows, tmon, wait_for
 from tmon import __version__
 from tmon.request import Request
 from tmon_tui.cli.parser import FAULTS

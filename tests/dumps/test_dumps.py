@@ -1,12 +1,11 @@
 import os
-import resource
 import shutil
-import sys
 
+import psutil
 import pytest
 import torch
-from harness import JOBS, TMON, rows, tmon
 
+from harness import rows, tmon
 from tmon.dumps.comparison import _compare_files
 from tmon.errors import TmonError
 from tmon.request import Request, Task
@@ -115,12 +114,11 @@ def test_a_folder_that_is_not_empty_is_refused_and_left_as_it_is(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["precious"]
 
 
-def test_when_files_can_grow_no_more_the_dump_stops_and_the_job_goes_on(jobs):
-    script = "import resource, runpy, sys, torch; sys.path.insert(0, sys.argv.pop()); "
-    script += f"resource.setrlimit({resource.RLIMIT_FSIZE}, (600_000, 600_000)); runpy.run_module('styles', run_name='__main__', alter_sys=True)"
-    options = ["--dump", "dump"]
-    job = jobs.spawn(
-        *TMON, "run", *options, "--", sys.executable, "-c", script, "busy", "--steps", 3, JOBS
-    ).wait()
-    assert len(job.losses()) == 3
-    assert "The dump is incomplete: File too large" in job.stderr.read_text()
+def test_when_files_can_grow_no_more_the_dump_stops_and_the_job_goes_on(jobs, tmp_path):
+    job = jobs.live("busy")
+    psutil.Process(job.pid).rlimit(psutil.RLIMIT_FSIZE, (620_000, 620_000))
+    assert (
+        "The dump is incomplete: File too large"
+        in tmon("tensors", job.pid, "--dump", tmp_path / "dump", code=2).stderr
+    )
+    job.steps().finish()

@@ -4,8 +4,8 @@ import shutil
 from collections import Counter
 
 import pytest
-from harness import ROOT, rows, tmon, wait_for
 
+from harness import ROOT, rows, tmon, wait_for
 from tmon.events import Ended, Finding, Hello, Sample, Step, Steps
 from tmon.feed import codec, recording
 from tmon.feed.recording import Recorder

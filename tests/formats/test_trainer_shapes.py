@@ -1,7 +1,6 @@
 """Logs in the shapes that trainers print. The numbers are made up."""
 
 # Log lines are easier to read whole.
-# ruff: noqa: E501
 
 import json
 import math

@@ -214,7 +214,7 @@ def averaged():
 def validating():
     model = Net()
     steps = fit(model)
-    for epoch in count(1):
+    for epoch in count(1):  # noqa: B007 (tmon reads it)
         model.train()
         yield from (next(steps) for _ in range(4))
         model.eval()
@@ -395,7 +395,7 @@ def interrupted_by_signals():
 
     model, rung, caught = Net(), [], 0
     signal.signal(signal.SIGALRM, ring)
-    for loss in fit(model):
+    for _ in fit(model):
         try:
             signal.setitimer(signal.ITIMER_REAL, 0.0003)
             while len(rung) == caught:

@@ -2,6 +2,7 @@ import sys
 
 import pytest
 import torch
+
 from harness import JOBS, TMON, rows, serious
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")

@@ -2,8 +2,8 @@ import sys
 
 import pytest
 import torch
-from harness import JOBS, TMON, rows, serious, tmon
 
+from harness import JOBS, TMON, rows, serious, tmon
 from tmon.request import Request
 from tmon.run import Run
 from tmon.sources.base import drain

@@ -1,7 +1,6 @@
 """On a GPU, results come some steps after they were asked for. Here a CPU job is made to behave so."""
 
 from harness import JOBS, rows, serious
-
 from tmon.request import Request
 
 LATE = """

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import JOBS, TMON, rows, tmon, wait_for
 
+from harness import JOBS, TMON, rows, tmon, wait_for
 from tmon.probe.ops.capture import Capture
 from tmon.probe.ops.listener import Call, Operands
 from tmon.probe.ops.reproduction import Reproduction

@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import pytest
+
 from harness import JOBS, marked_line, rows, serious, tmon
 
 FAULTS = JOBS / "faults.py"

@@ -1,6 +1,7 @@
 """The faults of ../shared/jobs, which were written without tmon in view."""
 
 import pytest
+
 from harness import marked_line, serious
 
 # Case: what its first finding must hold, what a hunt adds to that, and the case whose line is marked.

@@ -1,6 +1,6 @@
 import pytest
-from harness import rows, serious
 
+from harness import rows, serious
 from tmon.request import Ignore
 
 SILENT = {

@@ -3,9 +3,9 @@ import contextlib
 import re
 
 import pytest
-from harness import ROOT
 from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
 
+from harness import ROOT
 from tmon.events import Ended, Link, Load, Status, Steps
 from tmon.request import Request
 from tmon.run import Run

@@ -1,12 +1,13 @@
 import asyncio
+import os
 import re
 import shutil
 import threading
 from pathlib import Path
 
 import pytest
-from harness import ROOT
 
+from harness import ROOT
 from tmon import monitor
 from tmon.sources.files import Files
 
@@ -19,6 +20,7 @@ FIXTURES = ROOT / "tests" / "fixtures"
 def folder(look_at, tmp_path, monkeypatch):
     shutil.copy("diagnostics.out", tmp_path)
     monkeypatch.chdir(tmp_path)
+    os.utime("diagnostics.out", (1e9, 1e9))  # So that its last tensor is not taken to be half written.
     return tmp_path
 
 
@@ -46,6 +48,7 @@ async def test_stepping_through_files(look_at, folder):
     Path("later.out").write_text(
         re.sub(r"Balancer\[0.2,0.8", "Balancer[0.45,0.8", text) + "module=cut.output, dim=0, size=2, abs [1\n"
     )
+    os.utime("later.out", (1e9, 1e9))
     async with look_at("diagnostics.out", "later.out") as user:
         await user.press("2", "right_square_bracket")
         user.sees("later")
@@ -90,7 +93,7 @@ async def test_a_hung_read_is_reported_and_keys_still_work(look_at, folder, monk
 async def test_time_travel(look_at):
     async with look_at("../../../tests/fixtures/recording-v1") as user:
         assert "ENDED" in user.text
-        await user.press(*["left_square_bracket"] * 2)
+        await user.press(*["left_square_bracket"] * 3)
         assert "PAST 80" in user.text
         assert "ERROR" not in user.text
         await user.press("3")

@@ -58,7 +58,7 @@ async def test_from_a_limit_to_its_channels(look_at, job_events):
 
 async def test_across_layers(look_at, job_events):
     async with look_at(events=job_events(85)) as user:
-        await user.press("3", "j", "c")
+        await user.press("3", "j", "j", "j", "c")
         user.sees("gradients")
         await user.press("escape", "z")
         user.sees("folded")

@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 import pyte
 import pytest
+
 from harness import ENVIRONMENT, ROOT, wait_for
 
 EXAMPLE = ROOT / "tui" / "tmon_tui" / "examples" / "diagnostics.out"

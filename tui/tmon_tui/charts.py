@@ -45,7 +45,7 @@ def chart(curves: Sequence[Curve], width: int, height: int, log: bool, title: st
         return round((high - scale(y)) / (high - low) * (4 * rows - 1)) if high > low else 2 * rows
 
     cells: dict[tuple[int, int], tuple[str, str]] = {}
-    marks = set()
+    marks: set[int] = set()
     for i, curve in enumerate(curves):
         dots = [(across(x), down(y) if math.isfinite(y) else None) for x, y in curve.points]
         marks.update(x // 2 for x, y in dots if y is None)

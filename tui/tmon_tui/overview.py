@@ -97,7 +97,7 @@ def _figures(run: Run, rank: int | None, width: int) -> Iterator[Line]:
         yield row(
             _pair("lr", number(step.lr)),
             _pair("grad norm", number(lead.grad_norm)),
-            _pair("step time", lead.step_s and f"{number(lead.step_s * 1000)} ms" or None),
+            _pair("step time", (lead.step_s and f"{number(lead.step_s * 1000)} ms") or None),
             _pair("loss scale", number(step.scale)),
             _pair("skipped", f"{lead.skipped:,} of {lead.steps:,}" if step.scale is not None else None),
         )
@@ -109,7 +109,7 @@ def _figures(run: Run, rank: int | None, width: int) -> Iterator[Line]:
             _pair("CPU", None if load.cpu_pct is None else f"{load.cpu_pct:.0f}%"),
             _pair("memory", size(load.memory_bytes)),
             _pair("GPU", None if load.gpu_pct is None else f"{load.gpu_pct:.0f}%"),
-            _pair("GPU memory", load.gpu_memory_bytes and size(load.gpu_memory_bytes) or None),
+            _pair("GPU memory", (load.gpu_memory_bytes and size(load.gpu_memory_bytes)) or None),
             _pair("ranks", str(len(run.ranks)) if len(run.ranks) > 1 else None),
         )
     if lead is not None and lead.status is not None and lead.hello is not None:
@@ -131,7 +131,7 @@ def _files(run: Run, width: int) -> Iterator[Line]:
         metric = run.metrics.metrics(name)[0]
         rows = [row for row in run.metrics.table(metric) if row.run == name]
         best = next((row for row in rows if row.best), None)
-        value = best and (best.valid or best.test or best.train)
+        value = None if best is None else best.valid or best.test or best.train
         if best is not None and value is not None and len(rows) > 1:
             where = (
                 f"step {best.step:,}"

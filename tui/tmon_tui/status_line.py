@@ -92,7 +92,7 @@ def tabs_line(session: Session, current: int, width: int) -> Line:
         r.status.tracing for r in session.run.ranks.values() if r.status and r.status.tracing and not r.ended
     ]
     asked = session.job.request if session.job is not None and session.has_probe else None
-    if session.hunting and asked or "hunt" in reasons:
+    if (session.hunting and asked) or "hunt" in reasons:
         items.append((-1, line(" TRACING: HUNT ", "warning cursor")))
     elif reasons or (asked and any(task.id not in session.run.done for task in asked.tasks)):
         items.append((-1, line(" TRACING OPS ", "warning cursor")))

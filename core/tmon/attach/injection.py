@@ -49,7 +49,8 @@ def _call_by_ptrace(pid: int, wake: bool) -> None:
         raise Refusal(f"tmon cannot find {missing} in process {pid}: {cause}.", RUN_HINT) from None
     # This runs in the job's __main__, so it assigns nothing.
     run = f"exec(compile({_BOOTSTRAP.read_text()!a}, {str(_BOOTSTRAP)!a}, 'exec'), {{}})"
-    code = f"try: {run}\nexcept KeyboardInterrupt: __import__('_thread').interrupt_main()\nexcept BaseException: pass"
+    interrupt = "__import__('_thread').interrupt_main()"
+    code = f"try: {run}\nexcept KeyboardInterrupt: {interrupt}\nexcept BaseException: pass"
     order = json.dumps({"pid": pid, "addresses": found, "code": code, "wake": wake})
     for _ in range(_ATTEMPTS):  # Another tmon may be holding the process for a millisecond.
         # Not subprocess.run, which kills its child on Ctrl-C.

@@ -15,6 +15,7 @@ from ..events import Ended, Note
 from ..feed import codec
 from ..feed.channel import ProbeEnd
 from ..request import ENVIRONMENT_VARIABLE, Request
+from .clients import Clients
 from .objectives import Objectives, Term
 from .outlet import Outlet
 
@@ -66,6 +67,7 @@ class Agent:
         self._finished: set[str] = set()
         self._viewers: set[str] = set()
         self._leave_after = time.monotonic() + _FIRST_VIEWER_S
+        self._hurry_until = 0.0
         self._exiting = False
         if standing is not None:  # Now, since the job's first step may come before our thread's first turn.
             self._watch((standing,), from_start=True)
@@ -87,9 +89,10 @@ class Agent:
             self._leave()
 
     def _is_busy(self) -> bool:
-        if self.watcher is not None:
-            return self._outlet.backlog or not self.watcher.live
-        return not self.sleeps
+        if self.watcher is None or self.watcher.live:
+            self._hurry_until = time.monotonic() + 1
+            return self._outlet.backlog if self.watcher else not self.sleeps
+        return time.monotonic() < self._hurry_until
 
     def _tick(self) -> bool:
         """False once an injected probe has nobody left to serve."""
@@ -107,7 +110,7 @@ class Agent:
         if watcher is not None and not requests:
             watcher.stop()
         if watcher is not None and watcher.live:
-            watcher.clients.offer(requests)
+            watcher.steps.clients.offer(requests)
             watcher.tend()
         elif watcher is not None and watcher.wind_down(idle_only=True):
             self._retire(watcher, requests)
@@ -115,7 +118,7 @@ class Agent:
             self._watch(requests, from_start=False)
         self._outlet.flush()
         if watcher is not None:
-            watcher.schedule.add_background(time.thread_time() - began)
+            watcher.steps.schedule.add_background(time.thread_time() - began)
         return self.sleeps or self.watcher is not None or not self._may_leave()
 
     def _watch(self, requests: tuple[Request, ...], from_start: bool) -> None:
@@ -124,22 +127,20 @@ class Agent:
 
         with between_compilations() as free:
             if free:  # Otherwise on a later tick.
-                self.watcher = Watcher(
-                    self._outlet, self.objectives, self._finished, self._wanted, from_start
-                )
-                self.watcher.clients.offer(requests)
+                clients = Clients(self._finished, self._is_wanted)
+                clients.offer(requests)
+                self.watcher = Watcher(self._outlet, self.objectives, clients, from_start)
                 self.watcher.start()
 
-    def _wanted(self) -> bool:
-        """Asked on every step, so that a dead viewer's hooks go at once."""
-        return (
-            self.standing is not None and self.standing.id not in self._finished
-        ) or self._channel.leased()
+    def _is_wanted(self) -> bool:
+        standing = self.standing is not None and self.standing.id not in self._finished
+        return standing or (self._channel.intact() and self._channel.leased())
 
     def _retire(self, watcher: Watcher, requests: tuple[Request, ...]) -> None:
         if watcher.failed:  # Or the same fault would come round again on every tick.
             self._finished.update(request.id for request in requests)
-        self._outlet.end(Ended(self._outlet.rank, time.time(), watcher.why_stopped, detached=True))
+        how = "is no longer being watched" + ", after a fault in the probe" * watcher.failed
+        self._outlet.end(Ended(self._outlet.rank, time.time(), how, detached=True))
         self.watcher = None
 
     def _may_leave(self) -> bool:
@@ -162,7 +163,7 @@ class Agent:
                 current = None
 
     def log(self, split: str, epoch: Any, metrics: dict[str, Any]) -> None:
-        epoch = int(epoch) if isinstance(epoch, numbers.Real) and math.isfinite(epoch) else None
+        epoch = int(float(epoch)) if isinstance(epoch, numbers.Real) and math.isfinite(epoch) else None
         watcher = self.watcher
         if watcher is not None and watcher.live:
             watcher.log(split, epoch, metrics)

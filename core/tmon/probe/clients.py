@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..names import glob_pattern
@@ -33,8 +34,9 @@ class Orders:
 
 
 class Clients:
-    def __init__(self, finished: set[str]) -> None:
+    def __init__(self, finished: set[str], leased: Callable[[], bool]) -> None:
         self._finished = finished
+        self._leased = leased
         self._requests: tuple[Request, ...] = ()
         self._active: list[Request] = []
         self._orders = Orders()
@@ -44,9 +46,9 @@ class Clients:
         """Called from the agent's thread."""
         self._requests = requests
 
-    @property
-    def all_served(self) -> bool:
-        return all(request.id in self._finished for request in self._requests)
+    def remain(self) -> bool:
+        """Asked on every step, so that a dead viewer's hooks go at once."""
+        return any(request.id not in self._finished for request in self._requests) and self._leased()
 
     def orders(self, step: int | None) -> Orders:
         """The same object for as long as nothing changes."""

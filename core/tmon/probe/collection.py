@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..events import Detail, Sample
 from ..rules.reading import Change, Range, Reading, Tolerance
-from ..summary import CHANNEL_STATS, WIDTH, Summary, pack, pool_packed, unpack
+from ..summary import CHANNEL_STATS, WIDTH, Summary, pack, pool, unpack
 from .kernels import Batch
 
 MOST_CALLS = 256
@@ -81,7 +81,7 @@ class Collection:
         for i, (name, entry) in enumerate(self.entries.items()):
             summary, remark = unpack(firsts[i * WIDTH : (i + 1) * WIDTH]), entry.remark
             if len(entry.slots) > 1:
-                summary = pool_packed(batch.packed(entry.slots))
+                summary = pool(batch.packed(entry.slots))
                 calls = f"{'first ' if len(entry.slots) >= MOST_CALLS else ''}{len(entry.slots)} calls"
                 remark = f"{remark}, {calls}" if remark else calls
             if entry.scale is not None:

@@ -37,7 +37,7 @@ jit_tracing: Callable[[], object] = _find("_C._get_tracing_state", lambda: None)
 transforms_active: Callable[[], bool] = _find("_C._are_functorch_transforms_active", lambda: False)
 forward_grad_enabled: Callable[[], bool] = _find("_C._is_fwd_grad_enabled", lambda: True)
 dispatch_stack_size: Callable[[], int] | None = _find("_C._len_torch_dispatch_stack", None, "no op tracing")
-dispatch_stack_at: Callable[[int], object] = _find("_C._get_dispatch_stack_at", lambda _: None)
+dispatch_stack_at: Callable[[int], Any] = _find("_C._get_dispatch_stack_at", lambda _: None)
 set_eval_frame: Callable[[Any], Any] = _find("_C._dynamo.eval_frame.set_eval_frame", lambda _: None)
 
 _GUARDS = [

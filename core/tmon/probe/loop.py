@@ -11,13 +11,13 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
 from ..events import Metric
+from ..formats.metric_names import without_split
 from . import frames
 from .guard import Guard
 from .hooks import Hooks
+from .objectives import Term
 
 _EPOCH_NAMES = ("epoch", "cur_epoch", "current_epoch", "epoch_idx", "epoch_id", "epoch_index", "i_epoch")
-_SPLITS = {"train": "train", "training": "train", "test": "test"}
-_SPLITS |= dict.fromkeys(("val", "valid", "validation", "eval", "dev"), "valid")
 _NOT_METRICS = re.compile(r"epoch|step|total_flos|(.*_)?(runtime|per_second|tokens_seen|preparation_time)")
 
 # Where an epoch number may come from, best first.
@@ -31,8 +31,9 @@ _SOURCES = {
 
 
 class Loop:
-    def __init__(self, hooks: Hooks, guard: Guard, from_start: bool, on_logged: Callable[..., None]) -> None:
-        self.step = 0
+    def __init__(
+        self, hooks: Hooks, guard: Guard, from_start: bool, on_logged: Callable[[Term, object], None]
+    ) -> None:
         self._hooks = hooks
         self._guard = guard
         self._on_logged = on_logged
@@ -44,8 +45,10 @@ class Loop:
         self._history_read = 0
         self._lightning = False
         self._new_pass: int | None = None  # A pass has begun, of this many batches (0 if we cannot tell).
-        hooks.around(DistributedSampler, "set_epoch", None, guard(self._on_set_epoch))
-        hooks.around(DataLoader, "__iter__", guard(self._on_pass), None)
+
+    def start(self) -> None:
+        self._hooks.around(DistributedSampler, "set_epoch", None, self._guard(self._on_set_epoch))
+        self._hooks.around(DataLoader, "__iter__", self._guard(self._on_pass), None)
 
     @property
     def epoch(self) -> int | None:
@@ -73,16 +76,16 @@ class Loop:
     def on_validation(self) -> None:
         self._new_pass = None
 
-    def on_step_begin(self) -> None:
+    def on_step_begin(self, step: int | None) -> None:
         batches, self._new_pass = self._new_pass, None
         if batches is None:
             return
         if "loader" in self._epochs:
             self._epochs["loader"] += 1
-        elif self._from_start and self.step == 0:
+        elif self._from_start and step == 0:
             self._epochs["loader"] = 0
-        elif batches and self.step % batches == 0:  # Otherwise we cannot know how many came before.
-            self._epochs["loader"] = self.step // batches
+        elif batches and step and step % batches == 0:  # Otherwise we cannot know how many came before.
+            self._epochs["loader"] = step // batches
 
     def look_at_stack(self) -> None:
         """Called inside the optimizer's step, where the training loop's frames are all on the stack."""
@@ -130,7 +133,7 @@ class Loop:
         for name, value in dict(args[1] if len(args) > 1 else kwargs["metrics"]).items():
             split, metric = _split_of(name.removesuffix("_epoch").removesuffix("_step"))
             if not _NOT_METRICS.fullmatch(metric):
-                self._on_logged(split, metric, trainer.current_epoch, value, whole=name.endswith("_epoch"))
+                self._on_logged(Term(split, metric, trainer.current_epoch, name.endswith("_epoch")), value)
 
     def logged(self) -> list[Metric]:
         """New entries of a Hugging Face Trainer's history. Plain data, so any thread may read it."""
@@ -169,10 +172,5 @@ def _interest_of(frame: FrameType) -> str:
 
 
 def _split_of(name: str) -> tuple[str, str]:
-    """`val_loss`, `eval_loss` and `loss/val` are all the valid split's `loss`."""
-    parts = re.split(r"([_/.-])", name)
-    if len(parts) > 1 and parts[0].lower() in _SPLITS:
-        return _SPLITS[parts[0].lower()], "".join(parts[2:])
-    if len(parts) > 1 and parts[-1].lower() in _SPLITS:
-        return _SPLITS[parts[-1].lower()], "".join(parts[:-2])
-    return "train", name
+    split, metric = without_split(name)
+    return split or "train", metric

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -65,6 +66,9 @@ class Model:
     seen_training: bool = False
     rewalks: int = 0
 
+    def is_root(self, site: Site) -> bool:
+        return bool(self.parameters) and site.name == (self.prefix or TOP_LEVEL)
+
 
 class Models:
     """Holds no module strongly, so a model that the job drops is freed."""
@@ -74,6 +78,7 @@ class Models:
         self.unchecked: list[Model] = []  # New ones, whose weights nobody has looked at yet.
         self.replicated: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.compiled: list[str] = []
+        self.threaded = False
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._models: dict[int, Model] = {}
         self._references: dict[int, weakref.ref[nn.Module]] = {}
@@ -92,6 +97,15 @@ class Models:
                 if tensor is not None and id(tensor) not in seen:
                     seen.add(id(tensor))
                     yield held, tensor
+
+    def learning_rates(self) -> dict[int, float]:
+        """By each parameter's id. NaN stands for a rate that is on a device, or is not given."""
+        rates = {}
+        for group in (group for optimizer in self.optimizers for group in optimizer.param_groups):
+            lr = group.get("lr", math.nan)
+            known = isinstance(lr, int | float) or (isinstance(lr, Tensor) and lr.is_cpu)
+            rates.update(dict.fromkeys(map(id, group["params"]), float(lr) if known else math.nan))
+        return rates
 
     def discover(self, module: nn.Module, parent: Site | None) -> Site:
         """Names a module that is called for the first time."""
@@ -170,6 +184,7 @@ class Models:
             self.compiled.append(site.name)
         if "DistributedDataParallel" in classes:
             self.replicated.add(module)
+        self.threaded |= "DataParallel" in classes and len(vars(module).get("device_ids", ())) > 1
         inner = _inside(module)
         if inner is not None:
             site.wrapper, site.type = True, type(_unwrapped(module)).__name__

@@ -76,7 +76,7 @@ class _Search:
             return Origin("forward", what, module=module, tensor=f"{module}.output", placed=True)
         where = site.name if site else f"{_op_name(node) or 'an op'}, outside the model"
         what = f"a tensor from outside the graph already held {counts} when it entered {where}"
-        return Origin("data", what, module=site and site.name, placed=True)
+        return Origin("data", what, module=site.name if site else None, placed=True)
 
     def blame(self, starts: list[Any], what: str) -> Origin:
         """Walks up from nodes whose result is bad, as far as results that are known to be finite."""
@@ -100,7 +100,7 @@ class _Search:
         ops = list(dict.fromkeys(filter(None, map(_op_name, suspects))))
         if any(site is not None and site.compiled for site in sites):
             ops = []
-        details = (
+        details: tuple[str, ...] = (
             "Worked out afterwards from what the graph had saved. A hunt gives the exact op and line.",
         )
         if len(names) > 1 or (names and None in sites):

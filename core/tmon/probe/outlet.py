@@ -33,6 +33,7 @@ class Outlet:
         # What a viewer must have however late it comes or however far it falls behind.
         self._state: dict[Hashable, bytes] = {}
         self._repeated_at = 0
+        self._notes: dict[str, str] = {}
         self._printed: set[Hashable] = set()
         self._wakeup = threading.Event()
 
@@ -50,7 +51,9 @@ class Outlet:
         self._steps.append(step)
 
     def note(self, topic: str, text: str) -> None:
-        self.put(Note("", topic, text))
+        if self._notes.get(topic, "") != text:
+            self._notes[topic] = text
+            self.put(Note("", topic, text))
 
     def wake(self) -> None:
         self._wakeup.set()
@@ -139,6 +142,7 @@ class Outlet:
         self.flush(everything=True)
         self.close()
         self._state.clear()
+        self._notes.clear()
         self._steps.clear()
         self._standing = None
 

@@ -39,5 +39,8 @@ class Previous:
             return "its dtype or device changed"
         return copy
 
+    def clear(self) -> None:
+        self._earlier, self._kept, self._bytes = {}, {}, 0
+
     def advance(self) -> None:
         self._earlier, self._kept, self._bytes = self._kept, {}, 0

@@ -32,7 +32,7 @@ def notice_construction() -> None:
         original(self, *args, **kwargs)  # type: ignore[arg-type]
         built.add(self)
 
-    wrapper.__init__ = construct  # type: ignore[method-assign,assignment]
+    wrapper.__init__ = construct  # type: ignore[method-assign]
 
 
 def is_distributed() -> bool:

@@ -57,32 +57,32 @@ class Finished:
 class Results:
     def __init__(self, outlet: Outlet, objectives: Objectives, judge: Judge, sentinel: Sentinel) -> None:
         self.backends: set[str] = set()
-        self.recurring: Origin | None = None  # A fault that spared the weights and has not been pinned down.
+        self.recurring = False  # A fault that spared the weights and has not been pinned down.
         self.pinned = False  # A hunt has just found an origin.
         self._earlier: list[tuple[Origin, Harm]] = []
         self._outlet = outlet
         self._objectives = objectives
         self._judge = judge
         self._sentinel = sentinel
-        self._waiting: deque[Finished] = deque()
+        self.waiting: deque[Finished] = deque()
         self._squares: dict[Part, list[float]] = {}  # Of each parameter's gradient.
         self._published = 0.0
 
     def add(self, finished: Finished) -> None:
-        self._waiting.append(finished)
+        self.waiting.append(finished)
 
     def collect(self, wait: bool = False) -> tuple[float, float]:
         """Returns the device time of what was collected: of its checks, and of its samples."""
         check_s = sample_s = 0.0
-        while self._waiting:
-            finished = self._waiting[0]
+        while self.waiting:
+            finished = self.waiting[0]
             batches = finished.batches()
-            if wait or len(self._waiting) > _MOST_WAITING:
+            if wait or len(self.waiting) > _MOST_WAITING:
                 for batch in batches:
                     batch.wait()
             elif not all(batch.ready() for batch in batches):
                 break
-            self._waiting.popleft()
+            self.waiting.popleft()
             sampled_s = finished.collection.batch.device_seconds() if finished.collection else 0.0
             check_s += sum(batch.device_seconds() for batch in batches) - sampled_s
             sample_s += sampled_s * (finished.part.of if finished.part else 1)
@@ -118,7 +118,7 @@ class Results:
         if harm and origin is not None:
             self.report(origin, harm, finished.step)
             if not (harm.parameters or harm.buffers or origin.exact or origin.phase == "data"):
-                self.recurring = origin
+                self.recurring = True
         if not finished.whole and loss is not None and math.isfinite(loss):
             loss = None  # We may have missed some of its parts.
         step = Step(

@@ -33,6 +33,7 @@ class Schedule:
 
     def __init__(self) -> None:
         self.period = 8
+        self.spare_s = 0.0  # How long a step may wait for its loss.
         self._parts = 1
         self._steps: deque[float] = deque(maxlen=15)  # The job's own time.
         self._checks: deque[float] = deque(maxlen=15)
@@ -85,7 +86,7 @@ class Schedule:
     def _replan(self) -> None:
         self._until_replan = 16
         step_s, budget = _median(self._steps), self._orders.budget
-        sample_s = self._sample_s()
+        sample_s, self.spare_s = self._sample_s(), budget * step_s / 4
         left = budget * _MARGIN - self._check_s() / step_s - self._background_share
         steps = sample_s / (max(left, budget * _LEAST_SHARE) * step_s)
         # A band of indifference, so that noise does not keep changing the period.

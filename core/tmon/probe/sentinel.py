@@ -78,8 +78,8 @@ class Checks:
     gradients_seen: bool = False  # All of them, and they were finite.
 
     def batches(self) -> list[Batch]:
-        parts = (*self.losses, *self.gradients, *self.local, *self.weights, *self.buffers)
-        return [part.batch for part in parts]
+        screens = (*self.gradients, *self.local, *self.weights, *self.buffers)
+        return [loss.batch for loss in self.losses] + [screen.batch for screen in screens]
 
 
 class Sentinel:

@@ -50,7 +50,6 @@ class Tasks:
         self._tracer: Tracer | None = None
         self._hunts = 0
         self._hunt_steps, self._hunt_until = 0, 0.0
-        self._refusal = ""
         self._traced_at = 0.0
         self._cancelled = threading.Event()
 
@@ -98,9 +97,7 @@ class Tasks:
 
         self._tracer = self._tracer or Tracer(self._guard)
         refusal = self._tracer.begin(listeners, timeline, models)
-        if refusal != self._refusal:
-            self._refusal = refusal
-            self._outlet.note("tracing", refusal and f"Ops cannot be traced: {refusal}.")
+        self._outlet.note("tracing", refusal and f"Ops cannot be traced: {refusal}.")
         if refusal:
             self.hunter, self._hunt_steps = None, 0
             for running in [each for each in self._running.values() if each.listener is not None]:
@@ -155,7 +152,8 @@ class Tasks:
 
     def _end(self, running: _Running, problem: str | None) -> None:
         task = running.task
-        del self._running[task.id]
+        if self._running.pop(task.id, None) is None:  # The agent's thread got here first.
+            return
         self._ended.add(task.id)
         if running.diagnostics is not None and problem is None:
             # Not a daemon: a thread that is inside torch when the interpreter ends aborts the process.
@@ -195,12 +193,11 @@ class Tasks:
     def stop(self, may_leave_mode: bool, why: str = "the viewer left") -> bool:
         """False while the dispatch mode is still on the training thread's stack."""
         self._cancelled.set()
-        if self._tracer is not None and not self._tracer.stop(may_leave_mode):
-            return False
+        left = self._tracer is None or self._tracer.stop(may_leave_mode)
         for running in list(self._running.values()):
             self._end(running, why)
         self.hunter, self.diagnostics, self.tracing = None, [], ""
-        return True
+        return left
 
     def abandon(self) -> None:
         self._running.clear()

@@ -64,6 +64,7 @@ class Replay:
 
 def _measure(tensor: FileTensor, condition: Condition) -> float | str:
     quantity = condition.quantity
+    value: float | None
     if quantity in ("nan", "inf"):
         return "a diagnostics file does not count them" if tensor.non_finite else 0
     if quantity in ("abs_max", "max_min") and tensor.min is not None and tensor.max is not None:

@@ -130,7 +130,8 @@ class LiveJob(Source):
                 self._members[process.pid] = _Member(Connection(process))
 
     def _poll(self, member: _Member) -> list[Event]:
-        connection, events = member.connection, []
+        connection = member.connection
+        events: list[Event] = []
         lost = connection.end.ring.lost_bytes if connection.end else 0
         for payload in connection.poll(self.request):
             try:

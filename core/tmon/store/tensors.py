@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ..events import Detail, Sample
 from ..names import TOP_LEVEL, split_name
 from ..series import Series
-from ..summary import WIDTH, Summary, pool_packed, unpack
+from ..summary import WIDTH, Summary, pool, unpack
 
 _ROW = struct.Struct(f"{WIDTH}d")
 _RANKS_WITH_HISTORY = 4
@@ -129,7 +129,7 @@ class TensorStore:
             summary = unpack(_ROW.unpack(rows[0]))
         elif "shard" in remark or len(set(rows)) > 1:
             summary, remark = (
-                pool_packed(b"".join(rows)),
+                pool(b"".join(rows)),
                 f"{len(rows)} {'shards' if 'shard' in remark else 'ranks'}",
             )
         else:

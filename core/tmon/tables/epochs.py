@@ -24,9 +24,14 @@ def short_names(runs: Sequence[str]) -> dict[str, str]:
     """What is left of each once the start and the end that all share are cut, at a separator."""
     if len(runs) < 2:
         return {run: os.path.basename(run.rstrip("/")) or run for run in runs}
-    start = os.path.commonprefix(list(runs)).rfind("/") + 1
-    end = os.path.commonprefix([run[::-1] for run in runs]).rfind("/") + 1
-    return {run: run[start : len(run) - end] or run for run in runs}
+    paths = [run.rstrip("/").split("/") for run in runs]
+    while (
+        all(len(path) > 1 for path in paths)
+        and (end := next((e for e in (0, -1) if len({p[e] for p in paths}) == 1), None)) is not None
+    ):
+        for path in paths:
+            del path[end]
+    return {run: "/".join(path) for run, path in zip(runs, paths)}
 
 
 def epochs_table(store: MetricStore, metric: str, by_step: bool, empty: str = "") -> Table:
@@ -59,8 +64,13 @@ def epochs_table(store: MetricStore, metric: str, by_step: bool, empty: str = ""
         own = [entry for entry in entries if entry.run == run]
         columns += _columns(own, f"{run} " if len(runs) > 1 else "", name if len(runs) > 1 else "")
     return Table(
-        columns, sorted(places), row, [c.field for c in columns], lambda place: "%d %d" % place, empty
-    )  # noqa: UP031
+        columns,
+        sorted(places),
+        row,
+        [c.field for c in columns],
+        lambda place: f"{place[0]} {place[1]}",
+        empty,
+    )
 
 
 def _columns(entries: list[EpochRow], prefix: str, name: str) -> list[Column]:

@@ -18,6 +18,7 @@ from ..wording import counted, number, size
 from .table import Column, Row, Table, of_rows
 
 FIELDS = ("step", "epoch", "index", "phase", "op", "module", "source", "args", "inputs", "outputs", "rank")
+_PHASES = {"forward": "fwd", "backward": "bwd", "optimizer": "optim"}
 NO_MODULE = "(outside any module)"
 
 
@@ -72,7 +73,7 @@ _INDEX = Column("OP", "index", 5, right=True)
 _REST = (
     Column("INPUTS", "in", 24, grows=2, optional=2),
     Column("OUTPUTS", "out", 16, grows=1),
-    Column("VALUES", "largest", 15, lambda row: row.get("values", "")),
+    Column("VALUES", "largest", 17, lambda row: row.get("values", "")),
     Column("SOURCE", "line", 13, grows=1, is_name=True, optional=1),
 )
 
@@ -87,12 +88,7 @@ def ops_table(traced: TracedStep | None, empty: str = "") -> Table:
     columns = (
         _INDEX,
         Column("NAME", "name", 14, grows=1),
-        Column(
-            "PHASE",
-            "phase",
-            3,
-            lambda row: {"forward": "fwd", "backward": "bwd"}.get(row["phase"], row["phase"][:3]),
-        ),
+        Column("PHASE", "phase", 5, lambda row: _PHASES.get(row["phase"], row["phase"])),
         Column("MODULE", "module", 14, lambda row: row["module"] or "", grows=2, is_name=True),
         *_REST,
     )

@@ -180,7 +180,7 @@ class _Patience:
             return True
         if self._timeout_s and waited_s > self._timeout_s and not training:
             raise TmonError(
-                f"Process {self._pid} took no training step in {self._timeout_s:g} s; tmon was waiting for {waiting_for}.",
+                f"Process {self._pid} took no step in {self._timeout_s:g} s; tmon was waiting for {waiting_for}.",
                 "It may be blocked, or not training. Raise --timeout to wait longer.",
             )
         return False

@@ -9,7 +9,7 @@ import time
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F  # noqa: N812
+from torch.nn import functional as F
 
 CLASSES, FRAMES, FEATURES, WIDTH = 8, 12, 16, 48
 BATCH, STEPS_PER_EPOCH, FAULT_STEP = 32, 25, 90

@@ -56,7 +56,7 @@ class EpochsPage(TablePage):
     def build(self) -> Table:
         store = self.session.run.metrics
         self._curves = curves_of(store, self._metric, self._by_step)
-        empty = "No objective yet. It comes from the job's loss and its logs, from tmon.log, or from a log that you open."
+        empty = "No objective yet. It comes from a job's loss, from its logs, or from tmon.log."
         return epochs_table(store, self._metric, self._by_step, empty)
 
     def draw_body(self) -> None:

@@ -85,11 +85,11 @@ class OpsPage(TablePage):
     def _keep_tracing(self) -> None:
         """One step now and then, so that an open screen costs the job little."""
         session = self.session
-        if self._tracing is None and session.has_probe and not session.frozen and self._pinned is None:
-            if time.monotonic() >= self._trace_at and self.is_current:
-                task = Task("trace", summaries=True)
-                self._tracing = task.id
-                session.start_task(task, self._on_traced)
+        wanted = session.has_probe and self.is_current and not session.frozen and self._pinned is None
+        if wanted and self._tracing is None and time.monotonic() >= self._trace_at:
+            task = Task("trace", summaries=True)
+            self._tracing = task.id
+            session.start_task(task, self._on_traced)
 
     def _on_traced(self, done: Done) -> None:
         lead = self.session.run.rank(None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable, Sequence
 
 from tmon.tables.table import Column, Row, Table
@@ -169,9 +170,9 @@ def _cell(column: Column, width: int, row: Row, arrow: str) -> str:
     if arrow:
         text = text[: len(text) - len(text.lstrip())] + arrow + text.lstrip()
     if column.right and len(text) > width and isinstance(value := row.get(column.field), int | float):
-        text = (
-            f"{value:.0e}".replace("e+0", "e").replace("e-0", "e-").replace("e+", "e")
-        )  # Never a number's stump.
+        # Fewer digits, and never a number's stump.
+        forms = (re.sub(r"e\+?(-?)0?", r"e\1", f"{value:.{digits}e}") for digits in (2, 1, 0))
+        text = next((form for form in forms if len(form) <= width), "#")
     return padded(shorten(text, width) if column.is_name else cut(text, width), width, column.right)
 
 

@@ -28,8 +28,8 @@ _SELDOM_GUILTY = frozenset(
     "_foreach_add_ _foreach_mul_ _foreach_lerp_ _foreach_addcmul_ _foreach_zero_".split()
 )
 _ONLY_PASS_ON = frozenset(
-    "clone cat stack relu relu_ threshold_backward select_backward slice_backward zeros zeros_like zero_ "
-    "ones_like max_pool2d_with_indices index index_select gather".split()
+    "clone cat stack relu relu_ threshold_backward select_backward slice_backward zeros zeros_like "
+    "zero_ ones_like max_pool2d_with_indices index index_select gather".split()
 )
 _ALWAYS_COPIED_BYTES = 1 << 15
 _MOST_COPIED_BYTES = 64 << 20

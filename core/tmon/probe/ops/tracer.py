@@ -29,7 +29,7 @@ class _Mode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, tracer: Tracer) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.tracer = tracer
 
     @classmethod
@@ -55,7 +55,7 @@ class Tracer:
     def __init__(self, guard: Guard) -> None:
         self.active = False
         self._guard = guard
-        self._mode = _Mode(self)
+        self._mode: Any = _Mode(self)
         self._entered = False
         self._listener: Listener = Several([])
         self._on_cuda = False
@@ -166,7 +166,7 @@ class Tracer:
             call = Call(index, schema, "optimizer", self._owner(inputs), frames.users_line())
         else:
             site = self._timeline.current
-            call = Call(index, schema, self._phase, site and site.name, frames.users_line())
+            call = Call(index, schema, self._phase, site.name if site else None, frames.users_line())
             if schema.short != "detach":  # Autograd's own, as it saves a result.
                 # An op that changes a view gets its node only after it has run.
                 late = bool(schema.writes and inputs and inputs[0]._is_view() and inputs[0].requires_grad)
