@@ -1,18 +1,20 @@
 """Real training processes, and the real command."""
 
+import io
 import json
 import os
 import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 
 import psutil
 
 from tmon.feed import codec
 from tmon.request import Request
+from tmon_tui.cli import main
 
 ROOT = Path(__file__).resolve().parents[1]
 JOBS = ROOT / "tests" / "jobs"
@@ -43,10 +45,14 @@ def tmon(*arguments, code=0, **options):
 
 
 def rows(*arguments, code=0):
+    """Runs in this process, which is quicker."""
+
     def refuse(token):
         raise AssertionError(f"{token} is not strict JSON")
 
-    return json.loads(tmon(*arguments, "--format", "json", code=code).stdout, parse_constant=refuse)
+    with redirect_stdout(io.StringIO()) as output:
+        assert main([*map(str, arguments), "--format", "json"]) == code
+    return json.loads(output.getvalue(), parse_constant=refuse)
 
 
 def serious(source, *options):

@@ -24,6 +24,7 @@ class Monitor:
     def __init__(self, run: Run, sources: Sequence[Source]) -> None:
         self.run = run
         self.sources = list(sources)
+        run.metrics.order = [source.name for source in sources]
         self.errors: list[Exception] = []
         self._pollers: list[_Poller] = []
         self._held: list[Event] | None = None

@@ -80,7 +80,7 @@ def test_a_suspended_viewer_never_holds_the_job_up_and_loses_no_finding(jobs):
 def test_racing_viewers_share_one_probe_and_are_all_served(jobs):
     job = jobs.live("leftovers", pause=0.02)
     with ThreadPoolExecutor() as pool:
-        tables = list(pool.map(lambda steps: rows("tensors", job.pid, "--steps", steps), (30, 20, 10)))
+        tables = list(pool.map(lambda steps: tmon("tensors", job.pid, "--steps", steps).stdout, (30, 20, 10)))
     assert all(tables)
     assert max(float.fromhex(loss) % 1 for loss in job.losses()) == pytest.approx(
         0.02, abs=1e-4

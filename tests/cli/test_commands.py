@@ -246,7 +246,7 @@ def test_a_wheel_in_an_environment_without_torch_attaches_to_a_job_in_another(jo
         "attach",
         str(job.pid),
         "--steps",
-        "3",
+        "200",
         "--record",
         "recording",
     ]

@@ -5,16 +5,20 @@ from tmon.request import Request
 
 LATE = """
 import runpy, sys
-from _tmon_probe_1.probe import sentinel
+from _tmon_probe_1.probe import agent, sentinel
 from _tmon_probe_1.probe.kernels import Batch
 
-asked, polls = {}, 0
+due, create = {}, Batch.__init__
+def steps_taken():
+    return agent.current.watcher.steps.counter.number
+def created(self):
+    create(self)
+    due[self] = steps_taken() + 3
 def ready(self):
-    global polls
-    polls += 1
-    return polls - asked.setdefault(self, polls) > 40
+    return steps_taken() >= due[self]
 def wait(self):
-    asked[self] = -1000
+    due[self] = 0
+Batch.__init__ = created
 values = Batch.values
 def checked_values(self, slot):
     assert ready(self), "read before it was ready"

@@ -8,9 +8,11 @@ from tmon_tui.cli.parser import build_parser
 from tmon_tui.screens.page import Page
 
 
-def first_cells(page):
-    """What is in backticks in the first column of the page's tables."""
-    rows = re.findall(r"^\| ([^|]*)\|", (ROOT / "docs" / page).read_text(), re.MULTILINE)
+def first_cells(page, heading="# "):
+    """What is in backticks in the first column of the page's tables, from a heading on."""
+    rows = re.findall(
+        r"^\| ([^|]*)\|", (ROOT / "docs" / page).read_text().partition(heading)[2], re.MULTILINE
+    )
     return {word for row in rows for word in re.findall("`([^`]+)`", row)}
 
 
@@ -26,7 +28,7 @@ def test_the_documented_keys_are_the_ones_that_the_screens_have():
         if key.tooltip
         for word in key.key_display.split()
     }
-    assert first_cells("screens.md") == shown
+    assert first_cells("screens.md", "## Keys") == shown
 
 
 def test_the_documented_rules_and_quantities_are_the_ones_that_the_code_has():

@@ -184,7 +184,8 @@ class Sentinel:
         screen.batch.wait()
         held = {id(parameter): (item, parameter) for item, parameter in self._models.parameters()}
         bad = {key for key in screen.bad() if key in held}
-        if not bad:
+        if not bad:  # The job has dropped its model since.
+            checks.gradient_origin = Origin("backward", "a gradient went non-finite in backward", placed=True)
             return
         hunted = hunter.origin_of([_gradient(held[key][1]) for key in bad]) if hunter else None
         good = [held[key][0].site for key in screen.keys if key in held and key not in bad]

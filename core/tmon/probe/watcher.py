@@ -97,8 +97,7 @@ class Watcher:
                     step.whole = False
                     steps.close(step)
             steps.collect(wait=True)
-            self._status_at = 0.0
-            self.tend()
+            self.tend(last=True)
         self.stop()
         with contextlib.suppress(Exception):
             steps.tasks.stop(may_leave_mode=get_ident() == steps.thread, why="the job ended")
@@ -119,12 +118,12 @@ class Watcher:
         self._outlet.note("fault", text)
         self._outlet.put(Done(self._outlet.rank, "*", error=text))
 
-    def tend(self) -> None:
+    def tend(self, last: bool = False) -> None:
         """The agent's thread calls this, so it runs no torch op."""
         steps, now, idle_s = self.steps, time.monotonic(), self._idle_s()
         self._hooks.install_waiting()
         self._hooks.step_aside_for_the_compiler()
-        if not steps.introduced or now - self._status_at < _STATUS_EVERY_S:
+        if not steps.introduced or (now - self._status_at < _STATUS_EVERY_S and not last):
             return
         self._status_at = now
         for metric in (*self._loop.logged(), *self._objectives.take_changed()):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -34,12 +34,19 @@ class EpochRow:
 
 class MetricStore:
     def __init__(self, capacity: int = 2**17) -> None:
+        self.order: Sequence[str] = ()  # Of the runs, whichever is read first.
         self._capacity = capacity
         self._runs: dict[str, dict[tuple[str, str], MetricHistory]] = {}
         self._tables: dict[str, tuple[str, bool, list[EpochRow]]] = {}  # Each run's last, until it changes.
 
     def add(self, metric: Metric) -> None:
-        histories = self._runs.setdefault(metric.run, {})
+        if metric.run not in self._runs:
+            self._runs = {
+                name: self._runs.get(name, {})
+                for name in (*self.order, *self._runs, metric.run)
+                if name in (*self._runs, metric.run)
+            }
+        histories = self._runs[metric.run]
         key = metric.split, metric.metric
         if key not in histories:
             histories[key] = MetricHistory(metric, self._capacity)

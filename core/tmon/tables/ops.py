@@ -88,7 +88,7 @@ def ops_table(traced: TracedStep | None, empty: str = "") -> Table:
     columns = (
         _INDEX,
         Column("NAME", "name", 14, grows=1),
-        Column("PHASE", "phase", 5, lambda row: _PHASES.get(row["phase"], row["phase"])),
+        Column("PHASE", "phase", 5, lambda row: _PHASES.get(row["phase"], "data")),
         Column("MODULE", "module", 14, lambda row: row["module"] or "", grows=2, is_name=True),
         *_REST,
     )
