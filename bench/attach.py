@@ -37,7 +37,7 @@ def latency():
     print(f"then {statistics.median(times[1:]):.2f} s (at most {max(times):.2f})")
     timed(*TMON, "violations", str(worker.pid), "--steps", "50")
     print(
-        f"Added to the job's resident memory: {resident_mb(worker.pid) - before:.1f} MB, and up to 8.9 MB of feed"
+        f"Added to the job's resident memory: {resident_mb(worker.pid) - before:.1f} MB, and up to 4.7 MB of feed"
     )
     worker.stop()
 

@@ -60,12 +60,12 @@ class Terminal:
         return time.perf_counter() - self.began
 
     def key_ms(self, keys, shows=">"):
-        """Until a paint with this text in it has come."""
+        """Until a paint with one of these characters in it has come."""
         self.read(0.1)
         began = time.perf_counter()
         os.write(self.fd, keys.encode())
         data = b""
-        while shows.encode() not in data:
+        while not any(letter.encode() in data for letter in shows):
             assert select.select([self.fd], [], [], 30)[0], f"{keys!r} painted no {shows}"
             data += os.read(self.fd, 1 << 16)
         return 1000 * (time.perf_counter() - began)
@@ -102,7 +102,7 @@ def rows(folder):
     print(f"  opening the Tensors screen: {user.key_ms('3'):.0f} ms")
     user.report("a key", "j")
     user.report("a page", PAGE_DOWN)
-    print("  sorting, by each column in turn:", *(f"{user.key_ms('s'):.0f}" for _ in range(6)), "ms")
+    print("  sorting, by each column in turn:", *(f"{user.key_ms('s', '▲▼'):.0f}" for _ in range(6)), "ms")
     user.key_ms("/", "/")
     print("  filtering, at each letter:", *(f"{user.key_ms(letter, letter):.0f}" for letter in "part7"), "ms")
     user.close()
@@ -127,7 +127,7 @@ def ranks(folder):
         record(recorders[rank], rank, 0)
     print("256 ranks of 2,000 tensors, while each adds a whole sample every 26 s")
     user = Terminal("open", folder / "recording")
-    print(f"  read in {user.until('256 ranks'):.1f} s")
+    print(f"  read in {user.until('  256 ranks'):.1f} s")
     user.read(1)
     print(f"  opening the Tensors screen: {user.key_ms('3'):.0f} ms")
     times = {"j": [], PAGE_DOWN: []}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import signal
 import sys
 from pathlib import Path
@@ -28,6 +29,10 @@ class TerminalApp(App[T], inherit_bindings=False):
     def take_over(self, ascii_only: bool) -> T | None:
         """Leaves the mouse to the terminal, so that selecting text works as ever."""
         Lines.ascii_only = ascii_only or "utf" not in (sys.stdout.encoding or "").lower()
+        # A key must not wait for a collection of all that has been loaded, or long for a reading thread.
+        gc.freeze()
+        gc.set_threshold(20_000, 20, 100)
+        sys.setswitchinterval(0.001)
 
         async def run() -> T | None:
             for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):

@@ -29,7 +29,7 @@ _SLOT_HEADER = struct.Struct("<II")  # Length and checksum.
 _SLOT_BYTES = 64 << 10
 _SLOTS_AT = 4096
 _RING_AT = _SLOTS_AT + SLOTS * _SLOT_BYTES
-_RING_BYTES = 8 << 20
+_RING_BYTES = 4 << 20
 
 _FLOCK = struct.Struct("hhqqi4x")
 _F_OFD_GETLK, _F_OFD_SETLK = 36, 37

@@ -18,7 +18,7 @@ from .kernels import Batch
 
 MOST_CALLS = 256
 _SLICE = 512
-_TENSORS_PER_EVENT = 2000
+_TENSORS_PER_EVENT = 1000
 
 _dtype_names: dict[torch.dtype, str] = {}
 

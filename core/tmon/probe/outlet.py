@@ -18,7 +18,7 @@ from ..wording import printable
 
 _MOST_QUEUED = 2000
 # So that a viewer that polls five times a second is not lapped.
-_BYTES_PER_FLUSH = 1 << 19
+_BYTES_PER_FLUSH = 1 << 17
 
 
 class Outlet:

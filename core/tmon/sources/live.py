@@ -22,6 +22,8 @@ from .base import Source
 
 _LOOK_BELOW_AFTER_S = 0.3
 _LOOK_BELOW_EVERY_S = 1.0
+# A large sample comes in a burst, which would lap a reader that kept its usual pace.
+_BURST_BYTES, _BURST_POLL_S = 100_000, 0.04
 _HELD_BYTES = 16 << 20
 _VANISHED = "vanished without running its exit handlers: killed by a signal, or for lack of memory"
 
@@ -102,6 +104,9 @@ class LiveJob(Source):
         if self._closed:
             return []
         self._look_below()
+        if not self.caught_up:
+            time.sleep(_BURST_POLL_S)
+        self.caught_up = True
         events: list[Event] = []
         for member in list(self._members.values()):
             if not member.over:
@@ -133,7 +138,9 @@ class LiveJob(Source):
         connection = member.connection
         events: list[Event] = []
         lost = connection.end.ring.lost_bytes if connection.end else 0
-        for payload in connection.poll(self.request):
+        payloads = connection.poll(self.request)
+        self.caught_up &= sum(map(len, payloads)) < _BURST_BYTES
+        for payload in payloads:
             try:
                 event = codec.decode(payload)
             except ValueError:

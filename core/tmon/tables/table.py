@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Any
 
 from ..names import natural_key
@@ -67,10 +68,12 @@ class Table:
             return keys
         if order == self.ordered_by:
             return keys[::-1] if descending else keys
-        value = self.value or self.field_of
-        values = {key: found for key in keys if (found := value(key, order)) is not None}
-        known = sorted(values, key=lambda key: _sortable(values[key]), reverse=descending)
-        return known + [key for key in keys if key not in values]
+        values = list(map(self.value or self.field_of, keys, repeat(order)))
+        known = [at for at, value in enumerate(values) if value is not None]
+        # NaN is the worst that a value can be.
+        ranks = [natural_key(v) if type(v) is str else math.inf if v != v else v for v in values]
+        known.sort(key=ranks.__getitem__, reverse=descending)
+        return [keys[at] for at in known] + [key for key, value in zip(keys, values) if value is None]
 
 
 def of_rows(
@@ -80,9 +83,3 @@ def of_rows(
         return " ".join(value for value in rows[key].values() if isinstance(value, str))
 
     return Table(columns, list(rows), rows.__getitem__, fields, label, empty)
-
-
-def _sortable(value: Any) -> Any:
-    if isinstance(value, str):
-        return natural_key(value)
-    return math.inf if value != value else value  # NaN is the worst that a value can be.

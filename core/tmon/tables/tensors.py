@@ -25,6 +25,7 @@ FIELDS = (
     *("zero", "negative", "positive", "nan", "neg_inf", "pos_inf", "type", "split", "remark"),
 )
 STATS = ("abs_mean", "rms", "std", "abs_max", "mean", "min", "max")
+_FILE_ATTRIBUTES = {name: name for name in (*STATS, "type") if name != "abs_max"} | {"flaws": "non_finite"}
 KINDS = ("output", "grad", "param_value", "param_grad", "buffer")
 
 
@@ -205,8 +206,10 @@ def file_tree(indices: Sequence[DiagnosticsIndex], shown: int, kind: str | None,
     from_row = table.flat.row
 
     def value(name: str, field: str) -> Any:
-        quick = field in STATS and field != "abs_max"
-        return getattr(index.tensor(name), field) if quick else from_row(name).get(field)
+        if field == "importance":
+            return file_importance(index).get(name.removesuffix(".param_value")) if name.endswith(".param_value") else None
+        attribute = _FILE_ATTRIBUTES.get(field)
+        return from_row(name).get(field) if attribute is None else getattr(index.tensor(name), attribute)
 
     table.flat.value, table.flat.ordered_by = value, "tensor"
     return table

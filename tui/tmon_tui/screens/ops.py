@@ -20,7 +20,7 @@ from .table_page import TablePage
 from .text_page import TextPage
 
 _VIEWS = (None, "op", "module")
-_RETRACE_S, _RETRACE_STEPS = 2.0, 10
+_RETRACE_S, _RETRACE_STEPS = 3.0, 10
 
 
 class OpsPage(TablePage):
