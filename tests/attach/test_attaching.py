@@ -155,12 +155,9 @@ def test_without_a_terminal_attach_prints_findings_until_the_job_ends(jobs):
 
 
 def test_ps_lists_a_job_and_not_its_loader_workers(jobs):
-    job = jobs.live("loading", pause=0.1)
-    workers = wait_for(
-        lambda: [
-            child.pid for child in psutil.Process(job.pid).children() if child.name() == "pt_data_worker"
-        ]
-    )
+    job = jobs.fork("styles.py", "loading", "--pause", 1000).steps(1)
+    workers = [child.pid for child in psutil.Process(job.pid).children()]
+    assert workers
     listed = {row["pid"]: row["attach"] for row in rows("ps")}
     assert listed[job.pid] == "injection"
     assert listed.keys().isdisjoint(workers)

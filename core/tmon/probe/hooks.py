@@ -40,7 +40,7 @@ class Hooks:
         self.step_aside_for_the_compiler()
 
     def _show_module_hooks(self, *_: object) -> None:
-        if self._module_hooks is not None and not self._module_handles:
+        if self._module_hooks and not self._module_handles and not internals.upsets_compiled_code():
             enter, leave = self._module_hooks
             self._module_handles = [
                 nn_module.register_module_forward_hook(leave, always_call=True),

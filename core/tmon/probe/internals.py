@@ -9,6 +9,7 @@ from types import CodeType
 from typing import Any, TypeVar
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -39,6 +40,10 @@ forward_grad_enabled: Callable[[], bool] = _find("_C._is_fwd_grad_enabled", lamb
 dispatch_stack_size: Callable[[], int] | None = _find("_C._len_torch_dispatch_stack", None, "no op tracing")
 dispatch_stack_at: Callable[[int], Any] = _find("_C._get_dispatch_stack_at", lambda _: None)
 set_eval_frame: Callable[[Any], Any] = _find("_C._dynamo.eval_frame.set_eval_frame", lambda _: None)
+
+CAN_SEARCH_GRAPHS = bool(
+    _find("_C._autograd.SavedTensor.unpack_hook", None, "a forward fault gets its module only from a hunt")
+)
 
 _GUARDS = [
     (_find(f"_C.{guard}", contextlib.nullcontext), _find(f"_C.{is_needed}", lambda: True))
@@ -103,6 +108,11 @@ def between_compilations() -> Iterator[bool]:
     finally:
         if free and lock is not None:
             lock.release()
+
+
+def upsets_compiled_code() -> bool:
+    """An older Dynamo compiles again for any global hook or dispatch mode, and in the end gives up."""
+    return not hasattr(TorchDispatchMode, "ignore_compile_internals") and has_compiled()
 
 
 def has_compiled() -> bool:

@@ -22,6 +22,7 @@ from .base import Source
 
 _LOOK_BELOW_AFTER_S = 0.3
 _LOOK_BELOW_EVERY_S = 1.0
+_RANKS_PATIENCE_S = 15.0
 # A large sample comes in a burst, which would lap a reader that kept its usual pace.
 _BURST_BYTES, _BURST_POLL_S = 100_000, 0.04
 _HELD_BYTES = 16 << 20
@@ -56,6 +57,7 @@ class LiveJob(Source):
         self._look_below_at = time.monotonic() + (0 if self._launcher else _LOOK_BELOW_AFTER_S)
         self._link: Link | None = None
         self._look_below()
+        self._last_hello = 0.0
         self._closed = False
 
     def pids(self) -> list[int]:
@@ -80,7 +82,7 @@ class LiveJob(Source):
         """Nothing more will come: the job has ended, or we have left it."""
         trainers = self.trainers
         if trainers and all(member.ended and member.ended.detached for member in trainers):
-            return True
+            return not self.awaits_ranks
         return not proc.is_alive(self._root) and all(member.over for member in self._members.values())
 
     def results(self, key: str) -> list[tuple[int, Done | None]]:
@@ -98,7 +100,8 @@ class LiveJob(Source):
             for m in members
             if not (m.hello or m.over or m.connection.refusal or m.connection.process == self._root)
         ]
-        return len(self.trainers) < world and (bool(silent) or self._look_below_at == 0)
+        expected = len(self.trainers) < world and (bool(silent) or self._look_below_at == 0)
+        return expected and time.monotonic() < self._last_hello + _RANKS_PATIENCE_S
 
     def poll(self) -> list[Event]:
         if self._closed:
@@ -168,7 +171,7 @@ class LiveJob(Source):
             member.rank = next(
                 rank for rank in range(event.rank, event.rank + len(others) + 1) if rank not in others
             )
-            member.hello, member.ended = event, None
+            member.hello, member.ended, self._last_hello = event, None, time.monotonic()
             self._look_below_at = 0 if event.world > 1 and len(self._members) == 1 else self._look_below_at
             events += self._start_recording(member, event)
         elif isinstance(event, Done):

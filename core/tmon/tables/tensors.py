@@ -207,7 +207,11 @@ def file_tree(indices: Sequence[DiagnosticsIndex], shown: int, kind: str | None,
 
     def value(name: str, field: str) -> Any:
         if field == "importance":
-            return file_importance(index).get(name.removesuffix(".param_value")) if name.endswith(".param_value") else None
+            return (
+                file_importance(index).get(name.removesuffix(".param_value"))
+                if name.endswith(".param_value")
+                else None
+            )
         attribute = _FILE_ATTRIBUTES.get(field)
         return from_row(name).get(field) if attribute is None else getattr(index.tensor(name), attribute)
 

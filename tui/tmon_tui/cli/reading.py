@@ -20,7 +20,6 @@ from .printing import say
 
 _POLL_S = 0.01
 _SAY_WAITING_AFTER_S = 3.0
-_RANKS_PATIENCE_S = 15.0
 _VALIDATION_PATIENCE_S = 8.0
 
 
@@ -112,11 +111,7 @@ def watch(
                 return []
             if job.refusal is not None:
                 raise job.refusal
-            if (
-                results
-                and all(done for _, done in results)
-                and not (job.awaits_ranks and patience.for_ranks())
-            ):
+            if results and all(done for _, done in results) and not job.awaits_ranks:
                 break
             if over or patience.spent(job.waiting_for, content=until is None and bool(run.tensors)):
                 break
@@ -155,11 +150,6 @@ class _Patience:
         self._since = time.monotonic()
         self._steps = 0
         self._said = False
-        self._ranks_since: float | None = None
-
-    def for_ranks(self) -> bool:
-        self._ranks_since = self._ranks_since or time.monotonic()
-        return time.monotonic() - self._ranks_since < _RANKS_PATIENCE_S
 
     def spent(self, waiting_for: str, content: bool) -> bool:
         """True to make do with validation passes. Raises once the job has been idle for too long."""

@@ -74,7 +74,7 @@ class Tracer:
         """Returns why not, if it cannot."""
         if internals.dispatch_stack_size is None:
             return "this torch lacks a private API that tracing needs"
-        if not hasattr(TorchDispatchMode, "ignore_compile_internals") and internals.has_compiled():
+        if internals.upsets_compiled_code():
             return "the job uses torch.compile, and this torch is too old to trace around it"
         if not self._entered:
             if internals.dispatch_stack_size():
