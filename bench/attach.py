@@ -11,6 +11,7 @@ import tempfile
 import time
 
 import psutil
+
 from harness import ENVIRONMENT, TMON, Worker
 
 
@@ -48,9 +49,8 @@ def modules():
         plain, watched = Worker(str(count), "cpu"), Worker(str(count), "cpu", run=["--every", "1"])
         added = [watched.take(10_000 // count) - plain.take(10_000 // count) for _ in range(8)][2:]
         each = [1e6 * seconds / (6 * count) for seconds in added]
-        print(
-            f"{count:,} modules, --every 1: {statistics.median(each):.0f} µs a tensor ({min(each):.0f} to {max(each):.0f})"
-        )
+        spread = f"{min(each):.0f} to {max(each):.0f}"
+        print(f"{count:,} modules, --every 1: {statistics.median(each):.0f} µs a tensor ({spread})")
         plain.stop()
         watched.stop()
 

@@ -21,8 +21,8 @@ from array import array
 from pathlib import Path
 
 import psutil
-from harness import ENVIRONMENT, TMON, Worker
 
+from harness import ENVIRONMENT, TMON, Worker
 from tmon.events import Hello, Sample, Step, Steps
 from tmon.feed import codec
 from tmon.feed.recording import Recorder
@@ -147,7 +147,7 @@ def live(_):
     print("A live job")
     user = Terminal("attach", worker.pid)
     print(
-        f"  first screen in {user.until('Overview'):.2f} s, first figures in {user.until('sampling', 'step time'):.2f} s"
+        f"  first screen in {user.until('Overview'):.2f} s, first figures in {user.until('step time'):.2f} s"
     )
     for name, key in (("Overview", "1"), ("Tensors", "3"), ("Ops", "4"), ("frozen", "1 ")):
         os.write(user.fd, key.encode())

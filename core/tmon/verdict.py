@@ -16,7 +16,7 @@ _SAMPLES_TO_JUDGE = 5
 
 def state(run: Run, rank: int | None, now: float) -> str:
     """LIVE, or how it is not."""
-    if run.loading is not None:
+    if run.loading is not None and (run.link is None or run.link.refusal):
         return f"LOADING {run.loading:.0%}"
     ranks = [
         each for each in ([run.rank(rank)] if rank is not None else run.ranks.values()) if each and each.hello
@@ -92,6 +92,9 @@ def caveats(run: Run) -> list[str]:
         lines.append(f"{'The job' if len(ranks) == len(run.ranks) else f'Rank {listed(ranks)}'} {how}.")
     several = len({name for name, _ in run.notes} | set(run.diagnostics)) > 1 and run.link is None
     lines += [f"{name}: {text}" if several else text for (name, _), text in run.notes.items()]
+    lines += dict.fromkeys(done.error for done in run.done.values() if done.error and done.id != "*")
+    if run.link is not None and run.loading is not None:
+        lines.append(f"Only {run.loading:.0%} of the job's logs has been read.")
     for name, count in run.unreadable_counts.items():
         first = next((line.source for line in run.unreadable if line.run == name), name)
         lines.append(f"{counted(count, 'line')} could not be read, the first at {first}.")

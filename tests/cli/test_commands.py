@@ -254,3 +254,16 @@ def test_a_wheel_in_an_environment_without_torch_attaches_to_a_job_in_another(jo
     assert '"backend":"C"' in next((tmp_path / "recording").iterdir()).read_text()
     assert {path.name for path in (packages / "tmon_tui").rglob("*")} >= {"tmon.tcss", "diagnostics.out"}
     assert (packages / "tmon" / "probe" / "site" / "sitecustomize.py").exists()
+
+
+def test_a_kaldi_folder_has_its_settings_and_its_counts_xent_and_l2_beside_the_objective(shared, tmp_path):
+    subprocess.run(["tar", "-xzf", shared / "corpus" / "kaldi.tar.gz", "-C", tmp_path], check=True)
+    folder = tmp_path / "disc-chain-xent-l2"
+    facts, _, titles, first, *_ = tmon("epochs", folder).stdout.splitlines()
+    assert "num-jobs=2" in facts
+    assert re.split(r"\s{2,}", titles)[-6:] == [
+        f"{split} {name}" for name in ("COUNTS", "XENT", "L2") for split in ("TRAIN", "VALID")
+    ]
+    assert first.split()[2:4] == ["0.9213", "0.9089"]
+    line = tmon("epochs", folder.name, "--format", "classic", cwd=tmp_path).stdout
+    assert line == folder.with_suffix(".expected").read_text()

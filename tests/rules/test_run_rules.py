@@ -3,6 +3,7 @@ import random
 import pytest
 
 from tmon.events import Finding, Hello, Status, Step
+from tmon.names import logs_of
 from tmon.rules.ledger import Ledger
 from tmon.rules.progress import LossSpikes, ScaleCollapse
 from tmon.run import Run
@@ -77,3 +78,12 @@ def test_a_finding_that_several_ranks_share_is_one_row():
     )
     assert [(f.message, f.step) for f in run.findings.of()] == [("Ranks 0 and 2: Size 2.", 7)]
     assert run.findings.of(1) == []
+
+
+def test_a_jobs_log_does_not_repeat_the_nan_whose_origin_the_probe_saw():
+    run = Run()
+    run.fold([Finding("non_finite", "error", "The loss is nan.", run=logs_of("pid 7"))])
+    run.fold([Finding("non_finite", "error", "Already.", step=9, rank=0, run="pid 7")])
+    assert [finding.message for finding in run.findings.of()] == ["Already.", "The loss is nan."]
+    run.fold([Finding("non_finite", "error", "exp.", step=9, rank=0, run="pid 7", phase="forward")])
+    assert [finding.message for finding in run.findings.of()] == ["exp."]

@@ -14,7 +14,9 @@ from tmon.wording import counted, listed, number, size
 
 from .charts import Curve, chart
 from .epoch_curves import curves_of
-from .text import Line, cut, fitted, line, plain, wrapped
+from .text import Line, cut, fitted, line, plain, shorten, wrapped
+
+_FEW_EPOCHS = 6
 
 
 def overview(
@@ -37,7 +39,7 @@ def overview(
     room -= len(notes)
     curves, title, x_name = _curves(run, rank)
     others = serious[1 : 1 + max(0, room // 4 if curves else room)]
-    listing = [[(f"{MARKS[f.severity]} ", f.severity), (cut(f.message, width - 2), "")] for f in others]
+    listing = [_in_brief(finding, width) for finding in others]
     drawn = chart(curves, width, room - len(listing), log, title, x_name)
     return [*top, *listing, line(), *drawn, *([line()] if drawn else []), *figures, *notes]
 
@@ -68,6 +70,15 @@ def _headline(run: Run, serious: Sequence[Finding], rank: int | None, width: int
     ]
 
 
+def _in_brief(finding: Finding, width: int) -> Line:
+    text = cut(finding.message, width - 2)
+    if finding.tensor and finding.limit is not None and len(finding.message) > width - 2:
+        count = f"{finding.count}/{finding.total} " if finding.total else ""
+        text = f"{finding.rule[:20]} {count}at {number(finding.worst)}, against {number(finding.limit)}: "
+        text += shorten(finding.tensor, width - 2 - len(text))
+    return [(f"{MARKS[finding.severity]} ", finding.severity), (text, "")]
+
+
 def _curves(run: Run, rank: int | None) -> tuple[list[Curve], str, str]:
     lead = run.rank(rank)
     if lead is not None and len(lead.loss):
@@ -75,12 +86,9 @@ def _curves(run: Run, rank: int | None) -> tuple[list[Curve], str, str]:
     runs, names = run.metrics.runs(), run.metrics.metrics()
     if not names:
         return [], "", ""
-    curves, x_name = curves_of(run.metrics, names[0], by_step=len(runs) == 1 and _few_epochs(run, names[0]))
-    return curves, names[0], x_name
-
-
-def _few_epochs(run: Run, metric: str) -> bool:
-    return len(run.metrics.table(metric)) < 3
+    by_step = len(runs) == 1 and len(run.metrics.table(names[0])) < _FEW_EPOCHS
+    curves, x_name = curves_of(run.metrics, names[0], by_step)
+    return curves if any(len(curve.points) > 1 for curve in curves) else [], names[0], x_name
 
 
 def _pair(name: str, value: str | None) -> Line:

@@ -41,9 +41,8 @@ dispatch_stack_size: Callable[[], int] | None = _find("_C._len_torch_dispatch_st
 dispatch_stack_at: Callable[[int], Any] = _find("_C._get_dispatch_stack_at", lambda _: None)
 set_eval_frame: Callable[[Any], Any] = _find("_C._dynamo.eval_frame.set_eval_frame", lambda _: None)
 
-CAN_SEARCH_GRAPHS = bool(
-    _find("_C._autograd.SavedTensor.unpack_hook", None, "a forward fault gets its module only from a hunt")
-)
+# Whether a saved tensor says if a hook holds it. Where it does not, we look out for such hooks ourselves.
+SHOWS_UNPACK_HOOKS = _find("_C._autograd.SavedTensor.unpack_hook", None) is not None
 
 _GUARDS = [
     (_find(f"_C.{guard}", contextlib.nullcontext), _find(f"_C.{is_needed}", lambda: True))
@@ -140,7 +139,7 @@ def saved_tensors(node: Any) -> list[tuple[str, torch.Tensor]] | None:
         try:
             raw = getattr(node, attribute)
             parts = raw if isinstance(raw, tuple) else (raw,)
-            if any(getattr(part, "unpack_hook", True) is not None for part in parts if part is not None):
+            if any(getattr(part, "unpack_hook", None) is not None for part in parts if part is not None):
                 return None
             value = getattr(node, "saved_tensors" if name == "tensors" else f"_saved_{name}")
         except RuntimeError:  # Freed by an earlier backward, or since changed in place.

@@ -13,7 +13,7 @@ from ..names import TOP_LEVEL, common_module
 from ..rules.origin import Origin, describe_non_finite
 from ..summary import Summary
 from ..wording import listed
-from .internals import CAN_SEARCH_GRAPHS, saved_tensors
+from .internals import SHOWS_UNPACK_HOOKS, saved_tensors
 from .kernels import all_finite, readable, summarize
 from .models import Site
 from .suspicion import Suspicion, kind_of, suspicion_of
@@ -28,7 +28,7 @@ def in_forward(losses: Sequence[Tensor], inputs: Sequence[tuple[Site, Tensor]], 
         if summary is not None and (summary.nan or summary.pos_inf):
             return data_origin(site.name, summary)
         masked = masked or (summary and data_origin(site.name, summary))
-    if not CAN_SEARCH_GRAPHS:
+    if timeline.may_hold_hooks and not SHOWS_UNPACK_HOOKS:
         return masked or Origin("forward", "a NaN or Inf arose in the data or the forward pass", placed=True)
     search = _Search(timeline)
     roots = [loss.grad_fn for loss in losses if loss.grad_fn is not None]

@@ -86,7 +86,7 @@ class Sentinel:
     def __init__(self, models: Models) -> None:
         self._models = models
         self._poisoned = False  # The weights are already harmed, so all that follows is no news.
-        self._known_bad: set[int] = set()  # Ids of Helds: masks, and what has been reported.
+        self._known_bad: set[str] = set()  # Masks, and what has been reported.
         self._tripwire: tuple[int, list[Held]] = -1, []
         self._wait_s = 0.0
         self._steps_unwaited = 0
@@ -108,7 +108,7 @@ class Sentinel:
             if i < len(model.parameters) and (summary.nan or summary.pos_inf):
                 parameters.append(held[i].name)
                 continue
-            self._known_bad.add(id(held[i]))
+            self._known_bad.add(held[i].name)
             if summary.nan and held[i].key.startswith("running_"):
                 buffers.append(f"{held[i].name}.buffer")
         if self._poisoned or not (parameters or buffers):
@@ -241,13 +241,13 @@ class Sentinel:
         bad = screen.bad()
         if not bad or not self._known_bad:
             return bad
-        masks = {id(p): readable(p) for held, p in self._models.parameters() if id(held) in self._known_bad}
+        masks = {id(p): readable(p) for held, p in self._models.parameters() if held.name in self._known_bad}
         return [key for key in bad if (mask := masks.get(key)) is None or summarize(mask).nan]
 
     def at_end(self, checks: Checks, hunter: Hunter | None) -> None:
         checks.inputs.clear()
         held = [
-            item for model in self._models.all for item in model.buffers if id(item) not in self._known_bad
+            item for model in self._models.all for item in model.buffers if item.name not in self._known_bad
         ]
         floats = [(item, t) for item in held if (t := item.get()) is not None and t.is_floating_point()]
         if not floats:
@@ -318,9 +318,9 @@ class Sentinel:
     def _bad_buffers(self, ids: list[int]) -> list[Held]:
         found = []
         for held in (item for model in self._models.all for item in model.buffers if ids):
-            tensor = readable(held.get()) if id(held) in ids and id(held) not in self._known_bad else None
+            tensor = readable(held.get()) if id(held) in ids and held.name not in self._known_bad else None
             if tensor is not None:
-                self._known_bad.add(id(held))
+                self._known_bad.add(held.name)
                 summary = summarize(tensor)
                 is_mask = (
                     summary.neg_inf and not (summary.nan or summary.pos_inf) and summary.abs_max in (0, None)

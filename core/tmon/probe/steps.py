@@ -80,6 +80,7 @@ class Steps:
         self.timeline = Timeline()
         self.activity = "data"  # One of PHASES, or `validation`.
         self.closed_at = perf_counter()
+        self.saved_tensor_hooks = False  # The job has been seen to set some.
 
         self.clients, self.loop, self.guard = clients, loop, guard
         self.models = Models()
@@ -118,6 +119,9 @@ class Steps:
     def last_number(self) -> int:
         return max(0, (self.counter.number or 0) - 1)
 
+    def on_saved_tensor_hooks(self, *_: object) -> None:
+        self.saved_tensor_hooks = self.timeline.may_hold_hooks = True
+
     def introduce(self) -> None:
         """Late, since a process that never trains has nothing to say, and its rank is known only by now."""
         if not self.introduced:
@@ -144,13 +148,14 @@ class Steps:
         orders = self.clients.orders(number)
         self.timeline = Timeline()
         step = self.current = OpenStep(orders, Checks(self.timeline), sampled and self._at_boundary)
+        self.timeline.may_hold_hooks = not step.whole or self.saved_tensor_hooks
         step.needs_local_gradient = replicas.is_distributed()
         self._judge.ledger.ignores = orders.ignores
         self._judge.watches.set(orders.watchpoints)
         self.loop.on_step_begin(number)
         if sampled:
             self._react_to_faults()
-            self.tasks.begin_step(orders, self.timeline, step.whole, self.models)
+            self.tasks.begin_step(orders, self.timeline, step.whole, self.models, self._poisoned)
             if self.tasks.diagnostics:
                 step.sampler = self.planner.whole(orders, number, self.timeline)
                 step.sampler.diagnostics = self.tasks.diagnostics

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 # A hunt that tmon starts by itself ends after whichever of these comes first, and starts only so often.
 _HUNT_STEPS, _HUNT_S, _MOST_HUNTS = 200, 60.0, 3
+_LEFT = "the viewer left"
 
 
 class _Running:
@@ -56,17 +57,23 @@ class Tasks:
     def hunt_for_a_while(self) -> None:
         if self._hunt_steps <= 0 and self._hunts < _MOST_HUNTS:
             self._hunts += 1
+            self._outlet.note(
+                "hunt", "After the fault tmon hunted by itself, which can move the last bits of results."
+            )
             self._hunt_steps, self._hunt_until = _HUNT_STEPS, time.monotonic() + _HUNT_S
 
     def end_hunt(self) -> None:
         self._hunt_steps = 0
 
-    def begin_step(self, orders: Orders, timeline: Timeline, whole: bool, models: Models) -> None:
+    def begin_step(
+        self, orders: Orders, timeline: Timeline, whole: bool, models: Models, poisoned: bool
+    ) -> None:
+        """Once the weights are `poisoned`, a hunt has nothing more to find."""
         if not (orders.tasks or orders.hunt or self._running or self._hunt_steps or self.tracing):
             return
         asked = {task.id: task for task in orders.tasks}
         for key in self._running.keys() - asked.keys():
-            self._end(self._running[key], "the viewer left")
+            self._end(self._running[key], _LEFT)
         for task in asked.values() if whole else ():
             if task.id not in self._running and task.id not in self._ended:
                 self._begin(task, orders)
@@ -77,7 +84,7 @@ class Tasks:
         self.diagnostics = [each.diagnostics for each in running if each.diagnostics is not None]
         listeners = [each.listener for each in running if each.listener is not None]
         reasons = [each.task.kind for each in running if each.listener is not None]
-        if whole and (orders.hunt or self._hunt_steps):
+        if whole and not poisoned and (orders.hunt or self._hunt_steps):
             from .ops.hunter import Hunter
 
             self.hunter = Hunter(models, orders.directory, self.hunter)
@@ -161,11 +168,12 @@ class Tasks:
                 target=self._write_diagnostics, args=(task, running.diagnostics), daemon=False
             ).start()
             return
-        if problem in ("the viewer left", "the job ended") and not task.steps and running.steps:
+        if problem in (_LEFT, "the job ended") and not task.steps and running.steps:
             problem = None  # It was to go on until now.
         path = running.listener.close(problem) if running.listener else None
         error = problem and f"The {_NOUNS[task.kind]} is incomplete: {problem}."
-        self._outlet.put(Done(self._outlet.rank, task.id, path, error))
+        if problem != _LEFT:  # Nobody is there to be told.
+            self._outlet.put(Done(self._outlet.rank, task.id, path, error))
 
     def _write_diagnostics(self, task: Task, diagnostics: Diagnostics) -> None:
         """Eigenvalues take a while, and the job goes on meanwhile."""
@@ -177,7 +185,7 @@ class Tasks:
                 path = file.name
                 for line in diagnostics.lines():
                     if self._cancelled.is_set():
-                        raise InterruptedError("the viewer left")
+                        raise InterruptedError(_LEFT)
                     file.write(line.rstrip("\n") + "\n")
             self._outlet.put(Done(self._outlet.rank, task.id, path))
         except Exception as error:
@@ -190,7 +198,7 @@ class Tasks:
     def take_spent_s(self) -> float:
         return self._tracer.take_spent_s() if self._tracer is not None else 0.0
 
-    def stop(self, may_leave_mode: bool, why: str = "the viewer left") -> bool:
+    def stop(self, may_leave_mode: bool, why: str = _LEFT) -> bool:
         """False while the dispatch mode is still on the training thread's stack."""
         self._cancelled.set()
         left = self._tracer is None or self._tracer.stop(may_leave_mode)

@@ -13,6 +13,7 @@ _MOST_MARKS = 200_000
 class Timeline:
     def __init__(self) -> None:
         self.stack: list[Site] = []
+        self.may_hold_hooks = False  # On saved tensors, as checkpointing sets.
         # Each time the innermost module changes: autograd's next sequence number, and that module.
         self.numbers: list[int] = []
         self.sites: list[Site | None] = []

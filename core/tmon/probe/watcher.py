@@ -60,6 +60,9 @@ class Watcher:
             )
             hooks.around(scaler, "scale", None, guard(updates.after_scale))
             hooks.around(scaler, "step", guard(updates.before_scaler_step), guard(updates.after_scaler_step))
+            if not internals.SHOWS_UNPACK_HOOKS:
+                context = torch.autograd.graph.saved_tensors_hooks
+                hooks.around(context, "__enter__", guard(self.steps.on_saved_tensor_hooks), None)
             self._loop.start()
             hooks.on_modules(guard(passes.enter), guard(passes.leave))
         except Exception as error:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 from ..events import PHASES, SEVERITIES, Finding
-from ..names import glob_pattern
+from ..names import glob_pattern, logs_of
 from ..request import Ignore
 from ..rules.origin import SPREAD
 from ..wording import listed
@@ -48,6 +49,11 @@ class FindingStore:
             return sorted(filter(None, own), key=badness)
         if self._merged is None:
             groups = [list(each.values()) for each in self._findings.values() if each]
+            # What the probe has seen begin, the job's own log only repeats.
+            seen = {
+                (logs_of(f.run), f.rule) for group in groups for f in group if f.phase and f.rank is not None
+            }
+            groups = [group for group in groups if (group[0].run, group[0].rule) not in seen]
             origins = [finding for group in groups for finding in group if finding.rule == "non_finite"]
             groups = [group for group in groups if group[0].rule != "non_finite"] + _events(origins)
             self._merged = sorted(map(self._merge, groups), key=badness)
@@ -69,7 +75,7 @@ def badness(finding: Finding) -> tuple[int, int, float, int, str]:
     trend = finding.trend
     worsening = 1.25 if len(trend) > 3 and sum(trend[-2:]) > 1.2 * sum(trend[:2]) else 1.0
     size = finding.size * worsening if finding.size == finding.size else 0.0
-    first = (finding.step or 0) if finding.severity == "error" else 0
+    first = 0 if finding.severity != "error" else sys.maxsize if finding.step is None else finding.step
     return severity, first, -size, finding.rank or 0, finding.tensor or ""
 
 

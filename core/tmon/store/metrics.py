@@ -37,7 +37,7 @@ class MetricStore:
         self.order: Sequence[str] = ()  # Of the runs, whichever is read first.
         self._capacity = capacity
         self._runs: dict[str, dict[tuple[str, str], MetricHistory]] = {}
-        self._tables: dict[str, tuple[str, bool, list[EpochRow]]] = {}  # Each run's last, until it changes.
+        self._tables: dict[str, dict[tuple[str, bool], list[EpochRow]]] = {}  # Each run's, until it changes.
 
     def add(self, metric: Metric) -> None:
         if metric.run not in self._runs:
@@ -85,10 +85,13 @@ class MetricStore:
         return rows
 
     def table(self, metric: str, by_step: bool = False) -> list[EpochRow]:
+        rows = []
         for run in self._runs:
-            if self._tables.get(run, ())[:2] != (metric, by_step):
-                self._tables[run] = metric, by_step, self._table(run, metric, by_step)
-        return [row for run in self._runs for row in self._tables[run][2]]
+            tables = self._tables.setdefault(run, {})
+            if (metric, by_step) not in tables:
+                tables[metric, by_step] = self._table(run, metric, by_step)
+            rows += tables[metric, by_step]
+        return rows
 
     def curve(self, run: str, split: str, metric: str) -> list[tuple[float, float]]:
         history = self._history(run, split, metric)

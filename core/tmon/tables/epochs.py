@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
+from itertools import product
 
 from ..events import Metric
 from ..store.metrics import SPLITS, EpochRow, MetricStore, digits
 from .table import Column, Row, Table
 
+_KALDI_COMPANIONS = ("counts", "posterior", "xent", "l2")
 FIELDS = ("run", "epoch", "step", "split", "metric", "value", "source")
 
 
@@ -45,6 +47,13 @@ def epochs_table(store: MetricStore, metric: str, by_step: bool, empty: str = ""
         epoch = -1 if entry.epoch is None else entry.epoch
         places.setdefault((epoch, step if by_step or entry.epoch is None else -1), {})[entry.run] = entry
 
+    # Kaldi's objective comes with figures that belong beside it.
+    companions = {
+        name: {(entry.epoch, entry.step): entry for entry in store.table(name, by_step)}
+        for name in (_KALDI_COMPANIONS if metric == "objf" and len(runs) == 1 else ())
+        if name in store.metrics()
+    }
+
     def row(place: tuple[float, float]) -> Row:
         here = places[place]
         first = next(iter(here.values()))
@@ -55,6 +64,9 @@ def epochs_table(store: MetricStore, metric: str, by_step: bool, empty: str = ""
                 value = getattr(entry, split)
                 found[prefix + split], found[f"{prefix}{split} metric"] = value and value.value, value
             found |= {f"{prefix}gap": entry.gap, f"{prefix}change": entry.change, f"{prefix}best": entry.best}
+        for name, split in product(companions, SPLITS[:2]):
+            value = getattr(companions[name].get((first.epoch, first.step)), split, None)
+            found[f"{split} {name}"], found[f"{split} {name} metric"] = value and value.value, value
         return found | {"tone": "best" if any(entry.best for entry in here.values()) else ""}
 
     columns = [Column("EPOCH", "epoch", 5, right=True)] if any(e.epoch is not None for e in entries) else []
@@ -63,6 +75,10 @@ def epochs_table(store: MetricStore, metric: str, by_step: bool, empty: str = ""
     for run, name in short_names(runs).items():
         own = [entry for entry in entries if entry.run == run]
         columns += _columns(own, f"{run} " if len(runs) > 1 else "", name if len(runs) > 1 else "")
+    for spare, (name, split) in enumerate(product(companions, SPLITS[:2]), 2):
+        field = f"{split} {name}"
+        text = _value(f"{field} metric", 4)
+        columns.append(Column(field.upper(), field, max(10, len(field)), text, True, optional=spare // 2))
     return Table(
         columns,
         sorted(places),
@@ -78,7 +94,7 @@ def _columns(entries: list[EpochRow], prefix: str, name: str) -> list[Column]:
     splits = [split for split in SPLITS if any(getattr(entry, split) for entry in entries)]
     for split in splits:
         precision = digits(value.value for entry in entries[-2000:] if (value := getattr(entry, split)))
-        title = f"{name[-14:]} {split}" if name else split.upper()
+        title = f"{name if len(name) < 19 else '…' + name[-17:]} {split}" if name else split.upper()
         spare = 1 if name and split != splits[-1] and "valid" in splits and split != "valid" else 0
         text = _value(f"{prefix}{split} metric", precision)
         columns.append(

@@ -56,18 +56,18 @@ def _percent(name: str) -> Callable[[Row], str]:
 
 
 _COLUMNS = (
-    Column("TENSOR", "tensor", 26, grows=1, is_name=True),
+    Column("TENSOR", "tensor", 40, grows=1, is_name=True),
     Column("", "flaws", 4, _flaw),
     Column("SHAPE", "count", 14, _shape, optional=5),
     Column("DTYPE", "dtype", 8, optional=8),
-    figure("MIN", "min", 2),
+    figure("MIN", "min", 1),
     figure("MAX", "max"),
     figure("MEAN", "mean", 6),
     figure("STD", "std", 4),
     figure("ABS MEAN", "abs_mean"),
     Column("ZERO", "zero_share", 5, _percent("zero_share"), right=True, optional=7),
     Column("IMP", "importance", 6, _percent("importance"), right=True, optional=3),
-    Column("TREND", "step", 8, lambda row: sparkline(row.get("trend", ())), optional=1),
+    Column("TREND", "step", 8, lambda row: sparkline(row.get("trend", ())), optional=2),
     Column("STEP", "step", 7, right=True, optional=9),
     Column("TYPE", "type", 16, optional=10),
     Column("REMARK", "remark", 15, optional=10),

@@ -11,6 +11,7 @@ from ..names import TOP_LEVEL, split_name
 from .table import Row, Table
 
 _DEEPEST_INDENT = 6
+_NAME_WIDTH = 30
 
 
 class Module(NamedTuple):
@@ -43,7 +44,7 @@ def as_tree(flat: Table, heading: Callable[[str], Row], name_field: str = "tenso
         return [Module(".".join(parts[:end])) for end in range(1, len(parts) + 1) if parts[0]]
 
     columns = [
-        dataclasses.replace(column, text=lambda row: str(row["shown"]))
+        dataclasses.replace(column, width=_NAME_WIDTH, text=lambda row: str(row["shown"]))
         if column.field == name_field
         else column
         for column in flat.columns

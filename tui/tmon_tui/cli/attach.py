@@ -11,6 +11,7 @@ from collections.abc import Hashable
 from tmon import verdict
 from tmon.attach.jobs import find_jobs
 from tmon.errors import TmonError
+from tmon.names import logs_of
 from tmon.run import Run
 from tmon.sources.job_logs import JobLogs
 from tmon.sources.live import LiveJob
@@ -48,7 +49,7 @@ def follow(job: LiveJob, ascii_only: bool) -> int:
     run = Run(ignores=job.request.ignores, most_traced_steps=_TRACED_STEPS)
     with contextlib.closing(job):
         run.fold(job.poll())  # Now, so that the probe is on its way while the screens load.
-        logs = JobLogs(job.pids, f"{job.name} logs")
+        logs = JobLogs(job.pids, logs_of(job.name))
         if not sys.stdout.isatty():
             return _print_findings(run, job, logs)
         from ..app import view
@@ -84,8 +85,7 @@ def _print_new(run: Run, printed: set[Hashable]) -> None:
             script = f" Script: {finding.repro}" if finding.repro else ""
             show(f"{finding.severity} {finding.rule}: {finding.message}{script}")
     sys.stdout.flush()
-    errors = [done.error for done in run.done.values() if done.error and done.id != "*"]
-    for line in (*verdict.caveats(run), *errors):
+    for line in verdict.caveats(run):
         gist = "".join(letter for letter in line if not letter.isdigit() and letter != ".")
         if gist not in printed and not line.startswith(("Only ", "The ranks' parameters")):
             printed.add(gist)

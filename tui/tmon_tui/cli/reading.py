@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 import time
 from argparse import Namespace
@@ -11,14 +12,16 @@ from collections.abc import Callable, Sequence
 from tmon import verdict
 from tmon.errors import TmonError
 from tmon.events import Done
+from tmon.names import logs_of
 from tmon.request import Request
 from tmon.run import Run
-from tmon.sources.base import Source, drain
+from tmon.sources.base import Source
 
 from .options import request_from, rules_from
 from .printing import say
 
 _POLL_S = 0.01
+_LOGS_S = 1.0  # A long log must not hold up the findings of the job itself.
 _SAY_WAITING_AFTER_S = 3.0
 _VALIDATION_PATIENCE_S = 8.0
 
@@ -98,8 +101,12 @@ def watch(
             from tmon.sources.job_logs import JobLogs
 
             # First, since a job that is about to end takes its list of open files with it.
-            with contextlib.closing(JobLogs(job.pids, f"{job.name} logs")) as found:
-                run.fold(drain(found))
+            with contextlib.closing(JobLogs(job.pids, logs_of(job.name))) as found:
+                deadline = time.monotonic() + (math.inf if logs_suffice else _LOGS_S)
+                run.fold(found.poll())
+                while not found.caught_up and time.monotonic() < deadline:
+                    run.fold(found.poll())
+                run.fold(found.finish() if found.caught_up else ())
         patience = _Patience(run, pid, timeout_s)
         while True:
             over = job.over
