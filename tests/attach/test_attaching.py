@@ -110,7 +110,7 @@ def test_a_fault_in_the_probe_unhooks_it_and_is_reported_and_the_job_never_sees_
     job = jobs.recorded("styles.py", "probe_fault", 30, every=1)
     assert job.losses() == jobs.unwatched("styles.py", "plain", 30)
     assert "unhooked itself" in job.stderr.read_text()
-    assert "unhooked itself" in tmon("violations", job.recording).stderr
+    assert "unhooked itself" in tmon("violations", job.recording, "--check", code=2).stderr
 
 
 def test_an_exception_of_the_jobs_own_signal_handler_is_never_swallowed(jobs):
@@ -247,3 +247,9 @@ def test_a_ninth_viewer_is_told_that_there_are_too_many(jobs):
         viewers[8].poll()
     for viewer in viewers:
         viewer.close()
+
+
+def test_a_probe_that_fails_before_its_first_step_says_so_at_once(jobs):
+    job = jobs.live("unnameable")
+    assert "not today" in tmon("tensors", job.pid, code=2).stderr
+    job.steps().finish()

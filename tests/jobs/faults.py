@@ -195,6 +195,49 @@ def named_term():
         yield update(optimizer, main_term + margin / 100)
 
 
+def spoilt_average():
+    model, average = Net(nn.Tanh()), Net(nn.Tanh()).requires_grad_(False)
+    for step, loss in enumerate(train(model)):
+        average.head.bias.lerp_(model.head.bias.detach(), math.nan if step == FAULT_STEP else 0.1)
+        average(batch()[0])
+        yield loss
+
+
+def loss_for_each_example():
+    model = Net(nn.Tanh())
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in count():
+        x, y = batch()
+        losses = (
+            F.cross_entropy(model(x), y, reduction="none") + torch.tensor(float(step != FAULT_STEP)).log()
+        )
+        optimizer.zero_grad()
+        losses.backward(torch.ones_like(losses))
+        optimizer.step()
+        yield losses.sum()
+
+
+def without_modules():
+    weight = nn.Parameter(torch.ones(10))
+    optimizer = torch.optim.Adam([weight])
+    for step in count():
+        x = batch()[0] * (1000 if step == FAULT_STEP else 1)
+        yield update(optimizer, (x @ weight).exp().mean())  # origin: without_modules
+
+
+def without_backward():
+    model = Net(Ratio())
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in count():
+        x, y = batch()
+        Tripped.on = step == FAULT_STEP
+        loss = F.cross_entropy(model(x), y)
+        for parameter, grad in zip(model.parameters(), torch.autograd.grad(loss, list(model.parameters()))):
+            parameter.grad = grad
+        optimizer.step()
+        yield loss
+
+
 def collapsing_scale():
     model = Net(Root())
     optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.amp.GradScaler("cpu")

@@ -1,6 +1,8 @@
 """Healthy jobs, some of which look faulty. A monitor must stay quiet on all."""
 
+import functools
 import math
+from itertools import count, islice
 
 import torch
 from driver import main, scaled_update, update
@@ -111,6 +113,33 @@ def overflowing_scaler():
         with torch.autocast("cpu", dtype=torch.float16):
             loss = classify(model)
         yield scaled_update(scaler, optimizer, loss)
+
+
+def cross_validation():
+    while True:
+        model = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 3))
+        steps = fit(model, functools.partial(classify, model), torch.optim.Adam(model.parameters(), lr=0.03))
+        yield from islice(steps, 300)
+
+
+def confident_sigmoid():
+    def loss_of():
+        labels = torch.randint(2, (16, 1)).float()
+        return F.binary_cross_entropy(model(torch.randn(16, 4) + 8 * labels - 4), labels)
+
+    model = nn.Sequential(nn.Linear(4, 8), nn.GELU(), nn.Linear(8, 1), nn.Sigmoid())
+    return fit(model, loss_of, torch.optim.Adam(model.parameters(), lr=0.02))
+
+
+def wasserstein():
+    generator, critic = nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 8), nn.GELU(), nn.Linear(8, 1))
+    optimizers = [torch.optim.RMSprop(model.parameters(), lr=1e-4) for model in (critic, generator)]
+    for step in count():
+        fake = generator(torch.randn(16, 4))
+        loss = update(optimizers[0], critic(fake.detach()).mean() - critic(torch.randn(16, 4)).mean())
+        if step % 5 == 4:
+            update(optimizers[1], -critic(fake).mean())
+        yield loss
 
 
 def oddities():

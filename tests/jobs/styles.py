@@ -271,6 +271,23 @@ def with_a_closure():
         yield optimizer.step(closure)
 
 
+def sharpness_aware():
+    """Moves its weights, and clears its gradients, between two backwards of one step."""
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    while True:
+        loss_of(model).backward()
+        with torch.no_grad():
+            model.up.weight += model.up.weight.grad / 100
+        yield update(optimizer, loss_of(model))
+
+
+def with_a_scripted_part():
+    warnings.simplefilter("ignore")
+    model = nn.Sequential(Net(), torch.jit.script(nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(5))))
+    return fit(model)
+
+
 def by_hand():
     model = Net()
     while True:
@@ -404,6 +421,16 @@ def interrupted_by_signals():
             caught += 1
         yield torch.tensor(float(len(rung) - caught))
         caught = len(rung)
+
+
+def unnameable():
+    """Breaks the probe as soon as it looks at the model."""
+
+    class Hostile(Net):
+        def modules(self):
+            raise RuntimeError("not today")
+
+    return fit(Hostile())
 
 
 def probe_fault():

@@ -47,6 +47,8 @@ STYLES = {
     "in_a_thread": NET,
     "subclassed_optimizer": NET,
     "with_a_closure": NET,
+    "sharpness_aware": NET,
+    "with_a_scripted_part": {"0.up.output", "1.output", "1.0.weight.param_grad", "1.1.running_var.buffer"},
     "by_hand": NET,
     "loading": NET,
     "compiled": COMPILED | {"<top-level>.output", "<top-level>.grad"},
@@ -225,3 +227,8 @@ def test_a_framework_keeps_its_results_and_gives_its_epochs_and_metrics(jobs, fr
     }
     assert valid == pytest.approx(dict(enumerate(map(float, results[0][2:]), first_epoch)))
     assert serious(job.recording) == []
+
+
+def test_an_optimizer_that_steps_now_and_then_adds_no_step_and_loses_few(jobs):
+    rank = replay(jobs.recorded("healthy.py", "wasserstein", 50)).rank(0)
+    assert (rank.latest.step, rank.steps) == (49, 49)  # Two are taken for one as the pattern is learnt.

@@ -106,3 +106,26 @@ def test_without_a_recording_tmon_run_prints_the_finding_on_standard_error():
     result = tmon("run", "--hunt", "--", sys.executable, FAULTS, "division_by_zero", "--steps", 14)
     assert len(result.stdout.splitlines()) == 14
     assert result.stderr.startswith("tmon: error: Step 12: div in blocks.1 (faults.py:")
+
+
+def test_a_nan_in_weights_that_no_optimizer_holds_is_found_when_they_are_sampled(jobs):
+    found = the_error(jobs.recorded(FAULTS, "spoilt_average", 20, every=1))
+    assert (found["step"], found["tensor"]) == (13, "average.head.bias.param_value")
+
+
+def test_a_loss_for_each_example_is_checked_too(jobs):
+    found = the_error(jobs.recorded(FAULTS, "loss_for_each_example", 20))
+    assert (found["step"], found["weights_harmed"]) == (12, False)
+
+
+def test_a_job_without_modules_can_be_hunted(jobs):
+    found = the_error(jobs.recorded(FAULTS, "without_modules", 20, hunt=True))
+    assert (found["step"], found["op"]) == (12, "aten.exp.default")
+    assert found["source"] == marked_line(FAULTS, "without_modules")
+
+
+@pytest.mark.parametrize(("hunt", "phase"), [(False, None), (True, "forward")])
+def test_a_loss_that_was_never_seen_is_not_called_finite(jobs, hunt, phase):
+    found = the_error(jobs.recorded(FAULTS, "without_backward", 20, hunt=hunt))
+    assert (found["step"], found["phase"]) == (12, phase)
+    assert "loss was finite" not in found["message"]

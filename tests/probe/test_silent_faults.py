@@ -14,6 +14,7 @@ SILENT = {
     "spiking_loss": ("loss_spike", None),
 }
 HEALTHY = ("transformer", "resnet", "lstm", "ctc", "relu_mlp", "overflowing_scaler", "oddities")
+HEALTHY += ("cross_validation", "confident_sigmoid", "wasserstein")
 
 
 @pytest.mark.parametrize("every", [1, None])

@@ -95,6 +95,7 @@ class User:
             self.viewer.export_screenshot(title="tmon attach 4121", simplify=True),
         )
         picture = re.sub(r"@font-face \{.*?\}", "", picture, flags=re.DOTALL)
+        picture = picture.replace("<svg ", '<svg xml:space="preserve" ', 1)
         assert picture == self._snapshot(name=name, extension_class=Pictures)
 
 

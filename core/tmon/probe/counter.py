@@ -16,10 +16,7 @@ class StepCounter:
         self.counted = True  # False when the numbers begin at the attach, and not at the job's start.
         self._regular: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-
-    @property
-    def has_updated(self) -> bool:
-        return bool(self._stepped)
+        self._last_seen: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
 
     def updated(self, optimizer: Optimizer, skipped: bool) -> bool:
         """Whether this update ends the step."""
@@ -29,8 +26,12 @@ class StepCounter:
             self.number = 0 if taken is None else max(0, taken - (not skipped))
         if optimizer not in self._regular and self._regular and not self._stepped:
             # A newcomer belongs to the step that we ended before we knew of it.
-            self._regular.add(optimizer)
             self.number = max(0, self.number - 1)
+            if (
+                self._last_seen.get(optimizer, self.number - 1) == self.number - 1
+            ):  # Not one that comes now and then.
+                self._regular.add(optimizer)
+            self._last_seen[optimizer] = self.number
             return True
         if optimizer in self._stepped:  # Some regular has sat a step out, and so two steps have passed.
             self._regular = weakref.WeakSet(self._stepped)

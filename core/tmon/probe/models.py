@@ -54,7 +54,8 @@ class Held:
     key: str
 
     def get(self) -> Tensor | None:
-        return self.table.get(self.key)
+        # A scripted module's tables are not dicts.
+        return self.table[self.key] if self.key in self.table else None  # noqa: SIM401
 
 
 @dataclass(eq=False)
@@ -98,13 +99,17 @@ class Models:
                     seen.add(id(tensor))
                     yield held, tensor
 
-    def learning_rates(self) -> dict[int, float]:
-        """By each parameter's id. NaN stands for a rate that is on a device, or is not given."""
-        rates = {}
+    def learning_rates(self, updated: set[int]) -> dict[int, float]:
+        """By each parameter's id. NaN for one that sat this step out, or whose rate is on a device."""
+        rates: dict[int, float] = {}
         for group in (group for optimizer in self.optimizers for group in optimizer.param_groups):
             lr = group.get("lr", math.nan)
-            known = isinstance(lr, int | float) or (isinstance(lr, Tensor) and lr.is_cpu)
-            rates.update(dict.fromkeys(map(id, group["params"]), float(lr) if known else math.nan))
+            rate = (
+                float(lr)
+                if isinstance(lr, int | float) or (isinstance(lr, Tensor) and lr.is_cpu)
+                else math.nan
+            )
+            rates.update((id(p), rate if id(p) in updated else math.nan) for p in group["params"])
         return rates
 
     def discover(self, module: nn.Module, parent: Site | None) -> Site:
@@ -116,12 +121,12 @@ class Models:
         if parent is not None and parent.model is not None:
             model, root = parent.model, parent.model.root()
             # Added since we walked the model. But one that is made anew on every call is never found.
-            if root is not None and (model.rewalks < 3 or module._parameters) and model.rewalks < 100:
+            if root is not None and (model.rewalks < 3 or _keys(module._parameters)) and model.rewalks < 100:
                 model.rewalks += 1
                 self._walk_model(model, root)
             if id(module) in self.sites:
                 return self.sites[id(module)]
-        if module._parameters or module._modules or len(self._references) < 3:
+        if _keys(module._parameters) or _keys(module._modules) or len(self._references) < 3:
             self._adopt(module, _Scope())
         if id(module) not in self.sites:
             name = type(module).__name__ if parent is None else _join(parent.name, type(module).__name__)
@@ -143,7 +148,7 @@ class Models:
     def _adopt(self, module: nn.Module, scope: _Scope) -> None:
         root = scope.root_of(module)
         inner = _unwrapped(root)
-        if not inner._modules and not inner._parameters and not inner._buffers:
+        if not any(map(_keys, (inner._modules, inner._parameters, inner._buffers))):
             return
         for optimizer in scope.optimizers:
             self.optimizers.add(optimizer)
@@ -161,7 +166,7 @@ class Models:
             return ""
         name = scope.name_of(root) or type(_unwrapped(root)).__name__
         main = scope.main(root)
-        clashes = taken | (set(_unwrapped(main)._modules) if main is not None else set())
+        clashes = taken | (set(_keys(_unwrapped(main)._modules)) if main is not None else set())
         return next(
             n for n in (name, *(f"{name}_{i}" for i in range(2, len(clashes) + 3))) if n not in clashes
         )
@@ -191,9 +196,11 @@ class Models:
             self._walk(inner, path, model, sharded, seen)
             return
         model.parameters += [
-            Held(_join(path, k), site, module._parameters, k) for k in list(module._parameters)
+            Held(_join(path, k), site, module._parameters, k) for k in _keys(module._parameters)
         ]
-        model.buffers += [Held(_join(path, key), site, module._buffers, key) for key in list(module._buffers)]
+        model.buffers += [
+            Held(_join(path, key), site, module._buffers, key) for key in _keys(module._buffers)
+        ]
         for key, child in list(module._modules.items()):
             if child is not None:
                 self._walk(child, _join(path, key), model, sharded, seen)
@@ -209,7 +216,7 @@ class Models:
                 dropped.parameters, dropped.buffers = [], []
 
         index = self._indices.setdefault(name, len(self._indices))
-        site = Site(name, type(module).__name__, index, model, leaf=not module._modules)
+        site = Site(name, type(module).__name__, index, model, leaf=not _keys(module._modules))
         site.declares_limits = declares_limits(site.type)
         references[key], sites[key] = weakref.ref(module, forget), site
         return site
@@ -270,13 +277,17 @@ class _Scope:
         return min(candidates, key=lambda c: self.name_of(c) or "", default=None)
 
 
+def _keys(table: Any) -> list[str]:
+    return [key for key, _ in list(table.items())]
+
+
 def _parameter_ids(optimizer: Optimizer) -> set[int]:
     return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
 
 
 def _inside(module: nn.Module) -> nn.Module | None:
     attribute = next((_WRAPPERS[k.__name__] for k in type(module).__mro__ if k.__name__ in _WRAPPERS), "")
-    return module._modules.get(attribute)
+    return module._modules[attribute] if attribute and attribute in module._modules else None
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:

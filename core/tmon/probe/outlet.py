@@ -129,7 +129,7 @@ class Outlet:
                 text, key = f"{event.severity}: {event.message}{script}", (key, event.exact)
         elif isinstance(event, Note) and event.topic in ("fault", "recording"):
             text = event.text
-        elif isinstance(event, Done) and event.error:
+        elif isinstance(event, Done) and event.error and event.id != "*":
             text = event.error
         if text and key not in self._printed:
             self._printed.add(key)

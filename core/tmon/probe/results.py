@@ -8,6 +8,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from ..events import Done, Step
+from ..names import split_name
 from ..rules.judge import Judge
 from ..rules.origin import Harm, Origin
 from ..rules.reading import Reading
@@ -66,6 +67,7 @@ class Results:
         self._sentinel = sentinel
         self.waiting: deque[Finished] = deque()
         self._squares: dict[Part, list[float]] = {}  # Of each parameter's gradient.
+        self._spoilt: list[str] = []  # Parameters that the last sample found non-finite.
         self._published = 0.0
 
     def add(self, finished: Finished) -> None:
@@ -114,6 +116,9 @@ class Results:
         loss, origin, harm = self._sentinel.verdict(checks, skipped)
         while self._earlier:
             self.report(*self._earlier.pop(), finished.step)
+        spoilt, self._spoilt = self._spoilt, []
+        if unexplained := self._sentinel.of_sample(spoilt, explained=bool(harm)):
+            self.report(*unexplained, finished.step)
         self.pinned |= origin is not None and origin.exact
         if harm and origin is not None:
             self.report(origin, harm, finished.step)
@@ -157,6 +162,8 @@ class Results:
         for name, entry in collection.entries.items():
             if entry.parameter and name in readings:
                 readings[name].lr = finished.rates.get(entry.parameter)
+        values = (reading for reading in readings.values() if reading.kind == "param_value")
+        self._spoilt = [split_name(r.name)[0] for r in values if r.summary.nan or r.summary.pos_inf]
         completes = part.number == part.of - 1
         if finished.whole:
             self._judge.on_sample(readings, finished.step, not skipped, completes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,10 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from ..names import TOP_LEVEL, split_name
+from ..rules.activations import Activations
 from ..rules.judge import Judge
 from ..rules.reading import DEFAULT_TOLERANCE
 from .clients import Orders
-from .collection import MOST_CALLS, Collection, Entry
+from .collection import MOST_CALLS, Collection, Entry, dtype_name
 from .declared_limits import read_limits, type_with_limits
 from .guard import Guard
 from .internals import quiet
@@ -71,9 +73,11 @@ class Sampler:
         self._scale: Tensor | None = None
         self._scale_slot: int | None = None
         self._handles: list[Any] = []
+        self._hooked: Counter[str] = Counter()
         self._last: Site | None = None
+        self._last_leaf: Site | None = None
         self._channels_first = False
-        self._updated: set[int] = set()  # Parameters whose optimizer has stepped.
+        self.updated: set[int] = set()  # Parameters whose optimizer has stepped.
         self._before_update: dict[str, tuple[Held, Tensor]] = {}
 
     def _wants(self, site: Site, part: Part | None) -> bool:
@@ -90,6 +94,9 @@ class Sampler:
 
     def on_output(self, site: Site, module: nn.Module, output: object) -> None:
         last, self._last = self._last, site
+        self._last_leaf = site if site.leaf else self._last_leaf
+        if not self._timeline.stack and self._last_leaf is not None and self._last_leaf.type == "Sigmoid":
+            self._excuse_saturation(self._last_leaf)
         if site.leaf and (
             site.type.startswith(_CHANNELS_FIRST) or "Linear" in site.type or "Norm" in site.type
         ):
@@ -101,6 +108,14 @@ class Sampler:
             for place, tensor in tensors:
                 if tensor.requires_grad and self.collection is not None and self.collection.training:
                     self._hook_gradient(site, module, f"{site.name}.grad{place}", tensor)
+
+    def _excuse_saturation(self, site: Site) -> None:
+        """A model that ends in a sigmoid is meant to grow sure of its answers."""
+        entry = self.collection.entries.get(f"{site.name}.output") if self.collection else None
+        if entry is not None and entry.extras is not None:
+            entry.extras.ranges.pop(
+                Activations.unsaturated_range(site.type, dtype_name(entry.dtype)) or (1, 0), None
+            )
 
     @_skippable
     def _measure_outputs(self, site: Site, module: nn.Module, tensors: list[tuple[str, Tensor]]) -> None:
@@ -133,7 +148,7 @@ class Sampler:
                 self._measure_channels(entry, tensor, getattr(module, "channel_dim", None))
         elif activations.is_rectifier(site.type) and tensor.dim() > 1 and activations.wants_channels(name):
             self._measure_channels(entry, tensor, None)
-        elif span := activations.unsaturated_range(site.type, str(tensor.dtype)[6:]):
+        elif span := activations.unsaturated_range(site.type, dtype_name(tensor.dtype)):
             entry.more().ranges.setdefault(span, []).append(batch.in_range(tensor, *span))
 
     def _measure_channels(self, entry: Entry, tensor: Tensor, declared: object) -> None:
@@ -153,7 +168,8 @@ class Sampler:
     def _hook_gradient(self, site: Site, module: nn.Module, name: str, output: Tensor) -> None:
         """On the graph's node, not the tensor, so that nothing of ours travels with a tensor that is saved."""
         node = output.grad_fn
-        if node is None:
+        self._hooked[name] += 1
+        if node is None or self._hooked[name] > MOST_CALLS:
             return
         label = type_with_limits(module) if self.diagnostics else None
         gradient = _Gradient(self, site, name, label, tuple(output.shape), self._channels_first)
@@ -192,7 +208,7 @@ class Sampler:
         assert self.collection is not None
         found = []
         for held, parameter in models.parameters():
-            if id(parameter) in self._updated or not self._concerns(held.site):
+            if id(parameter) in self.updated or not self._concerns(held.site):
                 continue
             remark = _remark(parameter, False) or ("shard" if held.site.sharded else "")
             grad = parameter.grad if parameter.is_leaf else None
@@ -288,7 +304,7 @@ class Sampler:
             previous.keep(name, tensor, replace=".param_" in name)
 
     def after_update(self, optimizer: torch.optim.Optimizer) -> None:
-        self._updated.update(
+        self.updated.update(
             id(parameter) for group in optimizer.param_groups for parameter in group["params"]
         )
 

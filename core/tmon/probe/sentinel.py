@@ -87,6 +87,7 @@ class Sentinel:
         self._models = models
         self._poisoned = False  # The weights are already harmed, so all that follows is no news.
         self._known_bad: set[str] = set()  # Masks, and what has been reported.
+        self._reported: set[str] = set()  # Parameters.
         self._tripwire: tuple[int, list[Held]] = -1, []
         self._wait_s = 0.0
         self._steps_unwaited = 0
@@ -107,6 +108,7 @@ class Sentinel:
             summary = summarize(tensor)
             if i < len(model.parameters) and (summary.nan or summary.pos_inf):
                 parameters.append(held[i].name)
+                self._reported.add(held[i].name)
                 continue
             self._known_bad.add(held[i].name)
             if summary.nan and held[i].key.startswith("running_"):
@@ -117,13 +119,13 @@ class Sentinel:
         name = f"{parameters[0]}.param_value" if parameters else buffers[0]
         what = f"{name} was already non-finite when tmon began to watch, so its origin is earlier"
         return Origin(None, what, tensor=name, placed=True), Harm(
-            parameters=(*parameters,), buffers=(*buffers,)
+            None, parameters=(*parameters,), buffers=(*buffers,)
         )
 
     def before_backward(
         self, checks: Checks, losses: Sequence[Tensor], hunter: Hunter | None, spare_s: float
     ) -> None:
-        scalars = Scalars(losses)
+        scalars = Scalars(loss if loss.numel() == 1 else loss.double().sum() for loss in losses)
         checks.losses.append(scalars)
         if not scalars.batch.ready() and (hunter is not None or self._can_wait(spare_s)):
             began = perf_counter()
@@ -272,7 +274,7 @@ class Sentinel:
             if checks.gradient_origin is None and screen.bad():
                 self._locate_gradients(checks, screen, None)
         harm = Harm(
-            loss=loss is not None and not _finite(loss),
+            loss=None if loss is None else not _finite(loss),
             terms=tuple(
                 dict.fromkeys(name for name, term in checks.terms if not _finite(value_of(term) or 0.0))
             ),
@@ -282,11 +284,27 @@ class Sentinel:
         )
         return loss, self._origin(checks, harm, buffers), harm
 
+    def of_sample(self, bad: list[str], explained: bool) -> tuple[Origin, Harm] | None:
+        """Parameters that no optimizer updates, such as an average's, are seen only when they are sampled."""
+        news = tuple(name for name in bad if name not in self._reported)
+        self._reported.update(bad)
+        if not news or explained or self._poisoned:
+            return None
+        what = f"by this step, something other than an optimizer had made {listed(news, 2)} non-finite"
+        return Origin(None, what, tensor=f"{news[0]}.param_value", placed=True), Harm(
+            loss=None, parameters=news
+        )
+
     def _origin(self, checks: Checks, harm: Harm, buffers: list[Held]) -> Origin | None:
         if harm.loss:
             late = "a NaN or Inf arose in the data or the forward pass, whose graph was gone before the device told us"
             return checks.loss_origin or Origin("forward", late, placed=True)
         if checks.gradient_origin is not None and (harm.parameters or harm.gradients or not harm):
+            if harm.loss is None and not checks.gradient_origin.exact:
+                what = (
+                    "a NaN or Inf arose before the update, in a step whose loss never passed through backward"
+                )
+                return Origin(None, what, placed=True)
             return checks.gradient_origin
         if harm.parameters:
             name = f"{harm.parameters[0]}.param_value"
@@ -322,10 +340,7 @@ class Sentinel:
             if tensor is not None:
                 self._known_bad.add(held.name)
                 summary = summarize(tensor)
-                is_mask = (
-                    summary.neg_inf and not (summary.nan or summary.pos_inf) and summary.abs_max in (0, None)
-                )
-                if not is_mask or all_finite(tensor):
+                if summary.nan or summary.pos_inf or all_finite(tensor):  # -Inf alone is a mask.
                     found.append(held)
         return found
 

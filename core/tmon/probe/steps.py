@@ -119,10 +119,13 @@ class Steps:
     def last_number(self) -> int:
         return max(0, (self.counter.number or 0) - 1)
 
+    def on_new_optimizer(self) -> None:
+        self._judge.start_afresh()
+
     def on_saved_tensor_hooks(self, *_: object) -> None:
         self.saved_tensor_hooks = self.timeline.may_hold_hooks = True
 
-    def introduce(self) -> None:
+    def say_hello(self) -> None:
         """Late, since a process that never trains has nothing to say, and its rank is known only by now."""
         if not self.introduced:
             self._outlet.rank, world = replicas.rank_and_world()
@@ -132,6 +135,10 @@ class Steps:
                 Hello(self._outlet.rank, world, os.getpid(), host, command, version, time.time())
             )
             self.introduced = True
+
+    def introduce(self) -> None:
+        """Also looks at the weights of each model that is new."""
+        self.say_hello()
         while self.models.unchecked:
             with quiet():
                 found = self.sentinel.baseline(self.models.unchecked.pop())
@@ -194,15 +201,17 @@ class Steps:
         self._take_last_measurements(step, finished)
         self.tasks.end_step(number, self.loop.epoch, step.whole)
         finished.done = self.clients.count_step(step.orders) if step.whole else []
-        hidden = bool(step.backwards and not step.checks.timeline.numbers and internals.has_compiled())
-        self._explain(hidden and step.whole)
+        hidden = bool(step.backwards) and not step.checks.timeline.numbers
+        compiled = hidden and not self.models.compiled and internals.has_compiled()
+        hidden &= step.whole or compiled  # We may merely have come after its forward pass.
+        self._explain(compiled and step.whole)
         leaving = not self.clients.remain()
         self.collect(wait=leaving)
         self._account(step)
         if leaving:
             self.live = False
             self.tasks.stop(may_leave_mode=True)
-        elif hidden:  # In compiled code, so no module will tell us that a step begins.
+        elif hidden:  # In compiled code, or with no modules at all, none will tell us that a step begins.
             self.open()
 
     def _take_last_measurements(self, step: OpenStep, finished: Finished) -> None:
@@ -217,7 +226,7 @@ class Steps:
             step.sampler.measure_updates()
             step.sampler.seal()
             finished.part, finished.collection = step.sampler.part, step.sampler.release()
-            finished.rates = self.models.learning_rates()
+            finished.rates = self.models.learning_rates(step.sampler.updated)
         self._context.previous.advance()
 
     def abandon_step(self) -> None:

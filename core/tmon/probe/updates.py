@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .hooks import optimizer_depth
-from .internals import quiet
+from .internals import has_compiled, quiet
 from .kernels import capturing
 from .models import Models
 from .sentinel import Scalars
@@ -48,7 +48,9 @@ class Updates:
         if step.forward_s is None:
             step.forward_s = perf_counter() - steps.closed_at - step.waited_s
         roots = [tensor for _, tensor in tensors_in(args[0] if args else keywords.get("tensors"))]
-        losses, step.unscaled = [tensor for tensor in step.unscaled or roots if tensor.numel() == 1], []
+        # A vector is a loss for each example. Anything larger is a pipeline stage's activations.
+        losses = [tensor for tensor in step.unscaled or roots if tensor.numel() == 1 or tensor.dim() == 1]
+        step.unscaled = []
         if step.sampler is not None:
             step.sampler.set_scale(step.scale_tensor)
         steps.tasks.begin_backward()
@@ -67,7 +69,9 @@ class Updates:
             self._sample_parameters(step)
         with quiet():
             steps.sentinel.after_backward(step.checks, steps.tasks.hunter)
-            step.witness = _witness(steps.models) if len(steps.models.optimizers) < 2 else None
+            # An optimizer's own steps are the only ones, unless torch.compile may be hiding them.
+            unseen = not self._met and (not steps.models.optimizers or has_compiled())
+            step.witness = _witness(steps.models) if unseen else None
 
     def _sample_parameters(self, step: OpenStep) -> None:
         step.sampled_at = step.backwards
@@ -103,6 +107,7 @@ class Updates:
         steps, optimizer = self._steps, _innermost(optimizer)
         if optimizer not in self._met:
             self._met.add(optimizer)
+            steps.on_new_optimizer()
             steps.models.meet_optimizer(optimizer)
             if steps.models.unchecked and steps.current is not None:
                 steps.current.sampled_at = -1
@@ -145,10 +150,8 @@ def close_if_passed_unseen(steps: Steps) -> None:
     if step is None or step.updated or step.witness is None:
         return
     parameter, version, grad_version = step.witness
-    changed, grad = parameter._version != version, parameter.grad
-    # Under an optimizer, a gradient that has merely changed may have been clipped between two backwards.
-    if changed or grad is None or (grad._version != grad_version and not steps.models.optimizers):
-        step.skipped = bool(steps.models.optimizers) and not changed
+    grad = parameter.grad
+    if grad is None or (parameter._version, grad._version) != (version, grad_version):
         with quiet():
             steps.sentinel.after_update(step.checks, None, None)
         steps.close(step)

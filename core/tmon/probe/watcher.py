@@ -113,6 +113,8 @@ class Watcher:
             return
         self.stop()
         self.failed = True
+        with contextlib.suppress(Exception):
+            self.steps.say_hello()
         where = traceback.extract_tb(error.__traceback__)[-1]
         place = f"{os.path.basename(where.filename)}:{where.lineno}"
         text = (

@@ -30,6 +30,10 @@ class Judge:
         self._parameters = Parameters(self.ledger)
         self._spikes = LossSpikes(self.ledger)
 
+    def start_afresh(self) -> None:
+        """A new optimizer, as for the next fold, may well begin at a far higher loss."""
+        self._spikes = LossSpikes(self.ledger)
+
     def on_step(self, step: Step, skip_cause: Origin | None) -> None:
         self._spikes.judge(step)
         self.scale.judge(step, skip_cause)

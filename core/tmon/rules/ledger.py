@@ -45,7 +45,8 @@ class Ledger:
             return
         key = rule, tensor, fields.get("variant", "")
         known = self.findings.get(key)
-        first = self.since(rule, tensor, fields.pop("first", step), key[2])
+        anew = "first" in fields and known is not None and known.severity != severity  # It had cleared.
+        first = fields.pop("first") if anew else self.since(rule, tensor, fields.pop("first", step), key[2])
         if "point" in fields:
             fields["trend"] = (*(known.trend if known else ()), fields.pop("point"))[-_TREND_POINTS:]
         self.urgent |= known is None or (known.severity, known.exact) != (severity, fields.get("exact"))

@@ -70,7 +70,7 @@ def describe_non_finite(summary: Summary) -> str:
 
 @dataclass
 class Harm:
-    loss: bool = False
+    loss: bool | None = False  # None if we did not see it.
     terms: tuple[str, ...] = ()  # Names given to tmon.log.
     gradients: bool = False
     parameters: tuple[str, ...] = ()
@@ -95,6 +95,8 @@ class Harm:
             weights = "The weights were not harmed."
         if reached:
             return f"; it reached {listed(reached)}. {weights}"
+        if self.loss is None and phase != "optimizer":
+            return f". {weights}"
         return f"; the {'gradients were' if phase == 'optimizer' else 'loss was'} finite. {weights}"
 
 

@@ -53,4 +53,7 @@ def _findings(args: Namespace) -> int:
         if finding.repro:
             say(f"A script that runs the guilty op again: {finding.repro}")
     say_caveats(run)
-    return int(args.check and any(finding.severity == "error" for finding in findings))
+    failed = any(finding.severity == "error" for finding in findings)
+    if args.check and not failed and any(topic == "fault" for _, topic in run.notes):
+        raise TmonError("The probe failed, so what came after was not checked.", "Please report this.")
+    return int(args.check and failed)

@@ -155,7 +155,7 @@ class Hunter(Listener):
             isinstance(v, float) and math.isinf(v) for v in scalars
         )
         if on_purpose and not nan:
-            origin = _blame(call, f"wrote {describe_non_finite(summaries[0])} as a mask")
+            origin = _blame(call, f"wrote {describe_non_finite(summaries[0])} from an infinite constant")
             return _Taint(origin, call.index, call, mask=True, positive=positive)
         return _Taint(
             self._accuse(call, operands, outputs, summaries[0], kept, bool(given)), call.index, call

@@ -22,7 +22,7 @@ from .schema import Schema, results, schema_of, tensors_of
 # What torch spends on handing an op to Python and taking it back is seen by no clock of ours. It was
 # measured to be about this many times our own first part of each op.
 _UNSEEN_WORK = 2.5
-_MOST_OPS = 1_000_000
+_MOST_OPS = 300_000
 
 
 class _Mode(TorchDispatchMode):
@@ -123,7 +123,10 @@ class Tracer:
         began = perf_counter()
         call = None
         try:
-            schema = schema_of(op) if self.active and len(self._calls) < _MOST_OPS else None
+            if len(self._calls) == _MOST_OPS:
+                self.active = False
+                self._listener.interrupt(f"the step has more than {_MOST_OPS:,} ops")
+            schema = schema_of(op) if self.active else None
             if schema is not None and not (self._on_cuda and capturing()):
                 if kwargs or schema.takes_lists:
                     inputs = tensors_of((*args, *kwargs.values()))
