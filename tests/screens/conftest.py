@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import os
 import re
 
 import pytest
@@ -131,9 +132,8 @@ def job_events():
     """What a viewer of the recorded job had received by a step."""
 
     def up_to(step=None):
-        events = [
-            event for event in drain(Recording(str(RECORDING), until=step)) if not isinstance(event, Ended)
-        ]
+        path = os.path.relpath(RECORDING)  # Screens show it, and must be the same in every checkout.
+        events = [event for event in drain(Recording(path, until=step)) if not isinstance(event, Ended)]
         return [Link(4121, "injected"), Load(98.0, 412_000_000), *events]
 
     return up_to
