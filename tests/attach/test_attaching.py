@@ -131,7 +131,7 @@ def test_a_torch_without_a_private_api_is_watched_less_and_says_so(jobs):
 def test_the_viewer_says_how_a_job_ended_and_can_save_what_it_holds(jobs, tmp_path):
     job, run = jobs.live("plain"), Run()
     with closing(LiveJob(job.pid, Request())) as viewer:
-        wait_for(lambda: run.fold(viewer.poll()) or run.tensors)
+        wait_for(lambda: run.fold(viewer.poll()) or "up.output" in run.tensors)
         job.kill()
         wait_for(lambda: run.fold(viewer.poll()) or run.rank(0).ended)
         viewer.save(str(tmp_path / "saved"))
