@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from .names import lineage
+
 if TYPE_CHECKING:
     from .store.diagnostics import DiagnosticsIndex
 
@@ -21,9 +23,8 @@ def shares(weights: Mapping[str, float]) -> dict[str, float]:
     prefixes: dict[str, float] = defaultdict(float)
     for name, weight in weights.items():
         share = weight / total if total > 0 and math.isfinite(weight) else math.nan
-        parts = name.split(".")
-        for end in range(1, len(parts) + 1):
-            prefixes[".".join(parts[:end])] += share
+        for prefix in lineage(name):
+            prefixes[prefix] += share
     suffixes: dict[str, float] = defaultdict(float)
     for prefix, share in prefixes.items():
         parts = prefix.split(".")

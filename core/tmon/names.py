@@ -17,6 +17,17 @@ def split_name(tensor: str) -> tuple[str, str]:
     return (match[1], match[2]) if match else (tensor, "")
 
 
+def tensor_kind(tensor: str) -> str:
+    """`a.b.output[0]` gives `output`."""
+    return split_name(tensor)[1].partition("[")[0]
+
+
+def lineage(path: str) -> list[str]:
+    """`a.b.c` gives `a`, `a.b` and `a.b.c`."""
+    parts = path.split(".")
+    return [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
+
+
 def natural_key(name: str) -> str:
     """Sorts `layers.2` before `layers.10`, and a module's contents straight after the module."""
     return _DIGITS.sub(lambda digits: digits[0].zfill(12), name).replace(".", "\0")

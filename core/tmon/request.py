@@ -1,9 +1,11 @@
-"""What a viewer, or `tmon run`, asks of the probe. Data only."""
+"""What a viewer, or `tmon run`, asks of the probe."""
 
 from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
+
+from .names import glob_pattern
 
 DEFAULT_BUDGET_PCT = 1.0
 # Carries a Request from `tmon run` to every Python process below it.
@@ -27,6 +29,9 @@ class Ignore:
 
     rule: str
     tensors: str = "*"
+
+    def covers(self, rule: str, tensor: str | None) -> bool:
+        return rule == self.rule and bool(glob_pattern(self.tensors).match(tensor or ""))
 
 
 @dataclass(frozen=True)

@@ -93,6 +93,11 @@ class Run:
         total = sum(progress.total_bytes for progress in self.progress.values())
         return done / total if done < total else None
 
+    @property
+    def world(self) -> int:
+        """How many ranks the job has, seen here or not."""
+        return max((rank.hello.world for rank in self.ranks.values() if rank.hello), default=1)
+
     def rank(self, number: int | None) -> Rank | None:
         """The lowest, unless told which."""
         return self.ranks.get(min(self.ranks, default=0) if number is None else number)

@@ -35,6 +35,11 @@ class Summary(NamedTuple):
         return self.nan + self.neg_inf + self.pos_inf
 
     @property
+    def spoilt(self) -> bool:
+        """Whether it holds a NaN or +Inf. -Inf alone may be a mask."""
+        return bool(self.nan or self.pos_inf)
+
+    @property
     def abs_max(self) -> float | None:
         return None if self.min is None or self.max is None else max(abs(self.min), abs(self.max))
 

@@ -98,7 +98,7 @@ def caveats(run: Run) -> list[str]:
     for name, count in run.unreadable_counts.items():
         first = next((line.source for line in run.unreadable if line.run == name), name)
         lines.append(f"{counted(count, 'line')} could not be read, the first at {first}.")
-    world = max((rank.hello.world for rank in run.ranks.values() if rank.hello), default=1)
+    world = run.world
     if world > len(run.ranks) > 0:
         lines.append(f"Only {len(run.ranks)} of the job's {world} ranks are seen here.")
     if len(run.ranks) > 1 and world > 1 and not run.comparison.compared:

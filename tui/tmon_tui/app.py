@@ -135,7 +135,7 @@ class Viewer(TerminalApp[None]):
         )
 
     def open_ops(self, words: str) -> None:
-        if not self.session.has_probe and not self.session.run.traces.steps:
+        if not self.session.has_ops:
             raise TmonError("There are no ops to show: that takes a probe in a running job, or a dump.")
         self.push_screen(OpsPage(self.session, self.page.tab, words))
 

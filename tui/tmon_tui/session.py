@@ -154,6 +154,10 @@ class Session:
     def has_probe(self) -> bool:
         return self.job is not None and self.job.refusal is None and not self.job.over
 
+    @property
+    def has_ops(self) -> bool:
+        return self.has_probe or bool(self.run.traces.steps)
+
     def _ask(self, **changes: Any) -> None:
         if self.job is None or not self.has_probe:
             raise TmonError("That takes a probe in a running job.")

@@ -71,7 +71,7 @@ def _state(session: Session) -> str:
 
 def _ranks(session: Session) -> str:
     count = len(session.run.ranks)
-    world = max((rank.hello.world for rank in session.run.ranks.values() if rank.hello), default=1)
+    world = session.run.world
     if session.rank is not None:
         return f"rank {session.rank}/{max(count, world)}" if count else f"rank {session.rank}"
     if world > count > 0:

@@ -73,10 +73,8 @@ def is_launcher(process: psutil.Process) -> bool:
     return False
 
 
-def _may_train(process: psutil.Process) -> bool:
-    if process.name() == "pt_data_worker" or _HELPER.search(" ".join(process.cmdline())):
-        return False
-    return bool(proc.has_torch(process.pid))
+def _is_helper(process: psutil.Process) -> bool:
+    return process.name() == "pt_data_worker" or bool(_HELPER.search(" ".join(process.cmdline())))
 
 
 def descendants(process: psutil.Process) -> list[psutil.Process]:
@@ -85,7 +83,7 @@ def descendants(process: psutil.Process) -> list[psutil.Process]:
     with contextlib.suppress(psutil.Error):
         for child in process.children(recursive=True):
             with contextlib.suppress(psutil.Error):
-                if _may_train(child) and not is_launcher(child):
+                if not _is_helper(child) and proc.has_torch(child.pid) and not is_launcher(child):
                     found.append(child)
     return found
 
@@ -95,8 +93,8 @@ def find_jobs() -> list[Job]:
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
             if process.pid != os.getpid() and proc.is_alive(process):
-                hidden = proc.has_torch(process.pid) is None
-                if _looks_like_training(process) if hidden else _may_train(process):
+                torch = proc.has_torch(process.pid)
+                if _looks_like_training(process) if torch is None else torch and not _is_helper(process):
                     jobs.append(_describe(process))
     return jobs
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..names import glob_pattern
+from ..names import glob_pattern, lineage
 from ..request import DEFAULT_BUDGET_PCT, Ignore, Request, Task, Watchpoint
 
 
@@ -28,8 +28,7 @@ class Orders:
         """A glob takes in the modules that it matches, and all inside them."""
         if not self.only:
             return True
-        parts = (module or "").split(".")
-        paths = [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
+        paths = lineage(module or "")
         return any(pattern.match(path) for pattern in self.only for path in paths)
 
 

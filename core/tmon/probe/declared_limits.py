@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-_BALANCER_RULES = ("min_positive", "max_positive", "min_abs", "max_abs")
+from ..rules.limits import BALANCER_RULES
 
 
 def declares_limits(type_name: str) -> bool:
@@ -16,7 +16,7 @@ def declares_limits(type_name: str) -> bool:
 def read_limits(module: nn.Module) -> dict[str, float]:
     """By rule. A module of such a name without the attributes declares nothing."""
     kind = type(module).__name__
-    attributes = {rule: rule for rule in _BALANCER_RULES}
+    attributes = {rule: rule for rule in BALANCER_RULES}
     if not kind.endswith("Balancer"):
         attributes = {"whitening": "whitening_limit"} if kind == "Whiten" else {"abs_limit": "limit"}
     values = {rule: _number(getattr(module, name, None)) for rule, name in attributes.items()}
@@ -26,7 +26,7 @@ def read_limits(module: nn.Module) -> dict[str, float]:
 def type_with_limits(module: nn.Module) -> str:
     """As icefall's diagnostics print it."""
     limits = read_limits(module)
-    whole = tuple(limits) in (_BALANCER_RULES, ("abs_limit",))
+    whole = tuple(limits) in (BALANCER_RULES, ("abs_limit",))
     return type(module).__name__ + (f"[{','.join(map(str, limits.values()))}]" if whole else "")
 
 

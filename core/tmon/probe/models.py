@@ -281,8 +281,12 @@ def _keys(table: Any) -> list[str]:
     return [key for key, _ in list(table.items())]
 
 
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def _parameter_ids(optimizer: Optimizer) -> set[int]:
-    return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    return set(map(id, parameters_of(optimizer)))
 
 
 def _inside(module: nn.Module) -> nn.Module | None:

@@ -25,7 +25,7 @@ def in_forward(losses: Sequence[Tensor], inputs: Sequence[tuple[Site, Tensor]], 
     masked = None
     for site, value in inputs:
         summary = _non_finite(value)
-        if summary is not None and (summary.nan or summary.pos_inf):
+        if summary is not None and summary.spoilt:
             return data_origin(site.name, summary)
         masked = masked or (summary and data_origin(site.name, summary))
     if timeline.may_hold_hooks and not SHOWS_UNPACK_HOOKS:
@@ -58,9 +58,7 @@ class _Search:
             summary = _non_finite(tensor)
             if summary is None:
                 self._finite.add(tensor.grad_fn if name != "result1" else None)
-            elif not (summary.nan or summary.pos_inf) and not kind_of(node).startswith(
-                ("Addmm", "Mm", "Convolution")
-            ):
+            elif not summary.spoilt and not kind_of(node).startswith(("Addmm", "Mm", "Convolution")):
                 continue  # A mask, or CTC's table.
             elif tensor.grad_fn is None:
                 return masked_input or self._from_outside(node, summary)

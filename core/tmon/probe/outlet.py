@@ -114,10 +114,7 @@ class Outlet:
             self._recorder.keep(payload)
 
     def _stop_recording(self, error: OSError) -> None:
-        recorder, self._recorder = self._recorder, None
-        if recorder is not None:
-            with contextlib.suppress(OSError):
-                recorder.close()
+        self.close()
         self.note("recording", f"The recording stopped: {error.strerror}. The job goes on.")
 
     def _print(self, event: Event, key: Hashable) -> None:

@@ -163,7 +163,7 @@ class Results:
             if entry.parameter and name in readings:
                 readings[name].lr = finished.rates.get(entry.parameter)
         values = (reading for reading in readings.values() if reading.kind == "param_value")
-        self._spoilt = [split_name(r.name)[0] for r in values if r.summary.nan or r.summary.pos_inf]
+        self._spoilt = [split_name(r.name)[0] for r in values if r.summary.spoilt]
         completes = part.number == part.of - 1
         if finished.whole:
             self._judge.on_sample(readings, finished.step, not skipped, completes)

@@ -20,7 +20,7 @@ from .declared_limits import read_limits, type_with_limits
 from .guard import Guard
 from .internals import quiet
 from .kernels import Skipped, readable
-from .models import Held, Models, Site
+from .models import Held, Models, Site, parameters_of
 from .previous import Previous
 from .schedule import Part
 from .structure import tensors_in
@@ -304,9 +304,7 @@ class Sampler:
             previous.keep(name, tensor, replace=".param_" in name)
 
     def after_update(self, optimizer: torch.optim.Optimizer) -> None:
-        self.updated.update(
-            id(parameter) for group in optimizer.param_groups for parameter in group["params"]
-        )
+        self.updated.update(map(id, parameters_of(optimizer)))
 
     @_skippable
     def measure_updates(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -15,7 +16,7 @@ from ..rules.origin import Harm, Origin
 from ..wording import listed
 from . import narrowing
 from .kernels import Batch, all_finite, readable, summarize
-from .models import Held, Model, Models, Site
+from .models import Held, Model, Models, Site, parameters_of
 from .timeline import Timeline
 
 if TYPE_CHECKING:
@@ -85,16 +86,12 @@ class Checks:
 class Sentinel:
     def __init__(self, models: Models) -> None:
         self._models = models
-        self._poisoned = False  # The weights are already harmed, so all that follows is no news.
+        self.poisoned = False  # The weights are already harmed, so all that follows is no news.
         self._known_bad: set[str] = set()  # Masks, and what has been reported.
         self._reported: set[str] = set()  # Parameters.
         self._tripwire: tuple[int, list[Held]] = -1, []
         self._wait_s = 0.0
         self._steps_unwaited = 0
-
-    @property
-    def poisoned(self) -> bool:
-        return self._poisoned
 
     def baseline(self, model: Model) -> tuple[Origin, Harm] | None:
         """What is non-finite before we have seen a step is a mask, unless it is a NaN or a weight at +Inf."""
@@ -106,16 +103,16 @@ class Sentinel:
             tensor = readable(held[i].get())
             assert tensor is not None
             summary = summarize(tensor)
-            if i < len(model.parameters) and (summary.nan or summary.pos_inf):
+            if i < len(model.parameters) and summary.spoilt:
                 parameters.append(held[i].name)
                 self._reported.add(held[i].name)
                 continue
             self._known_bad.add(held[i].name)
             if summary.nan and held[i].key.startswith("running_"):
                 buffers.append(f"{held[i].name}.buffer")
-        if self._poisoned or not (parameters or buffers):
+        if self.poisoned or not (parameters or buffers):
             return None
-        self._poisoned = bool(parameters)
+        self.poisoned = bool(parameters)
         name = f"{parameters[0]}.param_value" if parameters else buffers[0]
         what = f"{name} was already non-finite when tmon began to watch, so its origin is earlier"
         return Origin(None, what, tensor=name, placed=True), Harm(
@@ -131,8 +128,8 @@ class Sentinel:
             began = perf_counter()
             scalars.batch.wait()
             self._wait_s = perf_counter() - began
-        news = checks.loss_origin is None and not self._poisoned
-        if news and scalars.batch.ready() and not _finite(sum(scalars.values())):
+        news = checks.loss_origin is None and not self.poisoned
+        if news and scalars.batch.ready() and not math.isfinite(sum(scalars.values())):
             hunted = hunter.origin_of(losses) if hunter else None
             checks.loss_origin = hunted or narrowing.in_forward(losses, checks.inputs, checks.timeline)
         checks.inputs.clear()
@@ -146,7 +143,7 @@ class Sentinel:
 
     def after_backward(self, checks: Checks, hunter: Hunter | None) -> None:
         """Now, since clipping spreads a NaN to every gradient."""
-        if self._poisoned or checks.loss_origin or checks.gradient_origin:
+        if self.poisoned or checks.loss_origin or checks.gradient_origin:
             return
         held = self._tripwires() if hunter is None and self._weights_would_show_it() else None
         screen = self._screen_gradients(held)
@@ -206,12 +203,12 @@ class Sentinel:
         if optimizer is None:
             parameters = [parameter for _, parameter in self._models.parameters()]
         else:
-            parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+            parameters = parameters_of(optimizer)
         screen = Screen((id(parameter), parameter) for parameter in parameters if parameter.requires_grad)
         checks.weights.append(screen)
         if hunter is not None:
             screen.batch.wait()
-        if self._poisoned or not screen.batch.ready():
+        if self.poisoned or not screen.batch.ready():
             return
         harmed = set(self._harmed(screen))
         if not harmed and checks.gradient_origin is None:
@@ -266,17 +263,17 @@ class Sentinel:
         loss = sum(losses) if losses else None
         parameters = self._names([key for screen in checks.weights for key in self._harmed(screen)])
         buffers = self._bad_buffers([key for screen in checks.buffers for key in screen.bad()])
-        if self._poisoned:
-            self._poisoned = bool(parameters) or not checks.weights
+        if self.poisoned:
+            self.poisoned = bool(parameters) or not checks.weights
             return loss, None, Harm()
-        self._poisoned = bool(parameters)
+        self.poisoned = bool(parameters)
         for screen in checks.gradients:
             if checks.gradient_origin is None and screen.bad():
                 self._locate_gradients(checks, screen, None)
         harm = Harm(
-            loss=None if loss is None else not _finite(loss),
+            loss=None if loss is None else not math.isfinite(loss),
             terms=tuple(
-                dict.fromkeys(name for name, term in checks.terms if not _finite(value_of(term) or 0.0))
+                dict.fromkeys(name for name, term in checks.terms if not math.isfinite(value_of(term) or 0.0))
             ),
             gradients=checks.gradients_applied and not skipped,
             parameters=parameters,
@@ -288,7 +285,7 @@ class Sentinel:
         """Parameters that no optimizer updates, such as an average's, are seen only when they are sampled."""
         news = tuple(name for name in bad if name not in self._reported)
         self._reported.update(bad)
-        if not news or explained or self._poisoned:
+        if not news or explained or self.poisoned:
             return None
         what = f"by this step, something other than an optimizer had made {listed(news, 2)} non-finite"
         return Origin(None, what, tensor=f"{news[0]}.param_value", placed=True), Harm(
@@ -340,7 +337,7 @@ class Sentinel:
             if tensor is not None:
                 self._known_bad.add(held.name)
                 summary = summarize(tensor)
-                if summary.nan or summary.pos_inf or all_finite(tensor):  # -Inf alone is a mask.
+                if summary.spoilt or all_finite(tensor):  # -Inf alone is a mask.
                     found.append(held)
         return found
 
@@ -348,7 +345,3 @@ class Sentinel:
 def _gradient(parameter: Tensor) -> Tensor | None:
     grad = parameter.grad if parameter.is_leaf else None
     return grad._values() if grad is not None and grad.is_sparse else grad
-
-
-def _finite(value: float) -> bool:
-    return value - value == 0

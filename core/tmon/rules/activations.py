@@ -122,7 +122,7 @@ class Activations:
         low, high = reading.summary.min, reading.summary.max
         if low is None or high is None or reading.dtype not in FLOAT_RANGES:
             return
-        if reading.summary.nan or reading.summary.pos_inf:  # It is past being near.
+        if reading.summary.spoilt:  # It is past being near.
             return
         largest = FLOAT_RANGES[reading.dtype][0]
         # Masks are filled with the dtype's lowest value, or a round number near it: only values on both

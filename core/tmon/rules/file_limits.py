@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from ..events import Finding
 from ..formats.diagnostics import Block, FileTensor, StatLine, find_line
 from ..names import split_name
+from .limits import BALANCER_RULES, enforced_bound
 
 _DECLARED = re.compile(r"(\w*Balancer|AbsValuePenalizer)\[(.+)\]")
 _MOST_MISS = 10.0  # A channel at exactly 0 misses a lower limit by any factor; it must not drown the count.
@@ -24,7 +25,7 @@ def declared_limits(name: str, type_: str | None) -> dict[str, float]:
     except ValueError:
         return {}
     balancer = match[1].endswith("Balancer")
-    rules = ("min_positive", "max_positive", "min_abs", "max_abs") if balancer else ("abs_limit",)
+    rules = BALANCER_RULES if balancer else ("abs_limit",)
     return dict(zip(rules, limits)) if len(rules) == len(limits) else {}
 
 
@@ -97,11 +98,8 @@ def _miss(rule: str, value: float, limit: float) -> float:
 
 
 def _enforced(tensor: FileTensor, rule: str, limit: float) -> list[str]:
-    if not (tensor.type or "").startswith("Balancer["):
+    enforced = enforced_bound(rule, limit) if (tensor.type or "").startswith("Balancer[") else None
+    if enforced is None:
         return []
-    if rule.endswith("_abs"):
-        return [f"Zipformer's Balancer enforces this as an rms of {1.2533 * limit:.3g}."]
-    if 0 < limit < 1:
-        ratio = 0.81395 * math.atanh(2 * limit - 1)
-        return [f"Zipformer's Balancer enforces this as a mean/stddev of {ratio:.3g}."]
-    return []
+    stat, bound = enforced
+    return [f"Zipformer's Balancer enforces this as {'an' if stat == 'rms' else 'a'} {stat} of {bound:.3g}."]

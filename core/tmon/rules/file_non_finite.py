@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..events import Finding, Metric
 from ..formats.diagnostics import FileTensor
 from ..formats.metric_names import is_main_objective
-from ..names import natural_key, split_name
+from ..names import natural_key, split_name, tensor_kind
 
 _LISTED = 200
 _FEW_PARAMETERS = 4  # More than these were spoilt by an update, and are the effect, not the cause.
@@ -179,7 +179,7 @@ class NonFinite:
 
 
 def _phase(tensor: str) -> str | None:
-    return _PHASES.get(split_name(tensor)[1].partition("[")[0])
+    return _PHASES.get(tensor_kind(tensor))
 
 
 def _parent(tensor: str) -> str:

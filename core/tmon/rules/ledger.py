@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..events import Finding
-from ..names import glob_pattern
 from ..request import Ignore
 
 _TREND_POINTS = 16
@@ -41,7 +40,7 @@ class Ledger:
         self, rule: str, severity: str, tensor: str | None, step: int, message: str, **fields: Any
     ) -> None:
         """`point` extends the trend; `first` is the step on which it began, if earlier than this one."""
-        if any(i.rule == rule and glob_pattern(i.tensors).match(tensor or "") for i in self.ignores):
+        if any(ignore.covers(rule, tensor) for ignore in self.ignores):
             return
         key = rule, tensor, fields.get("variant", "")
         known = self.findings.get(key)

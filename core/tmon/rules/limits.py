@@ -16,7 +16,8 @@ _BALANCER = {
     "min_abs": ("abs", "a mean absolute value", True),
     "max_abs": ("abs", "a mean absolute value", False),
 }
-RULES = (*_BALANCER, "abs_limit", "whitening")
+BALANCER_RULES = tuple(_BALANCER)  # In the order in which icefall prints their limits.
+RULES = (*BALANCER_RULES, "abs_limit", "whitening")
 
 
 def judge(reading: Reading, step: int, ledger: Ledger) -> None:
@@ -70,19 +71,21 @@ def _miss(worst: float, limit: float) -> float:
     return abs(worst - limit) / max(abs(worst), abs(limit))
 
 
+def enforced_bound(rule: str, limit: float) -> tuple[str, float] | None:
+    """Zipformer's Balancer turns a declared limit into one on a statistic that it can differentiate."""
+    if rule.endswith("_abs"):
+        return "rms", 1.2533 * limit
+    return ("mean/stddev", 0.81395 * math.atanh(2 * limit - 1)) if 0 < limit < 1 else None
+
+
 def _enforced(reading: Reading, rule: str, limit: float) -> tuple[str, ...]:
-    """Zipformer's Balancer turns its declared limits into others, on statistics that it can differentiate."""
-    if reading.type != "Balancer" or reading.channels is None:
+    enforced = enforced_bound(rule, limit) if reading.type == "Balancer" else None
+    if enforced is None or reading.channels is None:
         return ()
-    floor = _BALANCER[rule][2]
-    rms, means = reading.channels["rms"], reading.channels["mean"]
-    if rule.endswith("abs"):
-        stat, bound, values = "rms", 1.2533 * limit, rms
-    elif 0 < limit < 1:
-        stat, bound = "mean/stddev", 0.81395 * math.atanh(2 * limit - 1)
-        values = [m / math.sqrt(max(r * r - m * m, 1e-20)) for m, r in zip(means, rms)]
-    else:
-        return ()
+    (stat, bound), floor = enforced, _BALANCER[rule][2]
+    values = reading.channels["rms"]
+    if stat != "rms":
+        values = [m / math.sqrt(max(r * r - m * m, 1e-20)) for m, r in zip(reading.channels["mean"], values)]
     outside = sum(value < bound if floor else value > bound for value in values)
     return (
         f"Zipformer's Balancer enforces this as {stat} {'>=' if floor else '<='} {number(bound)}, "

@@ -18,14 +18,12 @@ _PROGRESS = {"data": 0, "validation": 0, "forward": 1, "backward": 2, "optimizer
 class RankComparison:
     def __init__(self) -> None:
         self.compared = 0  # Pairs of fingerprints.
-        self.expected = False
         # For each group and clock: the first fingerprint, and a hash of every rank's.
         self._seen: dict[tuple[str, int], tuple[Fingerprint, dict[int, int]]] = {}
         self._first_step: dict[str, int] = {}
         self._raised: set[tuple[str, int]] = set()
 
     def on_fingerprint(self, new: Fingerprint) -> Finding | None:
-        self.expected = True
         first, hashes = self._seen.setdefault((new.group, new.clock), (new, {}))
         if len(self._seen) > _MOST_CLOCKS:
             # Recordings are read a rank at a time, so old clocks are thinned and not dropped.

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 from ..events import PHASES, SEVERITIES, Finding
-from ..names import glob_pattern, logs_of
+from ..names import logs_of
 from ..request import Ignore
 from ..rules.origin import SPREAD
 from ..wording import listed
@@ -23,10 +23,7 @@ class FindingStore:
 
     def add(self, finding: Finding) -> bool:
         """Whether anything changed. A finding without a message withdraws the one of its key."""
-        if any(
-            i.rule == finding.rule and glob_pattern(i.tensors).match(finding.tensor or "")
-            for i in self._ignores
-        ):
+        if any(ignore.covers(finding.rule, finding.tensor) for ignore in self._ignores):
             return False
         by_rank = self._findings.setdefault(finding.key, {})
         if by_rank.get(finding.rank) == (finding if finding.message else None):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..events import Detail, Sample
-from ..names import TOP_LEVEL, split_name
+from ..names import TOP_LEVEL, lineage, split_name
 from ..series import Series
 from ..summary import WIDTH, Summary, pool, unpack
 
@@ -76,8 +76,7 @@ class TensorStore:
     def _sort_key(self, name: str) -> tuple[int, ...]:
         """A tree in the order in which the model runs, with a module's own tensors before its children's."""
         owner, kind = split_name(name)
-        parts = owner.split(".") if owner != TOP_LEVEL else []
-        paths = [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
+        paths = lineage(owner) if owner != TOP_LEVEL else []
         places = [self._paths.setdefault(path, len(self._paths)) for path in paths]
         if kind in ("param_value", "param_grad", "buffer"):
             places.insert(len(places) - 1, -1)

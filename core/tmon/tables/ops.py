@@ -42,7 +42,7 @@ def summaries_of(op: Op) -> list[Summary | None]:
 
 def op_row(traced: TracedStep, op: Op) -> Row:
     summaries = [summary for summary in summaries_of(op) if summary is not None]
-    bad = next((summary for summary in summaries if summary.nan or summary.pos_inf), None)
+    bad = next((summary for summary in summaries if summary.spoilt), None)
     if bad is not None:
         values = describe_non_finite(bad)
     else:

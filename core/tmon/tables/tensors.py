@@ -12,7 +12,7 @@ from .. import importance
 from ..names import split_name
 from ..run import Run
 from ..store.tensors import Tensor, TensorStore
-from ..wording import number
+from ..wording import number, shape_text
 from .spark import sparkline
 from .table import Column, Row, Table, figure, of_rows
 from .tree import as_tree
@@ -30,7 +30,7 @@ KINDS = ("output", "grad", "param_value", "param_grad", "buffer")
 
 
 def _shape(row: Row) -> str:
-    return "" if "shape" not in row else "x".join(map(str, row["shape"])) or "scalar"
+    return "" if "shape" not in row else shape_text(row["shape"])
 
 
 def _flaw(row: Row) -> str:
@@ -93,7 +93,7 @@ def _infinities(row: Row) -> int | None:
 def _live_row(tensor: Tensor) -> Row:
     summary = tensor.summary
     remark = tensor.remark if tensor.training else ", ".join(filter(None, ["validation", tensor.remark]))
-    shape = "x".join(map(str, tensor.shape)) or "scalar"
+    shape = shape_text(tensor.shape)
     return {
         **summary._asdict(),
         "tensor": tensor.name,
@@ -109,7 +109,7 @@ def _live_row(tensor: Tensor) -> Row:
         "abs_max": summary.abs_max,
         "flaws": summary.non_finite,
         "zero_share": summary.zero / summary.total if summary.total else None,
-        "tone": "error" if summary.nan or summary.pos_inf else "",
+        "tone": "error" if summary.spoilt else "",
         "caption": f"{tensor.name}  {tensor.type}  {tensor.dtype} {shape}  step {tensor.step:,}  {remark}",
     }
 

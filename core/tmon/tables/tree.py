@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..names import TOP_LEVEL, split_name
+from ..names import TOP_LEVEL, lineage, split_name
 from .table import Row, Table
 
 _DEEPEST_INDENT = 6
@@ -27,9 +27,9 @@ def module_of(tensor: str) -> str:
     return "" if owner == TOP_LEVEL else owner
 
 
-def as_tree(flat: Table, heading: Callable[[str], Row], name_field: str = "tensor") -> Table:
+def as_tree(flat: Table, heading: Callable[[str], Row]) -> Table:
     """A module with modules inside it gets a heading. A leaf's few tensors go under its parent's."""
-    keys, groups = _arranged(flat.keys)
+    keys, groups = _arranged(tuple(flat.keys))
 
     def row(key: Any) -> Row:
         if isinstance(key, Module):
@@ -40,24 +40,20 @@ def as_tree(flat: Table, heading: Callable[[str], Row], name_field: str = "tenso
         return {**flat.row(key), "shown": f"{indent}{key[len(group) + 1 :] if group else key}"}
 
     def headings(key: Any) -> list[Module]:
-        parts = (key.path.rpartition(".")[0] if isinstance(key, Module) else groups[key]).split(".")
-        return [Module(".".join(parts[:end])) for end in range(1, len(parts) + 1) if parts[0]]
+        paths = lineage(key.path.rpartition(".")[0] if isinstance(key, Module) else groups[key])
+        return list(map(Module, paths)) if paths[0] else []
 
     columns = [
         dataclasses.replace(column, width=_NAME_WIDTH, text=lambda row: str(row["shown"]))
-        if column.field == name_field
+        if column.field == "tensor"
         else column
         for column in flat.columns
     ]
     return Table(columns, keys, row, flat.fields, empty=flat.empty, headings=headings, flat=flat)
 
 
-def _arranged(names: Sequence[Any]) -> tuple[list[Any], dict[str, str]]:
-    return _arranged_once(tuple(names))
-
-
 @functools.lru_cache(maxsize=4)
-def _arranged_once(names: tuple[str, ...]) -> tuple[list[Any], dict[str, str]]:
+def _arranged(names: tuple[str, ...]) -> tuple[list[Any], dict[str, str]]:
     """The names are in the order of a tree, and change far less often than their figures."""
     modules = [module_of(name) for name in names]
     parents = {module.rpartition(".")[0] for module in modules}
@@ -70,8 +66,7 @@ def _arranged_once(names: tuple[str, ...]) -> tuple[list[Any], dict[str, str]]:
     for name, module in zip(names, modules):
         group = groups[name] = module if module in parents else module.rpartition(".")[0]
         if group not in opened:
-            parts = group.split(".")
-            paths = [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
+            paths = lineage(group)
             keys += [Module(path) for path in paths if path not in opened]
             opened.update(paths)
         keys.append(name)

@@ -32,9 +32,12 @@ def main(args: Namespace) -> int:
     from ..app import view
 
     if "-" in args.paths:
-        return _view_with_keys_from_the_terminal(run, sources, args)
-    for source in sources:
-        _refuse_if_unusable(run, source)
+        # Keys come from the terminal. The source holds a descriptor of its own for the pipe.
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            os.dup2(terminal.fileno(), 0)
+    else:
+        for source in sources:
+            _refuse_if_unusable(run, source)
     return view(run, sources, " ".join(args.paths), args.ascii)
 
 
@@ -46,11 +49,3 @@ def _refuse_if_unusable(run: Run, source: Source) -> None:
     empty = os.path.isfile(source.name) and not os.path.getsize(source.name)
     if source.caught_up and shapeless and (empty or modified is None or time.time() - modified > 60):
         run.fold(source.finish())
-
-
-def _view_with_keys_from_the_terminal(run: Run, sources: list[Source], args: Namespace) -> int:
-    from ..app import view
-
-    with open("/dev/tty", "rb", buffering=0) as terminal:
-        os.dup2(terminal.fileno(), 0)  # The source holds a descriptor of its own for the pipe.
-    return view(run, sources, " ".join(args.paths), args.ascii)

@@ -62,19 +62,14 @@ def read(sources: Sequence[str], args: Namespace, logs: bool = False) -> Run:
     return run
 
 
-def read_all(run: Run, sources: Sequence[Source], progress: bool = True) -> None:
+def read_all(run: Run, sources: Sequence[Source]) -> None:
     began, shown = time.monotonic(), False
     for source in sources:
         with contextlib.closing(source):
             run.fold(source.poll())
             while not source.caught_up:
                 run.fold(source.poll())
-                if (
-                    progress
-                    and sys.stderr.isatty()
-                    and run.loading is not None
-                    and time.monotonic() - began > 0.5
-                ):
+                if sys.stderr.isatty() and run.loading is not None and time.monotonic() - began > 0.5:
                     shown = True
                     print(f"\rtmon: {run.loading:4.0%}", end="", file=sys.stderr, flush=True)
             run.fold(source.finish())

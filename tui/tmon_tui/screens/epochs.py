@@ -94,10 +94,6 @@ class EpochsPage(TablePage):
         self.view.rewind()
         self.draw()
 
-    def action_log_scale(self) -> None:
-        self.session.log_scale = not self.session.log_scale
-        self.draw()
-
 
 def _values(row: Row) -> list[Metric]:
     return [

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Hashable
 
 from tmon.events import DiagnosticsRead
-from tmon.names import split_name
+from tmon.names import tensor_kind
 from tmon.tables.table import Row, Table
 from tmon.tables.tensors import statistics_table
 
@@ -50,5 +50,5 @@ class FileTensorPage(TablePage):
             )
             return None if not found else statistics.fmean(found.values) if found.mean is None else found.mean
 
-        kind = split_name(self._tensor)[1].partition("[")[0]
+        kind = tensor_kind(self._tensor)
         self.app.push_screen(LayersPage(session, self.tab, kind, f"{row['stat']} mean", self._tensor, value))

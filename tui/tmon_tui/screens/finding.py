@@ -49,7 +49,7 @@ class FindingPage(TextPage):
         if tensor is not None:
             links.append(Link("Tensor", tensor, lambda: viewer.open_tensor(tensor, finding.channels)))
         module = finding.module or (finding.tensor and module_of(finding.tensor))
-        if (module or finding.op) and (session.has_probe or session.run.traces.steps):
+        if (module or finding.op) and session.has_ops:
             target = f"of {module}" if module else finding.op or ""
             links.append(
                 Link("Ops", target, lambda: viewer.open_ops(f"{module}." if module else finding.op or ""))

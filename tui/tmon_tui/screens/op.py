@@ -26,9 +26,6 @@ class OpPage(TextPage):
         super().__init__(session, tab)
         self._traced, self._op = traced, op
 
-    def offers(self, action: str) -> bool:
-        return self.session.has_probe if action == "script" else super().offers(action)
-
     def content(self, width: int) -> list[Line]:
         op = self._op
         lines = [line(op.op, "strong")]

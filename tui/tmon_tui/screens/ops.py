@@ -102,8 +102,6 @@ class OpsPage(TablePage):
             self._tracing = None
 
     def offers(self, action: str) -> bool:
-        if action in ("script", "dump"):
-            return self.session.has_probe
         if action in ("totals", "forward"):
             return self.session.run.differences is None
         return super().offers(action) or (

@@ -51,7 +51,3 @@ class OverviewPage(Page):
     def action_open(self) -> None:
         for finding in self.session.findings()[:1]:
             self.app.push_screen(FindingPage(self.session, self.tab, finding))
-
-    def action_log_scale(self) -> None:
-        self.session.log_scale = not self.session.log_scale
-        self.draw()

@@ -110,14 +110,20 @@ class Page(Screen[None], inherit_bindings=False):
 
     def offers(self, action: str) -> bool:
         session = self.session
-        conditions = {
-            "hunt": session.has_probe,
-            "save": session.job is not None,
-            "freeze": session.job is not None or bool(session.run.ranks),
-            "next_rank": len(session.run.ranks) > 1,
-            "travel": session.can_travel,
-        }
-        return conditions.get(action, True)
+        match action:
+            case "hunt" | "script" | "dump":
+                return session.has_probe
+            case "ops":
+                return session.has_ops
+            case "save":
+                return session.job is not None
+            case "freeze":
+                return session.job is not None or bool(session.run.ranks)
+            case "next_rank":
+                return len(session.run.ranks) > 1
+            case "travel":
+                return session.can_travel
+        return True
 
     def on_screen_resume(self) -> None:
         self.draw()
@@ -217,6 +223,10 @@ class Page(Screen[None], inherit_bindings=False):
         self.tell(
             "A rule reads like  *.param_grad: abs_mean < 1e-9   Enter adds it, and Esc gives up.", "faint"
         )
+
+    def action_log_scale(self) -> None:
+        self.session.log_scale = not self.session.log_scale
+        self.draw()
 
     def action_next_rank(self) -> None:
         self.attempt(self.session.next_rank)

@@ -9,7 +9,7 @@ from tmon.events import Detail
 from tmon.store.tensors import Tensor
 from tmon.summary import CHANNEL_STATS
 from tmon.tables.tree import module_of
-from tmon.wording import duration, number
+from tmon.wording import duration, number, shape_text
 
 from ..charts import Curve, chart, heat_strip, histogram
 from ..session import Session
@@ -43,10 +43,6 @@ class TensorPage(TextPage):
     def on_screen_suspend(self) -> None:
         if not isinstance(self.app.screen, TensorPage):
             self.session.select(None)
-
-    def offers(self, action: str) -> bool:
-        has_ops = self.session.has_probe or bool(self.session.run.traces.steps)
-        return has_ops if action == "ops" else super().offers(action)
 
     def _detail(self) -> Detail | None:
         details = self.session.run.tensors.details
@@ -86,7 +82,7 @@ class TensorPage(TextPage):
         age = f" ({duration(age_s)} ago)" if age_s > 5 and not self.session.frozen else ""
         about = (
             tensor.type,
-            f"{tensor.dtype} {'x'.join(map(str, tensor.shape)) or 'scalar'}",
+            f"{tensor.dtype} {shape_text(tensor.shape)}",
             f"step {tensor.step:,}{age}",
             tensor.remark,
         )
@@ -132,10 +128,6 @@ class TensorPage(TextPage):
 
     def action_stat(self) -> None:
         self._stat = CHANNEL_STATS[(CHANNEL_STATS.index(self._stat) + 1) % len(CHANNEL_STATS)]
-        self.draw()
-
-    def action_log_scale(self) -> None:
-        self.session.log_scale = not self.session.log_scale
         self.draw()
 
     def action_ops(self) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 
 from tmon.events import DiagnosticsRead, Sample
-from tmon.names import split_name
+from tmon.names import tensor_kind
 from tmon.tables.table import Row, Table
 from tmon.tables.tensors import KINDS, STATS, file_tree, layers_table, live_tree
 from tmon.tables.tree import Module, module_of
@@ -58,10 +58,6 @@ class TensorsPage(TablePage):
     def build(self) -> Table:
         return tensors_tree(self.session, self._kind)
 
-    def offers(self, action: str) -> bool:
-        has_ops = self.session.has_probe or bool(self.session.run.traces.steps)
-        return has_ops if action == "ops" else super().offers(action)
-
     def caption(self, row: Row) -> list[Line]:
         name, *rest = row.get("caption", "").split("  ")
         return [
@@ -83,7 +79,7 @@ class TensorsPage(TablePage):
 
     def action_chart(self) -> None:
         name = self.view.key if isinstance(self.view.key, str) else None
-        kind = split_name(name)[1].partition("[")[0] if name else self._kind or "grad"
+        kind = tensor_kind(name) if name else self._kind or "grad"
         stat = self.view.order if self.view.order in STATS else STATS[0]
         self.app.push_screen(LayersPage(self.session, self.tab, kind, stat or STATS[0], name))
 

@@ -19,7 +19,6 @@ class TableView(Lines):
         self.keys: Sequence[Hashable] = ()
         self.order: str | None = None
         self.descending = False
-        self.marked: str | None = None  # A field whose title is marked.
         self.note_when_empty = ""
         self._all_keys: Sequence[Hashable] = ()
         self._folded: set[Hashable] = set()
@@ -149,8 +148,7 @@ class TableView(Lines):
             title = column.title
             if column.field == self.order and not sorted_marked:
                 title, sorted_marked = title[: width - 1] + ("▼" if self.descending else "▲"), True
-            tone = "title" if column.field == self.marked else "strong"
-            spans += [(padded(cut(title, width), width, column.right), tone), (" ", "")]
+            spans += [(padded(cut(title, width), width, column.right), "strong"), (" ", "")]
         return spans
 
     def _line(self, key: Hashable, widths: list[tuple[Column, int]]) -> Line:

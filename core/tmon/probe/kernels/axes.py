@@ -6,7 +6,6 @@ Unlike the summaries, these let NaN and Inf spread into their results, as icefal
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -14,7 +13,7 @@ from torch import Tensor
 from ...summary import unpack
 from . import batch, native, portable
 from .chunks import indices, memory_order
-from .portable import unit_for, wide_dtype, widened
+from .portable import unit_for, wide_dtype, wide_rows, widened
 
 # A covariance is symmetric, so only the bands of its lower triangle are computed and kept.
 _BAND = 64
@@ -65,19 +64,13 @@ class Axes:
             part[4:].copy_(torch.stack([torch.minimum(part[4], low), torch.maximum(part[5], high)]))
         return stats
 
-    def _rows(self, dim: int) -> Iterator[Tensor]:
-        """Wide copies of a few vectors along `dim` at a time."""
-        t = self._tensor.movedim(dim, -1)
-        for index in indices(t.shape[:-1], max(1, portable.CHUNK // t.shape[-1])):
-            yield widened(t[index]).view(-1, t.shape[-1])
-
     def rms_deciles(self, dim: int) -> Tensor:
         """The rms over `dim`, sorted, at 11 ranks. Beyond _MOST_SORTED values, the inner nine are sampled."""
         count = self._tensor.numel() // self._tensor.shape[dim]
         # An odd step does not keep landing on the same few channels.
         step = -(-count // _MOST_SORTED) | 1
         pieces, ends = [], []
-        for x in self._rows(dim):
+        for x in wide_rows(self._tensor.movedim(dim, -1)):
             unit = unit_for(x.abs().amax(1))
             rms = x.div_(unit.unsqueeze(1)).square_().mean(1).sqrt_().mul_(unit)
             pieces.append(rms[::step].clone())
@@ -90,7 +83,7 @@ class Axes:
 
     def add_products(self, dim: int, sums: list[Tensor]) -> None:
         """Adds the outer products of the vectors along `dim` to `sums`, one for each of `bands`."""
-        for x in self._rows(dim):
+        for x in wide_rows(self._tensor.movedim(dim, -1)):
             unit = unit_for(x.abs().amax())
             x = x.div_(unit).to(torch.float64 if self._tensor.dtype is torch.float64 else torch.float32)
             # One large product is quicker than several on a GPU.

@@ -42,6 +42,16 @@ typedef int64_t vl __attribute__((vector_size(4 * LANES)));
         for (; i < n; i++) { type x = LOAD(type, from + i * stride); to[i] = (value); }         \
     break
 
+/* The dtypes that are exact as floats. */
+#define CONVERT_NARROW                                                                          \
+    case F32: CONVERT(float, x);                                                                \
+    case BF16: CONVERT(uint16_t, float_of_bits((uint32_t)x << 16));                             \
+    case F16: CONVERT(uint16_t, float_of_half(x));                                              \
+    case BOOL: CONVERT(uint8_t, x != 0);                                                        \
+    case U8: CONVERT(uint8_t, x);                                                               \
+    case I8: CONVERT(int8_t, x);                                                                \
+    case I16: CONVERT(int16_t, x)
+
 TARGET static void ISA(to_floats)(int dtype, const char *restrict from, int64_t stride, int64_t n,
                                   float *restrict to) {
     int64_t i = 0;
@@ -50,13 +60,7 @@ TARGET static void ISA(to_floats)(int dtype, const char *restrict from, int64_t 
         for (; i + 8 <= n; i += 8) _mm256_storeu_ps(to + i, _mm256_cvtph_ps(LOAD(__m128i, from + 2 * i)));
 #endif
     switch (dtype) {
-    case F32: CONVERT(float, x);
-    case BF16: CONVERT(uint16_t, float_of_bits((uint32_t)x << 16));
-    case F16: CONVERT(uint16_t, float_of_half(x));
-    case BOOL: CONVERT(uint8_t, x != 0);
-    case U8: CONVERT(uint8_t, x);
-    case I8: CONVERT(int8_t, x);
-    case I16: CONVERT(int16_t, x);
+    CONVERT_NARROW;
     }
 }
 
@@ -64,13 +68,7 @@ TARGET static void ISA(to_doubles)(int dtype, const char *restrict from, int64_t
                                    double *restrict to) {
     int64_t i = 0;
     switch (dtype) {
-    case F32: CONVERT(float, x);
-    case BF16: CONVERT(uint16_t, float_of_bits((uint32_t)x << 16));
-    case F16: CONVERT(uint16_t, float_of_half(x));
-    case BOOL: CONVERT(uint8_t, x != 0);
-    case U8: CONVERT(uint8_t, x);
-    case I8: CONVERT(int8_t, x);
-    case I16: CONVERT(int16_t, x);
+    CONVERT_NARROW;
     case F64: CONVERT(double, x);
     case I32: CONVERT(int32_t, x);
     case I64: CONVERT(int64_t, (double)x);

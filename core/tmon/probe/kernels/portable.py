@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -38,6 +38,12 @@ def wide_dtype(device: torch.device) -> torch.dtype:
 def widened(t: Tensor) -> Tensor:
     """A contiguous copy that we may overwrite."""
     return t.detach().to(wide_dtype(t.device), memory_format=torch.contiguous_format, copy=True)
+
+
+def wide_rows(t: Tensor) -> Iterator[Tensor]:
+    """Wide copies of a few vectors along the last dimension at a time, as (vectors, size)."""
+    for index in indices(t.shape[:-1], max(1, CHUNK // t.shape[-1])):
+        yield widened(t[index]).view(-1, t.shape[-1])
 
 
 def unit_for(largest: Tensor) -> Tensor:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from . import portable
-from .chunks import indices
-from .portable import unit_for, wide_dtype, widened
+from .portable import unit_for, wide_dtype, wide_rows, widened
 from .reading import Reading
 
 
@@ -28,10 +27,10 @@ def whitening(t: Tensor, num_groups: int) -> Reading:
 
     # Measuring from the first frame leaves a constant channel at exactly zero.
     origin = widened(t[(0,) * (t.dim() - 1)])
-    unit = unit_for(torch.stack([x.abs_().amax() for x in _frames(t)]).amax())
+    unit = unit_for(torch.stack([x.abs_().amax() for x in wide_rows(t)]).amax())
     origin.div_(unit)
     mean = torch.zeros_like(origin)
-    for x in _frames(t):
+    for x in wide_rows(t):
         mean += x.div_(unit).sub_(origin).sum(0)
     mean /= t.numel() // channels
 
@@ -40,7 +39,7 @@ def whitening(t: Tensor, num_groups: int) -> Reading:
     parts = []
     for first in range(0, group, band):
         covariance = torch.zeros(num_groups, min(band, group - first), group, dtype=dtype, device=t.device)
-        for x in _frames(t):
+        for x in wide_rows(t):
             x = x.div_(unit).sub_(origin).sub_(mean).view(-1, num_groups, group).transpose(0, 1)
             covariance.baddbmm_(x[:, :, first : first + band].transpose(1, 2), x)
         trace = covariance.diagonal(first, 1, 2).sum()
@@ -51,10 +50,3 @@ def whitening(t: Tensor, num_groups: int) -> Reading:
         return [channels * square / trace / trace if trace > 0 else math.nan]
 
     return Reading(parts, finish)
-
-
-def _frames(t: Tensor) -> Iterator[Tensor]:
-    """Wide copies of a few frames at a time, as (frames, channels)."""
-    channels = t.shape[-1]
-    for index in indices(t.shape[:-1], max(1, portable.CHUNK // channels)):
-        yield widened(t[index]).view(-1, channels)

@@ -65,9 +65,7 @@ class Hunter(Listener):
         for tensor, summary in _non_finite(inputs):
             if _storage(tensor) not in self._taints:
                 origin = data_origin(site.name, summary, exact=True)
-                self._taints[_storage(tensor)] = _Taint(
-                    origin, len(self._history), mask=_only_neg_inf(summary)
-                )
+                self._taints[_storage(tensor)] = _Taint(origin, len(self._history), mask=not summary.spoilt)
 
     def origin_of(self, values: Iterable[Tensor | None]) -> Origin | None:
         """The earliest origin of any of these."""
@@ -193,7 +191,7 @@ class Hunter(Listener):
         name = next(
             (h.name for h in held if (t := readable(h.get())) is not None and _storage(t) == storage), None
         )
-        mask = _only_neg_inf(summary) or (name is not None and not summary.nan)
+        mask = not summary.spoilt or (name is not None and not summary.nan)
         origin = _blame(call, f"was given {name or 'a tensor'} that already held {counts}")
         if name is None and call.phase == "forward":
             origin.phase = "data"
@@ -275,10 +273,6 @@ def _non_finite(values: Iterable[Tensor]) -> list[tuple[Tensor, Summary]]:
     return [
         (tensor, summarize(tensor)) for tensor in tensors if tensor is not None and not all_finite(tensor)
     ]
-
-
-def _only_neg_inf(summary: Summary) -> bool:
-    return not (summary.nan or summary.pos_inf)
 
 
 def _divisor_has_zero(operands: Operands) -> bool:
