@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 KERNEL := core/tmon/probe/kernels
 
-.PHONY: demo test lint snapshots bench gpu-check
+.PHONY: demo test test-slow lint snapshots bench gpu-check
 
 demo: .venv/installed
 	$(BIN)/tmon demo
 
 test: .venv/dev-installed
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 -m 'not slow'
+
+test-slow: .venv/dev-installed
+	$(BIN)/pytest -q -n 2 -m slow
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

@@ -114,7 +114,7 @@ def ranks(folder):
 
     def record(recorder, rank, step):
         packed = array("d", [x for _ in names for x in (9, 4, 0, 5, 0, 0, 0, -1, 1, 0, 1, draw.random())])
-        steps = Steps(rank, [Step(step, time.time(), 1.0, 0.3, 0, 2 - step / 100, 1e-3, 1.0, None, False)])
+        steps = Steps(rank, [Step(step, time.time(), 1.0, 0, 2 - step / 100, 1e-3, 1.0)])
         for event in (Sample(rank, step, time.time(), True, *columns, packed.tobytes()), steps):
             recorder.keep(codec.encode(event))
         recorder.flush()

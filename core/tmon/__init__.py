@@ -17,10 +17,10 @@ def enable(*, record: str | None = None, hunt: bool = False, every: int | None =
     """
     import os
 
-    from .probe.entry import load
+    from .probe.startup.entry import load
 
     request = load("request").Request(record=record and os.path.abspath(record), hunt=hunt, every=every)
-    load("probe.launch").when_torch_is_imported(request if request.asks_for_work else None)
+    load("probe.startup.launch").when_torch_is_imported(request if request.asks_for_work else None)
 
 
 def log(split: str = "train", epoch: int | None = None, **metrics: object) -> None:
@@ -33,6 +33,6 @@ def log(split: str = "train", epoch: int | None = None, **metrics: object) -> No
     torch = sys.modules.get("torch")
     if torch is None or torch.compiler.is_compiling():
         return
-    agent = getattr(sys.modules.get("_tmon_probe_1.probe.agent"), "current", None)
+    agent = getattr(sys.modules.get("_tmon_probe_2.probe.service.agent"), "current", None)
     if agent is not None:
         agent.log(_SPLITS[split], epoch, metrics)

@@ -62,6 +62,8 @@ class Request:
     tasks: tuple[Task, ...] = ()
     selected: str | None = None  # The tensor whose detail view is open.
     offset: int = 0  # Where its slice of raw values begins.
+    visible: tuple[str, ...] = ()  # The tensors whose rows are on screen, which are sampled first.
+    profile: bool = False  # The viewer shows the module profile, which then gets more of the budget.
     id: str = field(default_factory=new_id)
 
     @property

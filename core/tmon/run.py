@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
 from . import events as ev
 from .request import Ignore, Watchpoint
-from .rules.ranks import RankComparison
-from .rules.replay import Replay
+from .rules.viewer.ranks import RankComparison
+from .rules.viewer.replay import Replay
 from .store.findings import FindingStore
 from .store.metrics import MetricStore
 from .store.ranks import Rank
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from .store.diagnostics import DiagnosticsIndex
 
 _MOST_UNREADABLE = 1000
+
+S = TypeVar("S", bound=ev.RankState)
 
 
 class Run:
@@ -47,6 +49,7 @@ class Run:
         self.unreadable_counts: Counter[str] = Counter()
         self.progress: dict[str, ev.Progress] = {}
         self.done: dict[str, ev.Done] = {}
+        self._states: dict[type, dict[tuple[int, Hashable], ev.RankState]] = defaultdict(dict)
         self.link: ev.Link | None = None
         self.load: ev.Load | None = None
         # How often each kind of event has changed something, so that a table is rebuilt only when it must be.
@@ -102,6 +105,11 @@ class Run:
         """The lowest, unless told which."""
         return self.ranks.get(min(self.ranks, default=0) if number is None else number)
 
+    def states(self, kind: type[S], rank: int | None = None) -> list[S]:
+        """The latest events of this kind: of one rank, or of all with the lowest first."""
+        found = (state for state in self._states[kind].values() if isinstance(state, kind))
+        return sorted((state for state in found if rank in (None, state.rank)), key=lambda state: state.rank)
+
     def _rank(self, number: int) -> Rank:
         if number not in self.ranks:
             self.ranks[number] = Rank()
@@ -137,6 +145,8 @@ class Run:
                 self.fold(filter(None, [self.comparison.on_fingerprint(event)]))
             case ev.Done():
                 self.done = dict([*list(self.done.items())[-63:], (event.id, event)])
+            case ev.RankState():
+                self._states[type(event)][event.rank, event.part] = event
             case ev.Link():
                 self.link = event
             case ev.Load():

@@ -253,7 +253,7 @@ def test_a_wheel_in_an_environment_without_torch_attaches_to_a_job_in_another(jo
     subprocess.run(command, cwd=tmp_path, capture_output=True, check=True)
     assert '"backend":"C"' in next((tmp_path / "recording").iterdir()).read_text()
     assert {path.name for path in (packages / "tmon_tui").rglob("*")} >= {"tmon.tcss", "diagnostics.out"}
-    assert (packages / "tmon" / "probe" / "site" / "sitecustomize.py").exists()
+    assert (packages / "tmon" / "probe" / "startup" / "site" / "sitecustomize.py").exists()
 
 
 def test_a_kaldi_folder_has_its_settings_and_its_counts_xent_and_l2_beside_the_objective(shared, tmp_path):

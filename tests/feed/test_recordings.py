@@ -19,7 +19,7 @@ HELLO = Hello(0, 1, 7, "a/b", "train", "2", 0.0)
 
 
 def step(number, loss=1.0):
-    return Step(number, 0.0, None, None, None, loss, None, None, None, False)
+    return Step(number, 0.0, loss=loss)
 
 
 def sample(number):

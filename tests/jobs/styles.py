@@ -436,7 +436,7 @@ def unnameable():
 def probe_fault():
     """Breaks the probe on step 3."""
     for step, loss in enumerate(plain()):
-        sampler = sys.modules.get("_tmon_probe_1.probe.sampler")
+        sampler = sys.modules.get("_tmon_probe_2.probe.sampling.sampler")
         if step == 3 and sampler:
             sampler.tensors_in = None
         yield loss

@@ -29,10 +29,10 @@ def become(order):
     os.chdir(order["folder"])
     atexit._clear()
     if order["request"] is not None:
-        from tmon.probe.entry import load
+        from tmon.probe.startup.entry import load
 
         os.environ["TMON_REQUEST"] = order["request"]
-        load("probe.launch").when_torch_is_imported()
+        load("probe.startup.launch").when_torch_is_imported()
     sys.argv, code = order["argv"], 0
     try:
         runpy.run_path(sys.argv[0], run_name="__main__")

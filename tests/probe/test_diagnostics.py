@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from probe.kernels.reference import LAYOUTS, arrange, make
-from tmon.probe import diagnostics
-from tmon.probe.diagnostics import Diagnostics
+from tmon.probe.icefall import diagnostics
+from tmon.probe.icefall.diagnostics import Diagnostics
 from tmon.probe.kernels import axes, batch, portable
 
 LINE = re.compile(

@@ -5,8 +5,9 @@ from tmon.request import Request
 
 LATE = """
 import runpy, sys
-from _tmon_probe_1.probe import agent, sentinel
-from _tmon_probe_1.probe.kernels import Batch
+from _tmon_probe_2.probe.service import agent
+from _tmon_probe_2.probe.nonfinite import check as sentinel
+from _tmon_probe_2.probe.kernels import Batch
 
 due, create = {}, Batch.__init__
 def steps_taken():

@@ -2,8 +2,8 @@ from collections import Counter
 
 import pytest
 
-from tmon.probe.clients import Orders
-from tmon.probe.schedule import Schedule
+from tmon.probe.sampling.schedule import Schedule
+from tmon.probe.service.requests import Orders
 
 ORDERS = Orders(ids=("viewer",), budgeted=True)
 

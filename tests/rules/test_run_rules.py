@@ -4,13 +4,13 @@ import pytest
 
 from tmon.events import Finding, Hello, Status, Step
 from tmon.names import logs_of
+from tmon.rules.job.progress import LossSpikes, ScaleCollapse
 from tmon.rules.ledger import Ledger
-from tmon.rules.progress import LossSpikes, ScaleCollapse
 from tmon.run import Run
 
 
 def step(number, loss=None, scale=None, skipped=False):
-    return Step(number, 0.0, None, None, None, loss, None, None, scale, skipped)
+    return Step(number, 0.0, loss=loss, scale=scale, skipped=skipped)
 
 
 def spikes(losses):

@@ -7,14 +7,14 @@ from tmon.errors import TmonError
 from tmon.probe.kernels import Batch, summarize
 from tmon.request import Ignore, Watchpoint
 from tmon.rules.ledger import Ledger
-from tmon.rules.reading import DEFAULT_TOLERANCE, Change, Reading
+from tmon.rules.measurement import DEFAULT_TOLERANCE, Change, Measurement
 from tmon.rules.rule_file import read_rules
 from tmon.rules.watch_syntax import Condition, parse
 from tmon.rules.watches import Watches, measure
 
 
 def reading(values, **extras):
-    return Reading(
+    return Measurement(
         "a.output", "output", "A", (len(values),), "float32", summarize(torch.tensor(values)), **extras
     )
 

@@ -1,7 +1,7 @@
 import re
 
 from harness import ROOT
-from tmon.rules.judge import BUILT_IN_RULES
+from tmon.rules.job.judge import BUILT_IN_RULES
 from tmon.rules.watch_syntax import QUANTITIES
 from tmon_tui import app  # noqa: F401 (so that every page has been defined)
 from tmon_tui.cli.parser import build_parser

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from tmon.rules.reading import FLOAT_RANGES
+from tmon.rules.measurement import FLOAT_RANGES
 from tmon.summary import LOWEST_EXPONENT
 from tmon.tables.spark import BLOCKS, NOT_FINITE
 from tmon.wording import number

@@ -15,7 +15,7 @@ import psutil
 from ..errors import TmonError
 from . import process as proc
 
-PROBE_FOLDER = Path(__file__).resolve().parents[1] / "probe"
+PROBE_FOLDER = Path(__file__).resolve().parents[1] / "probe" / "startup"
 RUN_HINT = "Next time, start the job with `tmon run -- COMMAND`, which needs no rights."
 
 _YAMA = Path("/proc/sys/kernel/yama/ptrace_scope")

@@ -19,7 +19,7 @@ from ..request import Request
 from . import codec
 from .ring import RingReader, RingWriter
 
-VERSION = 1
+VERSION = 2
 NAME = "tmon-feed"
 SLOTS = 8
 

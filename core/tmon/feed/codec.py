@@ -10,7 +10,7 @@ import math
 import sys
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from .. import events
@@ -18,21 +18,13 @@ from ..summary import WIDTH
 
 T = TypeVar("T")
 
-_CARRIED = (
-    events.Hello,
-    events.Status,
-    events.Steps,
-    events.Sample,
-    events.Detail,
-    events.Fingerprint,
-    events.Finding,
-    events.Metric,
-    events.Note,
-    events.Trace,
-    events.Done,
-    events.Ended,
-)
-_EVENTS: dict[str, type[events.Event]] = {kind.__name__.lower(): kind for kind in _CARRIED}
+
+def _subclasses(kind: type[events.Event]) -> Iterator[type[events.Event]]:
+    for subclass in kind.__subclasses__():
+        yield from (subclass, *_subclasses(subclass))
+
+
+_EVENTS = {kind.__name__.lower(): kind for kind in _subclasses(events.ProbeEvent)}
 
 
 def dumps(value: object) -> bytes:

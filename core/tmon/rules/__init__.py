@@ -1,1 +1,1 @@
-"""Limits and watchpoints: summaries in, findings out."""
+"""What all rules share. The rules themselves are in a folder for each place where they run."""

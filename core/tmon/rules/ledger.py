@@ -60,6 +60,7 @@ class Ledger:
             self.findings[key] = dataclasses.replace(
                 known,
                 severity="info",
+                cleared=True,
                 message=f"Cleared at step {step:,}. Before that: {known.message}",
                 count=None if known.count is None else 0,
                 trend=(*known.trend, 0.0)[-_TREND_POINTS:] if known.trend else (),

@@ -10,7 +10,7 @@ from ..errors import TmonError
 from ..events import SEVERITIES
 from ..request import Ignore, Watchpoint
 from . import watch_syntax
-from .judge import BUILT_IN_RULES
+from .job.judge import BUILT_IN_RULES
 
 if sys.version_info >= (3, 11):
     import tomllib

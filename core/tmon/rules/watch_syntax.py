@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 
 from ..errors import TmonError
-from .reading import DEFAULT_TOLERANCE
+from .measurement import DEFAULT_TOLERANCE
 
 PLAIN_QUANTITIES = (
     *("min", "max", "mean", "std", "abs_mean", "abs_max", "rms", "nan", "inf"),

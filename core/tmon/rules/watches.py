@@ -10,7 +10,7 @@ from ..request import Watchpoint
 from ..wording import number
 from . import watch_syntax
 from .ledger import Ledger
-from .reading import DEFAULT_TOLERANCE, Range, Reading, Tolerance
+from .measurement import DEFAULT_TOLERANCE, NO_EARLIER_STEP, Measurement, Range, Tolerance
 from .watch_syntax import Condition
 
 _COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
@@ -68,10 +68,10 @@ class Watches:
         wanted = ("unchanged", "update_ratio")
         return list({c.arguments or DEFAULT_TOLERANCE for c in conditions if c.quantity in wanted})
 
-    def judge(self, readings: Iterable[Reading], step: int) -> None:
-        for reading in readings:
-            if self.on(reading.name):
-                self.judge_one(reading.name, step, lambda c, r=reading: measure(r, c))  # type: ignore[misc]
+    def judge(self, measurements: Iterable[Measurement], step: int) -> None:
+        for measurement in measurements:
+            if self.on(measurement.name):
+                self.judge_one(measurement.name, step, lambda c, r=measurement: measure(r, c))  # type: ignore[misc]
 
     def judge_one(self, name: str, step: int, quantity: Measure, stepless: bool = False) -> None:
         for watch in self.on(name):
@@ -82,7 +82,16 @@ class Watches:
             reason = next((value for _, value in values if isinstance(value, str)), None)
             if hit is None and reason is not None:
                 message = f"Could not check `{text}` on {name}: {reason}."
-                self._ledger.report(watch.rule, "info", name, step, message, variant=f"unchecked {text}")
+                self._ledger.report(
+                    watch.rule,
+                    "info",
+                    name,
+                    step,
+                    message,
+                    variant=f"unchecked {text}",
+                    unchecked=True,
+                    provisional=reason == NO_EARLIER_STEP,
+                )
                 continue
             self._ledger.withdraw(watch.rule, name, f"unchecked {text}")
             if hit is not None:
@@ -119,7 +128,7 @@ class Watches:
                     f"Could not check `{watch.watchpoint.text}`: {watch.glob} matches no tensor. Names end in "
                     ".output, .grad, .param_value, .param_grad or .buffer."
                 )
-                self._ledger.report(watch.rule, "info", None, step, message, variant=variant)
+                self._ledger.report(watch.rule, "info", None, step, message, variant=variant, unchecked=True)
 
 
 def _holds(condition: Condition, value: float) -> bool:
@@ -128,9 +137,9 @@ def _holds(condition: Condition, value: float) -> bool:
     return bool(_COMPARISONS[condition.comparison](value, condition.threshold))
 
 
-def measure(reading: Reading, condition: Condition) -> float | str:
+def measure(measurement: Measurement, condition: Condition) -> float | str:
     """For `unchanged`, the number of elements that changed."""
-    summary, quantity = reading.summary, condition.quantity
+    summary, quantity = measurement.summary, condition.quantity
     if quantity == "nan":
         return summary.nan
     if quantity == "inf":
@@ -140,14 +149,14 @@ def measure(reading: Reading, condition: Condition) -> float | str:
     if quantity == "zero_pct":
         return 100 * summary.zero / summary.total
     if quantity == "range_pct":
-        inside = (reading.in_range or {}).get(condition.arguments or (0, 0))
-        return reading.missing if inside is None else 100 * inside / summary.total
+        inside = (measurement.in_range or {}).get(condition.arguments or (0, 0))
+        return measurement.missing if inside is None else 100 * inside / summary.total
     if summary.min is None or summary.max is None:
         return _NO_FINITE
     if quantity in ("unchanged", "update_ratio"):
-        change = (reading.changes or {}).get(condition.arguments or DEFAULT_TOLERANCE)
+        change = (measurement.changes or {}).get(condition.arguments or DEFAULT_TOLERANCE)
         if change is None:
-            return reading.missing
+            return measurement.missing
         if change.ratio is None:
             return _NO_FINITE
         return change.changed if quantity == "unchanged" else change.ratio

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from ..events import DiagnosticsRead, Event, Finding, Note
 from ..formats import diagnostics
 from ..names import natural_key
-from ..rules.file_limits import declared_limits, limit_findings
-from ..rules.file_non_finite import NonFinite, Origin
+from ..rules.files.limits import declared_limits, limit_findings
+from ..rules.files.non_finite import NonFinite, Origin
 from ..store.diagnostics import DiagnosticsIndex, Entry, Span, pack_page
 
 _OPEN_TENSORS = 64  # Ranks that share a file cut into each other's tensors.

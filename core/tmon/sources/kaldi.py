@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from ..errors import TmonError
 from ..events import Event, Fact, Finding, Metric, Note, Reset, Unreadable
 from ..formats.kaldi import Experiment
-from ..rules.file_non_finite import NonFinite
+from ..rules.files.non_finite import NonFinite
 from .base import Source
 
 _LOGS_PER_POLL = 300

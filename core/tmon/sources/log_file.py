@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from ..events import Event, Metric
 from ..formats import text
 from ..formats.train_log import TrainLog
-from ..rules.file_icefall import IcefallRules
-from ..rules.file_non_finite import NonFinite
+from ..rules.files.icefall import IcefallRules
+from ..rules.files.non_finite import NonFinite
 from .diagnostics_text import Tensors, skim
 from .tail import Rewritten, Tail
 

@@ -10,7 +10,6 @@ from collections.abc import Hashable, Sequence
 from ..events import PHASES, SEVERITIES, Finding
 from ..names import logs_of
 from ..request import Ignore
-from ..rules.origin import SPREAD
 from ..wording import listed
 
 
@@ -83,7 +82,7 @@ def _events(findings: list[Finding]) -> list[list[Finding]]:
         by_step[finding.run, finding.step or 0].append(finding)
     events: list[list[Finding]] = []
     for (run, _), together in sorted(by_step.items()):
-        if len({finding.rank for finding in together}) == 1 and not _spread(together[0]):
+        if len({finding.rank for finding in together}) == 1 and not together[0].spread:
             events += [[finding] for finding in together]
             continue
         earliest = min(map(_stage, together))
@@ -92,16 +91,12 @@ def _events(findings: list[Finding]) -> list[list[Finding]]:
         elsewhere = [
             f
             for f in findings
-            if f.run == run and not _spread(f) and abs((f.step or 0) - (began[0].step or 0)) < 4
+            if f.run == run and not f.spread and abs((f.step or 0) - (began[0].step or 0)) < 4
         ]
-        if not (_spread(began[0]) and elsewhere):
+        if not (began[0].spread and elsewhere):
             events.append(began)
     return events
 
 
-def _spread(finding: Finding) -> bool:
-    return finding.variant.startswith(SPREAD)
-
-
 def _stage(finding: Finding) -> tuple[bool, int]:
-    return _spread(finding), PHASES.index(finding.phase) if finding.phase in PHASES else -1
+    return finding.spread, PHASES.index(finding.phase) if finding.phase in PHASES else -1

@@ -45,5 +45,5 @@ class Rank:
 
     @property
     def forward_s(self) -> float | None:
-        seconds = [step.forward_s for step in self.recent if step.forward_s and step.seconds]
+        seconds = [step.before_backward_s for step in self.recent if step.before_backward_s and step.seconds]
         return statistics.median(seconds) if len(seconds) >= 10 else None

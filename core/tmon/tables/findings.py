@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..events import Finding
-from ..rules.origin import short_op
+from ..rules.job.origin import short_op
 from .spark import sparkline
 from .table import Column, Row, Table, figure
 

@@ -11,7 +11,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from ..events import Layout, Op
-from ..rules.origin import describe_non_finite
+from ..rules.job.origin import describe_non_finite
 from ..store.traces import TracedStep
 from ..summary import WIDTH, Summary, unpack
 from ..wording import counted, number, size

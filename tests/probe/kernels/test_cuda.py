@@ -9,7 +9,7 @@ import torch
 
 from probe.kernels import reference
 from probe.kernels.reference import FLOATS, LAYOUTS, arrange, make
-from tmon.probe.diagnostics import Diagnostics
+from tmon.probe.icefall.diagnostics import Diagnostics
 from tmon.probe.kernels import Batch, Skipped, all_finite, batch, capturing, readable, summarize
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

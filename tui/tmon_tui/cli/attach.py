@@ -79,8 +79,7 @@ def _print_findings(run: Run, job: LiveJob, logs: JobLogs) -> int:
 def _print_new(run: Run, printed: set[Hashable]) -> None:
     for finding in run.findings.of():
         key = finding.key, finding.exact
-        transient = finding.message.endswith("no earlier step.")
-        if key not in printed and not transient:
+        if key not in printed and not finding.provisional:
             printed.add(key)
             script = f" Script: {finding.repro}" if finding.repro else ""
             show(f"{finding.severity} {finding.rule}: {finding.message}{script}")

@@ -6,19 +6,12 @@ import argparse
 
 from tmon import __version__
 
+from ..examples import FAULTS
+
 TYPE_CHECKING = False  # `typing` would take a third of the time of `tmon --help`.
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-FAULTS = (
-    "exp-overflow",
-    "zero-length",
-    "bad-batch",
-    "adam-eps",
-    "dead-relu",
-    "not-in-optimizer",
-    "scale-collapse",
-)
 
 _EXAMPLES = """\
 examples:

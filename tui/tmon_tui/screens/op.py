@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tmon.events import Difference, Done, Op
 from tmon.request import Task
-from tmon.rules.origin import describe_non_finite
+from tmon.rules.job.origin import describe_non_finite
 from tmon.store.traces import TracedStep
 from tmon.tables.differences import describe
 from tmon.tables.ops import NO_MODULE, layout_text, summaries_of

@@ -1,0 +1,30 @@
+"""The kinds of event."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+
+class Event:
+    """Something that a source has learnt."""
+
+
+class ProbeEvent(Event):
+    """An event that a probe sends, and so one that the feed and recordings carry.
+
+    A subclass is a frozen dataclass, and is carried under its own name in lower case. A field that is added
+    after a release needs a default, so that older recordings still open.
+    """
+
+
+class RankState(ProbeEvent):
+    """A fact about one rank that stands until a later event of the same class and `part` replaces it.
+
+    A viewer gets the latest however late it comes. `Run.states` holds them.
+    """
+
+    rank: int
+
+    @property
+    def part(self) -> Hashable:
+        return None

@@ -1,0 +1,77 @@
+"""What the rules have found, and how much they have checked."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from .base import ProbeEvent, RankState
+
+SEVERITIES = ("error", "warning", "info")
+
+
+@dataclass(frozen=True)
+class Finding(ProbeEvent):
+    """Something out of bounds. A later finding with the same `key` replaces this one."""
+
+    rule: str
+    severity: str
+    message: str  # A whole sentence: what, where, since when, the likely cause.
+    tensor: str | None = None
+    step: int | None = None  # The first step it was seen on.
+    last_step: int | None = None
+    rank: int | None = None
+    run: str = ""
+    variant: str = ""  # Tells apart findings of one rule on one tensor.
+    size: float = 0.0  # How badly, for ranking within a severity.
+    # Limits.
+    dim: int | None = None
+    count: int | None = None
+    total: int | None = None
+    worst: float | None = None
+    limit: float | None = None
+    trend: tuple[float, ...] = ()
+    channels: tuple[int, ...] = ()
+    # Non-finite values.
+    phase: str | None = None
+    op: str | None = None
+    module: str | None = None
+    source: str | None = None  # `file:line`, in the user's code or in a log.
+    exact: bool | None = None
+    repro: str | None = None
+    weights_harmed: bool | None = None
+    details: tuple[str, ...] = ()  # Lines for the detail view.
+    spread: bool = False  # The value came in from another rank.
+    # What kind of row this is.
+    cleared: bool = False  # It has stopped holding, and stays as information.
+    unchecked: bool = False  # It says that a check could not be made.
+    provisional: bool = False  # The check is expected to be possible on the next step.
+    cause: str = ""  # Findings with the same cause are shown under one heading, which this names.
+
+    @property
+    def key(self) -> tuple[str, str, str | None, str]:
+        return self.run, self.rule, self.tensor, self.variant
+
+
+@dataclass(frozen=True)
+class Note(ProbeEvent):
+    """What a reader must know so as not to be misled. It replaces the note of its topic; no text clears it."""
+
+    run: str
+    topic: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Check(RankState):
+    """How far one kind of check has got, so that an all-clear claims only what was checked."""
+
+    rank: int
+    kind: str  # In words, as the headline lists it: `NaN`, `tensors`, `loop`, `loss`, `data`, `memory`...
+    state: (
+        str  # `done`: it has run, whatever it found. `pending`: it needs more steps. `blind`: it cannot run.
+    )
+    remark: str = ""  # A sentence: why it is pending or blind, or how it is limited.
+
+    @property
+    def part(self) -> str:
+        return self.kind

@@ -1,0 +1,76 @@
+"""A job's progress."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from .base import ProbeEvent
+
+PHASES = ("data", "forward", "backward", "optimizer")
+
+
+@dataclass(frozen=True)
+class Status(ProbeEvent):
+    """The probe's heartbeat."""
+
+    rank: int
+    time: float
+    step: int | None
+    activity: str  # One of PHASES, or `validation`.
+    idle_s: float  # Since the job last called a module, backward or an optimizer.
+    cost: float | None  # All of the probe's work, as a share of the job's own time.
+    check_cost: float | None  # The part of that which is spent on every step.
+    budget: float
+    period: int  # Steps until every tensor has been refreshed.
+    backend: str
+    tracing: str  # Why ops are being traced; empty when they are not.
+    check_period: int = 1  # Steps between checks of all gradients and weights. The loss is checked on each.
+    total_steps: int | None = None  # The number of the job's last step, where its trainer says so.
+
+
+@dataclass(frozen=True)
+class OtherUpdate:
+    """The figures of an optimizer that has a loss of its own, beside the one whose turns are the steps."""
+
+    name: str
+    loss: float | None
+    lr: float | None
+    grad_norm: float | None
+
+
+@dataclass(frozen=True)
+class Step:
+    """One turn of the training loop. What was not measured on this very step is None."""
+
+    step: int
+    time: float
+    seconds: float | None = None
+    epoch: int | None = None
+    loss: float | None = None
+    lr: float | None = None
+    grad_norm: float | None = None
+    scale: float | None = None
+    skipped: bool = False
+    others: tuple[OtherUpdate, ...] = ()
+    # Of sharded gradients: this rank's share of the squared norm. The shares of all ranks add up to it.
+    grad_square_share: float | None = None
+    before_backward_s: float | None = None  # The part of a step in which ranks do not wait for each other.
+    # The phases, which add up to `seconds`.
+    data_s: float | None = None
+    forward_s: float | None = None
+    backward_s: float | None = None
+    optimizer_s: float | None = None
+    other_s: float | None = None
+    samples: int | None = None  # In this rank's batches.
+    memory_bytes: int | None = None  # On the host, with the DataLoader's workers.
+    device_memory_bytes: int | None = None
+    device_reserved_bytes: int | None = None
+    device_peak_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Steps(ProbeEvent):
+    """A later Step with the same number replaces the earlier one."""
+
+    rank: int
+    steps: list[Step]

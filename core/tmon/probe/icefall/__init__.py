@@ -1,0 +1,1 @@
+"""icefall's diagnostics, from a job that keeps running."""

@@ -1,0 +1,1 @@
+"""What the probe learns of the job: its models, optimizers, epochs, ranks and trainer."""

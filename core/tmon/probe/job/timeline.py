@@ -1,0 +1,62 @@
+"""Which module the job is in, and which module made each node of the autograd graph."""
+
+from __future__ import annotations
+
+import bisect
+
+from ..torch_api.internals import next_sequence_nr
+from .models import Site
+
+_MOST_MARKS = 200_000
+
+
+class Timeline:
+    def __init__(self) -> None:
+        self.stack: list[Site] = []
+        self.may_hold_hooks = False  # On saved tensors, as checkpointing sets.
+        # Each time the innermost module changes: autograd's next sequence number, and that module.
+        self.numbers: list[int] = []
+        self.sites: list[Site | None] = []
+
+    @property
+    def current(self) -> Site | None:
+        return self.stack[-1] if self.stack else None
+
+    def enter(self, site: Site) -> None:
+        self.stack.append(site)
+        self.numbers.append(next_sequence_nr())
+        self.sites.append(site)
+
+    def leave(self, site: Site) -> bool:
+        """False for a call whose start we did not see."""
+        stack = self.stack
+        if not stack or (stack[-1] is not site and site not in stack):
+            return False
+        while stack.pop() is not site:
+            pass
+        self.numbers.append(next_sequence_nr())
+        self.sites.append(stack[-1] if stack else None)
+        if not stack and len(self.numbers) > _MOST_MARKS:
+            self.clear()
+        return True
+
+    def maker_of(self, sequence_nr: int) -> Site | None:
+        at = bisect.bisect_right(self.numbers, sequence_nr)
+        return self.sites[at - 1] if at else None
+
+    def makers_between(self, start: int, end: int) -> list[str]:
+        """The modules whose own code added to the graph between two marks."""
+        marks = zip(self.sites[start:end], self.numbers[start:end], self.numbers[start + 1 : end + 1])
+        return [site.name for site, first, last in marks if site is not None and last > first]
+
+    def graphless_before(self, sequence_nr: int) -> list[str]:
+        """The innermost modules that ran, and added nothing to the graph, just before this node was made."""
+        end = bisect.bisect_right(self.numbers, sequence_nr) - 1
+        if end < 0:
+            return []
+        # The node's own module may have made a view or a cast before it.
+        start = bisect.bisect_left(self.numbers, self.numbers[end])
+        return list(dict.fromkeys(site.name for site in self.sites[start:end] if site and site.leaf))
+
+    def clear(self) -> None:
+        self.stack, self.numbers, self.sites = [], [], []

@@ -1,0 +1,1 @@
+"""Finds NaN and Inf, and where they began."""

@@ -1,1 +1,0 @@
-"""Op tracing, and all that needs it: traces, hunts, dumps and reproductions."""

@@ -1,0 +1,1 @@
+"""Summaries of tensors on some steps, within the budget."""

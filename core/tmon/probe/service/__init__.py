@@ -1,0 +1,1 @@
+"""The probe's own thread: it reads the viewers' requests and publishes events."""

@@ -1,0 +1,228 @@
+"""The probe's own thread: it reads requests, starts and stops the watcher, and does all the writing."""
+
+from __future__ import annotations
+
+import atexit
+import math
+import numbers
+import os
+import sys
+import threading
+import time
+from typing import TYPE_CHECKING, Any
+
+from ...events import Ended, Note
+from ...feed import codec
+from ...feed.channel import ProbeEnd
+from ...request import ENVIRONMENT_VARIABLE, Request
+from ..job.objectives import Objectives, Term
+from .publisher import Publisher
+from .requests import Clients
+
+if TYPE_CHECKING:
+    from .watcher import Watcher
+
+_TICK_S = 0.2
+_BUSY_TICK_S = 0.02  # While a viewer is expected, events are queued, or hooks wait to be removed.
+_FIRST_VIEWER_S = 5.0
+_EXIT_WAIT_S = 5.0
+
+_lock = threading.Lock()
+current: Agent | None = None
+
+
+def start_injected() -> None:
+    # The job may be in the middle of importing torch, in another thread.
+    while getattr(getattr(sys.modules.get("torch"), "__spec__", None), "_initializing", False):
+        time.sleep(_BUSY_TICK_S)
+    _start(None, sleeps=False)
+
+
+def start_sleeping(request: Request | None) -> None:
+    from ..job import ranks as replicas
+
+    request = request or codec.loads(Request, os.environ.get(ENVIRONMENT_VARIABLE, "{}"))
+    replicas.notice_construction()
+    _start(request if request.asks_for_work else None, sleeps=True)
+
+
+def _start(standing: Request | None, sleeps: bool) -> None:
+    global current
+    with _lock:
+        if current is None:
+            current = Agent(standing, sleeps)
+        elif sleeps:
+            current.sleeps = True
+            current.standing = current.standing or standing
+
+
+class Agent:
+    def __init__(self, standing: Request | None, sleeps: bool) -> None:
+        self.standing = standing  # What `tmon run` asked for, which needs no viewer.
+        self.sleeps = sleeps
+        self.objectives = Objectives()
+        self.watcher: Watcher | None = None
+        self._channel = ProbeEnd(sleeps)
+        self._publisher = Publisher(self._channel.ring, standing)
+        self._finished: set[str] = set()
+        self._viewers: set[str] = set()
+        self._leave_after = time.monotonic() + _FIRST_VIEWER_S
+        self._hurry_until = 0.0
+        self._exiting = False
+        if standing is not None:  # Now, since the job's first step may come before our thread's first turn.
+            self._watch((standing,), from_start=True)
+        self._thread = threading.Thread(target=self._run, name="tmon", daemon=True)
+        self._thread.start()
+        atexit.register(self.at_exit)
+
+    def _run(self) -> None:
+        try:
+            while not self._exiting and self._channel.intact() and self._tick():
+                self._publisher.wait(_BUSY_TICK_S if self._is_busy() else _TICK_S)
+            if self._exiting and self._channel.intact():
+                self._publisher.flush(everything=True)
+        except Exception as error:
+            self._publisher.last_words(
+                Note("", "fault", f"The probe stopped after a fault of its own: {error!r}")
+            )
+        finally:
+            self._leave()
+
+    def _is_busy(self) -> bool:
+        if self.watcher is None or self.watcher.live:
+            self._hurry_until = time.monotonic() + 1
+            return self._publisher.backlog if self.watcher else not self.sleeps
+        return time.monotonic() < self._hurry_until
+
+    def _tick(self) -> bool:
+        """False once an injected probe has nobody left to serve."""
+        began = time.thread_time()
+        viewers = self._channel.requests()
+        requests = tuple(r for r in (self.standing, *viewers) if r and r.id not in self._finished)
+        ids = {request.id for request in viewers}
+        if ids - self._viewers:
+            self._publisher.repeat_state()
+            self.objectives.resend()
+            self._leave_after = 0.0
+        self._viewers = ids
+
+        watcher = self.watcher
+        if watcher is not None and not requests:
+            watcher.stop()
+        if watcher is not None and watcher.live:
+            watcher.steps.clients.offer(requests)
+            watcher.tend()
+        elif watcher is not None and watcher.wind_down(idle_only=True):
+            self._retire(watcher, requests)
+        elif watcher is None and requests:
+            self._watch(requests, from_start=False)
+        self._publisher.flush()
+        if watcher is not None:
+            watcher.steps.schedule.add_background(time.thread_time() - began)
+        return self.sleeps or self.watcher is not None or not self._may_leave()
+
+    def _watch(self, requests: tuple[Request, ...], from_start: bool) -> None:
+        from ..torch_api.internals import between_compilations
+        from .watcher import Watcher
+
+        with between_compilations() as free:
+            if free:  # Otherwise on a later tick.
+                clients = Clients(self._finished, self._is_wanted)
+                clients.offer(requests)
+                self.watcher = Watcher(self._publisher, self.objectives, clients, from_start)
+                self.watcher.start()
+
+    def _is_wanted(self) -> bool:
+        standing = self.standing is not None and self.standing.id not in self._finished
+        return standing or (self._channel.intact() and self._channel.leased())
+
+    def _retire(self, watcher: Watcher, requests: tuple[Request, ...]) -> None:
+        if watcher.failed:  # Or the same fault would come round again on every tick.
+            self._finished.update(request.id for request in requests)
+        how = "is no longer being watched" + ", after a fault in the probe" * watcher.failed
+        self._publisher.end(Ended(self._publisher.rank, time.time(), how, detached=True))
+        self.watcher = None
+
+    def _may_leave(self) -> bool:
+        global current
+        with _lock:
+            if time.monotonic() < self._leave_after or self.sleeps or not self._channel.bar_viewers():
+                return False
+            current = None
+        return True
+
+    def _leave(self) -> None:
+        global current
+        if self.watcher is not None:
+            self.watcher.stop()
+        self._publisher.close()
+        self._channel.close()
+        atexit.unregister(self.at_exit)
+        with _lock:
+            if current is self:
+                current = None
+
+    def log(self, split: str, epoch: Any, metrics: dict[str, Any]) -> None:
+        epoch = int(float(epoch)) if isinstance(epoch, numbers.Real) and math.isfinite(epoch) else None
+        watcher = self.watcher
+        if watcher is not None and watcher.live:
+            watcher.log(split, epoch, metrics)
+            return
+        # Asleep, we keep what costs nothing, so that a viewer who comes late finds the earlier epochs.
+        for name, value in metrics.items():
+            if isinstance(value, numbers.Real):
+                self.objectives.add(Term(split, name, epoch), None, float(value))
+
+    def at_exit(self) -> None:
+        if self.watcher is not None:
+            self.watcher.finish()
+            self._publisher.put(Ended(self._publisher.rank, time.time(), _how_it_ended()))
+        self._exiting = True
+        self._publisher.wake()
+        self._thread.join(_EXIT_WAIT_S)  # A hung file system may cost the last lines, but not the exit.
+
+    def after_fork(self) -> None:
+        """In the child, which has none of our threads and must not write to its parent's feed."""
+        atexit.unregister(self.at_exit)
+        if self.watcher is not None:
+            self.watcher.abandon()
+        self._channel.abandon()
+
+
+def _how_it_ended() -> str:
+    error = getattr(sys, "last_value", None)
+    if error is None:
+        return "exited"
+    reason = str(error).strip().partition("\n")[0][:300]
+    return f"ended with {type(error).__name__}" + (f": {reason}" if reason else "")
+
+
+def _after_fork() -> None:
+    global current, _lock
+    parent, current, _lock = current, None, threading.Lock()
+    if parent is None:
+        return
+    parent.after_fork()
+    if parent.sleeps and _forked_by_a_launcher():
+        from multiprocessing import util
+
+        def restart(_: object) -> None:
+            _start(parent.standing, sleeps=True)
+            assert current is not None
+            util.Finalize(None, current.at_exit, exitpriority=0)  # Such children skip atexit.
+
+        util.register_after_fork(sys.modules[__name__], restart)
+
+
+def _forked_by_a_launcher() -> bool:
+    """Whether multiprocessing made this child for anything but a DataLoader or a pool."""
+    import traceback
+
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(None)]
+    helpers = ("dataloader.py", "pool.py", "managers.py", "futures/process.py")
+    return any(file.endswith("popen_fork.py") for file in files) and not any(
+        f.endswith(helpers) for f in files
+    )
+
+
+os.register_at_fork(after_in_child=_after_fork)

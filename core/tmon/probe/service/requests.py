@@ -1,0 +1,87 @@
+"""Merges what `tmon run` and each viewer ask for into the orders for one step."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ...names import glob_pattern, lineage
+from ...request import DEFAULT_BUDGET_PCT, Ignore, Request, Task, Watchpoint
+
+
+@dataclass(frozen=True)
+class Orders:
+    ids: tuple[str, ...] = ()  # Empty while every request waits for its --from-step.
+    budget: float = DEFAULT_BUDGET_PCT / 100
+    budgeted: bool = False
+    every: tuple[int, ...] = ()
+    hunt: bool = False
+    only: tuple[re.Pattern[str], ...] = ()
+    watchpoints: tuple[Watchpoint, ...] = ()
+    ignores: tuple[Ignore, ...] = ()
+    tasks: tuple[Task, ...] = ()
+    selected: tuple[tuple[str, int], ...] = ()
+    directory: str | None = None  # Where a hunt keeps its scripts.
+
+    def covers(self, module: str | None) -> bool:
+        """A glob takes in the modules that it matches, and all inside them."""
+        if not self.only:
+            return True
+        paths = lineage(module or "")
+        return any(pattern.match(path) for pattern in self.only for path in paths)
+
+
+class Clients:
+    def __init__(self, finished: set[str], leased: Callable[[], bool]) -> None:
+        self._finished = finished
+        self._leased = leased
+        self._requests: tuple[Request, ...] = ()
+        self._active: list[Request] = []
+        self._orders = Orders()
+        self._watched: dict[str, int] = {}
+
+    def offer(self, requests: tuple[Request, ...]) -> None:
+        """Called from the agent's thread."""
+        self._requests = requests
+
+    def remain(self) -> bool:
+        """Asked on every step, so that a dead viewer's hooks go at once."""
+        return any(request.id not in self._finished for request in self._requests) and self._leased()
+
+    def orders(self, step: int | None) -> Orders:
+        """The same object for as long as nothing changes."""
+        active = [r for r in self._requests if r.id not in self._finished and r.from_step <= (step or 0)]
+        if active != self._active:
+            self._active, self._orders = active, _merge(active)
+        return self._orders
+
+    def count_step(self, orders: Orders) -> list[str]:
+        """Counts a whole step, and returns the requests that it completes."""
+        done = []
+        for request in self._requests:
+            if request.steps and request.id in orders.ids and request.id not in self._finished:
+                self._watched[request.id] = self._watched.get(request.id, 0) + 1
+                if self._watched[request.id] >= request.steps:
+                    self._finished.add(request.id)
+                    done.append(request.id)
+        return done
+
+
+def _merge(requests: list[Request]) -> Orders:
+    if not requests:
+        return Orders()
+    globs = [glob for r in requests for glob in r.only] if all(r.only for r in requests) else []
+    return Orders(
+        ids=tuple(r.id for r in requests),
+        budget=max(r.budget_pct for r in requests) / 100,
+        budgeted=any(not r.every for r in requests),
+        every=tuple(r.every for r in requests if r.every),
+        hunt=any(r.hunt for r in requests),
+        only=tuple(map(glob_pattern, globs)),
+        watchpoints=tuple(point for r in requests for point in r.watchpoints),
+        ignores=tuple(ignore for r in requests for ignore in r.ignores),
+        tasks=tuple(task for r in requests for task in r.tasks),
+        selected=tuple((r.selected, r.offset) for r in requests if r.selected),
+        directory=next((r.record for r in requests if r.record), None),
+    )

@@ -1,0 +1,1 @@
+"""The ways into a job: injection, `tmon run` and `tmon.enable()`."""

@@ -1,0 +1,82 @@
+"""Reads the job's call stack: the variables of its training loop, and the line of its code that is running."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+_OURS = os.path.abspath(os.path.join(__file__, "..", "..", "..")) + os.sep
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_STDLIB = os.path.dirname(os.__file__) + os.sep
+
+_users_files: dict[str, bool] = {}
+
+
+def stack() -> Iterator[FrameType]:
+    """The frames that are not ours, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if not frame.f_code.co_filename.startswith(_OURS):
+            yield frame
+        frame = frame.f_back
+
+
+def variables(frame: FrameType) -> dict[str, Any]:
+    """A copy of a frame's variables, which leaves the frame as it was."""
+    code = frame.f_code
+    if not code.co_flags & inspect.CO_OPTIMIZED or sys.version_info >= (3, 13):
+        return dict(frame.f_locals)
+    # Before Python 3.13, f_locals refills the very dict that `locals()` gave the job, and that dict then
+    # keeps every tensor in it alive.
+    if frame.f_trace is not None or _uses_its_locals(code):
+        return {}
+    snapshot = frame.f_locals
+    copy = dict(snapshot)
+    snapshot.clear()
+    return copy
+
+
+@functools.lru_cache(maxsize=1024)
+def _uses_its_locals(code: CodeType) -> bool:
+    builtins = {"locals", "vars", "exec", "eval"}
+    if builtins.isdisjoint(code.co_names):
+        return False
+    return any(op.opname == "LOAD_GLOBAL" and op.argval in builtins for op in dis.get_instructions(code))
+
+
+def attributes(value: object) -> dict[str, Any]:
+    """An object's own attributes, read without running any of its code."""
+    if issubclass(type(value), dict):
+        return dict(dict.items(value))  # type: ignore[arg-type]
+    try:
+        return dict(object.__getattribute__(value, "__dict__"))
+    except (AttributeError, TypeError):
+        return {}
+
+
+def users_line() -> str | None:
+    """`file:line` of the innermost frame outside torch, the standard library and the probe."""
+    frame: FrameType | None = sys._getframe(3)  # Past the tracer's own.
+    while frame is not None:
+        code = frame.f_code
+        theirs = _users_files.get(code.co_filename)
+        if theirs is None:
+            theirs = _users_files[code.co_filename] = is_users_file(code.co_filename)
+        if theirs:
+            return f"{code.co_filename}:{frame.f_lineno}"
+        frame = frame.f_back
+    return None
+
+
+def is_users_file(file: str) -> bool:
+    if file.startswith((_OURS, _TORCH, "<frozen", "<eval_with_key")) or "torchinductor_" in file:
+        return False
+    return not file.startswith(_STDLIB) or "-packages" in file

@@ -1,0 +1,1 @@
+"""Op tracing, and the work that needs it: traces, scripts and dumps."""

@@ -1,0 +1,221 @@
+"""What each kind of task does with the ops of a step: list them, script them, or save their outputs."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...dumps import FORMAT, INDEX, VERSION
+from ...events import Done, Event, Layout, Op, Trace
+from ...feed import codec
+from ...feed.recording import header_line, line_of
+from ...request import Task
+from ...summary import pack
+from ...wording import size
+from ..job.ranks import rank_and_world
+from ..kernels import readable, summarize
+from ..sampling.collection import dtype_name
+from ..service.publisher import Publisher
+from ..service.requests import Orders
+from .capture import Capture, copy_of
+from .listener import Call, Listener, Operands
+from .reproduction import Reproduction
+from .saving import save
+from .schema import tensors_of
+from .unwritten import Unwritten
+
+_OPS_PER_EVENT = 500
+_FILE_BYTES = 1500  # What torch.save adds to each tensor.
+
+_PLAIN = frozenset((bool, int, float, complex, str, torch.dtype, torch.layout, torch.memory_format))
+
+Packed = list[float]
+_NONE: list[Any] = []  # Shared, to spare the collector.
+
+
+def listener_for(task: Task, orders: Orders, publisher: Publisher) -> Listener:
+    kinds = {"trace": Lister, "reproduce": Scripter, "dump": Dumper}
+    return kinds[task.kind](task, orders, publisher)
+
+
+class Lister(Listener):
+    def __init__(self, task: Task, orders: Orders, publisher: Publisher) -> None:
+        self._task = task
+        self._orders = orders
+        self._publisher = publisher
+        self._ops: list[Op] = []
+        self._layouts: dict[object, Layout] = {}
+        self._wants_values = task.summaries
+
+    def before(self, call: Call, operands: Operands) -> list[Layout] | None:
+        if self._orders.only and not self._orders.covers(call.module):
+            return None
+        return list(map(self._layout, operands.inputs))
+
+    def after(self, call: Call, operands: Operands, outputs: list[Tensor], kept: Any) -> None:
+        if kept is None:
+            return
+        summaries, files = self._values(call, outputs) if self._wants_values else (_NONE, _NONE)
+        plain = len(kept) == len(operands.args) and not operands.kwargs and not call.schema.takes_lists
+        args, layouts = "" if plain else _scalars(call, operands), list(map(self._layout, outputs))
+        place = call.index, call.phase, call.schema.name, call.module, call.source
+        forward = None if call.forward is None else call.forward.index
+        self._ops.append(Op(*place, args, kept, layouts, forward, summaries, files))
+
+    def _values(self, call: Call, outputs: list[Tensor]) -> tuple[list[Packed | None], list[str | None]]:
+        """Each output's summary, and the file that it is saved in."""
+        return [_summary(output) if call.schema.defines(i) else None for i, output in enumerate(outputs)], []
+
+    def _layout(self, tensor: Tensor) -> Layout:
+        try:
+            key = tensor.shape, tensor.dtype, tensor.stride(), tensor.device
+        except RuntimeError:  # Nested and some sparse tensors.
+            key = torch.Size(() if tensor.is_nested else tensor.shape), tensor.dtype, (), tensor.device
+        layout = self._layouts.get(key)
+        if layout is None:
+            layout = self._layouts[key] = Layout(tuple(key[0]), dtype_name(key[1]), key[2], str(key[3]))
+        return layout
+
+    def end_step(self, calls: list[Call], step: int, epoch: int | None) -> str | None:
+        ops, self._ops = self._ops, []
+        # Their phases can have changed since.
+        ops = (
+            [op if op.phase == calls[op.number].phase else op._replace(phase="data") for op in ops]
+            if calls
+            else ops
+        )
+        if len(self._layouts) > 10_000:
+            self._layouts = {}
+        for start in range(0, max(1, len(ops)), _OPS_PER_EVENT):
+            last = start + _OPS_PER_EVENT >= len(ops)
+            self._emit(
+                Trace(step, epoch, self._publisher.rank, ops[start : start + _OPS_PER_EVENT], start, last)
+            )
+        return self.interrupted
+
+    def _emit(self, event: Event) -> None:
+        self._publisher.put(event)
+
+
+class Dumper(Lister):
+    def __init__(self, task: Task, orders: Orders, publisher: Publisher) -> None:
+        super().__init__(task, orders, publisher)
+        rank, world = rank_and_world()
+        self._directory = Path(task.path or "", f"rank-{rank}" if world > 1 else "")
+        self._directory.mkdir(parents=True, exist_ok=True)
+        if any(self._directory.iterdir()):
+            raise OSError(0, "it is not empty", str(self._directory))
+        self._index = (self._directory / INDEX).open("xb", buffering=0)
+        self._index.write(header_line(FORMAT, VERSION))
+        self._unwritten = Unwritten()
+        self._wants_values = True
+        self._steps = 0
+        self._bytes = 0
+
+    def after(self, call: Call, operands: Operands, outputs: list[Tensor], kept: Any) -> None:
+        self._unwritten.follow(call.schema, outputs)
+        if self.interrupted is None:
+            try:
+                super().after(call, operands, outputs, kept)
+            except OSError as error:
+                self.interrupted = error.strerror
+
+    def _values(self, call: Call, outputs: list[Tensor]) -> tuple[list[Packed | None], list[str | None]]:
+        saved = [self._save(call, position, output) for position, output in enumerate(outputs)]
+        return [summary for summary, _ in saved], [file for _, file in saved]
+
+    def _save(self, call: Call, position: int, output: Tensor) -> tuple[Packed | None, str | None]:
+        local = getattr(output, "_local_tensor", output)
+        copy = copy_of(local) if call.schema.defines(position) else None
+        if copy is None or copy.values is None:
+            return None, None
+        self._bytes += copy.values.numel() * copy.values.element_size() + _FILE_BYTES
+        if self._bytes > self._task.max_bytes:
+            raise OSError(0, f"it reached its cap of {size(self._task.max_bytes)}")
+        values = copy.values if copy.stride is None else copy.values.expand(copy.shape)
+        defined = self._unwritten.blank(local, values)
+        name = f"{self._steps:04}-{call.index:06}-{position}.pt"  # Made of numbers alone.
+        save(defined, self._directory / name)
+        return _summary(values) if defined is values else None, name
+
+    def end_step(self, calls: list[Call], step: int, epoch: int | None) -> str | None:
+        self._steps += 1
+        self._unwritten = Unwritten()
+        try:
+            return super().end_step(calls, step, epoch)
+        except OSError as error:
+            return error.strerror
+
+    def _emit(self, event: Event) -> None:
+        line = line_of(codec.encode(event))
+        if self._index.write(line) != len(line):
+            raise OSError(0, "the disk is full")
+
+    def close(self, problem: str | None) -> str | None:
+        # An index without this last line counts as incomplete too.
+        with contextlib.suppress(OSError), self._index:
+            self._emit(Done(self._publisher.rank, "dump", error=problem))
+        return str(self._directory)
+
+
+class Scripter(Listener):
+    def __init__(self, task: Task, orders: Orders, publisher: Publisher) -> None:
+        self._task = task
+        self._orders = orders
+        if task.path is not None:
+            os.makedirs(task.path, exist_ok=True)
+        directory = tempfile.mkdtemp(prefix="tmon-repro-", dir=task.path)
+        self._script = Reproduction(directory, task.max_bytes, 64 if task.op is None else 512)
+        self._found = False
+
+    def before(self, call: Call, operands: Operands) -> Capture | None:
+        wanted = self._orders.covers(call.module) if self._task.op is None else call.index == self._task.op
+        if wanted and self._task.op_name not in (None, call.schema.name):
+            self.interrupted = f"op {call.index} of this step is {call.schema.name}, not {self._task.op_name}"
+        return Capture(call, operands) if wanted and self.interrupted is None else None
+
+    def after(self, call: Call, operands: Operands, outputs: list[Tensor], kept: Any) -> None:
+        if kept is not None:
+            kept.finish(outputs)
+            self._found = True
+            try:
+                self._script.add(kept)
+            except OSError as error:
+                self.interrupted = error.strerror
+
+    def end_step(self, calls: list[Call], step: int, epoch: int | None) -> str | None:
+        if not self._found and self.interrupted is None:
+            return f"no op was chosen of the {len(calls):,} of step {step:,}, which are numbered from 0"
+        return self.interrupted
+
+    def close(self, problem: str | None) -> str | None:
+        with contextlib.suppress(OSError):
+            if self._found:
+                return self._script.write(problem)
+            self._script.discard()
+        return None
+
+
+def _summary(value: Tensor) -> Packed | None:
+    tensor = readable(value)
+    return None if tensor is None else pack(summarize(tensor))
+
+
+def _scalars(call: Call, operands: Operands) -> str:
+    parts = []
+    for name, value in (*zip(call.schema.arguments, operands.args), *operands.kwargs.items()):
+        if type(value) in _PLAIN or (
+            type(value) is list and not (call.schema.takes_lists and tensors_of(value))
+        ):
+            parts.append(f"{name}={value!r:.200}")
+        elif type(value) is torch.device:
+            parts.append(f"{name}={value}")
+        elif value is not None and not isinstance(value, Tensor | list):
+            parts.append(f"{name}={type(value).__name__}")
+    return ", ".join(parts)

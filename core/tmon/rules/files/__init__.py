@@ -1,0 +1,1 @@
+"""Rules that run in the readers of files."""

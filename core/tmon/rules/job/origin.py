@@ -1,0 +1,165 @@
+"""Where a NaN or Inf began, and the finding that says so."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ...summary import Summary
+from ...wording import counted, listed
+from ..ledger import Ledger
+
+
+@dataclass
+class Origin:
+    phase: str | None
+    what: str  # Completes "<op> in <module> (<line>) ...", or stands alone when `placed`.
+    exact: bool = False
+    op: str | None = None
+    module: str | None = None
+    source: str | None = None
+    tensor: str | None = None
+    forward_op: str | None = None
+    placed: bool = False
+    spread: bool = False
+    details: tuple[str, ...] = ()
+    repro: str | None = None
+    save_repro: Callable[[], str] | None = None  # Run only if the value turns out to do harm.
+
+    def clause(self) -> str:
+        if self.placed:
+            return self.what
+        op = short_op(self.op) if self.op else "an op"
+        subject = f"{op} in {self.module}" if self.module else op
+        if self.phase == "backward" and self.forward_op:
+            subject = f"the backward of {short_op(self.forward_op)}" + (
+                f" in {self.module}" if self.module else ""
+            )
+        elif self.phase == "backward":
+            subject = f"in backward, {subject}"
+        elif self.phase == "optimizer":
+            subject = f"the optimizer's {op}"
+        line = f" ({os.path.basename(self.source)})" if self.source else ""
+        return f"{subject}{line} {self.what}"
+
+    def fields(self) -> dict[str, Any]:
+        if self.save_repro is not None:
+            save, self.save_repro = self.save_repro, None
+            try:
+                self.repro = save()
+            except (OSError, ValueError) as error:
+                self.details += (f"No script was saved: {error}",)
+        names = ("phase", "op", "module", "source", "exact", "repro", "details", "spread")
+        return {name: getattr(self, name) for name in names}
+
+
+def short_op(op: str) -> str:
+    """`aten.exp.default` is `exp`."""
+    return op.split(".")[1].lstrip("_") if op.count(".") == 2 else op
+
+
+def describe_non_finite(summary: Summary) -> str:
+    counts = (summary.neg_inf + summary.pos_inf, "Inf"), (summary.nan, "NaN")
+    return " and ".join(f"{count:,} {kind}" for count, kind in counts if count)
+
+
+@dataclass
+class Harm:
+    loss: bool | None = False  # None if we did not see it.
+    terms: tuple[str, ...] = ()  # Names given to tmon.log.
+    gradients: bool = False
+    parameters: tuple[str, ...] = ()
+    buffers: tuple[str, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.loss or self.gradients or self.parameters or self.buffers)
+
+    def clause(self, phase: str | None) -> str:
+        reached = []
+        if self.loss:
+            reached.append(f"the loss (its term {listed(self.terms)})" if self.terms else "the loss")
+        if self.gradients and not self.parameters:
+            reached.append("a gradient that was applied")
+        if self.buffers:
+            reached.append(listed(self.buffers, 2))
+        if self.parameters:
+            weights = (
+                f"The weights were harmed: {counted(len(self.parameters), 'parameter')} went non-finite."
+            )
+        else:
+            weights = "The weights were not harmed."
+        if reached:
+            return f"; it reached {listed(reached)}. {weights}"
+        if self.loss is None and phase != "optimizer":
+            return f". {weights}"
+        return f"; the {'gradients were' if phase == 'optimizer' else 'loss was'} finite. {weights}"
+
+
+class NonFinite:
+    """One finding for each place. The same place striking again adds to its finding."""
+
+    _MOST = 100
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._events: list[_Event] = []
+
+    def report(self, origin: Origin, harm: Harm, step: int) -> None:
+        event = next((known for known in self._events if known.matches(origin, harm)), None)
+        if event is None and len(self._events) >= self._MOST and not harm.parameters:
+            return
+        if event is None:
+            tensor = origin.tensor or next(iter(harm.buffers), None)
+            variant = f"{origin.phase} {step}"
+            event = _Event(origin, harm, step, step, tensor, variant)
+            self._events.append(event)
+        elif origin.exact and not event.origin.exact:
+            event.origin, event.pinned = origin, step
+        event.count += 1
+        message = f"Step {event.first:,}: {event.origin.clause()}{event.harm.clause(event.origin.phase)}"
+        if event.pinned != event.first:
+            message += f" The op was caught when it struck again, at step {event.pinned:,}."
+        elif event.count > 1:
+            message += f" It has struck {event.count:,} times, last at step {step:,}."
+        fields = event.origin.fields()
+        if event.harm.parameters:
+            fields["details"] += (f"Harmed: {listed(event.harm.parameters, 20)}.",)
+        self._ledger.report(
+            "non_finite",
+            "error",
+            event.tensor,
+            step,
+            message,
+            variant=event.variant,
+            weights_harmed=bool(event.harm.parameters),
+            size=2,
+            **fields,
+        )
+
+
+@dataclass
+class _Event:
+    origin: Origin
+    harm: Harm
+    first: int
+    pinned: int  # The step on which `origin` was seen.
+    tensor: str | None
+    variant: str
+    count: int = 0
+
+    def matches(self, origin: Origin, harm: Harm) -> bool:
+        mine = self.origin
+        if harm.parameters or self.harm.parameters or harm.buffers or mine.spread != origin.spread:
+            return False
+        if mine.exact and origin.exact:
+            return (mine.phase, mine.op, mine.module, mine.source) == (
+                origin.phase,
+                origin.op,
+                origin.module,
+                origin.source,
+            )
+        rough, fine = (origin, mine) if mine.exact else (mine, origin)
+        inside = rough.module in (None, "<top-level>") or f"{fine.module}.".startswith(f"{rough.module}.")
+        return rough.phase == fine.phase and inside

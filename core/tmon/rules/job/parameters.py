@@ -1,0 +1,157 @@
+"""Built-in rules on parameters: not_in_optimizer, weight_stuck, vanishing_grad and update_too_large."""
+
+from __future__ import annotations
+
+import statistics
+from dataclasses import dataclass
+
+from ...summary import Summary
+from ...wording import listed, number
+from ..ledger import Ledger
+from ..measurement import FLOAT_RANGES, Measurement
+
+# A gradient this far below the model's typical one is rounding noise, as that of a bias before BatchNorm.
+_NOISE_RATIO = 1e-3
+_VANISHED_RATIO = 1e-7
+_FALLEN_RATIO = 1e-5
+_LARGE_UPDATE = 0.1
+
+
+@dataclass(slots=True)
+class _Track:
+    value: Summary
+    lr: float | None
+    peak_lr: float = 0.0
+    grad: float | None = None  # The latest mean absolute gradient.
+    peak_share: float = 0.0  # The most that it has been of the model's largest.
+    matrix: bool = False
+    updates: tuple[float, ...] = ()  # The last few ratios.
+
+
+class Parameters:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._tracks: dict[str, _Track] = {}
+        self._typical = 0.0
+
+    def judge(self, pairs: list[tuple[Measurement, Measurement | None]], step: int) -> None:
+        """Each parameter with its gradient, on a step that was taken."""
+        for value, grad in pairs:
+            if value.summary.non_finite or (grad is not None and grad.summary.non_finite):
+                continue
+            name = value.name.removesuffix(".param_value")
+            track = self._tracks.get(name)
+            if track is None:
+                track = self._tracks[name] = _Track(value.summary, value.lr, matrix=len(value.shape) > 1)
+            elif grad is not None:
+                self._judge_stillness(name, value, grad, track, step)
+            track.value, track.lr = value.summary, value.lr
+            track.peak_lr = max(track.peak_lr, value.lr or 0.0)
+            track.grad = None if grad is None else grad.summary.abs_mean
+            if value.update_ratio is not None and track.matrix:
+                track.updates = (*track.updates[-2:], value.update_ratio)
+                self._judge_update(value, statistics.median_low(track.updates), step)
+
+    def _judge_stillness(
+        self, name: str, value: Measurement, grad: Measurement, track: _Track, step: int
+    ) -> None:
+        still = value.summary == track.value
+        size = grad.summary.abs_mean or 0.0
+        if value.lr is None:
+            # Something else may update it: a hand-written rule, or an optimizer that holds a master copy.
+            first, samples = self._ledger.streak("not_in_optimizer", name, step, still)
+            if samples >= 2 and size:
+                message = (
+                    f"{name} gets gradients, but no optimizer holds it and it has not changed since step "
+                    f"{first:,}. Was it made, or replaced, after the optimizer?"
+                )
+                self._ledger.report("not_in_optimizer", "warning", name, step, message, first=first, size=3)
+            elif not still:
+                self._ledger.withdraw("not_in_optimizer", name)
+            return
+        self._ledger.withdraw("not_in_optimizer", name)
+        warming_up = track.lr is not None and value.lr > track.lr
+        if still and (warming_up or value.lr <= track.peak_lr / 100 or size <= self._typical * _NOISE_RATIO):
+            return
+        first, samples = self._ledger.streak("weight_stuck", value.name, step, still and value.lr > 0)
+        if samples >= 3 and step - first >= 10:
+            self._report_stuck(value, size, first, step)
+
+    def _report_stuck(self, value: Measurement, grad: float, first: int, step: int) -> None:
+        spacing = (value.summary.abs_mean or 0.0) * FLOAT_RANGES.get(value.dtype, (0, 0, 0))[2]
+        # An update is about lr under Adam, and lr x gradient under SGD.
+        if (value.lr or 0.0) * min(1.0, grad) < spacing:
+            cause = (
+                f"Its updates are below the spacing of {value.dtype} at its size ({number(spacing, 2)}) and "
+            )
+            cause += "round away: " + (
+                "keep the weights in float32."
+                if "16" in value.dtype
+                else "the learning rate is too low for it."
+            )
+        else:
+            cause = "Is its gradient cleared before the update, or its value put back after it?"
+        self._ledger.report(
+            "weight_stuck",
+            "warning",
+            value.name,
+            step,
+            f"{value.name} has not changed since step {first:,}, though it has gradients ({number(grad, 2)}) and "
+            f"a learning rate of {number(value.lr)}. {cause}",
+            first=first,
+            size=2.5,
+        )
+
+    def _judge_update(self, value: Measurement, ratio: float, step: int) -> None:
+        first, samples = self._ledger.streak("update_too_large", value.name, step, ratio > _LARGE_UPDATE)
+        # Weights that start at zero take a few dozen steps to outgrow their updates.
+        if samples >= 3 and step - first >= 40:
+            self._ledger.report(
+                "update_too_large",
+                "warning",
+                value.name,
+                step,
+                f"Each step changes {value.name} by {ratio:.0%} of its size, and has changed it by over "
+                f"{_LARGE_UPDATE:.0%} since step {first:,}. The learning rate ({number(value.lr)}) is likely too high.",
+                first=first,
+                worst=ratio,
+                limit=_LARGE_UPDATE,
+                size=2 + min(ratio, 1),
+                point=ratio,
+            )
+
+    def judge_together(self, step: int) -> None:
+        """Compares the layers with each other, once all have been refreshed."""
+        grads = [track.grad for track in self._tracks.values() if track.grad]
+        self._typical = statistics.median(grads) if grads else 0.0
+        # Vectors are left out: some have no gradient by construction. So are gradients of exactly zero.
+        weights = {name: t for name, t in self._tracks.items() if t.matrix and t.grad}
+        largest = max((track.grad or 0.0 for track in weights.values()), default=0.0)
+        vanished = {}
+        for name, track in weights.items():
+            grad = track.grad or 0.0
+            share = grad / largest
+            track.peak_share = max(track.peak_share, share)
+            if grad < 1e-8 and (share < _VANISHED_RATIO or share < track.peak_share * _FALLEN_RATIO):
+                vanished[name] = grad
+        first, samples = self._ledger.streak("vanishing_grad", None, step, bool(vanished))
+        known = next((key[1] for key in self._ledger.findings if key[0] == "vanishing_grad"), None)
+        if not vanished and known:
+            self._ledger.clear("vanishing_grad", known, step)
+        if samples >= 4 and step - first >= 20:
+            worst = min(vanished, key=vanished.__getitem__)
+            self._ledger.report(
+                "vanishing_grad",
+                "warning",
+                known or f"{worst}.param_grad",
+                step,
+                f"The gradient of {listed(vanished)} has all but vanished since step {first:,}: "
+                f"{number(vanished[worst], 2)} at {worst}, against {number(largest, 2)} in the strongest layer. "
+                "Look for saturation or a tiny scale between them.",
+                first=first,
+                count=len(vanished),
+                total=len(weights),
+                worst=vanished[worst],
+                size=2,
+                details=tuple(f"{name}: {number(grad)}" for name, grad in list(vanished.items())[:50]),
+            )

@@ -1,0 +1,124 @@
+"""The rules that compare ranks, which only a viewer can judge: ranks_differ, rank_stalled and rank_slow."""
+
+from __future__ import annotations
+
+import statistics
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from ...events import Finding, Fingerprint
+from ...store.ranks import Rank
+from ...wording import duration, listed, number
+
+_MOST_CLOCKS = 4000
+_STALLED_S, _STALLED_STEPS = 10.0, 20
+_PROGRESS = {"data": 0, "validation": 0, "forward": 1, "backward": 2, "optimizer": 3}
+
+
+class RankComparison:
+    def __init__(self) -> None:
+        self.compared = 0  # Pairs of fingerprints.
+        # For each group and clock: the first fingerprint, and a hash of every rank's.
+        self._seen: dict[tuple[str, int], tuple[Fingerprint, dict[int, int]]] = {}
+        self._first_step: dict[str, int] = {}
+        self._raised: set[tuple[str, int]] = set()
+
+    def on_fingerprint(self, new: Fingerprint) -> Finding | None:
+        first, hashes = self._seen.setdefault((new.group, new.clock), (new, {}))
+        if len(self._seen) > _MOST_CLOCKS:
+            # Recordings are read a rank at a time, so old clocks are thinned and not dropped.
+            self._seen = dict(list(self._seen.items())[::2])
+        hashes[new.rank] = hash(tuple(new.sums))
+        self.compared += new.rank != first.rank
+        differing = [name for name, a, b in zip(new.names, new.sums, first.sums) if a != b]
+        if not differing or new.rank == first.rank:
+            return None
+        since = self._first_step[new.group] = min(self._first_step.get(new.group, new.step), new.step)
+        usual = Counter(hashes.values()).most_common(1)[0][0]
+        odd = sorted(rank for rank, value in hashes.items() if value != usual)
+        alike = sorted(hashes.keys() - set(odd))
+        return Finding(
+            "ranks_differ",
+            "error",
+            f"{len(differing)} of {len(new.names)} replicated parameters ({listed(differing, 2)}) differ between "
+            f"rank {listed(odd)} and rank {listed(alike)}, first seen at step {since:,}. Is the model called "
+            "without its DistributedDataParallel wrapper, or changed on only some ranks?",
+            tensor=None,
+            step=since,
+            last_step=new.step,
+            variant=new.group,
+            count=len(differing),
+            total=len(new.names),
+            size=1,
+            details=tuple(differing[:100]),
+        )
+
+    def on_status(self, ranks: Mapping[int, Rank]) -> Iterator[Finding]:
+        """Raises what holds now, and withdraws what no longer does."""
+        found = {(f.rule, int(f.variant)): f for f in (*_stalled(ranks), *_slow(ranks))}
+        for rule, rank in self._raised - found.keys():
+            yield Finding(rule, "info", "", variant=str(rank))
+        self._raised = set(found)
+        yield from found.values()
+
+
+def _stalled(ranks: Mapping[int, Rank]) -> Iterator[Finding]:
+    """When one rank stops, the others soon wait for it. It is the one that has got least far."""
+    running = {n: rank for n, rank in ranks.items() if rank.status is not None and rank.ended is None}
+    places = {
+        n: (
+            max(rank.status.step or 0, rank.latest.step + 1 if rank.latest else 0),
+            _PROGRESS.get(rank.status.activity, 0),
+        )
+        for n, rank in running.items()
+        if rank.status is not None
+    }
+    now, furthest = (
+        max((rank.heard for rank in ranks.values()), default=0.0),
+        max(places.values(), default=None),
+    )
+    for n, rank in running.items():
+        assert rank.status is not None
+        patience_s = max(_STALLED_S, _STALLED_STEPS * (rank.step_s or 0.0))
+        silent_s = now - rank.heard
+        if silent_s > 3 * patience_s:  # Generous, since the clocks of hosts differ.
+            what = f"has said nothing for {duration(silent_s)}: it is stopped, dead or cut off"
+        elif rank.status.idle_s > patience_s and places[n] != furthest:
+            where = (
+                "between steps" if rank.status.activity == "data" else f"in its {rank.status.activity} phase"
+            )
+            what = f"has stopped stepping: it has been {where} for {duration(rank.status.idle_s)}, behind the others"
+        else:
+            continue
+        yield Finding(
+            "rank_stalled",
+            "warning",
+            f"Rank {n} {what}.",
+            step=places[n][0],
+            rank=None,
+            variant=str(n),
+            size=5,
+        )
+
+
+def _slow(ranks: Mapping[int, Rank]) -> Iterator[Finding]:
+    """Ranks keep in step with each other, so a slow one shows in the time that it takes to reach backward."""
+    times = {n: seconds for n, rank in ranks.items() if (seconds := rank.forward_s) is not None}
+    if len(times) < 2:
+        return
+    typical = statistics.median_low(times.values())
+    for n, seconds in times.items():
+        latest, step_s = ranks[n].latest, ranks[n].step_s or 0.0
+        if seconds > 2 * typical and seconds - typical > max(0.3 * step_s, 0.02) and latest is not None:
+            yield Finding(
+                "rank_slow",
+                "warning",
+                f"Rank {n} takes {number(seconds * 1000)} ms to load a batch and run forward, against "
+                f"{number(typical * 1000)} ms on the others, which wait for it. Look at its data and its host.",
+                step=ranks[n].recent[0].step,
+                last_step=latest.step,
+                variant=str(n),
+                worst=seconds,
+                limit=typical,
+                size=1,
+            )
