@@ -78,6 +78,14 @@ def _add_job_options(parser: argparse.ArgumentParser, steps: str, waits: bool = 
     _add_rules(parser)
 
 
+def _add_alert(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--on-finding",
+        metavar="COMMAND",
+        help="run this shell command for each new warning or error, with its JSON on standard input",
+    )
+
+
 def _add_look(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ascii", action="store_true", help="draw with ASCII alone")
 
@@ -111,6 +119,7 @@ def build_parser() -> argparse.ArgumentParser:
         "pid", metavar="PID", nargs="?", type=_number(int, 1), help="without one, pick from a list"
     )
     _add_look(sub)
+    _add_alert(sub)
     _add_job_options(sub, leave, waits=False)
 
     sub = command(
@@ -119,6 +128,7 @@ def build_parser() -> argparse.ArgumentParser:
         "-- python train.py",
         "--record rec -- torchrun train.py",
     )
+    _add_alert(sub)
     _add_job_options(sub, leave, waits=False)
     _path(sub.add_argument("job", metavar="-- COMMAND", nargs=argparse.REMAINDER))
 
@@ -127,6 +137,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     _path(sub.add_argument("paths", metavar="PATH", nargs="+"))
     _add_look(sub)
+    _add_alert(sub)
     _add_rules(sub)
 
     sub = command("demo", "start a small training job and look inside it", "", "--fault exp-overflow")
@@ -141,6 +152,10 @@ def build_parser() -> argparse.ArgumentParser:
     )
     _path(sub.add_argument("sources", metavar="SOURCE", nargs="+", help=_SOURCE))
     sub.add_argument("--check", action="store_true", help="exit with 1 if there is an error")
+    sub.add_argument(
+        "--follow", action="store_true", help="print findings as they come, until the job ends or Ctrl-C"
+    )
+    _add_alert(sub)
     _add_format(sub, classic=True)
     _add_job_options(sub, watch)
 
@@ -150,6 +165,20 @@ def build_parser() -> argparse.ArgumentParser:
     _path(sub.add_argument("source", metavar="SOURCE", help=_SOURCE))
     _add_format(sub)
     _add_job_options(sub, watch)
+
+    sub = command("steps", "loss, rate, time and memory of each step", "4121 --steps 20", "rec --format csv")
+    _path(sub.add_argument("source", metavar="SOURCE", help=_SOURCE))
+    _add_format(sub)
+    _add_job_options(sub, watch)
+
+    sub = command("profile", "time and memory by module", "4121", "4121 --steps 10 --format csv")
+    _path(sub.add_argument("source", metavar="SOURCE", help="a pid or a recording"))
+    _add_format(sub)
+    _add_job_options(sub, "whole steps to profile")
+
+    sub = command("stack", "where each rank's threads are now", "4121", "4121 --format json")
+    sub.add_argument("pid", metavar="PID", type=_number(int, 1))
+    _add_format(sub)
 
     sub = command("ops", "a step, op by op", "4121 --mode ops", "4121 --mode reproduce --op 57 > repro.py")
     _path(sub.add_argument("source", metavar="SOURCE", help="a pid, a dump or a recording"))
