@@ -1,0 +1,57 @@
+"""Where a job's threads are."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from .base import RankState
+
+
+@dataclass(frozen=True)
+class StackFrame:
+    """One call of a Python function."""
+
+    file: str
+    line: int
+    function: str
+
+
+@dataclass(frozen=True)
+class ThreadStack:
+    """One thread's calls, innermost first."""
+
+    name: str
+    frames: tuple[StackFrame, ...]
+    training: bool = False  # It runs the training loop.
+
+
+@dataclass(frozen=True)
+class Pause:
+    """A time without steps. Its moments are by the clock of the job's host."""
+
+    since: float
+    still_since: float  # From then on, the training thread has not moved.
+    patience_s: float  # After so long without a move, the job counts as stalled.
+    step: int | None = None  # The last one, if tmon has seen any.
+
+
+@dataclass(frozen=True)
+class Stack(RankState):
+    """The threads of one process. It is sent while steps have stopped, and with no threads once they go on."""
+
+    rank: int
+    pid: int
+    time: float
+    threads: tuple[ThreadStack, ...] = ()
+    worker: bool = False  # The process is a helper of that rank, such as a DataLoader's worker.
+    pause: Pause | None = None
+
+    @property
+    def part(self) -> int:
+        return self.pid
+
+    @property
+    def frames(self) -> tuple[StackFrame, ...]:
+        """The training thread's, or in a worker the main thread's."""
+        first = self.threads[0].frames if self.worker and self.threads else ()
+        return next((thread.frames for thread in self.threads if thread.training), first)
