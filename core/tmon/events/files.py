@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,15 @@ if TYPE_CHECKING:
 
 # The source of the loss that the probe works out by itself. A loss that the job logs takes its place.
 WATCHED = "watched"
+
+# A point in training: the epoch, or -inf for none; then the step or the fraction, or inf for the epoch's end.
+Place = tuple[float, float]
+
+
+# What a value covers, which says how its epoch's value is found.
+SO_FAR = "so far"  # A summary, a running average or an evaluation. The last one is the epoch's value.
+BATCH = "batch"  # One batch, or a few. With no summary, their mean is the epoch's value.
+REDRAW = "redraw"  # A progress bar's figure, which may be either.
 
 
 @dataclass(frozen=True)
@@ -26,6 +36,48 @@ class Metric(ProbeEvent):
     value: float | None  # None where it was expected and is absent; `text` then says why.
     source: str = ""  # `file:line`
     text: str = ""  # The line that it was read from, or how it was worked out.
+    covers: str = SO_FAR
+    fraction: float | None = None  # How far into its epoch it is, in a log that gives that and no step.
+
+
+class MetricUpdate(Event):
+    """Anything else that `MetricStore.apply` takes."""
+
+    run: str
+
+
+@dataclass(frozen=True)
+class MetricColumn(MetricUpdate):
+    """Many values of one metric in the order of training, as parallel lists. They cost far less than Metrics."""
+
+    run: str
+    split: str
+    metric: str
+    covers: str
+    epochs: Sequence[int | None]  # All None, or none.
+    steps: Sequence[int | None]  # Likewise.
+    fractions: Sequence[float] | None  # Where there are no steps.
+    values: Sequence[float]
+    sources: Sequence[str]
+    texts: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Rewind(MetricUpdate):
+    """Training was launched again from this place, so what the run held beyond it is void."""
+
+    run: str
+    place: Place
+    only: tuple[str, str] | None = None  # One split and metric, which loses the place itself too.
+
+
+@dataclass(frozen=True)
+class JudgedBy(MetricUpdate):
+    """The metric by which the run's trainer picks its best checkpoint."""
+
+    run: str
+    metric: str
+    higher_is_better: bool | None
 
 
 @dataclass(frozen=True)

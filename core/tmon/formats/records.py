@@ -19,8 +19,6 @@ _LARGEST_POSITION = 2**53
 class MidEpochMetric(Metric):
     """From a log that gives a fractional epoch and no step."""
 
-    fraction: float = 1.0  # Of its epoch.
-
 
 @dataclass
 class Record:
@@ -121,7 +119,9 @@ class Filer:
             ):
                 fraction = record.epoch - epoch + 1
                 events.append(
-                    MidEpochMetric(self._run, epoch, None, split, metric, value, source, text, fraction)
+                    MidEpochMetric(
+                        self._run, epoch, None, split, metric, value, source, text, fraction=fraction
+                    )
                 )
             else:
                 events.append(Metric(self._run, epoch, record.step, split, metric, value, source, text))

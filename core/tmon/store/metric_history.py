@@ -31,7 +31,7 @@ class MetricHistory:
             self.latest = metric
         if metric.epoch is not None:
             self.epochs[metric.epoch] = metric
-        within = metric.fraction if isinstance(metric, MidEpochMetric) else math.inf
+        within = math.inf if metric.fraction is None else metric.fraction
         point = (
             -math.inf if metric.epoch is None else metric.epoch,
             within if metric.step is None else metric.step,
@@ -58,7 +58,7 @@ class MetricHistory:
         for epoch, within, step, value, source, text in self._distinct():
             fields = run, None if epoch == -math.inf else int(epoch), step, split, name, value, source, text
             metrics.append(
-                MidEpochMetric(*fields, within) if step is None and within < 1 else Metric(*fields)
+                MidEpochMetric(*fields, fraction=within) if step is None and within < 1 else Metric(*fields)
             )
         return metrics
 

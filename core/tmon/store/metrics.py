@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from ..events import Metric
+from ..events.files import MetricUpdate
 from ..formats.metric_names import higher_is_better, is_learning_rate, is_main_objective, prominence
-from ..formats.records import MidEpochMetric
 from .metric_history import MetricHistory
 
 __all__ = ["EpochRow", "MetricStore", "digits", "higher_is_better"]
@@ -52,6 +52,9 @@ class MetricStore:
             histories[key] = MetricHistory(metric, self._capacity)
         histories[key].add(metric)
         self._tables.pop(metric.run, None)
+
+    def apply(self, update: MetricUpdate) -> None:
+        """No source sends one yet."""
 
     def forget(self, run: str, only: tuple[str, str] | None = None) -> None:
         """A whole run, or `only` one split and metric of it."""
@@ -166,7 +169,7 @@ def digits(values: Iterable[float | None], least: int = 4, most: int = 8) -> int
 
 
 def _place(metric: Metric, by_step: bool) -> _Place:
-    within = metric.fraction if isinstance(metric, MidEpochMetric) else math.inf
+    within = math.inf if metric.fraction is None else metric.fraction
     if metric.epoch is not None and not by_step:
         return metric.epoch, 0
     return math.inf if metric.epoch is None else metric.epoch, within if metric.step is None else metric.step
