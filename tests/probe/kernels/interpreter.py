@@ -15,7 +15,7 @@ from types import SimpleNamespace
 
 import torch
 
-from tmon.probe.kernels import devices, gpu
+from tmon.probe.kernels import devices, gpu, portable, runs
 
 
 class Interpreter:
@@ -61,14 +61,23 @@ def measure(op, arguments, fast_float64=True):
     devices.gpu_for = lambda device: SimpleNamespace(run=run)
     backends = set()
     work = devices.DeviceWork(backends, None)
-    if op == "finite":
-        groups = work.finite(*arguments)
+    if op in ("summaries", "finite", "squares"):
+        (ts,), width = arguments, 12 if op == "summaries" else 1
+        groups, rest = runs.sort_tensors(ts)
+        launches = [launch for group in groups for launch in work.read_together(op, group)]
+        for at, t in rest:
+            alone = functools.partial(getattr(portable, op), [t])
+            launches.append(([at], work.read("summary", t) if width > 1 else work.queue(t.device, alone)))
         work.wait()
-        flags = {at: flag for positions, pending in groups for at, flag in zip(positions, pending())}
-        return [flags[at] for at in sorted(flags)], backends
-    pendings = work.summaries(*arguments) if op == "summaries" else [work.read(op, *arguments)]
+        rows = {
+            at: pending()[row * width : (row + 1) * width]
+            for positions, pending in launches
+            for row, at in enumerate(positions)
+        }
+        return [value for at in sorted(rows) for value in rows[at]], backends
+    pending = work.read(op, *arguments)
     work.wait()
-    return [value for pending in pendings for value in pending()], backends
+    return list(pending()), backends
 
 
 def summarize_far_apart(stride):
@@ -87,10 +96,13 @@ def backends_until_settled(op, arguments, sabotage):
             kernels[0][1]["DTYPE"] = "float16"
         return [SimpleNamespace(load=functools.partial(interpreted, *kernel)) for kernel in kernels]
 
-    device = gpu.Gpu(torch.device("cpu"), 90, build)
+    device = gpu.Gpu(torch.device("cpu"), 90, build=build)
+    if isinstance(arguments[0], list):
+        arguments = runs.sort_tensors(arguments[0])[0][0], *arguments[1:]
     names = [device.run(getattr(fused, op)(*arguments))[1]]
     while names[-1] == gpu.COMPILING:
         time.sleep(0.01)
+        gpu.load_waiting_kernels()
         names.append(device.run(getattr(fused, op)(*arguments))[1])
     return names
 

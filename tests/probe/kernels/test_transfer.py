@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tmon.probe.kernels import Skipped, devices
-from tmon.probe.kernels.reading import Reading, unchanged
+from tmon.probe.kernels import Skipped, devices, transfer
+from tmon.probe.kernels.device_values import DeviceValues, unchanged
 
 GPU = torch.device("cuda", 0)
 
@@ -54,6 +54,7 @@ def cuda(monkeypatch):
         return torch.zeros(count, dtype=dtype, device=device)
 
     state.on = on
+    monkeypatch.setattr(transfer, "_spare_events", {})
     monkeypatch.setattr(torch, "empty", empty)
     for name, stand_in in {
         "Event": Event,
@@ -68,7 +69,7 @@ def cuda(monkeypatch):
 
 
 def queue(work, *values):
-    return work.queue(GPU, lambda: Reading([torch.tensor(values, dtype=torch.float64)], unchanged))
+    return work.queue(GPU, lambda: DeviceValues([torch.tensor(values, dtype=torch.float64)], unchanged))
 
 
 def test_results_arrive_in_one_copy_once_its_event_has_passed(cuda):

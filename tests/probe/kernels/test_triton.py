@@ -11,6 +11,7 @@ from probe.kernels import reference
 from probe.kernels.reference import FLOATS, LAYOUTS, arrange, make
 from tmon.probe.kernels import compiler, fused, gpu, trial
 from tmon.probe.kernels.fused import Variant
+from tmon.probe.kernels.runs import sort_tensors
 
 COMPILED = {
     80: [
@@ -25,6 +26,7 @@ COMPILED = {
         Variant("summary", torch.bfloat16, 8),
         Variant("summaries", torch.float32, 4),
         Variant("finite", torch.bfloat16, 8),
+        Variant("squares", torch.bfloat16, 8),
         Variant("in_range", torch.float32, 1, flat=False),
         Variant("compare", torch.float32, 4),
         Variant("channels", torch.float16, 8, flat=False),
@@ -62,16 +64,22 @@ def test_triton_takes_every_float_in_every_layout_and_has_a_trial_for_it(dtype, 
     t = arrange(make((3, 4, 32), dtype), layout)
     launches = [fused.summary(t), fused.in_range(t, 0, 1), fused.compare(t, t, 0, 0)]
     launches += [fused.channels(t, dim) for dim in range(3)]
-    for vec, _ in fused.sharing([t], fused.FLOATS)[0]:
-        launches += [fused.summaries([t], vec), fused.finite([t], vec)]
+    for runs in sort_tensors([t])[0]:
+        ((_, vec),) = fused.sharing(runs)
+        launches += [fused.summaries(runs, vec), fused.finite(runs, vec), fused.squares(runs, vec)]
     for launch in launches:
         assert launch.variant in {case.variant for case, _ in trial._cases(launch.variant, t.device)}
 
 
 def test_triton_shares_a_few_launches_between_many_parameters(interpreter):
-    ts = [make((4 * (1 + seed % 3), 4), seed=seed) for seed in range(600)]
-    groups, rest = fused.sharing(ts, fused.FLOATS)
-    assert ([len(positions) for _, positions in groups], rest) == ([512, 88], [])
+    ts = [make((4 * (1 + seed % 3), 4), seed=seed) for seed in range(4)]
+    (runs,), rest = sort_tensors(ts * 1100 + [torch.ones(3)])
+    assert [(len(group.positions), vec) for group, vec in fused.sharing(runs)] == [
+        (4096, 4),
+        (304, 4),
+        (1, 1),
+    ]
+    assert not rest
     ts = [*ts[:3], make((40_000,), specials=[torch.inf], share=0.00002), make((20_000,)), ts[3]]
     flags, backends = interpreter.call(interpreted.measure, "finite", (ts,))
     reference.check_finite(flags, ts)
@@ -101,6 +109,7 @@ def test_triton_reaches_elements_beyond_32_bit_offsets(interpreter):
         ("summary", (torch.ones(16, dtype=torch.bool),)),
         ("summaries", ([torch.ones(8)], 4)),
         ("finite", ([torch.ones(7)], 1)),
+        ("squares", ([torch.ones(8).bfloat16()], 8)),
         ("in_range", (torch.ones(8, 8).bfloat16()[:, ::2], 0, 1)),
         ("compare", (torch.ones(8), torch.ones(8), 0, 0)),
         ("channels", (torch.ones(8, 8).half(), 0)),
@@ -130,9 +139,10 @@ def test_a_step_does_not_wait_for_triton_and_its_failure_is_named(error, name):
         release.wait(60)
         raise error
 
-    device, launch = gpu.Gpu(torch.device("cpu"), 90, build), fused.summary(torch.ones(4))
+    device, launch = gpu.Gpu(torch.device("cpu"), 90, build=build), fused.summary(torch.ones(4))
     assert device.run(launch) == device.run(launch) == (None, gpu.COMPILING)
     release.set()
     while device.run(launch)[1] == gpu.COMPILING:
         time.sleep(0.01)
+        gpu.load_waiting_kernels()
     assert device.run(launch) == (None, name)

@@ -2,7 +2,22 @@
 
 from .allowlist import readable
 from .batch import Batch, all_finite, summarize
-from .errors import Skipped
+from .costs import host_cost_s
+from .errors import Skipped, is_device_fault
+from .gpu import load_waiting_kernels
+from .stopwatch import Stopwatch, device_memory
 from .transfer import capturing
 
-__all__ = ["Batch", "Skipped", "all_finite", "capturing", "readable", "summarize"]
+__all__ = [
+    "Batch",
+    "Skipped",
+    "Stopwatch",
+    "all_finite",
+    "capturing",
+    "device_memory",
+    "host_cost_s",
+    "is_device_fault",
+    "load_waiting_kernels",
+    "readable",
+    "summarize",
+]

@@ -13,7 +13,7 @@ _DTYPE_NAMES = (
     "float64 float32 bfloat16 float16 bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
     "float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu"
 )
-_DTYPES = {getattr(torch, name) for name in _DTYPE_NAMES.split() if hasattr(torch, name)}
+DTYPES = {getattr(torch, name) for name in _DTYPE_NAMES.split() if hasattr(torch, name)}
 
 # Every kind of tensor that is not plain memory (sparse, nested, meta, batched, functional, a subclass
 # with its own dispatch...) has a dispatch key to say so. Lazy devices such as XLA are left out, as our
@@ -28,23 +28,37 @@ _plain_key_sets: dict[object, bool] = {}
 
 def readable(value: object) -> Tensor | None:
     """`value` as a plain strided tensor whose memory is there, or None. A DTensor gives its local shard."""
-    if not isinstance(value, Tensor):
-        return None
     if type(value) is not Tensor and type(value) is not Parameter:
-        return _readable_subclass(value)
-    if value.dtype not in _DTYPES or not _has_plain_keys(value):
+        return _readable_subclass(value) if isinstance(value, Tensor) else None
+    if value.dtype not in DTYPES or not _has_plain_keys(value):
         return None
-    if type(value) is Parameter and value.is_contiguous() and not value.is_neg():
-        end = value.storage_offset() * value.itemsize + value.nbytes
-        if end <= value.untyped_storage().nbytes():
-            return value
     try:
+        if value.is_neg():
+            return value.as_strided(value.shape, value.stride()).detach().resolve_neg()
+        if (value.requires_grad or type(value) is Parameter) and value.is_contiguous():
+            end = value.storage_offset() * value.itemsize + value.nbytes
+            if end <= value.untyped_storage().nbytes():
+                return value
         # A slower check of the same bounds. untyped_storage() leaves a reference behind, and if this is a
-        # gradient, autograd would then stop adding to it in place.
+        # gradient on its way through the graph, autograd would then stop adding to it in place.
         value.as_strided(value.shape, value.stride())
-        return value.detach().resolve_neg() if value.is_neg() else value
+        return value
     except RuntimeError:
         return None
+
+
+def summed_values(value: object) -> object:
+    """A sparse tensor's values, with those at one index added up. Anything else is returned as it is."""
+    if type(value) is not Tensor or not value.is_sparse or value.is_meta:
+        return value
+    values = value._values().detach()
+    if value.is_coalesced():
+        return values
+    # Not coalesce(), which waits for the device to learn how many are left.
+    keys = torch.zeros(len(values), dtype=torch.int64, device=value.device)
+    for size, indices in zip(value.shape, value._indices()):
+        keys.mul_(size).add_(indices)
+    return values.new_zeros(values.shape).index_add_(0, torch.searchsorted(keys.sort().values, keys), values)
 
 
 def _has_plain_keys(t: Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import threading
@@ -9,14 +10,14 @@ from array import array
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ...summary import Summary, unpack
+from ...summary import WIDTH, Summary, unpack
 from . import native, portable
+from .device_values import DeviceValues
 from .devices import DeviceWork, Pending
 from .errors import skipping_on_out_of_memory
-from .reading import Reading
+from .runs import sort_tensors, sort_values
 from .whitening import whitening
 
 FORCED = "torch (TMON_BACKEND)"
@@ -29,7 +30,8 @@ _first_device_lock = threading.Lock()
 class Batch:
     """Each method reads its tensor now, in stream order, and returns a slot for `values`.
 
-    Tensors must come from `readable`. Any method may raise Skipped. Two threads may share a batch.
+    Tensors must come from `readable`, except for `squares`. Any method may raise Skipped. Two threads may share
+    a batch.
     """
 
     __slots__ = ("_devices", "_pending", "_results", "_slots", "backends")
@@ -51,12 +53,24 @@ class Batch:
         return self._read("summary", t)
 
     def summaries(self, ts: Sequence[Tensor]) -> Sequence[int]:
-        """A summary of each, sharing launches on a GPU."""
-        slots = [self.summary(t) if t.is_cpu else -1 for t in ts]
-        if -1 in slots:
-            for positions in _by_device(ts, (at for at, slot in enumerate(slots) if slot < 0)):
-                for at, pending in zip(positions, self._on_devices().summaries([ts[at] for at in positions])):
-                    slots[at] = self._later(pending)
+        """A summary of each, sharing calls into C and launches on a GPU."""
+        slots = list(itertools.islice(self._slots, len(ts)))
+        groups, rest = sort_tensors(ts)
+        for runs in groups:
+            if library and _suits_c(runs.tensors[0]):
+                self.backends.add("C")
+                rows = memoryview(library.summaries(runs))
+                for at, position in zip(itertools.count(0, WIDTH), runs.positions):
+                    self._results[slots[position]] = rows[at : at + WIDTH]
+            elif runs.tensors[0].is_cpu:
+                rest += zip(runs.positions, runs.tensors)
+            else:
+                for positions, pending in self._on_devices().read_together("summaries", runs):
+                    shared = functools.cache(pending)
+                    for row, position in enumerate(positions):
+                        self._pending[slots[position]] = functools.partial(_row, shared, row)
+        for position, t in rest:
+            slots[position] = self.summary(t)
         return slots
 
     def finite(self, ts: Sequence[Tensor]) -> int:
@@ -68,21 +82,36 @@ class Batch:
                 flags[at] = _non_finite_on_cpu(t)
             elif t.is_floating_point():
                 elsewhere.append(at)
-        if not elsewhere:
-            return self._now(flags)
-        groups = [
-            ([positions[at] for at in members], pending)
-            for positions in _by_device(ts, elsewhere)
-            for members, pending in self._on_devices().finite([ts[at] for at in positions])
-        ]
+        groups, rest = sort_tensors([ts[at] for at in elsewhere])
+        late = [launch for runs in groups for launch in self._on_devices().read_together("finite", runs)]
+        late += [([at], self._queue("finite", t)) for at, t in rest]
+        return self._gathered(flags, [([elsewhere[at] for at in members], flag) for members, flag in late])
 
-        def gather() -> Sequence[float]:
-            for positions, pending in groups:
-                for at, flag in zip(positions, pending()):
-                    flags[at] = flag
-            return flags
+    def squares(self, values: Sequence[object]) -> int:
+        """For each weight or gradient, its sum of squares: NaN or Inf only if it holds one.
 
-        return self._later(gather)
+        The values need not have been through `readable`. What that refuses gets -1, as does None. A sparse
+        tensor's duplicates are summed first. A float64 sum that would overflow is the largest float64.
+        """
+        totals = array("d", (-1.0,)) * len(values)
+        late = []
+        with skipping_on_out_of_memory():
+            groups, rest = sort_values(values)
+            for runs in groups:
+                if library and _suits_c(runs.tensors[0]):
+                    _scatter(totals, runs.positions, library.squares(runs))
+                elif runs.tensors[0].is_cpu:
+                    _scatter(totals, runs.positions, portable.squares(runs.tensors).now())
+                else:
+                    late += self._on_devices().read_together("squares", runs)
+            for at, t in rest:
+                if not t.numel():
+                    totals[at] = 0.0
+                elif t.is_cpu:
+                    totals[at] = portable.squares([t]).now()[0]
+                else:
+                    late.append(([at], self._queue("squares", t)))
+        return self._gathered(totals, late)
 
     def channels(self, t: Tensor, dim: int) -> int:
         """Each of CHANNEL_STATS for every index along `dim`. NaN for a channel with no finite value."""
@@ -115,9 +144,11 @@ class Batch:
 
     def elements(self, t: Tensor, start: int, count: int) -> int:
         """Up to `count` values from `start` on, in row-major order."""
-        if t.is_cpu and start == 0 and count > 0 and t.numel() == 1:
-            return self._now(array("d", (t.item(),)))
-        return self._with_torch(t, lambda: portable.elements(t, start, count))
+        if start == 0 and count > 0 and t.is_cpu and t.numel() == 1:
+            slot = next(self._slots)
+            self._results[slot] = array("d", (t.item(),))
+            return slot
+        return self._with_torch(t, functools.partial(portable.elements, t, start, count))
 
     def seal(self) -> None:
         """Starts the copies to the host."""
@@ -128,9 +159,9 @@ class Batch:
         """Never waits. Ask on the training thread: from another, it could break that one's graph capture."""
         return self._devices is None or self._devices.ready()
 
-    def wait(self) -> None:
-        if self._devices:
-            self._devices.wait()
+    def wait(self, timeout_s: float | None = None) -> bool:
+        """Seals the batch and waits for its results. False if they had not come within `timeout_s`."""
+        return self._devices is None or self._devices.wait(timeout_s)
 
     def values(self, slot: int) -> Sequence[float]:
         values: list[float] = list(self._result(slot)[:])
@@ -155,11 +186,25 @@ class Batch:
         self.backends.add(FORCED if forced else "torch" if library else "torch (no C kernel)")
         return self._with_torch(t, lambda: getattr(portable, op)(t, *arguments))
 
-    def _with_torch(self, t: Tensor, work: Callable[[], Reading]) -> int:
+    def _with_torch(self, t: Tensor, work: Callable[[], DeviceValues]) -> int:
         if not t.is_cpu:
             return self._later(self._on_devices().queue(t.device, work))
         with skipping_on_out_of_memory():
             return self._now(array("d", work().now()))
+
+    def _queue(self, op: str, t: Tensor) -> Pending:
+        """For one tensor that cannot share a launch. `op` names a function of portable.py that takes a list."""
+        return self._on_devices().queue(t.device, lambda: getattr(portable, op)([t]))
+
+    def _gathered(self, values: array[float], late: Sequence[tuple[Sequence[int], Pending]]) -> int:
+        """A slot for `values`, of which those at the `late` positions are still to come."""
+
+        def gather() -> Sequence[float]:
+            for positions, pending in late:
+                _scatter(values, positions, pending())
+            return values
+
+        return self._later(gather) if late else self._now(values)
 
     def _now(self, values: array[float]) -> int:
         slot = next(self._slots)
@@ -186,11 +231,21 @@ class Batch:
         return self._devices
 
 
-def _by_device(ts: Sequence[Tensor], positions: Iterable[int]) -> Iterable[list[int]]:
-    groups: dict[torch.device, list[int]] = {}
-    for at in positions:
-        groups.setdefault(ts[at].device, []).append(at)
-    return groups.values()
+def _suits_c(t: Tensor) -> bool:
+    return t.is_cpu and t.dtype in native.CODES
+
+
+def _row(rows: Pending, row: int) -> Sequence[float]:
+    return rows()[row * WIDTH : (row + 1) * WIDTH]
+
+
+def _scatter(values: array[float], positions: Sequence[int], found: Sequence[float]) -> None:
+    """The positions are in rising order."""
+    if positions[-1] - positions[0] == len(positions) - 1:
+        values[positions[0] : positions[-1] + 1] = array("d", found)
+    else:
+        for position, value in zip(positions, found):
+            values[position] = value
 
 
 def _non_finite_on_cpu(t: Tensor) -> float:

@@ -24,6 +24,8 @@ _TIMEOUT_S = 120
 
 
 class Binary(NamedTuple):
+    """A compiled kernel that is not yet on any device."""
+
     compiled: Any
     constants: Sequence[object]  # what its launcher wants after the run-time arguments
 

@@ -2,30 +2,33 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...summary import WIDTH
 from . import fused, portable
+from .device_values import DeviceValues
 from .errors import skipping_on_out_of_memory
 from .fused import Launch
 from .gpu import gpu_for
-from .reading import Reading
-from .transfer import Transfer, refuse_capture, transfer_for
+from .runs import Runs
+from .transfer import Transfer, has_streams, made_current, refuse_capture, transfer_for
 
 Pending = Callable[[], Sequence[float]]  # gives a result once the work is ready
 
 # Results of more than 8 MB are sent on early, to bound our share of device memory.
 MOST_VALUES = 1 << 20
+_POLL_S = 1e-4
 
 
 class DeviceWork:
+    """Queues reads on their devices, and keeps a transfer open for each stream that has some."""
+
     def __init__(self, backends: set[str], torch_reason: str | None) -> None:
         """Adds the names of the back ends that it uses to `backends`. A `torch_reason` rules Triton out."""
         self._backends = backends
@@ -34,14 +37,12 @@ class DeviceWork:
         self._open: dict[object, Transfer] = {}
         self._transfers: list[Transfer] = []
 
-    def queue(self, device: torch.device, work: Callable[[], Reading]) -> Pending:
+    def queue(self, device: torch.device, work: Callable[[], DeviceValues]) -> Pending:
         """Runs `work` with the device current, on its current stream."""
         refuse_capture()
-        cuda = device.type == "cuda"
-        guard = torch.cuda.device(device) if cuda else contextlib.nullcontext()
-        with self._lock, guard, skipping_on_out_of_memory():
+        with self._lock, made_current(device), skipping_on_out_of_memory():
             refuse_capture()
-            key = (device, torch.cuda.current_stream(device).cuda_stream) if cuda else device
+            key = (device, torch.cuda.current_stream(device).cuda_stream) if has_streams(device) else device
             transfer = self._open.get(key)
             if transfer is None or transfer.sealed:
                 transfer = self._open[key] = transfer_for(device)
@@ -56,7 +57,7 @@ class DeviceWork:
         return self._choose(t.device, getattr(fused, op)(t, *arguments), op, t, *arguments)
 
     def _choose(self, device: torch.device, launch: Launch | None, op: str, *arguments: Any) -> Pending:
-        def work() -> Reading:
+        def work() -> DeviceValues:
             reading, backend = None, self._torch_reason or "torch"
             if launch and not self._torch_reason and (gpu := gpu_for(device)):
                 reading, backend = gpu.run(launch)
@@ -65,28 +66,13 @@ class DeviceWork:
 
         return self.queue(device, work)
 
-    def summaries(self, ts: Sequence[Tensor]) -> list[Pending]:
-        """For tensors on one device."""
-        groups, rest = fused.sharing(ts, fused.SUMMARIZED)
-        pending = {position: self.read("summary", ts[position]) for position in rest}
-        for vec, positions in groups:
-            group = [ts[position] for position in positions]
-            rows = functools.cache(
-                self._choose(ts[0].device, fused.summaries(group, vec), "summaries", group)
-            )
-            for row, position in enumerate(positions):
-                pending[position] = functools.partial(_row, rows, row)
-        return [pending[position] for position in range(len(ts))]
-
-    def finite(self, ts: Sequence[Tensor]) -> list[tuple[list[int], Pending]]:
-        """For floating-point tensors on one device: positions in `ts`, with their flags."""
-        groups, rest = fused.sharing(ts, fused.FLOATS)
-        flags = []
-        for vec, positions in [*groups, (0, rest)] if rest else groups:
-            group = [ts[position] for position in positions]
-            launch = fused.finite(group, vec) if vec else None
-            flags.append((positions, self._choose(ts[0].device, launch, "finite", group)))
-        return flags
+    def read_together(self, op: str, runs: Runs) -> list[tuple[list[int], Pending]]:
+        """For `summaries`, `finite` or `squares`: the positions that each launch reads, with its values."""
+        device = runs.tensors[0].device
+        return [
+            (group.positions, self._choose(device, getattr(fused, op)(group, vec), op, group.tensors))
+            for group, vec in fused.sharing(runs)
+        ]
 
     def seal(self) -> None:
         with self._lock, skipping_on_out_of_memory():
@@ -98,15 +84,20 @@ class DeviceWork:
         with self._lock:
             return all(transfer.ready() for transfer in self._transfers)
 
-    def wait(self) -> None:
+    def wait(self, timeout_s: float | None = None) -> bool:
         self.seal()
-        with self._lock:
-            for transfer in self._transfers:
-                transfer.wait()
+        if timeout_s is None:
+            with self._lock:
+                for transfer in self._transfers:
+                    transfer.wait()
+            return True
+        # CUDA has no wait with a time limit.
+        deadline = time.monotonic() + timeout_s
+        while not self.ready():
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(_POLL_S)
+        return True
 
     def seconds(self) -> float:
         return sum(transfer.seconds() for transfer in self._transfers)
-
-
-def _row(rows: Pending, row: int) -> Sequence[float]:
-    return rows()[row * WIDTH : (row + 1) * WIDTH]

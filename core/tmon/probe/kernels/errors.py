@@ -15,7 +15,22 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError)
 
 
+# Errors that a kernel causes as it runs. They end the CUDA context, and every later call raises them.
+_DEVICE_FAULTS = (
+    *("device-side assert", "illegal memory access", "illegal instruction", "misaligned address"),
+    *("unspecified launch failure", "launch timed out", "uncorrectable", "hardware stack error"),
+    "invalid program counter",
+)
+
+
+def is_device_fault(error: BaseException) -> bool:
+    """Whether a kernel failed on the GPU. CUDA reports that at some later call, which may be one of ours."""
+    return isinstance(error, RuntimeError) and any(phrase in str(error).lower() for phrase in _DEVICE_FAULTS)
+
+
 class skipping_on_out_of_memory:
+    """Turns running out of memory, on the host or a device, into Skipped."""
+
     def __enter__(self) -> None:
         pass
 

@@ -5,7 +5,9 @@ Nothing here imports Triton. A function returns None for a tensor that has no ke
 
 from __future__ import annotations
 
+import functools
 import itertools
+import operator
 import struct
 from array import array
 from collections.abc import Callable, Sequence
@@ -15,16 +17,20 @@ import torch
 from torch import Tensor
 
 from ...summary import CHANNEL_STATS, WIDTH
-from .layout import VECTOR_BYTES, Layout, flat_vec, layout_of
+from .device_values import DeviceValues, unchanged
+from .layout import VECTOR_BYTES, RowLayout, flat_vec, layout_of
 from .native import address_of
 from .portable import float32_at_least
-from .reading import Reading, unchanged
+from .runs import Runs
+from .transfer import has_streams
 
 FLOATS = {torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2}
 # Masks, token ids and BatchNorm's counters are common enough to deserve a summary kernel.
 SUMMARIZED = FLOATS | {torch.bool, torch.uint8, torch.int64}
 
-MOST_TENSORS = 512  # in one launch
+_LEVELS = 12  # of the search for a program's tensor
+MOST_TENSORS = 1 << _LEVELS  # in one launch
+_MOST_TABLES = 16
 _MOST_CHANNELS = 1 << 17  # bounds the partial sums' memory
 _PROGRAMS = 2048  # several for each multiprocessor of the largest GPUs
 _PARTIAL_WIDTH = 11
@@ -58,9 +64,9 @@ class Variant(NamedTuple):
         if self.op == "summary":
             return [("summary", {**common, "FLAT": self.flat, "WIDE": wide}), ("summary_merge", {})]
         if self.op == "summaries":
-            return [("summaries", {**common, "WIDE": wide, "MOST": MOST_TENSORS}), ("summaries_merge", {})]
-        if self.op == "finite":
-            return [("finite", {**common, "MOST": MOST_TENSORS})]
+            return [("summaries", {**common, "WIDE": wide, "LEVELS": _LEVELS}), ("summaries_merge", {})]
+        if self.op in ("finite", "squares"):
+            return [(self.op, {**common, "LEVELS": _LEVELS})]
         if self.op == "channels":
             across = _ACROSS if self.flat else 1
             return [
@@ -71,8 +77,10 @@ class Variant(NamedTuple):
 
 
 class Launch(NamedTuple):
+    """One read of some tensors, ready to be queued once its variant has been compiled."""
+
     variant: Variant
-    run: Callable[..., Reading]  # given the variant's kernels
+    run: Callable[..., DeviceValues]  # given the variant's kernels
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -102,9 +110,9 @@ def _bits(value: float) -> int:
     return int(struct.unpack("q", struct.pack("d", value))[0])
 
 
-def _layout(t: Tensor) -> Layout | None:
+def _layout(t: Tensor) -> RowLayout | None:
     if t.is_contiguous() and (vec := flat_vec(t)):
-        return Layout(vec, True, t.numel() // vec, (1, 1, 1), [(1, 0, 0, 0)])
+        return RowLayout(vec, True, t.numel() // vec, (1, 1, 1), [(1, 0, 0, 0)])
     return layout_of(t)
 
 
@@ -113,7 +121,7 @@ def summary(t: Tensor) -> Launch | None:
         return None
     variant = Variant("summary", t.dtype, layout.vec, layout.flat)
 
-    def run(read: Kernel, merge: Kernel) -> Reading:
+    def run(read: Kernel, merge: Kernel) -> DeviceValues:
         segment = _summary_segment(layout.rows, variant)
         programs = _ceil_div(layout.rows, segment)
         # The allocator hands `partials` out again only to later work on this stream.
@@ -129,66 +137,89 @@ def summary(t: Tensor) -> Launch | None:
             *layout.strides[0],
         )
         merge(1, 1, out.data_ptr(), partials.data_ptr(), programs)
-        return Reading([out], unchanged)
+        return DeviceValues([out], unchanged)
 
     return Launch(variant, run)
 
 
-def sharing(ts: Sequence[Tensor], dtypes: set[torch.dtype]) -> tuple[list[tuple[int, list[int]]], list[int]]:
-    """The positions of tensors that can share a launch, with their `vec`; and those of the rest."""
-    groups: dict[tuple[torch.dtype, int], list[int]] = {}
-    rest = []
-    for position, t in enumerate(ts):
-        if t.dtype in dtypes and t.numel() and (vec := flat_vec(t)):
-            groups.setdefault((t.dtype, vec), []).append(position)
-        else:
-            rest.append(position)
-    launches = [
-        (vec, positions[at : at + MOST_TENSORS])
-        for (_, vec), positions in groups.items()
-        for at in range(0, len(positions), MOST_TENSORS)
+def sharing(runs: Runs) -> list[tuple[Runs, int]]:
+    """Splits `runs` into groups that can each share a launch, with their `vec`."""
+    vec, count = VECTOR_BYTES // runs.tensors[0].element_size(), len(runs.counts)
+    if (
+        count <= MOST_TENSORS
+        and not _either(runs.addresses) % VECTOR_BYTES
+        and not _either(runs.counts) % vec
+    ):
+        return [(runs, vec)]
+    groups: dict[int, list[int]] = {}
+    for member, (address, size) in enumerate(zip(runs.addresses, runs.counts)):
+        groups.setdefault(1 if address % VECTOR_BYTES or size % vec else vec, []).append(member)
+    return [
+        (runs.select(members[at : at + MOST_TENSORS]), width)
+        for width, members in groups.items()
+        for at in range(0, len(members), MOST_TENSORS)
     ]
-    return launches, rest
 
 
-def _table(ts: Sequence[Tensor], variant: Variant) -> tuple[Tensor, int, int]:
+def _either(numbers: Sequence[int]) -> int:
+    """The bits that are set in any of them."""
+    return functools.reduce(operator.or_, numbers)
+
+
+def _table(runs: Runs, variant: Variant) -> tuple[Tensor, int, int]:
     """What `_find` reads, the rows for each program, and the number of programs."""
-    rows = [t.numel() // variant.vec for t in ts]
+    device = runs.tensors[0].device
+    stream = torch.cuda.current_stream(device).cuda_stream if has_streams(device) else None
+    return _kept_table(runs.table().tobytes(), variant, device, stream)
+
+
+@functools.lru_cache(_MOST_TABLES)
+def _kept_table(
+    packed: bytes, variant: Variant, device: torch.device, stream: int | None
+) -> tuple[Tensor, int, int]:
+    """Gradients mostly keep their addresses from step to step. A table serves only the stream that copied it."""
+    columns = array("q", packed)
+    count = len(columns) // 2
+    rows = [size // variant.vec for size in columns[count:]]
     segment = _summary_segment(sum(rows), variant)
-    firsts = list(itertools.accumulate((_ceil_div(count, segment) for count in rows), initial=0))
-    table = torch.frombuffer(array("q", [*firsts, *map(address_of, ts), *rows]), dtype=torch.int64)
-    if ts[0].is_cuda:
+    firsts = list(itertools.accumulate((-(-size // segment) for size in rows), initial=0))
+    table = torch.frombuffer(array("q", [*firsts, *columns[:count], *rows]), dtype=torch.int64)
+    if stream is not None:
         # A copy from pageable memory may wait for the stream.
         pinned = torch.empty(len(table), dtype=torch.int64, device="cpu", pin_memory=True)
-        table = pinned.copy_(table).to(ts[0].device, non_blocking=True)
+        table = torch.empty_like(table, device=device).copy_(pinned.copy_(table), non_blocking=True)
     return table, segment, firsts[-1]
 
 
-def summaries(ts: Sequence[Tensor], vec: int) -> Launch:
+def summaries(runs: Runs, vec: int) -> Launch | None:
     """For one of `sharing`'s groups."""
-    variant = Variant("summaries", ts[0].dtype, vec)
+    variant, count = Variant("summaries", runs.tensors[0].dtype, vec), len(runs.counts)
 
-    def run(read: Kernel, merge: Kernel) -> Reading:
-        table, segment, programs = _table(ts, variant)
-        partials, out = _empty(programs * _PARTIAL_WIDTH, table), _empty(len(ts) * WIDTH, table)
-        read(programs, 1, partials.data_ptr(), segment, table.data_ptr(), len(ts))
-        merge(len(ts), 1, out.data_ptr(), partials.data_ptr(), table.data_ptr())
-        return Reading([out], unchanged)
+    def run(read: Kernel, merge: Kernel) -> DeviceValues:
+        table, segment, programs = _table(runs, variant)
+        partials, out = _empty(programs * _PARTIAL_WIDTH, table), _empty(count * WIDTH, table)
+        read(programs, 1, partials.data_ptr(), segment, table.data_ptr(), count)
+        merge(count, 1, out.data_ptr(), partials.data_ptr(), table.data_ptr())
+        return DeviceValues([out], unchanged)
 
-    return Launch(variant, run)
+    return Launch(variant, run) if variant.dtype in SUMMARIZED else None
 
 
-def finite(ts: Sequence[Tensor], vec: int) -> Launch:
-    """For one of `sharing`'s groups."""
-    variant = Variant("finite", ts[0].dtype, vec)
+def _one_value_each(op: str, runs: Runs, vec: int) -> Launch | None:
+    variant, count = Variant(op, runs.tensors[0].dtype, vec), len(runs.counts)
 
-    def run(read: Kernel) -> Reading:
-        table, segment, programs = _table(ts, variant)
-        out = _zeros(len(ts), table)
-        read(programs, 1, out.data_ptr(), segment, table.data_ptr(), len(ts))
-        return Reading([out], unchanged)
+    def run(read: Kernel) -> DeviceValues:
+        table, segment, programs = _table(runs, variant)
+        out = _zeros(count, table)
+        read(programs, 1, out.data_ptr(), segment, table.data_ptr(), count)
+        return DeviceValues([out], unchanged)
 
-    return Launch(variant, run)
+    return Launch(variant, run) if variant.dtype in FLOATS else None
+
+
+# For one of `sharing`'s groups.
+finite = functools.partial(_one_value_each, "finite")
+squares = functools.partial(_one_value_each, "squares")
 
 
 def in_range(t: Tensor, low: float, high: float) -> Launch | None:
@@ -196,13 +227,13 @@ def in_range(t: Tensor, low: float, high: float) -> Launch | None:
         return None
     variant = Variant("in_range", t.dtype, layout.vec, layout.flat)
 
-    def run(read: Kernel) -> Reading:
+    def run(read: Kernel) -> DeviceValues:
         segment = _segment(layout.rows, variant)
         out = _zeros(1, t)
         bounds = _bits(float32_at_least(low)), _bits(-float32_at_least(-high))
         tensor = address_of(t), layout.rows, *layout.sizes, *layout.strides[0]
         read(_ceil_div(layout.rows, segment), 1, out.data_ptr(), segment, *bounds, *tensor)
-        return Reading([out], unchanged)
+        return DeviceValues([out], unchanged)
 
     return Launch(variant, run)
 
@@ -214,7 +245,7 @@ def compare(x: Tensor, previous: Tensor, rtol: float, atol: float) -> Launch | N
         return None
     variant = Variant("compare", x.dtype, layout.vec, layout.flat)
 
-    def run(read: Kernel) -> Reading:
+    def run(read: Kernel) -> DeviceValues:
         segment = _segment(layout.rows, variant)
         out = _zeros(4, x)
         now = address_of(x), layout.rows, *layout.sizes, *layout.strides[0]
@@ -222,7 +253,7 @@ def compare(x: Tensor, previous: Tensor, rtol: float, atol: float) -> Launch | N
         read(
             _ceil_div(layout.rows, segment), 1, out.data_ptr(), segment, _bits(rtol), _bits(atol), *now, *then
         )
-        return Reading([out], unchanged)
+        return DeviceValues([out], unchanged)
 
     return Launch(variant, run)
 
@@ -236,7 +267,7 @@ def channels(t: Tensor, dim: int) -> Launch | None:
         return None
     variant = Variant("channels", t.dtype, layout.vec, adjacent)
 
-    def run(read: Kernel, merge: Kernel) -> Reading:
+    def run(read: Kernel, merge: Kernel) -> DeviceValues:
         blocks = _ceil_div(count, _ACROSS) if adjacent else count
         segment = _segment(layout.rows, variant, _ceil_div(_PROGRAMS // 2, blocks))
         parts = _ceil_div(layout.rows, segment)
@@ -244,6 +275,6 @@ def channels(t: Tensor, dim: int) -> Launch | None:
         tensor = address_of(t), layout.rows, *layout.sizes, *layout.strides[0]
         read(blocks, parts, partials.data_ptr(), segment, count, stride // layout.vec, *tensor)
         merge(_ceil_div(count, _MERGE_COLUMNS), 1, out.data_ptr(), partials.data_ptr(), count, parts)
-        return Reading([out], unchanged)
+        return DeviceValues([out], unchanged)
 
     return Launch(variant, run)

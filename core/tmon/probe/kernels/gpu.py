@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import re
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -10,19 +12,21 @@ from concurrent.futures import Future
 import torch
 
 from . import compiler
-from .errors import is_out_of_memory
+from .device_values import DeviceValues
+from .errors import Skipped, is_device_fault, is_out_of_memory, skipping_on_out_of_memory
 from .fused import Kernel, Launch, Variant
-from .reading import Reading
-from .transfer import Transfer, transfer_for
+from .transfer import Transfer, capturing, has_streams, made_current, transfer_for
 from .trial import trial
 
 TRITON = "Triton"
 COMPILING = "torch (Triton is compiling)"
 
-# Elsewhere float64 runs at 1/32 of float32's speed or less.
+# Elsewhere float64 runs at 1/32 of float32's speed or less. So it does on these cut-down members of the families.
 _FAST_FLOAT64 = {60, 70, 80, 90, 100}
+_SLOW_FLOAT64_MODELS = re.compile(r"\b(H20|H800|CMP)\b")
 
 _background = compiler.Background()
+_unsettled: set[Gpu] = set()  # those with a kernel that is neither trusted nor failed
 
 Builder = Callable[[compiler.Sources, int], list[compiler.Binary]]
 
@@ -30,7 +34,10 @@ Builder = Callable[[compiler.Sources, int], list[compiler.Binary]]
 class Gpu:
     """A variant is compiled, then tried, then trusted. No step waits: torch serves in the meantime."""
 
-    def __init__(self, device: torch.device, capability: int, build: Builder = compiler.build) -> None:
+    def __init__(
+        self, device: torch.device, capability: int, name: str = "", build: Builder = compiler.build
+    ) -> None:
+        self.fast_float64 = capability in _FAST_FLOAT64 and not _SLOW_FLOAT64_MODELS.search(name)
         self._device = device
         self._capability = capability
         self._build = build
@@ -40,42 +47,77 @@ class Gpu:
         self._trusted: dict[Variant, Sequence[Kernel]] = {}
         self._failure: str | None = None
 
-    def run(self, launch: Launch) -> tuple[Reading | None, str]:
-        """The reading, or None if torch must make it; and the back end's name. The device must be current."""
-        if self._failure:
-            return None, self._failure
+    def run(self, launch: Launch) -> tuple[DeviceValues | None, str]:
+        """The values, or None if torch must make them; and the back end's name. The device must be current."""
+        if not self.prepare(launch.variant):
+            return None, self._failure or COMPILING
         try:
-            kernels = self._trusted.get(launch.variant) or self._advance(launch.variant)
-            return (launch.run(*kernels), TRITON) if kernels else (None, COMPILING)
+            return launch.run(*self._trusted[launch.variant]), TRITON
         except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            self._failure = f"torch ({_explain(error)})"
-            return None, self._failure
+            return None, self._fail(error)
 
-    def _advance(self, variant: Variant) -> Sequence[Kernel] | None:
+    def prepare(self, variant: Variant) -> bool:
+        """Whether the variant can be launched. If it is new, it starts to compile."""
+        if self._failure:
+            return False
+        if variant in self._trusted:
+            return True
         with self._lock:
-            if variant not in self._builds:
+            if variant not in self._builds and variant not in self._trials and variant not in self._trusted:
                 self._builds[variant] = _background.submit(functools.partial(self._compile, variant))
-            elif variant in self._trials:
-                kernels, transfer, ticket = self._trials[variant]
-                if transfer.ready():
-                    if not transfer.result(ticket)[0]:
-                        raise ArithmeticError(f"its {variant.op} differs from torch's")
-                    self._trusted[variant] = kernels
-                    del self._trials[variant]
-            elif variant not in self._trusted and self._builds[variant].done():
-                kernels = [binary.load() for binary in self._builds[variant].result()]
-                transfer = transfer_for(self._device)
-                ticket = transfer.add(lambda: trial(variant, kernels, self._device))
-                transfer.seal()
-                self._trials[variant] = kernels, transfer, ticket
-            return self._trusted.get(variant)
+                _unsettled.add(self)
+        return False
+
+    def load_waiting(self) -> None:
+        """Judges the trials that have ended, and loads and tries one more variant, if one has compiled."""
+        with self._lock:
+            try:
+                self._judge_trials()
+                if variant := next((each for each, build in self._builds.items() if build.done()), None):
+                    self._try(variant)
+            except Exception as error:
+                self._fail(error)
+            if self._failure or not (self._builds or self._trials):
+                _unsettled.discard(self)
+
+    def _judge_trials(self) -> None:
+        for variant, (kernels, transfer, ticket) in list(self._trials.items()):
+            if transfer.ready():
+                if not transfer.result(ticket)[0]:
+                    raise ArithmeticError(f"its {variant.op} differs from torch's")
+                self._trusted[variant] = kernels
+                del self._trials[variant]
+
+    def _try(self, variant: Variant) -> None:
+        with made_current(self._device):
+            kernels = [binary.load() for binary in self._builds[variant].result()]
+            transfer = transfer_for(self._device)
+            ticket = transfer.add(lambda: trial(variant, kernels, self._device))
+            transfer.seal()
+        self._trials[variant] = kernels, transfer, ticket
+        del self._builds[variant]
 
     def _compile(self, variant: Variant) -> list[compiler.Binary]:
-        if self._failure:
-            return []
-        return self._build(variant.kernels(self._capability in _FAST_FLOAT64), self._capability)
+        return [] if self._failure else self._build(variant.kernels(self.fast_float64), self._capability)
+
+    def _fail(self, error: Exception) -> str:
+        """Gives Triton up for good, unless the error is no fault of its own."""
+        if isinstance(error, Skipped) or is_out_of_memory(error) or is_device_fault(error):
+            raise error
+        self._failure = f"torch ({_explain(error)})"
+        return self._failure
+
+
+def load_waiting_kernels() -> None:
+    """Puts newly compiled kernels into service. Call it between steps; it costs nothing when there are none.
+
+    Loading may wait for all the device's work. Within a step, that work could include a collective that waits
+    for a rank that is itself loading.
+    """
+    if _unsettled and not capturing():
+        for gpu in list(_unsettled):
+            with contextlib.suppress(Skipped), skipping_on_out_of_memory():
+                gpu.load_waiting()
 
 
 def _explain(error: Exception) -> str:
@@ -88,7 +130,7 @@ def _explain(error: Exception) -> str:
 @functools.cache
 def gpu_for(device: torch.device) -> Gpu | None:
     """None for all but NVIDIA's."""
-    if device.type != "cuda" or torch.version.hip:
+    if not has_streams(device) or torch.version.hip:
         return None
     major, minor = torch.cuda.get_device_capability(device)
-    return Gpu(device, 10 * major + minor)
+    return Gpu(device, 10 * major + minor, torch.cuda.get_device_name(device))

@@ -13,7 +13,9 @@ VECTOR_BYTES = 16
 _MOST_DIMS = 4
 
 
-class Layout(NamedTuple):
+class RowLayout(NamedTuple):
+    """Where the rows of one tensor, or of several that are visited together, lie in memory."""
+
     vec: int  # elements in a row: VECTOR_BYTES' worth where every row is aligned, else 1
     flat: bool  # the rows follow one another
     rows: int
@@ -21,7 +23,7 @@ class Layout(NamedTuple):
     strides: Sequence[Sequence[int]]  # four for each tensor, in rows
 
 
-def layout_of(*ts: Tensor, without: int | None = None, vectors: bool = True) -> Layout | None:
+def layout_of(*ts: Tensor, without: int | None = None, vectors: bool = True) -> RowLayout | None:
     """For non-empty tensors of one shape and dtype, visited together. None if they need more dimensions.
 
     The dimension `without` is left out, but counts for alignment.
@@ -61,7 +63,7 @@ def layout_of(*ts: Tensor, without: int | None = None, vectors: bool = True) -> 
         vec = 1
     flat = adjacent and len(sizes) == 1
     steps += [[0] * len(ts)] * (_MOST_DIMS - len(steps))
-    return Layout(vec, flat, rows // vec, (*sizes, 1, 1)[:3], list(zip(*steps)))
+    return RowLayout(vec, flat, rows // vec, (*sizes, 1, 1)[:3], list(zip(*steps)))
 
 
 def flat_vec(t: Tensor) -> int | None:

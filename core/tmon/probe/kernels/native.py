@@ -6,12 +6,15 @@ import ctypes
 import os
 import struct
 from array import array
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from ...summary import CHANNEL_STATS, HISTOGRAM_BINS, WIDTH
+
+if TYPE_CHECKING:
+    from .runs import Runs
 
 # In the order of view.h's enum.
 DTYPES = (
@@ -19,7 +22,7 @@ DTYPES = (
     *(torch.float64, torch.int32, torch.int64),
 )
 CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
-_INTERFACE_VERSION = 1
+_INTERFACE_VERSION = 2
 
 # From this many elements on, a call is worth sharing between threads, and worth releasing the GIL for:
 # taking it back from a busy Python thread can cost milliseconds.
@@ -73,6 +76,22 @@ class Library:
         else:
             self._for(t).tmon_summary(_describe(t), row)
         return row
+
+    def summaries(self, runs: Runs) -> array[float]:
+        """WIDTH values for each tensor."""
+        return self._read_runs("tmon_summaries", runs, WIDTH)
+
+    def squares(self, runs: Runs) -> array[float]:
+        return self._read_runs("tmon_squares", runs, 1)
+
+    def _read_runs(self, function: str, runs: Runs, width: int) -> array[float]:
+        count = len(runs.counts)
+        request = array("q", (count, CODES[runs.tensors[0].dtype], torch.get_num_threads())) + runs.table()
+        out, address = _doubles(width * count)
+        getattr(self._large if sum(runs.counts) >= LARGE else self._small, function)(
+            request.tobytes(), address
+        )
+        return out
 
     def non_finite(self, t: Tensor) -> int:
         count = t.numel()

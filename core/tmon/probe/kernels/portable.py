@@ -8,18 +8,20 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 from array import array
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from ...summary import HISTOGRAM_BINS, LOWEST_EXPONENT, WIDTH, pack, pool
+from ...summary import HISTOGRAM_BINS, LOWEST_EXPONENT, WIDTH, pack, pool, unpack
 from .chunks import chunks, indices, memory_order, span
-from .reading import Reading, column_sums, joined, unchanged
+from .device_values import DeviceValues, column_sums, joined, unchanged
 
 # 8 MB as float64. No function here holds more than six such temporaries.
 CHUNK = 1 << 20
+SUMMARY_TRAFFIC_BYTES = 250  # that a summary reads and writes, for each element
 
 # The integer of the same width, the bits of the mantissa, and the exponent's bias.
 _FORMATS = {torch.float64: (torch.int64, 52, 1023), torch.float32: (torch.int32, 23, 127)}
@@ -58,12 +60,19 @@ def _count(mask: Tensor, dtype: torch.dtype) -> Tensor:
     return mask.sum(dtype=dtype)
 
 
-def summary(t: Tensor) -> Reading:
-    return Reading([_summary_row(widened(chunk)) for chunk in chunks(t.detach(), CHUNK)], _merge_summaries)
+def summary(t: Tensor) -> DeviceValues:
+    return DeviceValues(
+        [_summary_row(widened(chunk)) for chunk in chunks(t.detach(), CHUNK)], _merge_summaries
+    )
 
 
-def summaries(ts: Sequence[Tensor]) -> Reading:
+def summaries(ts: Sequence[Tensor]) -> DeviceValues:
     return joined([summary(t) for t in ts])
+
+
+def summary_ops(t: Tensor) -> int:
+    """About how many ops `summary` runs."""
+    return 36 * -(-t.numel() // CHUNK)
 
 
 def _summary_row(x: Tensor) -> Tensor:
@@ -107,7 +116,53 @@ def _merge_summaries(values: Sequence[float]) -> Sequence[float]:
     return array("d", pack(whole))
 
 
-def finite(ts: Sequence[Tensor]) -> Reading:
+def squares(ts: Sequence[Tensor]) -> DeviceValues:
+    """For tensors of one dtype on one device: each one's sum of squares, NaN or Inf only if it holds one."""
+    first = ts[0]
+    if not first.is_floating_point() or first.element_size() == 1:
+        summed = summaries(ts)
+        return DeviceValues(summed.parts, lambda values: _squares_of_summaries(summed.finish(values)))
+    # CUDA's kernel widens as it reads. Other devices make a wide copy first, as does CUDA of a strided tensor.
+    fused = first.is_cuda and all(map(Tensor.is_contiguous, ts))
+    pieces, owners, count = list(ts), list(range(len(ts))), len(ts)
+    if not fused and not all(0 < t.numel() <= CHUNK for t in ts):
+        cut = [(at, chunk) for at, t in enumerate(ts) for chunk in chunks(t.detach(), CHUNK)]
+        owners, pieces = [at for at, _ in cut], [chunk for _, chunk in cut]
+    wide = wide_dtype(first.device)
+    parts = []
+    if pieces:
+        with torch.no_grad():
+            parts.append(torch.stack(torch._foreach_norm(pieces, 2, dtype=wide)))
+            if wide in (first.dtype, torch.float32):  # The squares may overflow, and the peaks will tell.
+                parts.append(torch.stack(torch._foreach_norm(pieces, math.inf, dtype=wide)))
+
+    def finish(values: Sequence[float]) -> Sequence[float]:
+        totals, infinite = [0.0] * count, set()
+        for owner, norm, peak in zip(owners, values, values[-len(owners) :]):
+            totals[owner] += max(peak * peak, torch.finfo(wide).max) if norm == math.inf else norm * norm
+            if peak == math.inf:
+                infinite.add(owner)
+        return [total if at in infinite else _saturated(total) for at, total in enumerate(totals)]
+
+    return DeviceValues(parts, finish)
+
+
+def _saturated(total: float) -> float:
+    return sys.float_info.max if total == math.inf else total
+
+
+def _squares_of_summaries(values: Sequence[float]) -> Sequence[float]:
+    totals = []
+    for at in range(0, len(values), WIDTH):
+        s = unpack(values[at : at + WIDTH])
+        if s.finite < s.total:
+            totals.append(math.nan if s.nan else math.inf)
+        else:
+            totals.append(s.finite * (s.mean or 0.0) ** 2 + max(s.finite - 1, 0) * (s.std or 0.0) ** 2)
+    return totals
+
+
+def finite(ts: Sequence[Tensor]) -> DeviceValues:
     """For tensors on one device. A tensor is finite if its extremes are, and those cannot overflow."""
     count = len(ts)
     groups: dict[torch.dtype, list[tuple[int, Tensor]]] = {}
@@ -125,7 +180,7 @@ def finite(ts: Sequence[Tensor]) -> Reading:
         return flags
 
     stacks = (torch.stack([extreme for _, extreme in group]) for group in groups.values())
-    return Reading([widened(stack) for stack in stacks], finish)
+    return DeviceValues([widened(stack) for stack in stacks], finish)
 
 
 def _extremes(t: Tensor) -> Sequence[Tensor]:
@@ -138,7 +193,7 @@ def _extremes(t: Tensor) -> Sequence[Tensor]:
     return [extreme for chunk in chunks(t, limit) for extreme in torch.aminmax(chunk)]
 
 
-def channels(t: Tensor, dim: int) -> Reading:
+def channels(t: Tensor, dim: int) -> DeviceValues:
     t = t.detach()
     order = memory_order(t)
     dim = order.index(dim % t.dim())
@@ -150,7 +205,7 @@ def channels(t: Tensor, dim: int) -> Reading:
     for index in indices(t.shape, CHUNK):
         x = widened(t[index].movedim(dim, 0))
         _add_channels(stats[:, index[dim]], x.view(x.shape[0], -1))
-    return Reading([stats[1:].masked_fill(stats[0] == 0, math.nan).view(-1)], unchanged)
+    return DeviceValues([stats[1:].masked_fill(stats[0] == 0, math.nan).view(-1)], unchanged)
 
 
 def _add_channels(stats: Tensor, x: Tensor) -> None:
@@ -173,12 +228,12 @@ def _add_channels(stats: Tensor, x: Tensor) -> None:
     stats[0].add_(count)
 
 
-def in_range(t: Tensor, low: float, high: float) -> Reading:
+def in_range(t: Tensor, low: float, high: float) -> DeviceValues:
     dtype = wide_dtype(t.device)
     if dtype is torch.float32:
         low, high = float32_at_least(low), -float32_at_least(-high)
     wide = (widened(chunk) for chunk in chunks(t.detach(), CHUNK))
-    return Reading([_count((x >= low) & (x <= high), dtype).view(1) for x in wide], column_sums(1))
+    return DeviceValues([_count((x >= low) & (x <= high), dtype).view(1) for x in wide], column_sums(1))
 
 
 def float32_at_least(bound: float) -> float:
@@ -192,7 +247,7 @@ def float32_at_least(bound: float) -> float:
     return math.ceil(bound / spacing) * spacing
 
 
-def compare(x: Tensor, previous: Tensor, rtol: float, atol: float) -> Reading:
+def compare(x: Tensor, previous: Tensor, rtol: float, atol: float) -> DeviceValues:
     order = memory_order(x)
     x, previous = x.detach().permute(order), previous.detach().permute(order)
     rows = []
@@ -204,10 +259,10 @@ def compare(x: Tensor, previous: Tensor, rtol: float, atol: float) -> Reading:
         outside = ~(equal | (both & (gap <= (size * rtol).add_(atol))))
         sums = [part.masked_fill_(~both, 0).sum() for part in (gap, size)]
         rows.append(torch.stack([*sums, _count(both, gap.dtype), _count(outside, gap.dtype)]))
-    return Reading(rows, column_sums(4))
+    return DeviceValues(rows, column_sums(4))
 
 
-def histogram(t: Tensor) -> Reading:
+def histogram(t: Tensor) -> DeviceValues:
     """By sorting: bincount waits for the device, and so does scatter_add in deterministic mode."""
     dtype = wide_dtype(t.device)
     integer, mantissa_bits, bias = _FORMATS[dtype]
@@ -224,12 +279,14 @@ def histogram(t: Tensor) -> Reading:
         del x
         counts += torch.searchsorted(bins.sort().values, edges).diff()
     # In two halves, each exact in float32.
-    return Reading(
+    return DeviceValues(
         [(counts >> 24).to(dtype), (counts & (2**24 - 1)).to(dtype)],
         lambda halves: [high * 2**24 + low for high, low in zip(halves, halves[HISTOGRAM_BINS:])],
     )
 
 
-def elements(t: Tensor, start: int, count: int) -> Reading:
+def elements(t: Tensor, start: int, count: int) -> DeviceValues:
+    if start <= 0 < count + start and t.numel() == 1:
+        return DeviceValues([widened(t).view(1)], unchanged)
     pieces = span(t.detach(), max(start, 0), min(start + count, t.numel()))
-    return Reading([widened(piece).view(-1) for piece in pieces], unchanged)
+    return DeviceValues([widened(piece).view(-1) for piece in pieces], unchanged)

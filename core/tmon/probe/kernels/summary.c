@@ -3,6 +3,7 @@
  * A tensor is read in blocks that fit the L1 cache. A block is used where it lies when it can be, and
  * is otherwise gathered and converted on the stack, so the inner loops see only contiguous values. */
 
+#include <float.h>
 #include <math.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -27,6 +28,7 @@
 /* As in summary.py. */
 #define LOWEST_EXPONENT (-149)
 #define HISTOGRAM_BINS 277
+#define SUMMARY_WIDTH 12
 
 struct columns {
     double sum[TILE_COLUMNS], abs_sum[TILE_COLUMNS], square[TILE_COLUMNS];
@@ -87,7 +89,7 @@ EXPORT int tmon_setup(parallel_fn parallel) {
     if (__builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_FMA) && (c & bit_F16C))
         loops = &loops_avx2;
 #endif
-    return 1;
+    return 2;
 }
 
 /* Up to *n elements from `start`, as F32 or F64. May lower *n in order to return them in place. */
@@ -344,6 +346,74 @@ EXPORT void tmon_histogram(const struct tensor *t, double *out) {
     make_view(&job.view, t, -1);
     run_parts(histogram_part, &job, job.parts, t->threads);
     for (int bin = 0; bin < HISTOGRAM_BINS; bin++) out[bin] = (double)(job.bins[bin] * job.view.repeat);
+}
+
+/* ---- Many tensors in one call ---- */
+
+/* What Python sends for tensors of one dtype that are each one run of adjacent elements: `n` addresses
+ * follow, then `n` counts. */
+struct runs {
+    int64_t n, dtype, threads, table[];
+};
+
+#define LARGE (1 << 16) /* as in native.py */
+
+union run {
+    struct tensor tensor;
+    int64_t words[6];
+};
+
+static void describe_run(union run *run, const struct runs *runs, int64_t i) {
+    int64_t count = runs->table[runs->n + i];
+    int64_t words[] = {runs->table[i], runs->dtype, count < LARGE ? 1 : runs->threads, 1, count, 1};
+    memcpy(run, words, sizeof words);
+}
+
+EXPORT void tmon_summaries(const struct runs *runs, double *out) {
+    for (int64_t i = 0; i < runs->n; i++) {
+        union run run;
+        describe_run(&run, runs, i);
+        tmon_summary(&run.tensor, out + i * SUMMARY_WIDTH);
+    }
+}
+
+static double squares_of(const struct view *v, struct range range) {
+    union { float floats[BLOCK]; double doubles[BLOCK]; } buffer __attribute__((aligned(64)));
+    double total = 0;
+    for (int64_t at = range.start, n; at < range.stop; at += n) {
+        n = smaller(BLOCK, range.stop - at);
+        if (v->dtype < F64) {
+            const float *floats = fetch(v, at, &n, F32, buffer.floats);
+            total += loops->sum_squares(floats, n);
+        } else {
+            const double *doubles = fetch(v, at, &n, F64, buffer.doubles);
+            for (int64_t i = 0; i < n; i++) total += doubles[i] * doubles[i];
+        }
+    }
+    return total;
+}
+
+static void squares_part(void *shared, int64_t part) {
+    struct totals_job *job = shared;
+    job->totals[part][0] = squares_of(&job->view, share_of(job->view.count, BLOCK, part, job->parts));
+}
+
+/* Each tensor's sum of squares, which is NaN or Inf only if the tensor holds one. */
+EXPORT void tmon_squares(const struct runs *runs, double *out) {
+    struct totals_job job;
+    uint64_t mode = swap_fp_mode(DEFAULT_FP_MODE);
+    for (int64_t i = 0; i < runs->n; i++) {
+        union run run;
+        describe_run(&run, runs, i);
+        make_view(&job.view, &run.tensor, -1);
+        job.parts = parts_for(&run.tensor);
+        if (job.parts == 1) squares_part(&job, 0);
+        else run_parts(squares_part, &job, job.parts, runs->threads);
+        double total = 0;
+        for (int64_t part = 0; part < job.parts; part++) total += job.totals[part][0];
+        out[i] = total == INFINITY && !tmon_non_finite(&run.tensor) ? DBL_MAX : total;
+    }
+    swap_fp_mode(mode);
 }
 
 /* ---- The deciles of the rms along one dimension ---- */

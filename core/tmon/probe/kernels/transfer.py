@@ -2,16 +2,47 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .device_values import DeviceValues
 from .errors import Skipped
-from .reading import Reading
+
+STREAMED_DEVICES = {"cuda"}  # ROCm's devices go by this name too
+_MOST_SPARE_EVENTS = 4096
+
+_spare_events: dict[torch.device, list[Any]] = {}
+
+
+def has_streams(device: torch.device) -> bool:
+    """Whether the device has CUDA's streams and events."""
+    return device.type in STREAMED_DEVICES
+
+
+def made_current(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    return torch.cuda.device(device) if has_streams(device) else contextlib.nullcontext()
+
+
+def recorded_event(device: torch.device, stream: Any) -> Any:
+    """A timed event at this point of the stream. Making one costs more than recording it, so they are reused."""
+    try:
+        event = _spare_events[device].pop()
+    except LookupError:
+        event = torch.cuda.Event(enable_timing=True)
+    event.record(stream)
+    return event
+
+
+def release_events(device: torch.device, events: Iterable[Any]) -> None:
+    spare = _spare_events.setdefault(device, [])
+    if len(spare) < _MOST_SPARE_EVENTS:
+        spare.extend(events)
 
 
 def capturing() -> bool:
@@ -36,7 +67,7 @@ class Transfer:
         self._values = array("d")
         self._seconds = 0.0
 
-    def add(self, work: Callable[[], Reading]) -> int:
+    def add(self, work: Callable[[], DeviceValues]) -> int:
         """Queues `work` on the device, and returns a ticket for `result`."""
         parts, finish = work()
         start = self.length
@@ -78,11 +109,9 @@ class CudaTransfer(Transfer):
         self._host: Tensor | None = None
 
     def _mark(self) -> Any:
-        event = torch.cuda.Event(enable_timing=True)
-        event.record(self._stream)
-        return event
+        return recorded_event(self._device, self._stream)
 
-    def add(self, work: Callable[[], Reading]) -> int:
+    def add(self, work: Callable[[], DeviceValues]) -> int:
         start = self._mark()
         ticket = super().add(work)
         self._spans.append((start, self._mark()))
@@ -109,6 +138,7 @@ class CudaTransfer(Transfer):
                 return False
             self._values = array("d", ctypes.string_at(self._host.data_ptr(), self._host.nbytes))
             self._seconds = sum(start.elapsed_time(stop) for start, stop in self._spans) / 1000
+            release_events(self._device, (event for span in self._spans for event in span))
             self._host, self._spans = None, []
         return self.sealed
 
@@ -121,4 +151,4 @@ class CudaTransfer(Transfer):
 
 def transfer_for(device: torch.device) -> Transfer:
     """For the device's current stream."""
-    return CudaTransfer(device) if device.type == "cuda" else Transfer(device)
+    return CudaTransfer(device) if has_streams(device) else Transfer(device)

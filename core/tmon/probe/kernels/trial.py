@@ -10,17 +10,18 @@ import torch
 from torch import Tensor
 
 from . import fused, portable
+from .device_values import DeviceValues, joined
 from .fused import Kernel, Launch, Variant
 from .layout import flat_vec
-from .reading import Reading, joined
+from .runs import sort_tensors
 
 
-def trial(variant: Variant, kernels: Sequence[Kernel], device: torch.device) -> Reading:
+def trial(variant: Variant, kernels: Sequence[Kernel], device: torch.device) -> DeviceValues:
     """Its result is [1.0] if the two back ends agree."""
     for launch, arguments in _cases(variant, device):
         if launch and launch.variant == variant:
             both = joined([launch.run(*kernels), getattr(portable, variant.op)(*arguments)])
-            return Reading(both.parts, lambda values: [float(_halves_agree(both.finish(values)))])  # noqa: B023
+            return DeviceValues(both.parts, lambda values: [float(_halves_agree(both.finish(values)))])  # noqa: B023
     raise LookupError(f"no sample has the layout of {variant}")
 
 
@@ -51,10 +52,11 @@ def _layouts(x: Tensor) -> list[Tensor]:
 def _cases(variant: Variant, device: torch.device) -> Iterator[tuple[Launch | None, tuple[Any, ...]]]:
     now, then = (_layouts(_sample(variant.dtype, device, phase)) for phase in (0.0, 0.25))
     for x, previous in zip(now, then):
-        if variant.op in ("summaries", "finite"):
+        if variant.op in ("summaries", "finite", "squares"):
             if vec := flat_vec(x):
                 ts = [x.view(-1)[48:], x]
-                yield getattr(fused, variant.op)(ts, vec), (ts,)
+                (runs,), _ = sort_tensors(ts)
+                yield getattr(fused, variant.op)(runs, vec), (ts,)
             continue
         choices: dict[str, list[tuple[Any, ...]]] = {
             "summary": [(x,)],

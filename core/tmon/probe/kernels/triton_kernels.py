@@ -8,8 +8,9 @@ is `rows` runs of VEC adjacent elements (see layout.py); with VEC above 1, each 
 import triton
 import triton.language as tl
 
-# A program's partial summary: count, finite, negative, positive, -inf, +inf, min, max, mean, m2, abs_sum.
-PARTIAL = tl.constexpr(11)
+# A program's partial summary is 11 values: count, finite, negative, positive, -inf, +inf, min, max, mean, m2,
+# abs_sum. The 11 is written out where it is used. With a global constant, a kernel's cache key would depend on
+# which kernels were hashed before it, and the job would miss what the child process compiled.
 
 
 @triton.jit
@@ -91,12 +92,14 @@ def _total(counts):
 
 
 @triton.jit
-def _find(table, tensors, program, MOST: tl.constexpr):
-    """The tensor that a program works on. The table holds first programs (and their end), addresses, rows."""
+def _find(table, tensors, program, LEVELS: tl.constexpr):
+    """Bisects for a program's tensor. The table holds first programs (and their end), addresses, rows."""
     entries = table.to(tl.int64).to(tl.pointer_type(tl.int64))
-    slots = tl.arange(0, MOST)
-    firsts = tl.load(entries + slots, mask=slots < tensors, other=0)
-    tensor = tl.sum(((firsts <= program) & (slots < tensors)).to(tl.int32), 0) - 1
+    tensor = program - program
+    for level in tl.static_range(LEVELS):
+        later = tensor + (1 << (LEVELS - 1 - level))
+        first = tl.load(entries + later, mask=later < tensors, other=program + 1)
+        tensor = tl.where(first <= program, later, tensor)
     address = tl.load(entries + tensors + 1 + tensor)
     rows = tl.load(entries + 2 * tensors + 1 + tensor)
     return tensor, address, rows, program - tl.load(entries + tensor)
@@ -237,7 +240,7 @@ def _merge(out, partials, first, last):
     for at in range(first, last, 128):
         part = at + tl.arange(0, 128).to(tl.int64)
         live = part < last
-        row = partials + part * PARTIAL
+        row = partials + part * 11
         size = tl.load(row + 1, mask=live, other=0.0)
         finite += size
         count += tl.load(row, mask=live, other=0.0)
@@ -255,7 +258,7 @@ def _merge(out, partials, first, last):
     for at in range(first, last, 128):
         part = at + tl.arange(0, 128).to(tl.int64)
         live = part < last
-        row = partials + part * PARTIAL
+        row = partials + part * 11
         gap = tl.load(row + 8, mask=live, other=0.0) - mean
         m2 += tl.load(row + 9, mask=live, other=0.0) + gap * gap * tl.load(row + 1, mask=live, other=0.0)
 
@@ -285,7 +288,7 @@ def summary(
     program = tl.program_id(0).to(tl.int64)
     start = program * segment
     _partial(
-        _doubles(partials) + program * PARTIAL, _pointer(address, DTYPE, VEC > 1),
+        _doubles(partials) + program * 11, _pointer(address, DTYPE, VEC > 1),
         start, tl.minimum(start + segment, rows), size0, size1, size2, stride0, stride1, stride2, stride3,
         DTYPE, VEC, FLAT, ROWS, WIDE,
     )  # fmt: skip
@@ -300,13 +303,13 @@ def summary_merge(out, partials, programs):
 @triton.jit
 def summaries(
     partials, segment, table, tensors,
-    DTYPE: tl.constexpr, VEC: tl.constexpr, ROWS: tl.constexpr, WIDE: tl.constexpr, MOST: tl.constexpr,
+    DTYPE: tl.constexpr, VEC: tl.constexpr, ROWS: tl.constexpr, WIDE: tl.constexpr, LEVELS: tl.constexpr,
 ):  # fmt: skip
     program = tl.program_id(0).to(tl.int64)
-    _, address, rows, part = _find(table, tensors, program, MOST)
+    _, address, rows, part = _find(table, tensors, program, LEVELS)
     start = part * segment
     _partial(
-        _doubles(partials) + program * PARTIAL, _pointer(address, DTYPE, VEC > 1),
+        _doubles(partials) + program * 11, _pointer(address, DTYPE, VEC > 1),
         start, tl.minimum(start + segment, rows), 1, 1, 1, 1, 1, 1, 1, DTYPE, VEC, True, ROWS, WIDE,
     )  # fmt: skip
 
@@ -321,10 +324,10 @@ def summaries_merge(out, partials, table):
 @triton.jit
 def finite(
     out, segment, table, tensors,
-    DTYPE: tl.constexpr, VEC: tl.constexpr, ROWS: tl.constexpr, MOST: tl.constexpr,
+    DTYPE: tl.constexpr, VEC: tl.constexpr, ROWS: tl.constexpr, LEVELS: tl.constexpr,
 ):  # fmt: skip
     """`out` starts as zeros."""
-    tensor, address, rows, part = _find(table, tensors, tl.program_id(0).to(tl.int64), MOST)
+    tensor, address, rows, part = _find(table, tensors, tl.program_id(0).to(tl.int64), LEVELS)
     base = _pointer(address, DTYPE, VEC > 1)
     start = part * segment
     stop = tl.minimum(start + segment, rows)
@@ -335,6 +338,24 @@ def finite(
         poison += tl.sum(_load(base, row, row < stop, DTYPE, VEC) * 0.0, 1)
     clean = _is_finite(tl.sum(poison, 0))
     tl.store(_doubles(out) + tensor, 1.0, mask=clean == 0)
+
+
+@triton.jit
+def squares(
+    out, segment, table, tensors,
+    DTYPE: tl.constexpr, VEC: tl.constexpr, ROWS: tl.constexpr, LEVELS: tl.constexpr,
+):  # fmt: skip
+    """`out` starts as zeros. In float64 no square of a float32 overflows."""
+    tensor, address, rows, part = _find(table, tensors, tl.program_id(0).to(tl.int64), LEVELS)
+    base = _pointer(address, DTYPE, VEC > 1)
+    start = part * segment
+    stop = tl.minimum(start + segment, rows)
+    sums = tl.zeros([ROWS], tl.float64)
+    for at in range(start, stop, ROWS):
+        row = at + tl.arange(0, ROWS).to(tl.int64)
+        x = _load(base, row, row < stop, DTYPE, VEC).to(tl.float64)
+        sums += tl.sum(x * x, 1)
+    tl.atomic_add(_doubles(out) + tensor, tl.sum(sums, 0))
 
 
 @triton.jit

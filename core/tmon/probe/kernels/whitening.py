@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from . import portable
+from .device_values import DeviceValues
 from .portable import unit_for, wide_dtype, wide_rows, widened
-from .reading import Reading
 
 
-def whitening(t: Tensor, num_groups: int) -> Reading:
+def whitening(t: Tensor, num_groups: int) -> DeviceValues:
     """The mean squared eigenvalue of the centred covariance over its squared mean.
 
     NaN where that is undefined: no variance, a non-finite value, or groups that do not divide the channels.
     """
     if not t.dim() or not t.numel() or num_groups < 1 or t.shape[-1] % num_groups:
-        return Reading([], lambda _: [math.nan])
+        return DeviceValues([], lambda _: [math.nan])
     t = t.detach()
     channels = t.shape[-1]
     group = channels // num_groups
@@ -49,4 +49,4 @@ def whitening(t: Tensor, num_groups: int) -> Reading:
         trace, square = sum(values[::2]), sum(values[1::2])
         return [channels * square / trace / trace if trace > 0 else math.nan]
 
-    return Reading(parts, finish)
+    return DeviceValues(parts, finish)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 
-class Reading(NamedTuple):
+class DeviceValues(NamedTuple):
     """One-dimensional tensors of our own, and what turns their joined values into the result on the host."""
 
     parts: Sequence[Tensor]
@@ -28,7 +28,7 @@ def column_sums(width: int) -> Callable[[Sequence[float]], Sequence[float]]:
     return lambda values: [sum(values[column::width], 0.0) for column in range(width)]
 
 
-def joined(readings: Sequence[Reading]) -> Reading:
+def joined(readings: Sequence[DeviceValues]) -> DeviceValues:
     """One reading whose result is theirs, end to end."""
     steps = [(sum(part.numel() for part in reading.parts), reading.finish) for reading in readings]
 
@@ -40,4 +40,4 @@ def joined(readings: Sequence[Reading]) -> Reading:
             at += length
         return results
 
-    return Reading([part for reading in readings for part in reading.parts], finish)
+    return DeviceValues([part for reading in readings for part in reading.parts], finish)

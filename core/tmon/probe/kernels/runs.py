@@ -1,0 +1,118 @@
+"""Sorts many tensors into groups that one call into C, or one launch, can read together."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from .allowlist import DTYPES, readable, summed_values
+from .chunks import memory_order
+from .native import address_of
+
+
+class Runs:
+    """Tensors of one dtype on one device, each a single run of adjacent elements."""
+
+    __slots__ = ("addresses", "counts", "positions", "tensors")
+
+    def __init__(self) -> None:
+        self.positions: list[int] = []  # in the caller's list
+        self.tensors: list[Tensor] = []
+        self.addresses: list[int] = []
+        self.counts: list[int] = []
+
+    def add(self, position: int, t: Tensor) -> None:
+        self.positions.append(position)
+        self.tensors.append(t)
+        self.addresses.append(address_of(t))
+        self.counts.append(t.numel())
+
+    def select(self, members: Sequence[int]) -> Runs:
+        part = Runs()
+        for column in self.__slots__:
+            whole = getattr(self, column)
+            setattr(part, column, [whole[member] for member in members])
+        return part
+
+    def table(self) -> array[int]:
+        """The addresses, then the counts."""
+        return array("q", self.addresses + self.counts)
+
+
+Sorted = tuple[list[Runs], list[tuple[int, Tensor]]]  # the groups, and the other tensors with their positions
+
+
+def sort_tensors(ts: Sequence[Tensor]) -> Sorted:
+    """For tensors that came from `readable`."""
+    groups: dict[object, Runs] = {}
+    rest = []
+    dtype = device = None
+    for position, t in enumerate(ts):
+        if not (t.numel() and (t.is_contiguous() or _is_dense(t))):
+            rest.append((position, t))
+            continue
+        if t.dtype is not dtype or t.device != device:
+            dtype, device = t.dtype, t.device
+            runs = groups.get((dtype, device)) or groups.setdefault((dtype, device), Runs())
+        runs.add(position, t)
+    return list(groups.values()), rest
+
+
+def sort_values(values: Sequence[Any]) -> Sorted:
+    """For weights or their gradients, not yet checked. What cannot be read is left out, and signs are not kept.
+
+    This runs on a thousand gradients a step, so the common case is checked here, at a third of the cost of
+    `readable`. Tensors without memory of their own (sparse, meta, functional, batched, freed) either raise or
+    have no address.
+    """
+    groups: dict[object, Runs] = {}
+    rest = []
+    dtype = device = None
+    for position, t in enumerate(values):
+        if t is None:
+            continue
+        try:
+            plain = (
+                (type(t) is Tensor or type(t) is Parameter)
+                and (address := address_of(t))
+                and t.is_contiguous()
+                and not t.is_nested
+                and 0 < t.nbytes <= t.untyped_storage().nbytes() - t.storage_offset() * t.itemsize
+                and t.dtype in DTYPES
+                and (t.is_cpu or t.is_cuda)
+            )
+        except RuntimeError:
+            plain = False
+        if not plain:
+            t = readable(summed_values(t))
+            if t is None:
+                continue
+            if not (t.numel() and _is_dense(t)):
+                rest.append((position, t))
+                continue
+            address = address_of(t)
+        if t.dtype is not dtype or t.device != device:
+            dtype, device = t.dtype, t.device
+            runs = groups.get((dtype, device)) or groups.setdefault((dtype, device), Runs())
+        runs.positions.append(position)
+        runs.tensors.append(t)
+        runs.addresses.append(address)
+        runs.counts.append(t.numel())
+    return list(groups.values()), rest
+
+
+def _is_dense(t: Tensor) -> bool:
+    """Whether some order of its dimensions makes it contiguous."""
+    if t.is_contiguous() or t.is_contiguous(memory_format=torch.channels_last):
+        return True
+    expected = 1
+    for dim in reversed(memory_order(t)):
+        if t.shape[dim] > 1 and t.stride(dim) != expected:
+            return False
+        expected *= t.shape[dim]
+    return True

@@ -1,0 +1,65 @@
+"""A device's time and memory, read without waiting for it."""
+
+from __future__ import annotations
+
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .transfer import capturing, has_streams, recorded_event, refuse_capture, release_events
+
+
+class Stopwatch:
+    """Measures the time between points of a device's work. Other than on CUDA, it reads the host's clock."""
+
+    __slots__ = ("_device", "_marks", "_passed", "on_device")
+
+    def __init__(self, like: Tensor) -> None:
+        self._marks: list[Any] = []  # CUDA events, or seconds
+        self._passed = 0
+        self._device = like.device
+        self.on_device = has_streams(self._device)
+
+    def mark(self) -> int:
+        """Notes this point of the current stream. Raises Skipped while a CUDA graph is being captured."""
+        if self.on_device:
+            refuse_capture()
+            self._marks.append(recorded_event(self._device, torch.cuda.current_stream(self._device)))
+        else:
+            self._marks.append(perf_counter())
+        return len(self._marks) - 1
+
+    def ready(self) -> bool:
+        """Whether the device has passed every mark. Never waits."""
+        if not self.on_device:
+            return True
+        # Even asking about an event would invalidate a capture.
+        if capturing():
+            return False
+        while self._passed < len(self._marks) and self._marks[self._passed].query():
+            self._passed += 1
+        return self._passed == len(self._marks)
+
+    def seconds(self, first: int, last: int) -> float:
+        """The time from one mark to another, once `ready`."""
+        if self.on_device:
+            return float(self._marks[first].elapsed_time(self._marks[last])) / 1000
+        return float(self._marks[last] - self._marks[first])
+
+    def __del__(self) -> None:
+        if self._marks and self.on_device:
+            release_events(self._device, self._marks)
+
+
+def device_memory(like: Tensor) -> tuple[int, int, int] | None:
+    """Bytes allocated, reserved, and allocated at the peak since the job last reset it. None but on CUDA."""
+    if not has_streams(like.device):
+        return None
+    try:
+        stats = torch.cuda.memory_stats_as_nested_dict(like.device)
+        allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
+    except (KeyError, RuntimeError):  # An allocator of the job's own keeps no statistics.
+        return None
+    return allocated["current"], reserved["current"], allocated["peak"]
