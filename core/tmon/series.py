@@ -1,9 +1,19 @@
-"""A history of one number that stays small however long the run is."""
+"""Histories of numbers that stay small however long the run is."""
 
 from __future__ import annotations
 
 import math
 from array import array
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from operator import mul
+
+Point = tuple[float, float]
+
+_FEWEST_TO_SMOOTH = 16
+_SMOOTHED_POINTS = 96
+_WINDOWS = 14  # How many windows of smoothing fit side by side into a curve.
 
 
 class Series:
@@ -19,16 +29,30 @@ class Series:
     def __len__(self) -> int:
         return len(self.values)
 
+    def points(self) -> list[Point]:
+        return list(zip(self.steps, self.values))
+
     def add(self, step: float, value: float) -> None:
-        while self.steps and step <= self.steps[-1]:  # A restart repeats steps, and the later run wins.
-            self.steps.pop()
-            self.values.pop()
+        """A restart repeats steps, and the later run wins: points from this step on are dropped."""
+        self._make_room(step)
         self.steps.append(step)
         self.values.append(value)
-        if len(self.values) > self._capacity:
-            self._thin()
 
-    def _thin(self) -> None:
+    def _make_room(self, step: float) -> None:
+        if self.steps and step <= self.steps[-1]:
+            self._truncate(bisect_left(self.steps, step))
+        elif len(self.values) >= self._capacity:
+            self._keep(self._worth_keeping())
+
+    def _truncate(self, count: int) -> None:
+        del self.steps[count:], self.values[count:]
+
+    def _keep(self, places: list[int]) -> None:
+        self.steps = array("d", [self.steps[i] for i in places])
+        self.values = array("d", [self.values[i] for i in places])
+
+    def _worth_keeping(self) -> list[int]:
+        """The newest quarter, and of each stretch of the rest its lowest, highest and first non-finite point."""
         old = len(self.values) * 3 // 4
         buckets = max(1, self._capacity // 8)
         first = self.steps[0]
@@ -42,6 +66,108 @@ class Series:
             if finite:
                 kept |= {min(finite, key=self.values.__getitem__), max(finite, key=self.values.__getitem__)}
             kept.update([i for i in group if not math.isfinite(self.values[i])][:1])
-        order = sorted(kept)
-        self.steps = array("d", [self.steps[i] for i in order])
-        self.values = array("d", [self.values[i] for i in order])
+        return sorted(kept)
+
+
+class NoisySeries(Series):
+    """A Series that can be smoothed.
+
+    Thinning keeps the extremes, whose average is not the average of the run. So each point also holds the mean
+    and the number of the finite values that it stands for.
+    """
+
+    __slots__ = ("_counts", "_means")
+
+    def __init__(self, capacity: int = 512) -> None:
+        super().__init__(capacity)
+        self._means = array("d")
+        self._counts = array("d")
+
+    @classmethod
+    def of(cls, points: Iterable[Point]) -> NoisySeries:
+        series = cls()
+        for step, value in points:
+            series.add(step, value)
+        return series
+
+    def add(self, step: float, value: float) -> None:
+        self._make_room(step)
+        self.put(step, value)
+
+    def put(self, step: float, value: float) -> None:
+        """Sets the value of one step, and leaves later steps as they are."""
+        if len(self) >= self._capacity:
+            self._keep(self._worth_keeping())
+        at = bisect_left(self.steps, step)
+        end = at + (at < len(self) and self.steps[at] == step)
+        finite = math.isfinite(value)
+        columns = self.steps, self.values, self._means, self._counts
+        for column, entry in zip(columns, (step, value, value if finite else 0.0, finite)):
+            column[at:end] = array("d", [entry])
+
+    def forget_from(self, step: float) -> None:
+        self._truncate(bisect_left(self.steps, step))
+
+    def after(self, earlier: NoisySeries) -> NoisySeries:
+        """This series, led in by those points of `earlier` that come before it."""
+        count = bisect_left(earlier.steps, self.steps[0]) if self.steps else len(earlier)
+        joined = NoisySeries(self._capacity + count)
+        joined.steps, joined.values = earlier.steps[:count] + self.steps, earlier.values[:count] + self.values
+        joined._means = earlier._means[:count] + self._means
+        joined._counts = earlier._counts[:count] + self._counts
+        return joined
+
+    def _truncate(self, count: int) -> None:
+        super()._truncate(count)
+        del self._means[count:], self._counts[count:]
+
+    def _keep(self, places: list[int]) -> None:
+        spans = list(pairwise([*places, len(self)]))
+        self._means = array("d", [_mean(self._means[a:b], self._counts[a:b]) for a, b in spans])
+        self._counts = array("d", [sum(self._counts[a:b]) for a, b in spans])
+        super()._keep(places)
+
+    def means(self, count: int) -> list[float | None]:
+        """Over `count` equal stretches of steps. None for a stretch that holds no finite value."""
+        if not self.steps:
+            return []
+        first, width = self.steps[0], (self.steps[-1] - self.steps[0]) / count
+        edges = [*(bisect_left(self.steps, first + i * width) for i in range(count)), len(self)]
+        return [
+            _mean(self._means[a:b], self._counts[a:b]) if any(self._counts[a:b]) else None
+            for a, b in pairwise(edges)
+        ]
+
+    def smoothed(self) -> list[Point]:
+        """A moving average with no lag. Empty where there are too few points to need one.
+
+        Each point lies on the straight line that best fits its window, so the ends follow a steep curve.
+        """
+        if len(self) < _FEWEST_TO_SMOOTH:
+            return []
+        steps, reach = self.steps, (self.steps[-1] - self.steps[0]) / _WINDOWS / 2
+        count = min(len(self), _SMOOTHED_POINTS)
+        wanted = (steps[0] + (steps[-1] - steps[0]) * i / (count - 1) for i in range(count))
+        points = []
+        for at in dict.fromkeys(min(bisect_left(steps, step), len(self) - 1) for step in wanted):
+            start = min(bisect_left(steps, steps[at] - reach), max(0, at - 3))
+            end = max(bisect_right(steps, steps[at] + reach), at + 4)
+            if self._counts[at]:
+                offsets = [step - steps[at] for step in steps[start:end]]
+                points.append((steps[at], _fit(offsets, self._means[start:end], self._counts[start:end])))
+        return points
+
+
+def _mean(values: Sequence[float], weights: Sequence[float]) -> float:
+    total = sum(weights) or 1.0
+    return sum(value * (weight / total) for value, weight in zip(values, weights))
+
+
+def _fit(offsets: Sequence[float], values: Sequence[float], weights: Sequence[float]) -> float:
+    """The least-squares line's height at offset 0, kept within the range of the values."""
+    centre, level = _mean(offsets, weights), _mean(values, weights)
+    leverage = [(offset - centre) * weight for offset, weight in zip(offsets, weights)]
+    spread = sum(map(mul, leverage, offsets))
+    height = level - centre * sum(map(mul, leverage, values)) / spread if spread > 1e-9 else level
+    counted = [value for value, weight in zip(values, weights) if weight]
+    return min(max(height, min(counted)), max(counted)) if math.isfinite(height) else level

@@ -44,6 +44,10 @@ class Summary(NamedTuple):
         return None if self.min is None or self.max is None else max(abs(self.min), abs(self.max))
 
     @property
+    def zero_share(self) -> float | None:
+        return self.zero / self.total if self.total else None
+
+    @property
     def rms(self) -> float | None:
         if self.mean is None or self.std is None:
             return None

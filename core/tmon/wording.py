@@ -38,6 +38,42 @@ def size(byte_count: float) -> str:
     return f"{byte_count:.3g} TB"
 
 
+def percent(share: float | None) -> str:
+    """Never rounds to 0% or 100% what is not. Unknown is empty."""
+    if share is None:
+        return ""
+    if 0 < share < 0.001:
+        return "<0.1%"
+    return ">99%" if 0.995 <= share < 0.999999 else f"{number(100 * share, 2)}%"
+
+
+def amount(count: int) -> str:
+    """As people give the size of a model: 135 M, 8.03 B."""
+    for unit, scale in (("B", 1e9), ("M", 1e6), ("k", 1e3)):
+        if count >= max(0.9995 * scale, 10_000):
+            return f"{number(count / scale)} {unit}"
+    return f"{count:,}"
+
+
+def short_time(seconds: float | None) -> str:
+    """The time of a step or of a part of one, to three digits. Unknown is `-`."""
+    if seconds is None:
+        return "-"
+    if seconds >= 0.9995:
+        return f"{number(seconds)} s"
+    return f"{number(seconds * 1000)} ms" if seconds >= 1e-3 else f"{round(seconds * 1000, 3):g} ms"
+
+
+def long_time(seconds: float) -> str:
+    """To two units, as `2 h 10 min`."""
+    minutes = round(seconds / 60)
+    if minutes < 60:
+        return duration(seconds)
+    if minutes < 48 * 60:
+        return f"{minutes // 60} h {minutes % 60} min"
+    return f"{minutes // 1440} days {minutes % 1440 // 60} h"
+
+
 def duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.0f} s"

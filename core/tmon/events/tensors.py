@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from .base import ProbeEvent, RankState
+from .base import Event, ProbeEvent, RankState
+
+if TYPE_CHECKING:
+    from ..store.tensor_set import TensorSet
 
 
 @dataclass(frozen=True)
@@ -60,3 +64,11 @@ class Detail(ProbeEvent):
     channels: dict[str, list[float]]
     offset: int
     values: list[float]
+
+
+@dataclass(frozen=True)
+class TensorsRead(Event):
+    """The tensors of a file, such as a checkpoint, as far as it has been read. It replaces the run's last."""
+
+    run: str
+    tensors: TensorSet

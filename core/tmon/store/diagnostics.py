@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
+import math
 import zlib
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
 from ..formats.diagnostics import FileTensor, StatLine, stat_lines
+from .tensor_set import Tensor, TensorSet
 
-__all__ = ["DiagnosticsIndex", "Entry", "FileTensor", "Span", "StatLine", "pack_page"]
+__all__ = [
+    "DiagnosticsIndex",
+    "DiagnosticsTensors",
+    "Entry",
+    "FileTensor",
+    "IndexEntry",
+    "Span",
+    "StatLine",
+    "pack_page",
+]
+
+_AS_READ = frozenset(("min", "max", "mean", "std", "abs_mean", "rms", "non_finite"))
 
 
 class Span(NamedTuple):
@@ -22,10 +35,15 @@ class Span(NamedTuple):
     first_line: int
 
 
-class Entry(NamedTuple):
-    order: str
+class IndexEntry(NamedTuple):
+    """One tensor of a file, and where its lines are."""
+
+    order: str  # The key that its name sorts by.
     tensor: FileTensor
     spans: tuple[Span, ...]
+
+
+Entry = IndexEntry
 
 
 def pack_page(text: str) -> bytes:
@@ -41,7 +59,7 @@ def _unpack_page(page: bytes) -> str:
 class DiagnosticsIndex:
     """A snapshot that never changes, so any thread may read it."""
 
-    def __init__(self, entries: Mapping[str, Entry]) -> None:
+    def __init__(self, entries: Mapping[str, IndexEntry]) -> None:
         self._entries = dict(entries)
         self._names: list[str] | None = None
 
@@ -52,10 +70,10 @@ class DiagnosticsIndex:
         return name in self._entries
 
     def names(self) -> list[str]:
-        """In natural order."""
+        """In natural order. The list is shared, and must not be changed."""
         if self._names is None:
             self._names = sorted(self._entries, key=lambda name: self._entries[name].order)
-        return list(self._names)
+        return self._names
 
     def tensor(self, name: str) -> FileTensor:
         return self._entries[name].tensor
@@ -76,3 +94,37 @@ class DiagnosticsIndex:
         return next(
             (line for line in self.lines(name) if line.stat == stat and dim in (None, line.dim)), None
         )
+
+
+class DiagnosticsTensors(TensorSet):
+    """The tensors of one diagnostics file."""
+
+    in_natural_order = True
+
+    def __init__(self, index: DiagnosticsIndex) -> None:
+        self._index = index
+
+    def names(self) -> list[str]:
+        return self._index.names()
+
+    def get(self, name: str) -> Tensor | None:
+        if name not in self._index:
+            return None
+        read = self._index.tensor(name)
+        shape = tuple(int(size) if size.isdigit() else size for size in read.shape)
+        fixed = [size for size in shape if isinstance(size, int)]
+        elements = math.prod(fixed) if len(fixed) == len(shape) and ".param_" in name else None
+        figures = read.min, read.max, read.mean, read.std, read.abs_mean, read.rms
+        return Tensor(name, read.type or "", shape, "", elements, *figures, read.non_finite)
+
+    def statistic(self, name: str, stat: str) -> float | None:
+        if stat in _AS_READ and name in self._index:
+            return getattr(self._index.tensor(name), stat)  # type: ignore[no-any-return]
+        return super().statistic(name, stat)
+
+    def lines(self, name: str) -> list[StatLine]:
+        return self._index.lines(name) if name in self._index else []
+
+    def channel_dim(self, name: str) -> tuple[int | None, bool]:
+        read = self._index.tensor(name)
+        return read.channel_dim, read.channel_dim_guessed

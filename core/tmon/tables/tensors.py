@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 from .. import importance
 from ..names import split_name
 from ..run import Run
-from ..store.tensors import Tensor, TensorStore
+from ..store.tensor_set import Tensor
+from ..store.tensors import TensorStore
 from ..wording import number, shape_text
 from .spark import sparkline
 from .table import Column, Row, Table, figure, of_rows
@@ -186,7 +187,7 @@ def live_tree(store: TensorStore, rank: int | None, kind: str | None, empty: str
         tensor, history = store.get(name, rank), store.history(name, rank)
         if tensor is None:
             return {"tensor": name, "tone": "faint", "caption": f"Rank {rank} has no {name}."}
-        return {**_live_row(tensor), "trend": history.values if history else ()}
+        return {**_live_row(tensor), "trend": [value for _, value in history]}
 
     return _tree(_COLUMNS, store.names(), row, shares, kind, empty)
 

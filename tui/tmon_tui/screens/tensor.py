@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from tmon.events import Detail
-from tmon.store.tensors import Tensor
+from tmon.store.tensor_set import Tensor
 from tmon.summary import CHANNEL_STATS
 from tmon.tables.tree import module_of
 from tmon.wording import duration, number, shape_text
@@ -71,7 +71,7 @@ class TensorPage(TextPage):
                 *self._channels(detail, width),
             ]
         history = store.history(self._tensor, rank)
-        points = list(zip(history.steps, history.values)) if history else []
+        points = history
         height = 14 if tall else 5 if detail else 10
         lines += chart([Curve("", points)], width, height, self.session.log_scale, "abs mean", "step")
         rows = max(2, self.text.size.height - len(lines))
