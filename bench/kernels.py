@@ -65,6 +65,7 @@ def warm_up(case: Callable[[], kernels.Batch]) -> str:
         if not any("compiling" in backend for backend in batch.backends):
             return ", ".join(sorted(batch.backends))
         time.sleep(0.05)
+        kernels.load_waiting_kernels()
 
 
 def calls(device: str) -> None:

@@ -17,12 +17,12 @@ import torch
 from torch import Tensor
 
 from ...summary import CHANNEL_STATS, WIDTH
+from . import transfer
 from .device_values import DeviceValues, unchanged
 from .layout import VECTOR_BYTES, RowLayout, flat_vec, layout_of
 from .native import address_of
 from .portable import float32_at_least
 from .runs import Runs
-from .transfer import has_streams
 
 FLOATS = {torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2}
 # Masks, token ids and BatchNorm's counters are common enough to deserve a summary kernel.
@@ -169,7 +169,7 @@ def _either(numbers: Sequence[int]) -> int:
 def _table(runs: Runs, variant: Variant) -> tuple[Tensor, int, int]:
     """What `_find` reads, the rows for each program, and the number of programs."""
     device = runs.tensors[0].device
-    stream = torch.cuda.current_stream(device).cuda_stream if has_streams(device) else None
+    stream = torch.cuda.current_stream(device).cuda_stream if transfer.has_streams(device) else None
     return _kept_table(runs.table().tobytes(), variant, device, stream)
 
 
@@ -185,9 +185,8 @@ def _kept_table(
     firsts = list(itertools.accumulate((-(-size // segment) for size in rows), initial=0))
     table = torch.frombuffer(array("q", [*firsts, *columns[:count], *rows]), dtype=torch.int64)
     if stream is not None:
-        # A copy from pageable memory may wait for the stream.
-        pinned = torch.empty(len(table), dtype=torch.int64, device="cpu", pin_memory=True)
-        table = torch.empty_like(table, device=device).copy_(pinned.copy_(table), non_blocking=True)
+        staged = transfer.pinned(len(table), torch.int64).copy_(table)
+        table = torch.empty_like(table, device=device).copy_(staged, non_blocking=True)
     return table, segment, firsts[-1]
 
 

@@ -34,9 +34,7 @@ Builder = Callable[[compiler.Sources, int], list[compiler.Binary]]
 class Gpu:
     """A variant is compiled, then tried, then trusted. No step waits: torch serves in the meantime."""
 
-    def __init__(
-        self, device: torch.device, capability: int, name: str = "", build: Builder = compiler.build
-    ) -> None:
+    def __init__(self, device: torch.device, capability: int, build: Builder, name: str = "") -> None:
         self.fast_float64 = capability in _FAST_FLOAT64 and not _SLOW_FLOAT64_MODELS.search(name)
         self._device = device
         self._capability = capability
@@ -133,4 +131,4 @@ def gpu_for(device: torch.device) -> Gpu | None:
     if not has_streams(device) or torch.version.hip:
         return None
     major, minor = torch.cuda.get_device_capability(device)
-    return Gpu(device, 10 * major + minor, torch.cuda.get_device_name(device))
+    return Gpu(device, 10 * major + minor, compiler.build, torch.cuda.get_device_name(device))

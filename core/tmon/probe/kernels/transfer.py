@@ -25,6 +25,11 @@ def has_streams(device: torch.device) -> bool:
     return device.type in STREAMED_DEVICES
 
 
+def pinned(count: int, dtype: torch.dtype) -> Tensor:
+    """Host memory that a device can copy to and from without waiting for its stream."""
+    return torch.empty(count, dtype=dtype, device="cpu", pin_memory=True)
+
+
 def made_current(device: torch.device) -> contextlib.AbstractContextManager[object]:
     return torch.cuda.device(device) if has_streams(device) else contextlib.nullcontext()
 
@@ -123,7 +128,7 @@ class CudaTransfer(Transfer):
             # The device first, or the stream's context manager would look at whichever one is current.
             with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
                 refuse_capture()
-                host = torch.empty(self.length, dtype=torch.float64, device="cpu", pin_memory=True)
+                host = pinned(self.length, torch.float64)
                 start = self._mark()
                 host.copy_(torch.cat(self._parts), non_blocking=True)
                 self._spans.append((start, self._mark()))
