@@ -4,43 +4,46 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 from . import events as ev
 from .request import Ignore, Watchpoint
 from .rules.viewer.ranks import RankComparison
 from .rules.viewer.replay import Replay
+from .store.diagnostics import DiagnosticsIndex, DiagnosticsTensors
 from .store.findings import FindingStore
+from .store.launches import LaunchStore
 from .store.metrics import MetricStore
 from .store.ranks import Rank
 from .store.tensors import TensorStore
 from .store.traces import TraceStore
 
-if TYPE_CHECKING:
-    from .store.diagnostics import DiagnosticsIndex
-
 _MOST_UNREADABLE = 1000
+_MOST_DONE = 64
 
 S = TypeVar("S", bound=ev.RankState)
 
 
 class Run:
-    """`watchpoints` are judged here, on stored data. A live job's are judged by its probe."""
+    """What the sources have said, and what the viewer's own rules make of it.
+
+    `watchpoints` are judged here on stored data, and in a live job on what its probes cannot see.
+    `most_steps` bounds the table of steps, for a viewer that stays for weeks.
+    """
 
     def __init__(
         self,
         watchpoints: Sequence[Watchpoint] = (),
         ignores: Sequence[Ignore] = (),
         most_traced_steps: int | None = None,
+        most_steps: int | None = None,
     ) -> None:
         self.ignores = ignores
-        self.ranks: dict[int, Rank] = {}
         self.tensors = TensorStore()
         self.findings = FindingStore(ignores)
         self.traces = TraceStore(most_traced_steps)
         self.metrics = MetricStore()
-        self.comparison = RankComparison()
         self.diagnostics: dict[str, DiagnosticsIndex] = {}
         self.differences: list[ev.Difference] | None = None
         self.facts: dict[tuple[str, str], str] = {}
@@ -49,24 +52,34 @@ class Run:
         self.unreadable_counts: Counter[str] = Counter()
         self.progress: dict[str, ev.Progress] = {}
         self.done: dict[str, ev.Done] = {}
-        self._states: dict[type, dict[tuple[int, Hashable], ev.RankState]] = defaultdict(dict)
         self.link: ev.Link | None = None
         self.load: ev.Load | None = None
         # How often each kind of event has changed something, so that a table is rebuilt only when it must be.
         self.versions: Counter[type] = Counter()
+        self._most_steps, self._most_traced_steps = most_steps, most_traced_steps
+        self._launches: dict[ev.Launch, LaunchStore] = {}
+        self._comparisons: dict[ev.Launch, RankComparison] = defaultdict(RankComparison)
+        # The launch on the screens, and the one that the next events are from.
+        self._shown = self._speaking = LaunchStore(ev.Launch(""), most_steps)
         self._replay = Replay(watchpoints)
         self._unjudged: set[str] = set()
         self._watched_runs: set[str] = set()
         self._logging_runs: set[str] = set()
 
     def fold(self, events: Iterable[ev.Event]) -> None:
-        heard = False
+        heard: dict[ev.Launch, LaunchStore] = {}
         for event in events:
             if self._take(event) is not False:
                 self.versions.update(type(event).__mro__[:-2])
-            heard |= isinstance(event, ev.Status | ev.Ended)
-        if heard and len(self.ranks) > 1:
-            self.fold(list(self.comparison.on_status(self.ranks)))
+            if isinstance(event, ev.Status | ev.Ended):
+                heard[self._speaking.launch] = self._speaking
+        for launch, store in heard.items():
+            if len(store.ranks) > 1:
+                self._report(launch, self._comparisons[launch].on_status(store.ranks))
+
+    def _report(self, launch: ev.Launch, findings: Iterable[ev.Finding]) -> None:
+        """Adds what a rule of the viewer has found in a launch."""
+        self.fold([dataclasses.replace(finding, run=launch.run) for finding in findings])
 
     def settle(self) -> None:
         """For when the sources have been read to their ends, for now."""
@@ -97,9 +110,23 @@ class Run:
         return done / total if done < total else None
 
     @property
+    def launches(self) -> list[LaunchStore]:
+        """Those of the job on the screens, oldest first. `ranks` and `states` are the last one's."""
+        run = self._shown.launch.run
+        return [store for launch, store in self._launches.items() if launch.run == run] or [self._shown]
+
+    @property
+    def ranks(self) -> dict[int, Rank]:
+        return self._shown.ranks
+
+    @property
+    def comparison(self) -> RankComparison:
+        return self._comparisons[self._shown.launch]
+
+    @property
     def world(self) -> int:
         """How many ranks the job has, seen here or not."""
-        return max((rank.hello.world for rank in self.ranks.values() if rank.hello), default=1)
+        return self._shown.world
 
     def rank(self, number: int | None) -> Rank | None:
         """The lowest, unless told which."""
@@ -107,14 +134,8 @@ class Run:
 
     def states(self, kind: type[S], rank: int | None = None) -> list[S]:
         """The latest events of this kind: of one rank, or of all with the lowest first."""
-        found = (state for state in self._states[kind].values() if isinstance(state, kind))
+        found = (state for state in self._shown.states[kind].values() if isinstance(state, kind))
         return sorted((state for state in found if rank in (None, state.rank)), key=lambda state: state.rank)
-
-    def _rank(self, number: int) -> Rank:
-        if number not in self.ranks:
-            self.ranks[number] = Rank()
-            self.findings.several_ranks = len(self.ranks) > 1
-        return self.ranks[number]
 
     def _take(self, event: ev.Event) -> bool | None:
         """False if it changed nothing."""
@@ -122,44 +143,91 @@ class Run:
             case ev.Finding():
                 return self.findings.add(event)
             case ev.Metric():
-                return self._take_metric(event)
-            case ev.Sample():
-                self.tensors.add(event)
-                if self._replay.watchpoints and event.training:
-                    self._replay.on_sample(event)
-            case ev.Trace():
-                return self.traces.add(event)
-            case ev.Detail():
-                self.tensors.details[event.rank] = event
-            case ev.Steps():
-                self._rank(event.rank).add(event.steps)
-            case ev.Hello():
-                rank = self._rank(event.rank)
-                rank.hello, rank.ended, rank.heard = event, None, max(rank.heard, event.started)
-            case ev.Status():
-                rank = self._rank(event.rank)
-                rank.status, rank.heard = event, max(rank.heard, event.time)
-            case ev.Ended():
-                self._rank(event.rank).ended = event
-            case ev.Fingerprint():
-                self.fold(filter(None, [self.comparison.on_fingerprint(event)]))
+                # With no epochs to average over, the watched loss is taken from each step instead.
+                return (event.source, event.epoch) != (ev.WATCHED, None) and self._take_metric(event)
+            case ev.MetricUpdate():
+                self.metrics.apply(event)
+                self.versions[ev.Metric] += 1
+            case ev.Launch():
+                self._turn_to(event)
             case ev.Done():
-                self.done = dict([*list(self.done.items())[-63:], (event.id, event)])
-            case ev.RankState():
-                self._states[type(event)][event.rank, event.part] = event
+                self.done = dict([*self.done.items(), (event.id, event)][-_MOST_DONE:])
             case ev.Link():
                 self.link = event
             case ev.Load():
                 self.load = event
+            case ev.ProbeEvent() if not isinstance(event, ev.Note):
+                self._take_from_rank(event, self._speaking)
+                return self._speaking is self._shown and self._show(event)
             case _:
                 self._take_from_files(event)
         return None
+
+    def _turn_to(self, launch: ev.Launch) -> None:
+        if launch not in self._launches:
+            self._launches[launch] = LaunchStore(launch, self._most_steps)
+            if launch.primary:
+                self._put_on_screens(self._launches[launch])
+        self._speaking = self._launches[launch]
+
+    def _put_on_screens(self, store: LaunchStore) -> None:
+        if self._shown.ranks:
+            files = self.tensors.files
+            self.tensors, self.traces = TensorStore(), TraceStore(self._most_traced_steps)
+            self.tensors.files.update(files)
+            self.versions[ev.Reset] += 1
+        self._shown = store
+
+    def _take_from_rank(self, event: ev.ProbeEvent, store: LaunchStore) -> None:
+        launch = store.launch
+        match event:
+            case ev.Sample() if self._replay.watchpoints and event.training:
+                self._replay.on_sample(event)
+            case ev.Steps():
+                self._take_steps(event, store)
+            case ev.Hello():
+                store.greet(event)
+                self.findings.several_ranks |= len(store.ranks) > 1
+            case ev.Status():
+                rank = store.rank(event.rank)
+                rank.status, rank.heard = event, max(rank.heard, event.time)
+            case ev.Ended():
+                store.rank(event.rank).ended = event
+            case ev.Fingerprint():
+                self._report(launch, filter(None, [self._comparisons[launch].on_fingerprint(event)]))
+            case ev.RankState():
+                store.states[type(event)][event.rank, event.part] = event
+
+    def _take_steps(self, event: ev.Steps, store: LaunchStore) -> None:
+        store.add_steps(event.rank, event.steps)
+        if event.rank != min(store.ranks):
+            return
+        for step in event.steps:
+            if step.epoch is None and step.loss is not None:
+                loss = ev.Metric(store.launch.run, None, step.step, "train", "loss", step.loss, ev.WATCHED)
+                self.versions[ev.Metric] += self._take_metric(loss)
+
+    def _show(self, event: ev.ProbeEvent) -> bool:
+        """Keeps the tensors and ops of the launch on the screens. False if that changed nothing."""
+        match event:
+            case ev.Sample():
+                self.tensors.add(event)
+            case ev.Trace():
+                return self.traces.add(event)
+            case ev.Detail():
+                self.tensors.details[event.rank] = event
+            case ev.ModelOutline() | ev.Unread():
+                self.tensors.describe(event)
+        return True
 
     def _take_from_files(self, event: ev.Event) -> None:
         match event:
             case ev.DiagnosticsRead():
                 self.diagnostics[event.run] = event.index
+                self.tensors.files[event.run] = DiagnosticsTensors(event.index)
                 self._unjudged.add(event.run)
+            case ev.TensorsRead():
+                self.tensors.files[event.run] = event.tensors
             case ev.Compared():
                 self.differences = [*(self.differences or ()), *event.differences]
             case ev.Fact():
@@ -194,6 +262,7 @@ class Run:
         self.findings.forget(run)
         self.metrics.forget(run)
         self.diagnostics.pop(run, None)
+        self.tensors.files.pop(run, None)
         self.unreadable_counts.pop(run, None)
         self._unjudged.discard(run)
         self.unreadable = [line for line in self.unreadable if line.run != run]

@@ -52,7 +52,10 @@ def test_a_recording_of_format_version_1_opens_whole():
         "Metric",
         "Ended",
     }
-    assert kinds.total() - kinds["Progress"] == len((VERSION_1 / "rank0.jsonl").read_bytes().splitlines()) - 1
+    assert (
+        kinds.total() - kinds["Progress"] - kinds["Launch"]
+        == len((VERSION_1 / "rank0.jsonl").read_bytes().splitlines()) - 1
+    )
     assert "Unreadable" not in kinds
     worst = rows("violations", VERSION_1, "--check", code=1)[0]
     assert (worst["step"], worst["op"], worst["module"]) == (90, "aten.exp.default", "pool")

@@ -4,17 +4,36 @@
 """
 
 from .base import Event, ProbeEvent, RankState
-from .files import WATCHED, DiagnosticsRead, Fact, Metric, Progress, Reset, Unreadable
+from .files import (
+    BATCH,
+    REDRAW,
+    SO_FAR,
+    WATCHED,
+    DiagnosticsRead,
+    Fact,
+    JudgedBy,
+    Metric,
+    MetricColumn,
+    MetricUpdate,
+    Progress,
+    Reset,
+    Rewind,
+    Unreadable,
+)
 from .findings import SEVERITIES, Check, Finding, Note
 from .ops import Compared, Difference, Layout, Op, Trace
-from .process import Done, Ended, Fingerprint, Hello, Link, Load
+from .process import Done, Ended, Fingerprint, Hello, Launch, Link, Load
 from .profile import MemorySplit, ModuleCost, Profile
+from .stacks import Pause, Stack, StackFrame, ThreadStack
 from .steps import PHASES, OtherUpdate, Status, Step, Steps
-from .tensors import Detail, ModelOutline, Sample, Unread
+from .tensors import Detail, ModelOutline, Sample, TensorsRead, Unread
 
 __all__ = [
+    "BATCH",
     "PHASES",
+    "REDRAW",
     "SEVERITIES",
+    "SO_FAR",
     "WATCHED",
     "Check",
     "Compared",
@@ -28,25 +47,35 @@ __all__ = [
     "Finding",
     "Fingerprint",
     "Hello",
+    "JudgedBy",
+    "Launch",
     "Layout",
     "Link",
     "Load",
     "MemorySplit",
     "Metric",
+    "MetricColumn",
+    "MetricUpdate",
     "ModelOutline",
     "ModuleCost",
     "Note",
     "Op",
     "OtherUpdate",
+    "Pause",
     "ProbeEvent",
     "Profile",
     "Progress",
     "RankState",
     "Reset",
+    "Rewind",
     "Sample",
+    "Stack",
+    "StackFrame",
     "Status",
     "Step",
     "Steps",
+    "TensorsRead",
+    "ThreadStack",
     "Trace",
     "Unread",
     "Unreadable",

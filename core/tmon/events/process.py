@@ -21,6 +21,16 @@ class Hello(ProbeEvent):
 
 
 @dataclass(frozen=True)
+class Launch(Event):
+    """The events of probes that follow are from this launch of a job, until a source names another."""
+
+    run: str
+    number: int = 1
+    live: bool = False  # Its probes have the viewer's watchpoints, and judge them.
+    primary: bool = True  # The screens show the ranks and tensors of the latest primary launch.
+
+
+@dataclass(frozen=True)
 class Fingerprint(ProbeEvent):
     """Checksums of the parameters that must be the same on every rank of `group`."""
 

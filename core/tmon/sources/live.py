@@ -12,7 +12,7 @@ from ..attach import process as proc
 from ..attach.connection import Connection
 from ..attach.refusal import Refusal
 from ..errors import TmonError
-from ..events import Done, Ended, Event, Finding, Hello, Link, Note
+from ..events import Done, Ended, Event, Finding, Hello, Launch, Link, Note
 from ..feed import codec
 from ..feed.recording import Recorder
 from ..request import Request
@@ -115,6 +115,8 @@ class LiveJob(Source):
             if not member.over:
                 events += self._poll(member)
         link = self._describe_link()
+        if self._link is None:
+            events.insert(0, Launch(self.name, live=True))
         if link != self._link:
             self._link = link
             events.append(link)

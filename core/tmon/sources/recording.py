@@ -11,6 +11,7 @@ from ..events import (
     Event,
     Finding,
     Hello,
+    Launch,
     Metric,
     Note,
     Progress,
@@ -70,7 +71,7 @@ class Recording(Source):
         deadline = time.monotonic() + _POLL_S
         if self.caught_up:
             self._look()
-        events: list[Event] = []
+        events: list[Event] = [Launch(self.name, primary=self.primary)]
         # In the order of their names, so that of two launches of a rank the later one wins.
         for file in self._files.values():
             if file.behind and time.monotonic() < deadline:
@@ -83,7 +84,7 @@ class Recording(Source):
             events.append(
                 Progress(self.name, total if self.caught_up else sum(f.offset for f in files), total)
             )
-        return events
+        return events if events[1:] else []
 
     def _look(self) -> None:
         if time.monotonic() >= self._look_at:

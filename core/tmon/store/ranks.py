@@ -4,35 +4,66 @@ from __future__ import annotations
 
 import statistics
 from collections import deque
-from dataclasses import dataclass, field
 
 from ..events import Ended, Hello, Status, Step
 from ..series import Series
+from .curves import StepCurves
+from .steps import StepLog
+
+_RECENT_STEPS = 32
+_AMENDED_WITHIN = 2  # A newer step whose number is further back than this is not an amendment.
 
 
-@dataclass
 class Rank:
-    hello: Hello | None = None
-    status: Status | None = None
-    ended: Ended | None = None
-    recent: deque[Step] = field(default_factory=lambda: deque(maxlen=32))
-    loss: Series = field(default_factory=Series)
-    first_step: int | None = None
-    steps: int = 0
-    skipped: int = 0
-    grad_norm: float | None = None
-    heard: float = 0.0  # When its probe last said anything, by its host's clock.
+    """One process of one launch. `most_steps` bounds its logs of steps, and not its curves or its counts."""
 
-    def add(self, steps: list[Step]) -> None:
-        for step in steps:
-            if step.loss is not None:
-                self.loss.add(step.step, step.loss)
-            self.first_step = step.step if self.first_step is None else self.first_step
-            self.steps += not self.recent or self.recent[-1].step != step.step
-            self.skipped += step.skipped
-            self.grad_norm = self.grad_norm if step.grad_norm is None else step.grad_norm
-            self.heard = max(self.heard, step.time)
+    def __init__(self, most_steps: int | None = None) -> None:
+        self.hello: Hello | None = None
+        self.status: Status | None = None
+        self.ended: Ended | None = None
+        self.heard = 0.0  # When its probe last said anything, by its host's clock.
+        self.recent: deque[Step] = deque(maxlen=_RECENT_STEPS)
+        self.curves = StepCurves()
+        # One more each time that the process counts its steps from the start again, as for another fold.
+        self.logs = [StepLog(most_steps)]
+        self.first_step: int | None = None
+        self.steps = 0
+        self.skipped = 0
+        self.loss = Series()
+        self.grad_norm: float | None = None  # The latest that was measured, on `grad_norm_step`.
+        self.grad_norm_step: int | None = None
+        self._most_steps = most_steps
+
+    def add(self, step: Step) -> None:
+        """It replaces the step of the same number."""
+        latest = self.latest
+        if latest is not None and step.step < latest.step - _AMENDED_WITHIN and step.time > latest.time:
+            self._count_again()
+            latest = None
+        log = self.logs[-1]
+        newest = latest is None or step.step > latest.step
+        replaced = None if newest else log.get(step.step)
+        log.put(step)
+        self.curves.add(step)
+        if newest:
             self.recent.append(step)
+        else:
+            self.recent = deque((step if s.step == step.step else s for s in self.recent), _RECENT_STEPS)
+        if step.loss is not None and newest:
+            self.loss.add(step.step, step.loss)
+        self.first_step = step.step if self.first_step is None else min(self.first_step, step.step)
+        self.steps += replaced is None
+        self.skipped += step.skipped - (replaced is not None and replaced.skipped)
+        if step.grad_norm is not None and step.step >= (self.grad_norm_step or 0):
+            self.grad_norm, self.grad_norm_step = step.grad_norm, step.step
+        self.heard = max(self.heard, step.time)
+
+    def _count_again(self) -> None:
+        if self._most_steps is not None:
+            self.logs.clear()
+        self.logs.append(StepLog(self._most_steps))
+        self.recent.clear()
+        self.grad_norm = self.grad_norm_step = None
 
     @property
     def latest(self) -> Step | None:
@@ -45,5 +76,6 @@ class Rank:
 
     @property
     def forward_s(self) -> float | None:
+        """The usual time from a step's start to its backward."""
         seconds = [step.before_backward_s for step in self.recent if step.before_backward_s and step.seconds]
         return statistics.median(seconds) if len(seconds) >= 10 else None

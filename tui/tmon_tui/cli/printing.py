@@ -81,7 +81,9 @@ class Records:
 
 def _csv_cell(value: object) -> object:
     if isinstance(value, list | tuple):
-        return json.dumps(value)
+        from tmon.feed.codec import strict
+
+        return json.dumps(strict(value))
     if not isinstance(value, str):
         return str(value).lower() if isinstance(value, bool) else value
     # A spreadsheet would run it as a formula.

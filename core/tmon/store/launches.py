@@ -1,0 +1,64 @@
+"""The ranks of one launch of a job. Nothing of one launch is compared with another."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+
+from ..events import Hello, Launch, RankState, Step
+from .ranks import Rank
+
+
+class LaunchStore:
+    """What the processes of one launch have said of themselves."""
+
+    def __init__(self, launch: Launch, most_steps: int | None = None) -> None:
+        self.launch = launch
+        self.ranks: dict[int, Rank] = {}
+        self.states: dict[type, dict[tuple[int, Hashable], RankState]] = defaultdict(dict)
+        self._most_steps = most_steps
+
+    @property
+    def world(self) -> int:
+        """How many ranks it has, seen here or not."""
+        return max((rank.hello.world for rank in self.ranks.values() if rank.hello), default=1)
+
+    def rank(self, number: int) -> Rank:
+        if number not in self.ranks:
+            self.ranks[number] = Rank(self._most_steps)
+        return self.ranks[number]
+
+    def greet(self, hello: Hello) -> None:
+        """A probe that has begun to watch anew may number its steps anew, so its rank starts afresh."""
+        if self.rank(hello.rank).hello not in (None, hello):
+            self.ranks[hello.rank] = Rank(self._most_steps)
+        rank = self.ranks[hello.rank]
+        rank.hello, rank.ended, rank.heard = hello, None, max(rank.heard, hello.started)
+
+    def add_steps(self, number: int, steps: Iterable[Step]) -> list[Step]:
+        """Returns those whose gradient norm has thereby become known from the shares of all ranks."""
+        rank, pooled = self.rank(number), []
+        for step in steps:
+            if step.grad_square_share is None:
+                rank.add(step)
+                continue
+            rank.add(dataclasses.replace(step, grad_norm=None))
+            norm = self._pool(step.step, rank.hello.world) if rank.hello else None
+            if norm is not None:
+                pooled.append(dataclasses.replace(step, grad_norm=norm))
+        return pooled
+
+    def _pool(self, number: int, world: int) -> float | None:
+        """Gives every rank the norm of a step's sharded gradients, once all have given their shares."""
+        found = []
+        for each in reversed(range(world)):  # Recordings are read lowest rank first.
+            step = self.ranks[each].logs[-1].get(number) if each in self.ranks else None
+            if step is None or step.grad_square_share is None:
+                return None
+            found.append((self.ranks[each], step))
+        norm = math.sqrt(abs(sum(step.grad_square_share or 0.0 for _, step in found)))
+        for rank, step in found:
+            rank.add(dataclasses.replace(step, grad_norm=norm))
+        return norm
