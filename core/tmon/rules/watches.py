@@ -2,41 +2,39 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Iterable, Sequence
 
-from ..names import glob_pattern
+from ..events import Metric, Step
 from ..request import Watchpoint
 from ..wording import number
-from . import watch_syntax
 from .ledger import Ledger
 from .measurement import DEFAULT_TOLERANCE, NO_EARLIER_STEP, Measurement, Range, Tolerance
-from .watch_syntax import Condition
+from .run_watches import RunWatches
+from .watch_syntax import RUN, Condition, Watch
 
-_COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _NO_FINITE = "no finite values"
 
 Measure = Callable[[Condition], float | str]  # The quantity, or why it is not known.
 
 
-class Watch:
-    def __init__(self, watchpoint: Watchpoint) -> None:
-        self.watchpoint = watchpoint
-        self.rule = watchpoint.name or watchpoint.text
-        self.glob, self.conditions = watch_syntax.parse(watchpoint.text)
-        self.pattern = glob_pattern(self.glob)
-        self.matched = False
-        self.needs_values = any(c.arguments or c.quantity == "update_ratio" for c in self.conditions)
-
-
 class Watches:
+    """The watchpoints of one process or file. It is true if any is on tensors."""
+
     def __init__(self, ledger: Ledger) -> None:
+        self.on_run = RunWatches(ledger)
         self._ledger = ledger
+        self._watchpoints: tuple[Watchpoint, ...] = ()
         self._watches: list[Watch] = []
         self._by_name: dict[str, list[Watch]] = {}
+        self._matched: set[Watchpoint] = set()
 
     def __bool__(self) -> bool:
         return bool(self._watches)
+
+    @property
+    def run_fields(self) -> frozenset[str]:
+        """The fields of Step that are watched, and so are needed on every step."""
+        return self.on_run.fields
 
     @property
     def look_back(self) -> bool:
@@ -44,10 +42,12 @@ class Watches:
         return not quantities.isdisjoint(("unchanged", "update_ratio"))
 
     def set(self, watchpoints: Iterable[Watchpoint]) -> None:
-        known = {watch.watchpoint: watch for watch in self._watches}
-        watches = [known.get(point) or Watch(point) for point in dict.fromkeys(watchpoints)]
-        if watches != self._watches:
-            self._watches, self._by_name = watches, {}
+        points = tuple(dict.fromkeys(watchpoints))
+        if points != self._watchpoints:
+            watches = list(map(Watch, points))
+            self._watchpoints, self._by_name = points, {}
+            self._watches = [watch for watch in watches if watch.glob != RUN]
+            self.on_run.set(watch for watch in watches if watch.glob == RUN)
 
     def on(self, name: str) -> Sequence[Watch]:
         if name not in self._by_name:
@@ -73,15 +73,28 @@ class Watches:
             if self.on(measurement.name):
                 self.judge_one(measurement.name, step, lambda c, r=measurement: measure(r, c))  # type: ignore[misc]
 
+    def judge_run(self, step: Step) -> None:
+        self.on_run.judge_step(step)
+
+    def judge_metric(self, metric: Metric) -> None:
+        self.on_run.judge_metric(metric)
+
+    def cannot_check(self, name: str, reason: str, step: int) -> None:
+        """For a tensor that exists and cannot be read. `reason` is that of its Unread event."""
+        self.judge_one(name, step, lambda _: f"it could not be read: {reason.rstrip('.')}")
+
     def judge_one(self, name: str, step: int, quantity: Measure, stepless: bool = False) -> None:
         for watch in self.on(name):
-            watch.matched = True
+            self._matched.add(watch.watchpoint)
             text = watch.watchpoint.text
             values = [(condition, quantity(condition)) for condition in watch.conditions]
-            hit = next(((c, v) for c, v in values if not isinstance(v, str) and _holds(c, v)), None)
+            hit = next(((c, v) for c, v in values if not isinstance(v, str) and c.holds(v)), None)
             reason = next((value for _, value in values if isinstance(value, str)), None)
             if hit is None and reason is not None:
                 message = f"Could not check `{text}` on {name}: {reason}."
+                known = self._ledger.findings.get((watch.rule, name, f"unchecked {text}"))
+                if known is not None and known.message == message:
+                    continue
                 self._ledger.report(
                     watch.rule,
                     "info",
@@ -108,20 +121,17 @@ class Watches:
             what = f"{name} is unchanged from the step before"
         else:
             what = f"{name} has {condition.subject} {number(value, 4)} {condition.comparison} {condition.threshold:g}"
-            known = self._ledger.findings.get((watch.rule, name, text))
-            same = known is not None and known.limit == condition.threshold
-            values = [value, known.worst] if same and known and known.worst is not None else [value]
-            worst = min(values) if "<" in condition.comparison else max(values)
-            fields = {"worst": worst, "limit": condition.threshold, "point": value}
+            fields = condition.figures(value, self._ledger.findings.get((watch.rule, name, text)))
         message = f"{what}{'' if stepless else when}."
         severity = watch.watchpoint.severity
         self._ledger.report(watch.rule, severity, name, step, message, variant=text, size=1.0, **fields)
 
     def report_unmatched(self, step: int) -> None:
         """For when every tensor has been seen once."""
+        self.on_run.report_unmatched()
         for watch in self._watches:
             variant = f"unmatched {watch.watchpoint.text}"
-            if watch.matched:
+            if watch.watchpoint in self._matched:
                 self._ledger.withdraw(watch.rule, None, variant)
             elif (watch.rule, None, variant) not in self._ledger.findings:
                 message = (
@@ -129,12 +139,6 @@ class Watches:
                     ".output, .grad, .param_value, .param_grad or .buffer."
                 )
                 self._ledger.report(watch.rule, "info", None, step, message, variant=variant, unchecked=True)
-
-
-def _holds(condition: Condition, value: float) -> bool:
-    if condition.comparison is None:
-        return value == 0
-    return bool(_COMPARISONS[condition.comparison](value, condition.threshold))
 
 
 def measure(measurement: Measurement, condition: Condition) -> float | str:
