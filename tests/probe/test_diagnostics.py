@@ -199,3 +199,22 @@ def test_accumulation_never_asks_a_device_for_a_value():
         accumulated.add("x.output", None, torch.empty(3, 70, 5, dtype=torch.float16, device="meta"))
     with pytest.raises(NotImplementedError, match="meta"):
         list(accumulated.lines())
+
+
+@pytest.mark.parametrize("asked", [1, 2, 5, 9])
+def test_work_on_a_large_tensor_stops_at_the_first_piece_that_is_not_wanted(backend, asked):
+    answers = [True] * (asked - 1) + [False]
+    accumulated = Diagnostics(lambda: answers.pop(0))  # It raises if it is asked again.
+    for _ in range(2):
+        accumulated.add("x.output", None, torch.randn(200, 300))
+    assert not answers
+    with pytest.raises(InterruptedError):
+        list(accumulated.lines())
+
+
+def test_no_piece_of_work_on_a_huge_tensor_is_larger_than_a_chunk(monkeypatch):
+    sizes, widened = [], portable.widened
+    monkeypatch.setattr(axes, "widened", lambda t: sizes.append(t.numel()) or widened(t))
+    accumulated = Diagnostics(lambda: len(sizes) < 3)
+    accumulated.add("x.output", None, torch.ones(1, 1).expand(1 << 20, 1 << 20))
+    assert sizes == [portable.CHUNK] * 3

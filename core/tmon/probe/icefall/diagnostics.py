@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..kernels import Skipped, capturing
-from ..kernels.axes import Axes, axes_of, bands
+from ..kernels.axes import Axes, always, axes_of, bands
 from ..kernels.errors import skipping_on_out_of_memory
 from ..kernels.portable import wide_dtype
 from .lines import dim_lines
@@ -42,6 +42,8 @@ class _Vectors:
 
 @dataclass
 class _Dim:
+    """What has been summed along one dimension."""
+
     vectors: dict[int, _Vectors] = field(default_factory=dict)  # by size
     deciles: Tensor | None = None  # summed over `batches`; None while only 1-d tensors have come
     batches: int = 0
@@ -51,6 +53,8 @@ class _Dim:
 
 @dataclass
 class _Site:
+    """What has been summed for one named tensor."""
+
     type_name: str | None = None
     # Each device and stream has sums of its own, so that none has to wait for another.
     places: dict[tuple[torch.device, Any], list[_Dim]] = field(default_factory=dict)
@@ -58,7 +62,15 @@ class _Site:
 
 
 class Diagnostics:
-    def __init__(self) -> None:
+    """The sums for one diagnostics file.
+
+    `wanted` is asked between bounded pieces of work, so that a huge tensor does not hold the job once the
+    viewer has gone. Its first False ends the work for good.
+    """
+
+    def __init__(self, wanted: Callable[[], bool] = always) -> None:
+        self._wanted = wanted
+        self._given_up = False
         self._sites: dict[str, _Site] = {}
         self._allowances: dict[torch.device, int] = {}
         self._held: dict[torch.device, int] = {}
@@ -66,7 +78,7 @@ class Diagnostics:
 
     def add(self, name: str, type_name: str | None, tensor: Tensor) -> None:
         """Takes what `kernels.readable` returned. Never waits for the device."""
-        if not tensor.numel():
+        if not tensor.numel() or not self._goes_on():
             return
         # Sums begun during the job's inference mode could not be updated outside it.
         with self._lock, torch.inference_mode():
@@ -77,6 +89,14 @@ class Diagnostics:
                     self._accumulate(site, tensor if tensor.dim() else tensor.detach().view(1))
             except Skipped as reason:
                 site.warnings.add(f"some batches are left out ({reason})")
+            except InterruptedError:
+                if not self._given_up:  # The job's own, from a signal handler.
+                    raise
+                self._sites.clear()
+
+    def _goes_on(self) -> bool:
+        self._given_up = self._given_up or not self._wanted()
+        return not self._given_up
 
     def _accumulate(self, site: _Site, t: Tensor) -> None:
         stream = None
@@ -87,7 +107,7 @@ class Diagnostics:
                 stream = torch.cuda.current_stream()
         dims = site.places.setdefault((t.device, stream), [])
         dims += [_Dim() for _ in range(t.dim() - len(dims))]
-        axes = axes_of(t)
+        axes = axes_of(t, self._goes_on)
         for index, (dim, size) in enumerate(zip(dims, t.shape)):
             count = t.numel() // size
             if size in dim.vectors:
@@ -133,8 +153,13 @@ class Diagnostics:
         return True
 
     def lines(self) -> Iterator[str]:
-        """The file, without line ends. Waits for the devices, so call it once accumulation has ended."""
+        """The file, without line ends. Waits for the devices, so call it once accumulation has ended.
+
+        Raises InterruptedError once it is not wanted.
+        """
         for name, site in sorted(self._sites.items()):
+            if not self._goes_on():
+                break
             for warning in sorted(site.warnings):
                 yield f"Warning: for {name}, {warning}."
             prefix = f"module={name}," + (f" type={site.type_name}," if site.type_name else "")
@@ -145,6 +170,8 @@ class Diagnostics:
             for index in range(max(map(len, places), default=0)):
                 dims = [dims[index] for dims in places if index < len(dims)]
                 yield from (f"{prefix} dim={index}, {line}" for line in _pooled_lines(dims))
+        if self._given_up:
+            raise InterruptedError("the viewer left")
 
 
 def _allowance(device: torch.device) -> int:

@@ -6,6 +6,8 @@ Unlike the summaries, these let NaN and Inf spread into their results, as icefal
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -21,29 +23,48 @@ _MOST_SORTED = 1 << 21
 _MOST_COPIED = 1 << 24
 _EXACT_AS_FLOAT32 = native.DTYPES[: native.CODES[torch.float64]]
 
+T = TypeVar("T")
+
+
+def always() -> bool:
+    return True
+
 
 def bands(size: int) -> list[tuple[int, int]]:
     """The first and last rows of each band. It spans the columns up to its last row."""
     return [(first, min(first + _BAND, size)) for first in range(0, size, _BAND)]
 
 
-def axes_of(t: Tensor) -> Axes:
-    """For a tensor with at least one element and one dimension."""
+def axes_of(t: Tensor, wanted: Callable[[], bool] = always) -> Axes:
+    """For a tensor with at least one element and one dimension.
+
+    The work is done in pieces of bounded size, and raises InterruptedError before one that is not `wanted`.
+    """
     t = t.detach()
     library = batch.library
     if library and t.is_cpu and t.dtype in _EXACT_AS_FLOAT32 and t.numel() <= _MOST_COPIED:
         summary = unpack(library.summary(t))
         largest = summary.abs_max or 0.0
         if not summary.non_finite and (largest == 0 or 1e-14 < largest < 1e14):
-            return _CpuAxes(t, library)
-    return Axes(t)
+            return _CpuAxes(t, wanted, library)
+    return Axes(t, wanted)
 
 
 class Axes:
     """With torch ops, in chunks, on any device."""
 
-    def __init__(self, t: Tensor) -> None:
+    def __init__(self, t: Tensor, wanted: Callable[[], bool] = always) -> None:
         self._tensor = t
+        self._wanted = wanted
+
+    def _go_on(self) -> None:
+        if not self._wanted():
+            raise InterruptedError("the viewer left")
+
+    def _while_wanted(self, pieces: Iterable[T]) -> Iterator[T]:
+        for piece in pieces:
+            self._go_on()
+            yield piece
 
     def stats(self, dim: int) -> Tensor:
         """CHANNEL_STATS, as (6, size)."""
@@ -52,7 +73,7 @@ class Axes:
         stats = torch.zeros(6, t.shape[0], dtype=wide_dtype(t.device), device=t.device)
         stats[4].fill_(math.inf)
         stats[5].fill_(-math.inf)
-        for index in indices(t.shape, portable.CHUNK):
+        for index in self._while_wanted(indices(t.shape, portable.CHUNK)):
             x = widened(t[index])
             x, part = x.view(x.shape[0], -1), stats[:, index[0]]
             low, high = x.amin(1), x.amax(1)
@@ -70,7 +91,7 @@ class Axes:
         # An odd step does not keep landing on the same few channels.
         step = -(-count // _MOST_SORTED) | 1
         pieces, ends = [], []
-        for x in wide_rows(self._tensor.movedim(dim, -1)):
+        for x in self._while_wanted(wide_rows(self._tensor.movedim(dim, -1))):
             unit = unit_for(x.abs().amax(1))
             rms = x.div_(unit.unsqueeze(1)).square_().mean(1).sqrt_().mul_(unit)
             pieces.append(rms[::step].clone())
@@ -83,7 +104,7 @@ class Axes:
 
     def add_products(self, dim: int, sums: list[Tensor]) -> None:
         """Adds the outer products of the vectors along `dim` to `sums`, one for each of `bands`."""
-        for x in wide_rows(self._tensor.movedim(dim, -1)):
+        for x in self._while_wanted(wide_rows(self._tensor.movedim(dim, -1))):
             unit = unit_for(x.abs().amax())
             x = x.div_(unit).to(torch.float64 if self._tensor.dtype is torch.float64 else torch.float32)
             # One large product is quicker than several on a GPU.
@@ -95,8 +116,8 @@ class Axes:
 class _CpuAxes(Axes):
     """With the C kernels, for finite values whose squares are well within float32's range."""
 
-    def __init__(self, t: Tensor, library: native.Library) -> None:
-        super().__init__(t)
+    def __init__(self, t: Tensor, wanted: Callable[[], bool], library: native.Library) -> None:
+        super().__init__(t, wanted)
         self._library = library
         self._order = memory_order(t)
         self._dense = t.permute(self._order).float().contiguous()
@@ -106,10 +127,12 @@ class _CpuAxes(Axes):
         return self._dense.view(math.prod(self._dense.shape[:at]), self._dense.shape[at], -1)
 
     def stats(self, dim: int) -> Tensor:
+        self._go_on()
         stats = self._library.channels(self._dense, self._order.index(dim))
         return torch.frombuffer(stats, dtype=torch.float64).view(6, -1)
 
     def rms_deciles(self, dim: int) -> Tensor:
+        self._go_on()
         return torch.frombuffer(self._library.rms_deciles(self._cube(dim)), dtype=torch.float64)
 
     def add_products(self, dim: int, sums: list[Tensor]) -> None:
@@ -119,6 +142,6 @@ class _CpuAxes(Axes):
             cube = cube.permute(2, 1, 0)
         elif inner < size and outer > 1:
             cube = cube.transpose(1, 2).reshape(1, -1, size).transpose(1, 2)
-        for total, (first, last) in zip(sums, bands(size)):
+        for total, (first, last) in self._while_wanted(zip(sums, bands(size))):
             products = torch.bmm(cube[:, first:last], cube[:, :last].transpose(1, 2))
             total.add_(products.sum(0) if len(products) > 1 else products[0])
