@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import time
+from typing import TYPE_CHECKING
 
 import psutil
 
-from ..feed.channel import ViewerEnd
+from ..feed.channel import ViewerEnd, feed_path
 from ..request import Request
 from . import process as proc
-from .refusal import Refusal, of_another_user
+from .refusal import Refusal, for_lack_of_memory, of_another_user
+
+if TYPE_CHECKING:
+    from .injection import Injection
 
 _WAKE_AFTER_S = 0.4
 _SLEEPER_GRACE_S = 20.0
@@ -17,6 +21,8 @@ _GIVE_UP_AFTER_S = 5.0
 
 
 class Connection:
+    """Gets to a process's probe as it is polled, and then sends it the request and reads its feed."""
+
     def __init__(self, process: psutil.Process) -> None:
         self.process = process
         self.end: ViewerEnd | None = None
@@ -25,6 +31,7 @@ class Connection:
         self.deserted = False  # The probe has closed its end.
         self._torch_seen: float | None = None
         self._injections: list[float] = []
+        self._injection: Injection | None = None  # The one that is under way.
         self._sent: Request | None = None
 
     @property
@@ -55,18 +62,33 @@ class Connection:
         return self.end.ring.read()
 
     def _connect(self) -> None:
-        self.end = ViewerEnd.connect(self.process.pid)
-        if self.end is not None or not self._may_inject():
-            return
-        from .injection import inject
+        if feed_path(self.process.pid) is not None:
+            refusal = None if self._injections else for_lack_of_memory(self.process)
+            if refusal is not None:
+                raise refusal
+            self.end = ViewerEnd.connect(self.process.pid)
+        if self.end is not None:
+            self._stop_injecting()
+        elif self._injection is not None or self._may_inject():
+            self._inject()
+
+    def _inject(self) -> None:
+        from .injection import Injection
 
         now = time.monotonic()
         # An earlier call can also have met a probe that was just leaving.
         wait_s = _WAKE_AFTER_S if len(self._injections) < 2 else _GIVE_UP_AFTER_S
-        if not self._injections or (now - self._injections[-1] > wait_s and len(self._injections) < 4):
+        due = not self._injections or (now - self._injections[-1] > wait_s and len(self._injections) < 4)
+        if self._injection is None and due:
             self._injections.append(now)
-            inject(self.process, wake=len(self._injections) > 1)
-            self._injections[-1] = time.monotonic()
+            self._injection = Injection(self.process, wake=len(self._injections) > 1)
+        if self._injection is not None and self._injection.finished():
+            self._injection, self._injections[-1] = None, time.monotonic()
+
+    def _stop_injecting(self) -> None:
+        injection, self._injection = self._injection, None
+        if injection is not None:
+            injection.close()
 
     def _may_inject(self) -> bool:
         if proc.has_torch(self.process.pid) is False:
@@ -77,6 +99,7 @@ class Connection:
         return not (young and proc.started_by_tmon(self.process) and time.monotonic() - self._torch_seen < 10)
 
     def close(self) -> None:
+        self._stop_injecting()
         end, self.end = self.end, None
         if end is not None:
             end.close()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import json
 import platform
@@ -11,60 +12,103 @@ from pathlib import Path
 
 import psutil
 
-from .refusal import PROBE_FOLDER, RUN_HINT, Refusal, can_remote_exec, forbidden, foreseen_refusal
+from . import process as proc
+from .refusal import (
+    INJECTOR_NAME,
+    PROBE_FOLDER,
+    RUN_HINT,
+    Refusal,
+    can_remote_exec,
+    forbidden,
+    foreseen_refusal,
+)
 
 _BOOTSTRAP = PROBE_FOLDER / "bootstrap.py"
-_PTRACE_CALL = Path(__file__).with_name("ptrace_call.py")
-_ATTEMPTS = 4
+_START_INJECTOR = "import sys; sys.path += sys.argv[2:-1]; from tmon.attach.injector import main; main()"
+_USUAL_S = 0.1
 
 
-def inject(process: psutil.Process, wake: bool = False) -> None:
-    """`wake` also interrupts a main thread that waits on a lock, as in Thread.join. Raises Refusal."""
-    refusal = foreseen_refusal(process)
-    if refusal is not None:
-        raise refusal
-    x86 = platform.machine() == "x86_64"
-    if can_remote_exec(process.pid) and not (wake and x86):
-        try:
-            sys.remote_exec(process.pid, str(_BOOTSTRAP))  # type: ignore[attr-defined]
-            return
-        except PermissionError:
-            raise forbidden(process.pid) from None
-        except RuntimeError as error:
-            # Another build of Python is no obstacle to ptrace. But the job may have opted out.
-            if "not enabled" in str(error) or not x86:
-                raise Refusal(
-                    f"Process {process.pid} does not take remote calls: {error}.", RUN_HINT
-                ) from None
-    _call_by_ptrace(process.pid, wake)
+class Injection:
+    """One attempt. It goes on for as long as the main thread is in a system call that must not be disturbed."""
+
+    def __init__(self, process: psutil.Process, wake: bool = False) -> None:
+        """`wake` also interrupts a main thread that waits on a lock, as in Thread.join. Raises Refusal."""
+        self._pid = process.pid
+        self._injector: subprocess.Popen[bytes] | None = None
+        refusal = foreseen_refusal(process)
+        if refusal is not None:
+            raise refusal
+        if not _remote_exec(self._pid, wake):
+            self._injector = subprocess.Popen(
+                injector_command(self._pid, bootstrap_source(), wake),
+                stdin=subprocess.PIPE,  # It gives up when this closes.
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+
+    def finished(self) -> bool:
+        """Raises Refusal if it has failed."""
+        injector = self._injector
+        if injector is None:
+            return True
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            injector.wait(_USUAL_S)
+        if injector.returncode is None:
+            return False
+        self._injector = None
+        answer = injector.communicate()[0]
+        if injector.returncode == 0:
+            return True
+        number, reason = json.loads(answer or b'[0, "the injector died"]')
+        if number in (errno.EPERM, errno.EACCES):
+            raise forbidden(self._pid)
+        raise Refusal(f"tmon could not inject into process {self._pid}: {reason}.", f"Try again. {RUN_HINT}")
+
+    def close(self) -> None:
+        injector, self._injector = self._injector, None
+        if injector is not None:
+            injector.communicate()
 
 
-def _call_by_ptrace(pid: int, wake: bool) -> None:
-    from .symbols import addresses
+def injector_command(pid: int, source: str, wake: bool) -> list[str]:
+    """The command that makes the process run `source`. Its last word is an InjectorOrder. Raises Refusal."""
+    from . import detour, symbols
+    from .injector import InjectorOrder
 
     try:
-        found = addresses(pid)
+        functions = symbols.addresses(pid, detour.FUNCTIONS)
     except LookupError as missing:
         cause = "it is linked statically, or its libraries have been replaced since it started"
         raise Refusal(f"tmon cannot find {missing} in process {pid}: {cause}.", RUN_HINT) from None
-    # This runs in the job's __main__, so it assigns nothing.
+    places = symbols.padding(pid, len(detour.image(source)))
+    runtime = symbols.code_of(pid, symbols.INTERPRETER, executable=True) + symbols.code_of(
+        pid, symbols.C_LIBRARY
+    )
+    order = InjectorOrder(pid, source, functions, places, runtime, wake)
+    path = [str(Path(__file__).parents[2]), *filter(None, sys.path)]
+    return [sys.executable, "-I", "-S", "-c", _START_INJECTOR, INJECTOR_NAME, *path, json.dumps(order)]
+
+
+def _remote_exec(pid: int, wake: bool) -> bool:
+    """Python 3.14's own way in. False where ptrace is to be used instead."""
+    can_divert = platform.machine() == "x86_64" and not proc.has_shadow_stack(pid)
+    if not can_remote_exec(pid) or (wake and can_divert):
+        return False
+    try:
+        sys.remote_exec(pid, str(_BOOTSTRAP))  # type: ignore[attr-defined]
+    except PermissionError:
+        raise forbidden(pid) from None
+    except RuntimeError as error:
+        # Another build of Python is no obstacle to ptrace. But the job may have opted out.
+        if "not enabled" in str(error) or not can_divert:
+            raise Refusal(f"Process {pid} does not take remote calls: {error}.", RUN_HINT) from None
+        return False
+    return True
+
+
+def bootstrap_source() -> str:
+    """It runs in the job's __main__, so it assigns nothing."""
     run = f"exec(compile({_BOOTSTRAP.read_text()!a}, {str(_BOOTSTRAP)!a}, 'exec'), {{}})"
     interrupt = "__import__('_thread').interrupt_main()"
-    code = f"try: {run}\nexcept KeyboardInterrupt: {interrupt}\nexcept BaseException: pass"
-    order = json.dumps({"pid": pid, "addresses": found, "code": code, "wake": wake})
-    for _ in range(_ATTEMPTS):  # Another tmon may be holding the process for a millisecond.
-        # Not subprocess.run, which kills its child on Ctrl-C.
-        child = subprocess.Popen(
-            [sys.executable, "-I", "-S", str(_PTRACE_CALL), order],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-        answer = child.communicate()[0]
-        if child.returncode == 0:
-            return
-        number, reason = json.loads(answer or b'[0, "the injector was killed"]')
-        if number not in (errno.EPERM, errno.EACCES):
-            raise Refusal(f"tmon could not inject into process {pid}: {reason}.", f"Try again. {RUN_HINT}")
-    raise forbidden(pid)
+    return f"try: {run}\nexcept KeyboardInterrupt: {interrupt}\nexcept BaseException: pass"

@@ -1,163 +1,161 @@
-"""Makes a running CPython on x86-64 queue our bootstrap, by calling Py_AddPendingCall on its main thread.
+"""Makes a running CPython on x86-64 queue some source code, by calling Py_AddPendingCall on its main thread.
 
-This file runs as a short child process in a session of its own, with signals blocked: an injector that
-dies in the middle of a call would take the job with it. It imports nothing of tmon's.
+It runs as a short child process in a session of its own, so that suspending the viewer never leaves the job's
+thread held. The job is unharmed if it dies: see detour.py.
 """
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import errno
 import json
 import os
+import select
 import signal
 import sys
 import time
+from typing import TYPE_CHECKING, NamedTuple
 
-_CONT, _GETREGS, _SETREGS, _DETACH = 7, 12, 13, 17
-_GETREGSET, _SETREGSET, _SEIZE, _INTERRUPT, _GETSIGMASK, _SETSIGMASK = (
-    0x4204, 0x4205, 0x4206, 0x4207, 0x420A, 0x420B,
-)  # fmt: skip
-_NT_X86_XSTATE = 0x202
-_EVENT_STOP = 128
-_WALL = 0x40000000
-_RED_ZONE = 128
-_DIRECTION_FLAG = 1 << 10
-_SYS_FUTEX = 202
-_RESTARTS = (-512, -514, -516)  # What the kernel keeps in rax for a system call that it will restart.
-_PRIVATE_ANONYMOUS, _READ_WRITE = 0x22, 3
-_WAIT_S = 2.0
+from . import detour, system_calls
+from .tracee import Registers, Tracee
 
-_REGISTERS = (
-    "r15 r14 r13 r12 rbp rbx r11 r10 r9 r8 rax rcx rdx rsi rdi orig_rax rip cs eflags rsp ss "
-    "fs_base gs_base ds es fs gs"
-)
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.ptrace.restype = ctypes.c_long
-_libc.ptrace.argtypes = [ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p]
+if TYPE_CHECKING:
+    from .unwinding import Unwinder
+
+_RIVAL_PAUSES_S = (0.002, 0.01, 0.05, 0.2, 0.5)
+_MOST_TRIES, _MOVES = 200, 5
+_EAGER_S = 10.0
+_EAGER_POLL_S, _POLL_S = 0.0002, 0.001
 
 
-class _Registers(ctypes.Structure):
-    _fields_ = [(name, ctypes.c_int64) for name in _REGISTERS.split()]
+class InjectorOrder(NamedTuple):
+    """What the injector is to do."""
+
+    pid: int
+    source: str
+    functions: dict[str, int]  # The addresses of detour.FUNCTIONS.
+    places: list[int]  # Where the detour may be written.
+    runtime: list[tuple[int, int]]  # Where the code of Python and of the C library begins and ends.
+    wake: bool  # Also interrupt a wait on one of Python's locks, so that the source runs now.
 
 
-class _Thread:
-    """The job's main thread, while we hold it."""
+def carry_out(order: InjectorOrder) -> None:
+    """Raises OSError. The process must end soon after, since that is what lets go of the thread on a failure."""
+    unwinder = None
+    if order.wake and system_calls.asleep_in(order.pid) in (system_calls.FUTEX, system_calls.RESTART_SYSCALL):
+        from .unwinding import Unwinder
 
-    def __init__(self, pid: int) -> None:
-        self._pid = pid
-        self._running = True
-        self._held_back: list[int] = []
+        unwinder = Unwinder(order.pid)
+    # The thread would wait for itself if we stopped it while it held the lock of the pending calls. It can hold
+    # that only in Python's own code or the C library's, and not for long once it has been seen to move.
+    seen = set()
+    for tries_left in reversed(range(_MOST_TRIES)):
+        thread, stopped = _stop(order.pid)
+        seen.add(stopped.rip)
+        may_hold_it = stopped.orig_rax < 0 and any(low <= stopped.rip < high for low, high in order.runtime)
+        if not (may_hold_it and tries_left and len(seen) < _MOVES):
+            break
+        thread.detach()
+        time.sleep(_POLL_S)
+    _divert(thread, order, _woken(thread, stopped, unwinder))
 
-    def _ptrace(self, request: int, address: int = 0, data: object = 0) -> None:
-        if _libc.ptrace(request, self._pid, address, data) == -1:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
-    def _next_stop(self, timeout_s: float | None = _WAIT_S) -> tuple[int, bool]:
-        """The signal, and whether it is only our interrupt or a group stop."""
-        deadline = time.monotonic() + (timeout_s or 0)
-        while True:
-            pid, status = os.waitpid(self._pid, _WALL | (os.WNOHANG if timeout_s else 0))
-            if pid and not os.WIFSTOPPED(status):
-                raise ProcessLookupError(errno.ESRCH, "it ended")
-            if pid:
-                self._running = False
-                return os.WSTOPSIG(status), status >> 16 == _EVENT_STOP
-            if time.monotonic() > deadline:
-                raise TimeoutError(errno.ETIMEDOUT, "its main thread did not respond")
-            time.sleep(0.00005)
+def _stop(pid: int) -> tuple[Tracee, Registers]:
+    thread = _seize(pid)
+    thread.interrupt()
+    while (stop := thread.next_stop()).signal:  # A signal got there first.
+        thread.interrupt()
+        thread.resume(stop.signal)
+    if not stop.interrupted:
+        raise OSError(errno.EAGAIN, "it is stopped")
+    stopped = system_calls.repeated(thread.registers())
+    thread.set_registers(stopped)
+    return thread, stopped
 
-    def _resume(self, deliver: int = 0) -> None:
-        self._ptrace(_CONT, 0, deliver)
-        self._running = True
 
-    def queue(self, addresses: dict[str, int], code: bytes, wake: bool) -> None:
-        self._ptrace(_SEIZE)
-        self._ptrace(_INTERRUPT)
-        number, ours = self._next_stop()
-        while not ours:  # A signal got there first.
-            self._resume(number)
-            self._ptrace(_INTERRUPT)
-            number, ours = self._next_stop()
+def _seize(pid: int) -> Tracee:
+    for pause_s in _RIVAL_PAUSES_S:  # Another tmon may be holding the thread for a millisecond.
+        _await_a_safe_moment(pid)
+        with contextlib.suppress(PermissionError):
+            return Tracee(pid)
+        time.sleep(pause_s)
+    raise PermissionError(errno.EPERM, "ptrace is not permitted")
+
+
+def _await_a_safe_moment(pid: int) -> None:
+    """The wait costs nothing: the source could not run before the thread's system call returns anyway."""
+    eager_until = time.monotonic() + _EAGER_S
+    while not system_calls.may_stop(pid):
+        if select.select([0], [], [], _EAGER_POLL_S if time.monotonic() < eager_until else _POLL_S)[0]:
+            raise OSError(errno.ECANCELED, "the viewer has gone")
+
+
+def _woken(thread: Tracee, stopped: Registers, unwinder: Unwinder | None) -> Registers:
+    if unwinder and system_calls.waits_on_a_futex(stopped) and unwinder.called_by_python(thread, stopped):
+        return system_calls.interrupted(stopped)
+    return stopped
+
+
+def _place(thread: Tracee, order: InjectorOrder) -> int:
+    """Writes the detour, unless it is there already. Another tmon's is left alone, as it may yet be run."""
+    image = detour.image(order.source)
+    for address in order.places:
+        present = thread.read(address, len(image))
+        if present == image:
+            return address
+        if detour.MARK not in thread.read(address & ~0xFFF, 0x1000):
+            thread.write(address, image)
+            return address
+    raise OSError(errno.ENOSPC, "its libraries leave no room for tmon's code")
+
+
+def _divert(thread: Tracee, order: InjectorOrder, stopped: Registers) -> None:
+    """Sends the thread through the detour, and lets it go on from `stopped`."""
+    vector_state, address = thread.vector_state(), _place(thread, order)
+    resumed = system_calls.restarted(stopped)
+    entering, frame = detour.entering(address, order.functions, thread.signal_mask(), resumed)
+    thread.write(entering.rsp, frame)
+    thread.set_registers(entering)
+    thread.set_signal_mask(-1)
+
+    # From here the thread needs no help. We follow it to its last system call all the same, to hand it back
+    # to the kernel as we found it: a signal that came meanwhile then interrupts its wait, as it should.
+    latest = entering
+    while latest.rip != address + detour.RETURN_AT:
+        thread.run_to_system_call()
         try:
-            if number != signal.SIGTRAP:
-                raise OSError(errno.EAGAIN, "it is stopped")
-            self._queue_and_restore(addresses, code, wake)
-        finally:
-            self._ptrace(_DETACH)
-            for number in self._held_back:
-                os.kill(self._pid, number)
+            stop = thread.next_stop()
+        except TimeoutError:
+            if latest.orig_rax == system_calls.FUTEX:
+                _call_off(thread, entering.changed(rip=address + detour.LEAVE_AT), vector_state)
+            raise
+        if not stop.at_system_call:
+            thread.detach(stop.signal)
+            return
+        latest = thread.registers()
+    thread.interrupt()
+    thread.resume()
+    stop = thread.next_stop()
+    if thread.registers().rip == latest.rip:
+        thread.set_registers(stopped)
+    thread.detach(stop.signal)
 
-    def _queue_and_restore(self, addresses: dict[str, int], code: bytes, wake: bool) -> None:
-        saved, mask = _Registers(), ctypes.c_uint64()
-        # The vector registers too: the thread may be in the middle of a matrix product.
-        xstate = ctypes.create_string_buffer(1 << 15)
-        vector = (ctypes.c_size_t * 2)(ctypes.addressof(xstate), len(xstate))
-        self._ptrace(_GETREGS, 0, ctypes.byref(saved))
-        self._ptrace(_GETREGSET, _NT_X86_XSTATE, vector)
-        self._ptrace(_GETSIGMASK, 8, ctypes.byref(mask))
-        memory = os.open(f"/proc/{self._pid}/mem", os.O_RDWR)
-        try:
-            # Signals that come meanwhile stay pending, with all that they carry.
-            self._ptrace(_SETSIGMASK, 8, ctypes.byref(ctypes.c_uint64(~(1 << signal.SIGSEGV - 1))))
-            buffer = self._call(
-                saved, memory, addresses["mmap"], 0, len(code), _READ_WRITE, _PRIVATE_ANONYMOUS, -1, 0
-            )
-            if buffer == -1:
-                raise OSError(errno.ENOMEM, "it could not map a page")
-            os.pwrite(memory, code, buffer)
-            if (
-                self._call(
-                    saved, memory, addresses["Py_AddPendingCall"], addresses["PyRun_SimpleString"], buffer
-                )
-                & 1
-            ):
-                raise OSError(errno.EBUSY, "its queue of pending calls is full")
-            if wake and saved.orig_rax == _SYS_FUTEX and saved.rax in _RESTARTS:
-                # Python runs pending calls when a wait on a lock is interrupted, and then waits on.
-                saved.rax, saved.orig_rax = -errno.EINTR, -1
-        finally:
-            if self._running:
-                self._ptrace(_INTERRUPT)
-                self._next_stop(timeout_s=None)
-            self._ptrace(_SETREGSET, _NT_X86_XSTATE, vector)
-            self._ptrace(_SETREGS, 0, ctypes.byref(saved))
-            self._ptrace(_SETSIGMASK, 8, ctypes.byref(mask))
-            os.close(memory)
 
-    def _call(self, saved: _Registers, memory: int, function: int, *arguments: int) -> int:
-        registers = _Registers.from_buffer_copy(saved)
-        for name, value in zip(("rdi", "rsi", "rdx", "rcx", "r8", "r9"), arguments):
-            setattr(registers, name, value)
-        registers.rsp = ((saved.rsp - 2 * _RED_ZONE) & ~15) - 8
-        registers.rip, registers.rax, registers.orig_rax = function, 0, -1
-        registers.eflags &= ~_DIRECTION_FLAG
-        os.pwrite(memory, bytes(8), registers.rsp)  # It returns to address 0, and the fault stops it.
-        self._ptrace(_SETREGS, 0, ctypes.byref(registers))
-        while True:
-            self._resume()
-            number, group_stop = self._next_stop()
-            if number == signal.SIGSEGV:
-                break
-            if not group_stop:
-                self._held_back.append(number)
-        self._ptrace(_GETREGS, 0, ctypes.byref(registers))
-        if registers.rip:
-            raise OSError(errno.EFAULT, "the call faulted")
-        return int(registers.rax)
+def _call_off(thread: Tracee, leaving: Registers, vector_state: bytes) -> None:
+    """For a thread that did hold the lock of the pending calls after all, and now waits for itself."""
+    thread.interrupt()
+    thread.next_stop()
+    if system_calls.waits_on_a_futex(thread.registers()):
+        thread.set_vector_state(vector_state)
+        thread.set_registers(leaving)
 
 
 def main() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    order = json.loads(sys.argv[1])
     try:
-        _Thread(order["pid"]).queue(order["addresses"], order["code"].encode() + b"\0", order["wake"])
+        carry_out(InjectorOrder(*json.loads(sys.argv[-1])))
     except OSError as error:
         with contextlib.suppress(OSError):
             os.write(1, json.dumps([error.errno, error.strerror]).encode())
-        sys.exit(1)
-
-
-if __name__ == "__main__":
-    main()
+        os._exit(1)
+    os._exit(0)

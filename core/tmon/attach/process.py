@@ -19,20 +19,23 @@ _VERSION = re.compile(r"(?:python|cpython-)(\d)\.?(\d+)")
 
 
 class Mapping(NamedTuple):
+    """A part of a file that a process has in its memory."""
+
     start: int
     end: int
     offset: int
     path: str
+    executable: bool
 
 
 def mappings(pid: int) -> list[Mapping]:
     """Those of files. Raises PermissionError for another user's process."""
     found = []
     for line in os.fsdecode(Path(f"/proc/{pid}/maps").read_bytes()).splitlines():
-        span, _, offset, _, _, *path = line.split(maxsplit=5)
+        span, rights, offset, _, _, *path = line.split(maxsplit=5)
         if path and path[0].startswith("/"):
             start, end = span.split("-")
-            found.append(Mapping(int(start, 16), int(end, 16), int(offset, 16), path[0]))
+            found.append(Mapping(int(start, 16), int(end, 16), int(offset, 16), path[0], "x" in rights))
     return found
 
 
@@ -77,6 +80,10 @@ def status_field(pid: int | str, name: str) -> str:
         rf"^{name}:\s*(.*)", Path(f"/proc/{pid}/status").read_text(errors="replace"), re.MULTILINE
     )
     return match[1] if match else ""
+
+
+def has_shadow_stack(pid: int) -> bool:
+    return "shstk" in status_field(pid, "x86_Thread_features")
 
 
 def is_alive(process: psutil.Process) -> bool:

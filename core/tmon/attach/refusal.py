@@ -13,10 +13,13 @@ from pathlib import Path
 import psutil
 
 from ..errors import TmonError
+from ..wording import size
 from . import process as proc
+from .headroom import shortage
 
 PROBE_FOLDER = Path(__file__).resolve().parents[1] / "probe" / "startup"
 RUN_HINT = "Next time, start the job with `tmon run -- COMMAND`, which needs no rights."
+INJECTOR_NAME = "tmon-injector"
 
 _YAMA = Path("/proc/sys/kernel/yama/ptrace_scope")
 _CAP_SYS_PTRACE = 1 << 19
@@ -66,7 +69,21 @@ def foreseen_refusal(process: psutil.Process) -> Refusal | None:
         )
     if platform.machine() != "x86_64" and not can_remote_exec(pid):
         return Refusal(f"tmon injects only on x86-64, and this processor is {platform.machine()}.", RUN_HINT)
-    return _by_yama(process) or _by_a_debugger(pid) or _by_files(process)
+    if proc.has_shadow_stack(pid) and not can_remote_exec(pid):
+        return Refusal(f"Process {pid} has a shadow stack, which injection would upset.", RUN_HINT)
+    return _by_yama(process) or _by_a_debugger(pid) or _by_files(process) or for_lack_of_memory(process)
+
+
+def for_lack_of_memory(process: psutil.Process) -> Refusal | None:
+    """This also holds for a sleeping probe, which loads most of itself when it is woken."""
+    short = shortage(process)
+    if short is None:
+        return None
+    return Refusal(
+        f"Process {process.pid} has only {size(max(short.left_bytes, 0))} of memory left under {short.limit}, "
+        f"and the probe may need {size(short.needed_bytes)}: attaching could kill it.",
+        "Raise that limit, or try again when the job uses less.",
+    )
 
 
 def can_remote_exec(pid: int) -> bool:
@@ -87,7 +104,7 @@ def _by_yama(process: psutil.Process) -> Refusal | None:
 def _by_a_debugger(pid: int) -> Refusal | None:
     tracer = int(proc.status_field(pid, "TracerPid") or 0)
     with contextlib.suppress(psutil.Error):
-        if tracer and not any(word.endswith("ptrace_call.py") for word in psutil.Process(tracer).cmdline()):
+        if tracer and INJECTOR_NAME not in psutil.Process(tracer).cmdline():
             name = psutil.Process(tracer).name()
             return Refusal(f"Process {pid} is being traced by {name} ({tracer}).", "Detach that first.")
     return None

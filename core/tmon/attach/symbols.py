@@ -1,51 +1,79 @@
-"""Finds functions in a running process, from the dynamic symbols of what it has mapped."""
+"""Finds functions, and room for a little code, in the files that a running process has mapped."""
 
 from __future__ import annotations
 
+import itertools
+import mmap
 import os
 import re
-from collections.abc import Iterator
-from typing import BinaryIO
+from collections.abc import Iterable, Iterator
 
 from elftools.common.exceptions import ELFError
+from elftools.elf.constants import P_FLAGS
 from elftools.elf.elffile import ELFFile
 from elftools.elf.hash import ELFHashSection, GNUHashSection
 
 from .process import Mapping, mappings
 
-_HOLDERS = {
-    "mmap": re.compile(r"libc[.-]|ld-musl"),
-    "Py_AddPendingCall": re.compile(r"libpython3\.\d"),
-    "PyRun_SimpleString": re.compile(r"libpython3\.\d"),
-}
+C_LIBRARY = re.compile(r"libc[.-]|libpthread[.-]|ld-musl")
+INTERPRETER = re.compile(r"libpython3\.\d")
+_NEVER_UNLOADED = re.compile(r"lib(c|m|pthread|stdc\+\+|gcc_s|c10|gomp)[.-]|ld-|libpython3|libtorch")
+_MOST_PLACES = 3
 
 
-def addresses(pid: int) -> dict[str, int]:
-    """Raises LookupError with the name of one that cannot be found."""
-    executable = os.readlink(f"/proc/{pid}/exe")
-    starts = [mapping for mapping in mappings(pid) if mapping.offset == 0]
+def addresses(pid: int, names: Iterable[str]) -> dict[str, int]:
+    """Of functions of Python or of the C library. Raises LookupError with the name of one that is not found."""
     found = {}
-    for name, holder in _HOLDERS.items():
+    for name in names:
         # The executable's own copy is the one that runs, where an extension has also loaded libpython.
-        candidates = [m for m in starts if m.path == executable][:1] if name != "mmap" else []
-        candidates += [m for m in starts if holder.match(os.path.basename(m.path))]
-        address = next(
-            filter(None, (_address(pid, mapping, executable, name) for mapping in candidates)), None
-        )
+        files = loaded(pid, INTERPRETER, executable=True) if name.startswith("Py") else loaded(pid, C_LIBRARY)
+        address = next(filter(None, (_look_up(elf, base, name) for elf, base in files)), None)
         if address is None:
             raise LookupError(name)
         found[name] = address
     return found
 
 
-def _address(pid: int, mapping: Mapping, executable: str, name: str) -> int | None:
-    for path in _ways_to(pid, mapping, executable):
-        try:
-            with open(path, "rb") as file:
-                return _look_up(file, mapping.start, name)
-        except (OSError, ELFError):
-            continue
-    return None
+def padding(pid: int, size: int) -> list[int]:
+    """Addresses of `size` executable bytes that nothing uses: the end of the last page of a library's code."""
+    code = {mapping.end for mapping in mappings(pid) if mapping.executable}
+    ends = (
+        base + segment["p_vaddr"] + segment["p_memsz"]
+        for elf, base in loaded(pid, _NEVER_UNLOADED, executable=True)
+        for segment in elf.iter_segments("PT_LOAD")
+        if segment["p_flags"] & P_FLAGS.PF_X
+    )
+    page_ends = (end + spare for end in ends if (spare := -end % mmap.PAGESIZE) >= size)
+    return [end - size for end in itertools.islice(filter(code.__contains__, page_ends), _MOST_PLACES)]
+
+
+def code_of(pid: int, names: re.Pattern[str], executable: bool = False) -> list[tuple[int, int]]:
+    """Where the code of such libraries, and of the executable if that is asked for, begins and ends."""
+    own = executable and os.readlink(f"/proc/{pid}/exe")
+    return [
+        (mapping.start, mapping.end)
+        for mapping in mappings(pid)
+        if mapping.executable and (mapping.path == own or names.match(os.path.basename(mapping.path)))
+    ]
+
+
+def loaded(pid: int, names: re.Pattern[str], executable: bool = False) -> Iterator[tuple[ELFFile, int]]:
+    """Each such library, after the executable if that is asked for, and what is added to its addresses."""
+    own = os.readlink(f"/proc/{pid}/exe")
+    starts = [mapping for mapping in mappings(pid) if mapping.offset == 0]
+    chosen = [mapping for mapping in starts if executable and mapping.path == own][:1]
+    chosen += [mapping for mapping in starts if names.match(os.path.basename(mapping.path))]
+    for mapping in chosen:
+        for path in _ways_to(pid, mapping, own):
+            try:
+                with open(path, "rb") as file:
+                    elf = ELFFile(file)
+                    if elf["e_machine"] == "EM_X86_64" and elf.elfclass == 64:
+                        lowest = min(segment["p_vaddr"] for segment in elf.iter_segments("PT_LOAD"))
+                        yield elf, mapping.start - lowest // mmap.PAGESIZE * mmap.PAGESIZE
+                break
+            except (OSError, ELFError):
+                continue
 
 
 def _ways_to(pid: int, mapping: Mapping, executable: str) -> Iterator[str]:
@@ -57,11 +85,7 @@ def _ways_to(pid: int, mapping: Mapping, executable: str) -> Iterator[str]:
         yield f"/proc/{pid}/root{mapping.path}"
 
 
-def _look_up(file: BinaryIO, start: int, name: str) -> int | None:
-    elf = ELFFile(file)
-    if elf["e_machine"] != "EM_X86_64" or elf.elfclass != 64:
-        return None
-    lowest = min(segment["p_vaddr"] for segment in elf.iter_segments("PT_LOAD")) & ~0xFFF
+def _look_up(elf: ELFFile, base: int, name: str) -> int | None:
     for section in elf.iter_sections():
         symbol = section.get_symbol(name) if isinstance(section, GNUHashSection | ELFHashSection) else None
         if (
@@ -69,5 +93,5 @@ def _look_up(file: BinaryIO, start: int, name: str) -> int | None:
             and symbol["st_shndx"] != "SHN_UNDEF"
             and symbol["st_info"]["type"] == "STT_FUNC"
         ):
-            return int(start - lowest + symbol["st_value"])
+            return int(base + symbol["st_value"])
     return None
