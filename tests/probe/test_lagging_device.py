@@ -17,10 +17,11 @@ def test_the_device_queues_the_jobs_work_and_leaves_its_numbers_alone(jobs):
         assert step["probe_launches"] == step["probe_waits"] == 0
 
 
-def test_summaries_from_the_device_equal_the_cpus(jobs):
+@pytest.mark.parametrize("options", [(), ("--no-triton",)], ids=["triton", "torch"])
+def test_summaries_from_the_device_equal_the_cpus(jobs, options):
     on_cpu, late = (
         jobs.recorded("styles.py", "plain", 12, every=1),
-        lagging(jobs, "styles.py", "plain", 12, every=1),
+        lagging(jobs, "styles.py", "plain", 12, *options, every=1),
     )
     assert late.losses() == on_cpu.losses()
     assert all(step["probe_launches"] for step in device_steps(late)[:12])

@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from probe.kernels.reference import arrange, make
+from probe.kernels.reference import arrange, check_summary, make
 from tmon.probe.kernels import Batch, Skipped, all_finite, batch, capturing, portable, summarize
 
 
@@ -143,3 +143,42 @@ def test_the_torch_path_holds_far_less_than_64_mb(layout):
     with PeakMemory() as memory:
         ask_everything(Batch(), t)
     assert 0 < memory.peak < 48 << 20
+
+
+class CountedOps(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += not func.is_view
+        return func(*args, **(kwargs or {}))
+
+
+def test_the_torch_path_needs_few_ops_for_a_large_tensor_or_for_many_small_ones():
+    large = torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta")
+    with CountedOps() as ops:
+        portable.summary(large)
+    assert 0.8 * portable.summary_ops(large) <= ops.count <= portable.summary_ops(large) <= 7 * 16
+    small = [torch.empty(shape, device="meta") for shape in [(64,), (64, 64)] * 200]
+    with CountedOps() as ops:
+        portable.summaries(small)
+    assert ops.count < 60
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.int64], ids=str)
+def test_tensors_that_share_the_torch_paths_ops_keep_their_own_summaries(monkeypatch, dtype):
+    monkeypatch.setattr(portable, "CHUNK", 50)
+    shapes = [(3, 4), (5,), (), (3, 4), (0,), (60,)] * 5
+    ts = [
+        make(shape, dtype, seed=seed, specials=[math.nan, -math.inf, 0.0])
+        for seed, shape in enumerate(shapes)
+    ]
+    values = portable.summaries(ts).now()
+    for at, t in enumerate(ts):
+        check_summary(values[12 * at : 12 * at + 12], t)
+
+
+def test_many_summaries_in_one_call_equal_those_made_one_by_one():
+    ts = [make((4, 6), dtype, seed=seed) for seed, dtype in enumerate([torch.float32, torch.bfloat16] * 3)]
+    ts += [ts[0].T, ts[1][:, ::2], torch.empty(0), make((70_000,))]
+    work = Batch()
+    assert work.packed(work.summaries(ts)) == work.packed(map(work.summary, ts))

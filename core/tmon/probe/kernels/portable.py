@@ -11,6 +11,7 @@ import math
 import sys
 from array import array
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -21,7 +22,11 @@ from .device_values import DeviceValues, column_sums, joined, unchanged
 
 # 8 MB as float64. No function here holds more than six such temporaries.
 CHUNK = 1 << 20
-SUMMARY_TRAFFIC_BYTES = 250  # that a summary reads and writes, for each element
+
+SUMMARY_TRAFFIC_BYTES = 160  # that a summary reads and writes, for each element
+_SUMMARY_OPS = 28  # for each chunk
+_ROW = 13  # values in a chunk's partial summary
+_NARROW_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 # The integer of the same width, the bits of the mantissa, and the exponent's bias.
 _FORMATS = {torch.float64: (torch.int64, 52, 1023), torch.float32: (torch.int32, 23, 127)}
@@ -61,44 +66,95 @@ def _count(mask: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def summary(t: Tensor) -> DeviceValues:
-    return DeviceValues(
-        [_summary_row(widened(chunk)) for chunk in chunks(t.detach(), CHUNK)], _merge_summaries
-    )
+    pieces = chunks(t.detach(), _summary_chunk(t))
+    return DeviceValues([_summary_rows(piece.unsqueeze(0)) for piece in pieces], _merge_summaries)
 
 
 def summaries(ts: Sequence[Tensor]) -> DeviceValues:
-    return joined([summary(t) for t in ts])
+    """Small tensors of one shape, of which a model has many, are stacked and share their ops."""
+    alike: dict[object, list[int]] = {}
+    for position, t in enumerate(ts):
+        alike.setdefault((t.shape, t.dtype, t.device), []).append(position)
+    order, results = [], []
+    for positions in alike.values():
+        order += positions
+        first = ts[positions[0]]
+        together = CHUNK // first.numel() if first.numel() and first.element_size() > 1 else 0
+        if together < 2 or len(positions) < 2:
+            results += [summary(ts[position]) for position in positions]
+            continue
+        for at in range(0, len(positions), together):
+            stacked = torch.stack([ts[position].detach() for position in positions[at : at + together]])
+            results.append(DeviceValues([_summary_rows(stacked)], _each_summary))
+    parts, finish = joined(results)
+
+    def in_order(values: Sequence[float]) -> Sequence[float]:
+        rows = finish(values)
+        places = sorted(range(len(order)), key=order.__getitem__)
+        return [value for place in places for value in rows[place * WIDTH : (place + 1) * WIDTH]]
+
+    return DeviceValues(parts, in_order)
 
 
 def summary_ops(t: Tensor) -> int:
     """About how many ops `summary` runs."""
-    return 36 * -(-t.numel() // CHUNK)
+    return _SUMMARY_OPS * -(-t.numel() // _summary_chunk(t))
 
 
-def _summary_row(x: Tensor) -> Tensor:
-    size = x.numel()
-    nan, neg_inf, pos_inf = (_count(mask, x.dtype) for mask in (x != x, x == -math.inf, x == math.inf))
-    low = x.nan_to_num(math.inf, math.inf, math.inf).amin()
-    high = x.nan_to_num(-math.inf, -math.inf, -math.inf).amax()
-    left_out = ~(x.abs() < math.inf)
-    x.masked_fill_(left_out, 0)
-    negative, positive = _count(x < 0, x.dtype), _count(x > 0, x.dtype)
-    finite = size - _count(left_out, x.dtype)
-    unit = unit_for(torch.maximum(-low, high))
-    abs_sum = x.div_(unit).abs().sum()
-    shift = x.sum() / finite
-    rest = x.sub_(shift).masked_fill_(left_out, 0).sum()
-    square = x.square_().sum()
-    return torch.stack(
-        [finite, negative, positive, nan, neg_inf, pos_inf, low, high, unit, abs_sum, shift, rest, square]
-    )
+def _summary_chunk(t: Tensor) -> int:
+    """A narrow float's temporaries are small, so more of it fits. A CPU gains more from its cache."""
+    if t.is_cpu or t.dtype not in _NARROW_FLOATS:
+        return CHUNK
+    return CHUNK * (4 if t.element_size() == 2 else 3)
+
+
+def _summary_rows(x: Tensor) -> Tensor:
+    """_ROW values for each index of the first dimension. Only the sums need a wide copy."""
+    dtype, rows, size = wide_dtype(x.device), len(x), x[0].numel()
+    x = (x if x.dtype in _NARROW_FLOATS else widened(x)).reshape(rows, size)
+    counted = torch.float32 if x.dtype in _NARROW_FLOATS else dtype
+
+    def nonzero(values: Tensor) -> Tensor:
+        return cast(Tensor, torch.linalg.vector_norm(values, 0, 1, dtype=counted))
+
+    spare = x.nan_to_num(math.inf, math.inf, math.inf)
+    low = spare.amin(1)
+    high = torch.nan_to_num(x, -math.inf, -math.inf, -math.inf, out=spare).amax(1)
+    # Each of these also counts the finite values that are not zero, which the host takes off.
+    with_all = nonzero(x)
+    with_neg_inf = nonzero(torch.nan_to_num(x, 0, 0, 1, out=spare))
+    with_pos_inf = nonzero(torch.nan_to_num(x, 0, 1, 0, out=spare))
+    with_none = nonzero(torch.nan_to_num(x, 0, 0, 0, out=spare))
+    left_out = spare != x
+    del x
+    wide = spare.to(dtype, copy=True)
+    positive = nonzero(spare.clamp_(min=0))
+    finite = (with_none - with_all).add_(size)
+    if spare.dtype is dtype or dtype is torch.float32:  # Then squares could overflow.
+        unit = unit_for(torch.maximum(-low, high).to(dtype))
+        wide.div_(unit.unsqueeze(1))
+        abs_sum = wide.abs().sum(1)
+    else:
+        abs_sum = torch.linalg.vector_norm(wide, 1, 1)
+        unit = torch.ones_like(abs_sum)
+    shift = wide.sum(1).div_(finite)
+    rest = wide.sub_(shift.unsqueeze(1)).masked_fill_(left_out, 0).sum(1)
+    square = wide.square_().sum(1)
+    counts = finite, positive, with_all, with_neg_inf, with_pos_inf, with_none
+    return torch.stack([*counts, low, high, unit, abs_sum, shift, rest, square], 1).view(-1)
+
+
+def _each_summary(values: Sequence[float]) -> Sequence[float]:
+    return [value for at in range(0, len(values), _ROW) for value in _merge_summaries(values[at : at + _ROW])]
 
 
 def _merge_summaries(values: Sequence[float]) -> Sequence[float]:
     rows = array("d")
-    for at in range(0, len(values), 13):
-        n, negative, positive, nan, neg_inf, pos_inf = values[at : at + 6]
-        low, high, unit, abs_sum, shift, rest, square = values[at + 6 : at + 13]
+    for at in range(0, len(values), _ROW):
+        n, positive, with_all, with_neg_inf, with_pos_inf, with_none = values[at : at + 6]
+        negative, neg_inf, pos_inf = with_none - positive, with_neg_inf - with_none, with_pos_inf - with_none
+        nan = with_all - with_none - neg_inf - pos_inf
+        low, high, unit, abs_sum, shift, rest, square = values[at + 6 : at + _ROW]
         zero, total = n - negative - positive, n + nan + neg_inf + pos_inf
         rows.extend([total, negative, zero, positive, nan, neg_inf, pos_inf])
         if not n:
