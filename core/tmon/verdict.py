@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from . import coverage
 from .events import Finding
 from .run import Run
 from .store.ranks import Rank
 from .wording import counted, duration, listed, number
 
 _SILENT_S = 4.0
-# The rules on what stays the same need about this many samples.
-_SAMPLES_TO_JUDGE = 5
 
 
 def state(run: Run, rank: int | None, now: float) -> str:
@@ -30,20 +29,27 @@ def state(run: Run, rank: int | None, now: float) -> str:
     if not running:
         return "DETACHED" if all(each.ended and each.ended.detached for each in ranks) else "ENDED"
     freshest = max(running, key=lambda each: each.heard)
-    # A recording that has outgrown its allowance keeps fewer heartbeats, and another host's clock may be off.
-    if now - freshest.heard > (_SILENT_S if run.link else 5 * _SILENT_S):
+    if _is_silent(run, freshest, now):
         return f"STALE {duration(now - freshest.heard)}"
-    return _activity(freshest, now if run.link else freshest.heard)
+    now = now if run.link else freshest.heard
+    if freshest.latest is not None and not _is_late(freshest, now):
+        return "LIVE"
+    if _is_validating(freshest):
+        return "VALIDATING"
+    return "WAITING" if freshest.latest is None else f"WAITING {duration(now - freshest.latest.time)}"
 
 
-def _activity(rank: Rank, now: float) -> str:
-    status, latest = rank.status, rank.latest
-    validating = status is not None and status.activity == "validation" and status.idle_s < 2
-    if latest is None:
-        return "VALIDATING" if validating else "WAITING"
-    if now - latest.time > max(2.5, 3 * (rank.step_s or 0)):
-        return "VALIDATING" if validating else f"WAITING {duration(now - latest.time)}"
-    return "LIVE"
+def _is_silent(run: Run, rank: Rank, now: float) -> bool:
+    # A recording that has outgrown its allowance keeps fewer heartbeats, and another host's clock may be off.
+    return now - rank.heard > (_SILENT_S if run.link else 5 * _SILENT_S)
+
+
+def _is_late(rank: Rank, now: float) -> bool:
+    return rank.latest is not None and now - rank.latest.time > max(2.5, 3 * (rank.step_s or 0))
+
+
+def _is_validating(rank: Rank) -> bool:
+    return rank.status is not None and rank.status.activity == "validation" and rank.status.idle_s < 2
 
 
 def tally(run: Run, rank: int | None = None) -> str:
@@ -55,42 +61,80 @@ def tally_of(findings: Sequence[Finding]) -> str:
     return listed(counted(count, kind) for count, kind in counts if count)
 
 
-def nothing_found(run: Run, rank: int | None = None) -> str:
-    """For when there is no error or warning. It says how much that is worth."""
+def interruption(run: Run, rank: int | None, now: float | None = None) -> str:
+    """A sentence if the job is not training as far as can be seen: it has ended, gone silent or stopped stepping."""
+    ended = [each.ended for each in run.ranks.values() if each.ended and not each.ended.detached]
+    if ended:
+        return " ".join(_endings(run, detached=False))
     lead = run.rank(rank)
+    if lead is None or lead.ended is not None:
+        return ""
+    if now is not None and _is_silent(run, lead, now):
+        return f"Nothing has been heard from the job for {duration(now - lead.heard)}."
+    now = now if now is not None and run.link else lead.heard
+    if lead.latest is not None and _is_late(lead, now) and not _is_validating(lead):
+        return f"No step has come for {duration(now - lead.latest.time)}."
+    return ""
+
+
+def nothing_found(run: Run, rank: int | None = None, now: float | None = None) -> str:
+    """For when there is no error or warning. It says how much that is worth."""
+    lead, stopped = run.rank(rank), interruption(run, rank, now)
     if lead is not None and lead.latest is not None:
         span = f"{lead.first_step:,} to {lead.latest.step:,}" if lead.steps > 1 else f"{lead.latest.step:,}"
         watched = f"{counted(lead.steps, 'step')} ({span})"
         if any(topic == "thinned" for _, topic in run.notes):
             watched = f"steps {span}"
-        found = f"No error or warning in {watched} and {counted(len(run.tensors.names()), 'tensor')}."
-        if run.tensors.samples < _SAMPLES_TO_JUDGE or lead.steps < 20:
-            found += " That is too few steps to judge what builds up: dead units, stuck weights, spikes."
-        return found
+        opening = f"{stopped} Until then, no" if stopped else "No"
+        tensors = counted(coverage.tensors_checked(run, rank), "tensor")
+        return (
+            f"{opening} error or warning in {watched} and {tensors}. {coverage.checked(run, rank)}".rstrip()
+        )
+    if stopped:
+        return f"{stopped} No training step was seen."
     if run.loading is not None:
         return "Still reading."
     if run.link is not None and not run.link.refusal:
         return f"Nothing has been checked yet: waiting for {run.link.waiting or 'its next step'}."
+    return _nothing_in_files(run)
+
+
+def _nothing_in_files(run: Run) -> str:
     if run.diagnostics:
         limitless = [text for (_, topic), text in run.notes.items() if topic == "limits"]
         if len(limitless) >= len(run.diagnostics):
             return f"{limitless[0].rstrip('.')}. It holds no NaN or Inf."
         return "Every declared limit that could be checked is kept, and there is no NaN or Inf."
+    tensors = [each.get(name) for each in run.tensors.files.values() for name in each.names()]
+    counted_whole = sum(tensor is not None and tensor.summary is not None for tensor in tensors)
+    rest = f" The other {len(tensors) - counted_whole:,} could not be checked." * (
+        counted_whole < len(tensors)
+    )
+    if counted_whole:
+        return f"No NaN or Inf in {counted(counted_whole, 'tensor')}.{rest}"
     if run.metrics.runs():
-        return "The logs report no fault. They hold no tensors, so none was checked."
+        return "The logs report no fault. They hold no tensor's values, so none was checked."
     return "Nothing has been checked: there are no tensors or logs here."
+
+
+def _endings(run: Run, detached: bool) -> list[str]:
+    """How the ranks that have ended did so. With `detached`, also why the probe has left any that go on."""
+    endings: dict[str, list[int]] = {}
+    for number_, rank in sorted(run.ranks.items()):
+        ended = rank.ended
+        if ended is not None and (not ended.detached or (detached and not ended.how.endswith("watched"))):
+            endings.setdefault(ended.how, []).append(number_)
+    return [
+        f"{'The job' if len(ranks) == len(run.ranks) else f'Rank {listed(ranks)}'} {how}."
+        for how, ranks in endings.items()
+    ]
 
 
 def caveats(run: Run) -> list[str]:
     """All that a reader must know besides the findings."""
     lines = [run.link.refusal] if run.link is not None and run.link.refusal else []
-    endings: dict[str, list[int]] = {}
-    for number_, rank in sorted(run.ranks.items()):
-        if rank.ended is not None and not (rank.ended.detached and rank.ended.how.endswith("watched")):
-            endings.setdefault(rank.ended.how, []).append(number_)
-    for how, ranks in endings.items():
-        lines.append(f"{'The job' if len(ranks) == len(run.ranks) else f'Rank {listed(ranks)}'} {how}.")
-    several = len({name for name, _ in run.notes} | set(run.diagnostics)) > 1 and run.link is None
+    lines += [*_endings(run, detached=True), *coverage.blind_spots(run)]
+    several = len({name for name, _ in run.notes} | set(run.tensors.files)) > 1 and run.link is None
     lines += [f"{name}: {text}" if several else text for (name, _), text in run.notes.items()]
     lines += dict.fromkeys(done.error for done in run.done.values() if done.error and done.id != "*")
     if run.link is not None and run.loading is not None:
@@ -114,6 +158,6 @@ def _cost_caveat(run: Run) -> list[str]:
     if status is None or status.check_cost is None or status.check_cost <= status.budget or status.tracing:
         return []
     return [
-        f"Steps are so short that the NaN check on each costs {number(100 * status.check_cost, 2)}%, "
-        f"more than the budget of {number(100 * status.budget)}%."
+        f"Checking each step for NaN takes {number(100 * status.check_cost, 2)}% of the job's time, "
+        f"which is over the budget of {number(100 * status.budget, 2)}%."
     ]

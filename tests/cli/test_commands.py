@@ -40,6 +40,7 @@ def test_help_imports_next_to_nothing():
         "tmon_tui",
         "tmon_tui.cli",
         "tmon_tui.cli.parser",
+        "tmon_tui.examples",
     }
 
 
@@ -99,7 +100,7 @@ def test_the_three_formats_hold_the_same_rows():
     assert [(row["tensor"], int(row["count"])) for row in table] == [
         (row["tensor"], row["count"]) for row in found
     ]
-    assert len(tmon("violations", EXAMPLE).stdout.splitlines()) == len(found) + 1 > 1
+    assert len(tmon("violations", EXAMPLE).stdout.splitlines()) == len(found) + 2 > 2
 
 
 def test_watchpoints_apply_to_a_diagnostics_file():

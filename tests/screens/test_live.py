@@ -152,7 +152,7 @@ async def test_freezing_holds_the_view_and_loses_nothing(look_at):
 
 async def test_the_cursor_stays_on_its_row_when_worse_rows_arrive(look_at):
     async with look_at(events=[violating("a.output", 9), violating("b.output", 8)]) as user:
-        await user.press("2", "j")
+        await user.press("2", "j", "j")
         await user.receive(violating("c.output", 300))
         assert "b.output" in user.selected
 

@@ -13,15 +13,15 @@ from tmon.sources.dump import DumpComparison, DumpSource
 from tmon.wording import printable
 
 from .screens.epochs import EpochsPage
-from .screens.file_tensor import FileTensorPage
 from .screens.finding import FindingPage
-from .screens.help import key_lines, note_lines
+from .screens.help import help_lines, note_lines
 from .screens.ops import OpsPage
 from .screens.overview import OverviewPage
 from .screens.page import Page
 from .screens.tensor import TensorPage
 from .screens.tensors import TensorsPage
 from .screens.text_page import TextPage
+from .screens.timing import TimePage
 from .screens.violations import ViolationsPage
 from .session import Session
 from .source_code import context, script_lines
@@ -37,6 +37,7 @@ _PAGES: tuple[Callable[[Session], Page], ...] = (
     TensorsPage,
     OpsPage,
     EpochsPage,
+    TimePage,
 )
 _REDRAW_S, _EAGER_REDRAW_S, _EAGER_FOR_S = 1.0, 0.25, 3.0
 
@@ -56,6 +57,8 @@ def view(
 
 
 class Viewer(TerminalApp[None]):
+    """Holds the screens, redraws the current one, and is their Navigator."""
+
     def __init__(self, session: Session) -> None:
         super().__init__()
         self.session = session
@@ -81,6 +84,8 @@ class Viewer(TerminalApp[None]):
 
     def _changed(self) -> None:
         """Once a second is enough to read by. Just after a key, someone is waiting for what it asked."""
+        if self.session.has_new_error():
+            self.bell()
         if len(self.session.monitor.errors) == len(self.session.monitor.sources):
             self.exit()
         elif not self._redraw_due and (
@@ -114,25 +119,11 @@ class Viewer(TerminalApp[None]):
             self.pop_screen()
         self.switch_screen(str(at))
 
-    def open_page(self, page: Page) -> None:
-        self.push_screen(page)
-
     def _open_text(self, content: Callable[[int], list[Line]]) -> None:
         self.push_screen(TextPage(self.session, self.page.tab, content))
 
-    def knows(self, tensor: str | None) -> bool:
-        index = self.session.index
-        return tensor is not None and (
-            tensor in index if index is not None else tensor in self.session.run.tensors
-        )
-
     def open_tensor(self, name: str, marked: Sequence[int] = ()) -> None:
-        session, tab = self.session, self.page.tab
-        self.push_screen(
-            TensorPage(session, tab, name, marked)
-            if session.index is None
-            else FileTensorPage(session, tab, name)
-        )
+        self.push_screen(TensorPage(self.session, self.page.tab, name, marked))
 
     def open_ops(self, words: str) -> None:
         if not self.session.has_ops:
@@ -159,8 +150,8 @@ class Viewer(TerminalApp[None]):
             self.push_screen(FindingPage(self.session, page.tab, findings[0]))
 
     def action_help(self) -> None:
-        bindings = self.page.keys()
-        self._open_text(lambda width: key_lines(bindings, width))
+        legend, bindings = self.page.legend(), self.page.keys()
+        self._open_text(lambda width: help_lines(legend, bindings, width))
 
     def action_notes(self) -> None:
         self._open_text(lambda width: note_lines(self.session, width))

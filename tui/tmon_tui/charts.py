@@ -1,42 +1,98 @@
-"""Curves, histograms and heat strips, as lines of text."""
+"""Curves against an axis, as lines of text."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from tmon.rules.measurement import FLOAT_RANGES
-from tmon.summary import LOWEST_EXPONENT
-from tmon.tables.spark import BLOCKS, NOT_FINITE
+from tmon.series import Point
+from tmon.tables.spark import NOT_FINITE
 from tmon.wording import number
 
-from .text import Line, cut, fitted, line
+from .text import Line, fitted, line
 
 _DOTS = ((0x01, 0x08), (0x02, 0x10), (0x04, 0x20), (0x40, 0x80))  # Of a braille cell, by row and column.
 _TONES = ("accent", "second", "best", "warning")
 _MARKS = ("", "o", "x", "+")  # So that curves differ without colour too.
-_AXIS = 8
+
+Cells = dict[tuple[int, int], tuple[str, str]]  # By row and column: a character and its tone.
 
 
 class Curve(NamedTuple):
+    """A curve that comes later is drawn over those before it."""
+
     name: str
-    points: Sequence[tuple[float, float]]
+    points: Sequence[Point]
+    tone: str = "accent"
+    mark: str = ""  # A letter to draw at its points.
+    joined: bool = True
+
+    @property
+    def key(self) -> Line:
+        return line(f"{self.mark or '⠒'} {self.name}", self.tone)
+
+
+class AxisMark(NamedTuple):
+    """A letter on the x axis, such as where a finding began."""
+
+    x: float
+    letter: str
+    tone: str
+
+
+class Plot(NamedTuple):
+    """The parts of a chart, for its caller to put a title or a frame round."""
+
+    rows: list[Line]
+    axis: Line
+    log: bool  # A log scale that was asked for is not used where a value is 0 or less.
+    not_finite: bool
+
+
+def told_apart(curves: Sequence[Curve]) -> list[Curve]:
+    """Gives each a colour and a mark of its own."""
+    return [curve._replace(tone=_TONES[i % 4], mark=_MARKS[i % 4]) for i, curve in enumerate(curves)]
 
 
 def chart(curves: Sequence[Curve], width: int, height: int, log: bool, title: str, x_name: str) -> list[Line]:
-    """Takes `height` lines, with its title and its axis. A `!` on the axis marks a value that was not finite."""
-    curves = [curve for curve in curves if curve.points]
-    rows, columns = height - 2, width - _AXIS - 1
-    if not curves or rows < 2 or columns < 10:
+    """Takes `height` lines, with its title and its axis."""
+    curves = told_apart([curve for curve in curves if curve.points])
+    drawn = plot(curves, width, height - 2, log, x_name)
+    if drawn is None:
         return []
-    finite = [y for curve in curves for _, y in curve.points if math.isfinite(y)]
+    heading = [(0, line(title + (", log scale" if drawn.log else ""), "strong"))]
+    heading += [(1, curve.key) for curve in curves if len(curves) > 1]
+    heading += [(0, line(f"{NOT_FINITE} not finite", "error"))] if drawn.not_finite else []
+    return [fitted(heading, width), *drawn.rows, drawn.axis]
+
+
+def plot(
+    curves: Sequence[Curve],
+    width: int,
+    rows: int,
+    log: bool,
+    x_name: str,
+    marks: Sequence[AxisMark] = (),
+    unit: Callable[[float], str] | None = None,
+) -> Plot | None:
+    """None if there is nothing to draw, or no room. A `!` on the axis marks a value that was not finite."""
+    points = [point for curve in curves for point in curve.points]
+    if not points or rows < 2 or width < 20:
+        return None
+    finite = [y for _, y in points if math.isfinite(y)]
     log = log and bool(finite) and min(finite) > 0
     scale = math.log10 if log else lambda y: y / 2  # Halved, so that no span overflows.
     low, high = (scale(min(finite)), scale(max(finite))) if finite else (0.0, 0.0)
-    first = min(x for curve in curves for x, _ in curve.points)
-    last = max(x for curve in curves for x, _ in curve.points)
+    if unit is not None and not log:
+        # A size or a time that wavers by a thousandth is flat, and must look it.
+        low = min(low, high * 0.9)
+    first, last = min(points)[0], max(points)[0]
+    heights = [high - (high - low) * (row / (rows - 1)) for row in range(rows)]
+    labels = _labels([10**y if log else 2 * y for y in heights], unit) if finite else [""] * rows
+    margin = max(map(len, labels))
+    columns = width - margin - 1
 
     def across(x: float) -> int:
         return round((x - first) / ((last - first) or 1) * (2 * columns - 1))
@@ -44,111 +100,52 @@ def chart(curves: Sequence[Curve], width: int, height: int, log: bool, title: st
     def down(y: float) -> int:
         return round((high - scale(y)) / (high - low) * (4 * rows - 1)) if high > low else 2 * rows
 
-    cells: dict[tuple[int, int], tuple[str, str]] = {}
-    marks: set[int] = set()
-    for i, curve in enumerate(curves):
-        dots = [(across(x), down(y) if math.isfinite(y) else None) for x, y in curve.points]
-        marks.update(x // 2 for x, y in dots if y is None)
-        _draw(cells, dots, _TONES[i % 4], _MARKS[i % 4])
-
-    legend = [(1, line(f"{_MARKS[i % 4] or '⠒'} {c.name}", _TONES[i % 4])) for i, c in enumerate(curves)]
-    heading = [
-        (0, line(title + (", log scale" if log else ""), "strong")),
-        *(legend if len(curves) > 1 else []),
+    cells: Cells = {}
+    for curve in curves:
+        _draw(cells, [(across(x), down(y) if math.isfinite(y) else None) for x, y in curve.points], curve)
+    lines = [
+        [
+            (f"{label:>{margin}}{'┤' if label else '│'}", "faint"),
+            *(cells.get((row, column), (" ", "")) for column in range(columns)),
+        ]
+        for row, label in enumerate(labels)
     ]
-    heading += [(0, line(f"{NOT_FINITE} not finite", "error"))] if marks else []
-    lines = [fitted(heading, width)]
-    values = [high - (high - low) * row / (rows - 1) for row in range(rows)]
-    values = [10**value if log else 2 * value for value in values]
-    labelled = (
-        {0, rows - 1, *([rows // 2] if rows > 3 else [])} if high > low else {rows // 2} if finite else set()
-    )
-    digits = next(
-        (d for d in (3, 4, 5) if len({number(values[row], d) for row in labelled}) == len(labelled)), 6
-    )
-    for row in range(rows):
-        label = number(values[row], digits) if row in labelled else ""
-        label = label if len(label) <= _AXIS else number(values[row], 2)
-        plotted = (cells.get((row, column), (" ", "")) for column in range(columns))
-        lines.append([(f"{label:>{_AXIS}}{'┤' if label else '│'}", "faint"), *plotted])
-    return [*lines, _x_axis(first, last, columns, marks, x_name)]
+    flaws = [AxisMark(x, NOT_FINITE, "error") for x, y in points if not math.isfinite(y)]
+    placed = {margin + 1 + across(m.x) // 2: m for m in (*flaws, *marks) if first <= m.x <= last}
+    return Plot(lines, _x_axis(x_name, first, last, width, placed), log, bool(flaws))
 
 
-def _draw(
-    cells: dict[tuple[int, int], tuple[str, str]], dots: list[tuple[int, int | None]], tone: str, mark: str
-) -> None:
+def _labels(values: list[float], unit: Callable[[float], str] | None) -> list[str]:
+    """For the top, the middle and the bottom, with as many digits as tell them apart."""
+    rows = len(values)
+    labelled = {0, rows - 1, *([rows // 2] if rows > 4 else [])} if values[0] > values[-1] else {rows // 2}
+    digits = next((d for d in (3, 4, 5) if len({number(values[r], d) for r in labelled}) == len(labelled)), 6)
+    text = unit or (lambda value: number(value, digits))
+    return [text(value) if row in labelled else "" for row, value in enumerate(values)]
+
+
+def _draw(cells: Cells, dots: list[tuple[int, int | None]], curve: Curve) -> None:
     bits: dict[tuple[int, int], int] = {}
     distinct = [dot for dot, before in zip(dots, [None, *dots]) if dot != before]
     for (x0, y0), (x1, y1) in pairwise([*distinct[:1], *distinct]):
         if y1 is None:
             continue
+        y0 = y0 if curve.joined else None
         count = 1 if y0 is None else max(abs(x1 - x0), abs(y1 - y0), 1)
         for i in range(count):
             x, y = x1 + (x0 - x1) * i // count, y1 + ((y1 if y0 is None else y0) - y1) * i // count
             bits[y // 4, x // 2] = bits.get((y // 4, x // 2), 0) | _DOTS[y % 4][x % 2]
-    cells.update({place: (chr(0x2800 + pattern), tone) for place, pattern in bits.items()})
-    if mark:
-        cells.update(
-            {(y // 4, x // 2): (mark, tone) for x, y in dots[:: len(dots) // 24 + 1] if y is not None}
-        )
+    cells.update({place: (chr(0x2800 + pattern), curve.tone) for place, pattern in bits.items()})
+    if curve.mark:
+        marked = dots[:: len(dots) // 24 + 1]
+        cells.update({(y // 4, x // 2): (curve.mark, curve.tone) for x, y in marked if y is not None})
 
 
-def _x_axis(first: float, last: float, columns: int, marks: set[int], name: str) -> Line:
-    ends = [f"{x:,.0f}" if x == int(x) else f"{x:.4g}" for x in (first, last)]
-    text = f"{ends[0]} ".ljust(columns - len(ends[1]) - 1, "─") + f" {ends[1]}"
-    # A mark that falls on a label moves off it, so that both can be read.
-    marks = {min(max(mark, len(ends[0])), columns - len(ends[1]) - 1) for mark in marks}
-    spans = [(NOT_FINITE, "error") if i in marks else (letter, "faint") for i, letter in enumerate(text)]
-    return [(f"{name:>{_AXIS}} ", "faint"), *spans]
-
-
-def histogram(counts: Sequence[int], dtype: str, width: int, height: int = 3) -> list[Line]:
-    """Magnitudes by power of two, on an axis that runs over all that the dtype can hold."""
-    used = [LOWEST_EXPONENT + i for i, count in enumerate(counts) if count]
-    if not used:
-        return [line("No value is finite and non-zero.", "faint")]
-    largest, normal, spacing = FLOAT_RANGES.get("float32" if dtype == "float64" else dtype, (0, 0, 0))
-    first, last = (
-        (round(math.log2(normal * spacing)), int(math.log2(largest))) if largest else (used[0], used[-1])
-    )
-    first, last = min(first, used[0]), max(last, used[-1])
-    if last - first >= width:  # Too many to show: the values keep their detail, and the ends are named.
-        spare = max(0, width - (used[-1] - used[0] + 1))
-        first, last = max(first, used[0] - spare // 2), min(last, used[-1] + spare // 2)
-    bins, span = counts[first - LOWEST_EXPONENT : last - LOWEST_EXPONENT + 1], last - first + 1
-    per_bin = max(1, width // span)
-    bars = (
-        [sum(bins[i * span // width : (i + 1) * span // width]) for i in range(width)]
-        if span > width
-        else bins
-    )
-    eighths = [math.ceil(count / max(bars) * height * 8) for count in bars]
-    lines = [
-        line(
-            "".join((" " + BLOCKS)[max(0, min(8, level - 8 * row))] * per_bin for level in eighths), "accent"
-        )
-        for row in reversed(range(height))
-    ]
-    left, right, length = number(2.0**first, 2), number(2.0 ** (last + 1), 2), len(bars) * per_bin
-    lines.append(line(f"{left} ".ljust(length - len(right) - 1, "─") + f" {right}", "faint"))
-    about = f"Values lie from {number(2.0 ** used[0], 2)} to {number(2.0 ** (used[-1] + 1), 2)}"
-    if dtype in FLOAT_RANGES:
-        about += f"; {dtype} holds {number(FLOAT_RANGES[dtype][1], 2)} to {number(FLOAT_RANGES[dtype][0], 2)} in full"
-    return [*lines, line(cut(f"{about}.", width), "faint")]
-
-
-def heat_strip(values: Sequence[float], width: int, marked: Sequence[int] = ()) -> list[Line]:
-    """A character for each channel, or for the highest of several."""
-    group = -(-len(values) // width)
-    finite = list(filter(math.isfinite, values))
-    low, high = min(0.0, *finite) if finite else 0.0, max(finite, default=0.0)
-    spans, flagged = [], {channel // group for channel in marked}
-    for at in range(0, len(values), group or 1):
-        part = values[at : at + group]
-        if not all(map(math.isfinite, part)):
-            spans.append((NOT_FINITE, "error"))
-            continue
-        level = int((max(part) / 2 - low / 2) / ((high / 2 - low / 2) or 1) * 7.999)
-        spans.append((BLOCKS[level] if any(part) else "_", "warning" if at // group in flagged else "accent"))
-    pointers = "".join("^" if i in flagged else " " for i in range(len(spans)))
-    return [spans, *([line(pointers, "warning")] if marked else [])]
+def _x_axis(name: str, first: float, last: float, width: int, marks: dict[int, AxisMark]) -> Line:
+    left, right = (f"{x:,.0f}" if x == int(x) else f"{x:.4g}" for x in (first, last))
+    left, right = f" {name} {left} ", f" {right} "
+    spans = [(letter, "faint") for letter in (left.ljust(width - len(right), "─") + right)[:width]]
+    for column, mark in marks.items():
+        # A mark that falls on a label moves off it, so that both can be read.
+        spans[max(0, min(max(column, len(left)), width - len(right) - 1))] = mark.letter, mark.tone
+    return spans

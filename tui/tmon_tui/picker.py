@@ -17,6 +17,8 @@ from .widgets.table_view import TableView
 
 
 class Picker(TerminalApp[int]):
+    """Exits with the pid that was chosen."""
+
     BINDINGS = [
         Binding("j,down", "move(1)"),
         Binding("k,up", "move(-1)"),

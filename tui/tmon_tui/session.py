@@ -6,25 +6,28 @@ import bisect
 import dataclasses
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tmon.errors import TmonError
-from tmon.events import Done, Finding
+from tmon.events import DiagnosticsRead, Done, Finding, Hello, ModelOutline, Sample, TensorsRead, Unread
+from tmon.finding_groups import grouped
 from tmon.monitor import Monitor
 from tmon.request import Task, Watchpoint
 from tmon.rules import watch_syntax
 from tmon.run import Run
 from tmon.sources.base import Source
 from tmon.sources.recording import Recording
+from tmon.store.tensor_set import OneOfSeveral, TensorSet
 from tmon.wording import duration
 
 if TYPE_CHECKING:
     from tmon.sources.live import LiveJob
-    from tmon.store.diagnostics import DiagnosticsIndex
 
 
 class Session:
+    """One for all screens, so that the rank, the file and the step that were chosen hold on each."""
+
     def __init__(self, run: Run, sources: Sequence[Source], title: str, job: LiveJob | None = None) -> None:
         self.title = title
         self.job = job
@@ -36,6 +39,10 @@ class Session:
         self._past: Monitor | None = None  # The recording up to `step`.
         self._shown = run
         self._file = 0
+        self._findings: tuple[Hashable, list[Finding]] = None, []
+        self._errors: set[Hashable] = set()
+        self._errors_version: Hashable = None
+        self._caught_up = False
         self._tasks: dict[str, Callable[[Done], None]] = {}
         self._on_change: Callable[[], None] = lambda: None
 
@@ -74,22 +81,62 @@ class Session:
     # ---- Files and time ----
 
     @property
+    def now(self) -> float | None:
+        """The time that ages are counted to. None while the view stands still."""
+        return None if self.frozen or self.step is not None else self.clock()
+
+    @property
     def files(self) -> list[str]:
-        """The diagnostics files, in the order given."""
-        return [source.name for source in self.monitor.sources if source.name in self.run.diagnostics]
+        """The files of tensors that can be stepped through, in the order given."""
+        order = {source.name: at for at, source in enumerate(self.monitor.sources)}
+        names = self.run.tensors.files if self.job is None else ()
+        return sorted(names, key=lambda name: order.get(name, len(order)))
 
     @property
     def file(self) -> str | None:
         files = self.files
-        return files[min(self._file, len(files) - 1)] if files else next(iter(self.run.diagnostics), None)
+        return files[min(self._file, len(files) - 1)] if files else next(iter(self.run.tensors.files), None)
 
     @property
-    def index(self) -> DiagnosticsIndex | None:
-        """The diagnostics file on screen. A job's own tensors come before any in its logs."""
-        return None if self.file is None or self.run.tensors else self.run.diagnostics[self.file]
+    def tensors(self) -> TensorSet:
+        """Those on screen. A job's own come before any in its logs."""
+        store, files = self.run.tensors, self.files
+        if store or self.file is None:
+            return store.of_rank(self.rank)
+        shown = store.files[self.file]
+        return shown if len(files) < 2 else OneOfSeveral(shown, [store.files[name] for name in files])
+
+    @property
+    def tensors_version(self) -> Hashable:
+        return self.run.version(Sample, ModelOutline, Unread, DiagnosticsRead, TensorsRead)
+
+    def knows(self, tensor: str | None) -> bool:
+        return tensor is not None and self.tensors.get(tensor) is not None
+
+    def stack_lines(self) -> list[tuple[str, str]]:
+        return []
 
     def findings(self) -> list[Finding]:
-        """Of several diagnostics files, those of the one on screen, with a trend through them all."""
+        """In the order of their groups."""
+        made_from = id(self.run), self.run.version(Finding, Hello), self.rank, self.file, len(self.files)
+        if made_from != self._findings[0]:
+            self._findings = made_from, [f for group in grouped(self._own_findings()) for f in group.findings]
+        return self._findings[1]
+
+    def has_new_error(self) -> bool:
+        """True once for each error that comes after the sources have been read to their ends."""
+        run = self.monitor.run
+        if run.version(Finding) == self._errors_version and self._caught_up:
+            return False
+        errors = {finding.key for finding in run.findings.of() if finding.severity == "error"}
+        new = self._caught_up and not errors <= self._errors
+        self._errors |= errors
+        self._errors_version = run.version(Finding)
+        self._caught_up |= self.job is not None or (self.monitor.caught_up and run.loading is None)
+        return new
+
+    def _own_findings(self) -> list[Finding]:
+        """Of several files of tensors, those of the one on screen, with a trend through them all."""
         findings, files = self.run.findings.of(self.rank), self.files
         if len(files) < 2:
             return findings
@@ -172,8 +219,16 @@ class Session:
         self._ask(hunt=not self.hunting)
 
     def select(self, name: str | None, offset: int = 0) -> None:
+        self.tensors.select(name, offset)
         if self.has_probe:
             self._ask(selected=name, offset=offset)
+
+    def attend_to(self, tensors: Sequence[str], profile: bool) -> None:
+        """Tells the probe what is on screen, if that has changed. A frozen view shows nothing new."""
+        if self.job is not None and self.has_probe:
+            visible, profile = (() if self.frozen else tuple(sorted(tensors))), profile and not self.frozen
+            if (visible, profile) != (self.job.request.visible, self.job.request.profile):
+                self._ask(visible=visible, profile=profile)
 
     def start_task(self, task: Task, on_done: Callable[[Done], None]) -> None:
         self._ask(tasks=(*(self.job.request.tasks if self.job else ()), task))

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from tmon import verdict
-from tmon.wording import duration, number
+from tmon import pace, verdict
+from tmon.wording import duration, long_time, number
 
 from .session import Session
 from .text import Line, fitted, line, shorten
 
-TABS = ("Overview", "Violations", "Tensors", "Ops", "Epochs")
+TABS = ("Overview", "Violations", "Tensors", "Ops", "Epochs", "Time")
 
 
 def status_line(session: Session, width: int) -> Line:
@@ -26,7 +26,7 @@ def status_line(session: Session, width: int) -> Line:
             ),
         ),
         (
-            2,
+            7,
             line(
                 run.link.level if run.link and run.link.level not in ("attaching", "logs only") else "",
                 "faint",
@@ -43,15 +43,22 @@ def status_line(session: Session, width: int) -> Line:
     ]
     if lead is not None and lead.latest is not None:
         step, status, live = lead.latest, lead.status, state == "LIVE"
+        total = status.total_steps if status else None
+        left_s = pace.seconds_left(lead) if live else None
         items += [
             (5, line("" if step.epoch is None else f"epoch {step.epoch}")),
-            (1, line(f"step {step.step}")),
+            (1, line(f"step {step.step:,}" + (f"/{total:,}" if total else ""))),
             (4, line("" if step.loss is None else f"loss {number(step.loss)}")),
-            (6, line(f"{number(1 / lead.step_s, 2)} step/s" if lead.step_s and live else "")),
+            (6, line(_pace(lead.step_s) if lead.step_s and live else "")),
+            (3, line("" if left_s is None else f"about {long_time(left_s)} left")),
         ]
         if status is not None and status.cost is not None and lead.ended is None:
-            items.append((3, line(f"cost {100 * status.cost:.1f}%")))
+            items.append((2, line(f"cost {100 * status.cost:.1f}%")))
     return fitted(items, width)
+
+
+def _pace(step_s: float) -> str:
+    return f"{number(1 / step_s, 2)} step/s" if step_s <= 1 else f"{number(step_s, 2)} s/step"
 
 
 def _state(session: Session) -> str:

@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 
 class TerminalApp(App[T], inherit_bindings=False):
+    """Draws in the terminal's own colours, and gives the terminal back as it was however it is ended."""
+
     CSS_PATH = Path(__file__).with_name("tmon.tcss")
     ENABLE_COMMAND_PALETTE = False
     BINDINGS = [Binding("ctrl+c", "quit", priority=True), Binding("ctrl+z", "suspend_process", priority=True)]

@@ -20,6 +20,23 @@ def plain(spans: Line) -> str:
     return "".join(text for text, _ in spans)
 
 
+def length(spans: Line) -> int:
+    return cell_len(printable(plain(spans)))
+
+
+def exactly(spans: Line, width: int) -> Line:
+    """Cut or padded to this width."""
+    spare = width - length(spans)
+    if spare >= 0:
+        return [*spans, (" " * spare, "")]
+    kept: Line = []
+    for text, tone in spans:
+        if width > 0:
+            kept.append((set_cell_size(text := printable(text), min(width, cell_len(text))), tone))
+            width -= cell_len(text)
+    return kept
+
+
 def wrapped(text: str, width: int, tone: str = "", indent: str = "", most: int | None = None) -> list[Line]:
     rows = [
         row
@@ -38,7 +55,10 @@ def cut(text: str, width: int) -> str:
 
 
 def shorten(name: str, width: int) -> str:
-    """Abbreviates a dotted name's words, outermost first. Its numbers tell layers apart, so they stay."""
+    """Abbreviates a dotted name's words, outermost first, for where the names beside it are not known.
+
+    Numbers tell layers apart, so they stay, and so does each part of a word such as `lora_A` or `q_proj`.
+    """
     if cell_len(name) <= width:
         return name
     indent = name[: len(name) - len(name.lstrip())]
@@ -46,7 +66,7 @@ def shorten(name: str, width: int) -> str:
     for letters in (3, 1):
         for i, part in enumerate(parts[:-2]):
             stem = part.rstrip("0123456789")
-            parts[i] = stem[:letters] + part[len(stem) :]
+            parts[i] = "_".join(piece[:letters] for piece in stem.split("_")) + part[len(stem) :]
             if cell_len(name := indent + ".".join(parts)) <= width:
                 return name
     head = (width - 1) // 3
@@ -61,6 +81,6 @@ def padded(text: str, width: int, right: bool = False) -> str:
 def fitted(items: list[tuple[int, Line]], width: int, gap: str = "  ") -> Line:
     """Joins the items, leaving out those with the highest numbers until the rest fit."""
     kept = [item for item in items if plain(item[1])]
-    while len(kept) > 1 and sum(cell_len(plain(spans)) + len(gap) for _, spans in kept) - len(gap) > width:
+    while len(kept) > 1 and sum(length(spans) + len(gap) for _, spans in kept) - len(gap) > width:
         kept.remove(max(reversed(kept), key=lambda item: item[0]))
     return [span for i, (_, spans) in enumerate(kept) for span in ([(gap, "")] if i else []) + spans]

@@ -17,6 +17,7 @@ class StepCurves:
 
     def __init__(self) -> None:
         self._series: dict[tuple[str, str], NoisySeries] = defaultdict(NoisySeries)
+        self.epoch_ends: dict[int, int] = {}  # The last step that was seen of each epoch.
         self._latest: Step | None = None
 
     def add(self, step: Step) -> None:
@@ -27,6 +28,8 @@ class StepCurves:
                 series.forget_from(step.step)
         if latest is None or step.time >= latest.time:
             self._latest = step
+            if step.epoch is not None:
+                self.epoch_ends[step.epoch] = step.step
         figures = [("", field, getattr(step, field)) for field in _FIELDS]
         figures += [
             (other.name, name, getattr(other, name)) for other in step.others for name in _OF_AN_UPDATE

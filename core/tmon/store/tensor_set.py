@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..events import Detail
@@ -104,3 +105,22 @@ class TensorSet:
     def for_importance(self) -> TensorSet:
         """The tensors that importance is worked out from."""
         return self
+
+
+class OneOfSeveral(TensorSet):
+    """One of several files that are open. Where it has no history of its own, a history runs through them all."""
+
+    def __init__(self, shown: TensorSet, files: Sequence[TensorSet]) -> None:
+        self._shown, self._files = shown, files
+        self.in_natural_order = shown.in_natural_order
+        self._own_history = any(shown.history(name, "max") for name in shown.names()[:1])
+        self.history_axis = shown.history_axis if self._own_history else "file"
+        for method in ("names", "get", "statistic", "select", "detail", "lines", "channel_dim", "unread"):
+            setattr(self, method, getattr(shown, method))
+
+    def history(self, name: str, stat: str = "abs_mean") -> list[Point]:
+        if self._own_history:
+            return self._shown.history(name, stat)
+        tensors = enumerate((file.get(name) for file in self._files), 1)
+        values = ((at, math.nan if t.spoilt else getattr(t, stat)) for at, t in tensors if t is not None)
+        return [(at, value) for at, value in values if value is not None]

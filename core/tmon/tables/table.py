@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import repeat
-from typing import Any
+from typing import Any, TypeVar
 
 from ..names import natural_key
 from ..wording import number
 
-# Besides its fields, a row may hold a `tone` (a severity, `heading`, `best` or `faint`) and a `caption`.
+# Besides its fields, a row may hold a `tone` (a severity, `heading`, `best` or `faint`), a `caption` to show below
+# the table, and a `banner` to show in place of its cells. A heading of another tone says so with `heading`.
 Row = dict[str, Any]
 Key = Any
+K = TypeVar("K")
 
 
 @dataclass(frozen=True)
 class Column:
+    """One column of a table: which field of a row it shows, how, and how much room it takes."""
+
     title: str
     field: str
     width: int  # On screen. A column that `grows` takes at least this.
@@ -26,6 +30,10 @@ class Column:
     grows: int = 0  # Its share of the width that is left over.
     optional: int = 0  # Where there is no room, the highest go first.
     is_name: bool = False  # Shortened in the middle, so that both its ends still show.
+    fit: Callable[[Row, int], str] | None = (
+        None  # The cell for a given width, where it can do better than that.
+    )
+    help: str = ""  # What it means, under `?`. Without it, the glossary's entry for the title.
 
     def cell(self, row: Row) -> str:
         if self.text is not None:
@@ -34,12 +42,18 @@ class Column:
         return number(value) if value is None or isinstance(value, float) else str(value)
 
 
+def is_heading(row: Row) -> bool:
+    return bool(row.get("tone") == "heading" or row.get("heading"))
+
+
 def figure(title: str, name: str, optional: int = 0, width: int = 8) -> Column:
     return Column(title, name, width, right=True, optional=optional)
 
 
 @dataclass
 class Table:
+    """Columns, the keys of the rows, and the function that works out the row of a key."""
+
     columns: Sequence[Column]
     keys: Sequence[Hashable]  # Each row's identity, in the table's own order.
     row: Callable[[Key], Row]
@@ -52,6 +66,8 @@ class Table:
     flat: Table | None = field(default=None, repr=False)
     value: Callable[[Key, str], Any] | None = None  # One field, where that is quicker than the whole row.
     ordered_by: str | None = None  # The field that `keys` are already sorted by.
+    # Given how many rows fit on the screen, the headings that are folded until the user unfolds them.
+    starts_folded: Callable[[int], Collection[Hashable]] | None = None
 
     def rows(self) -> Iterator[Row]:
         return map(self.row, self.keys)
@@ -61,9 +77,7 @@ class Table:
 
     def select(self, words: str, order: str | None, descending: bool) -> list[Hashable]:
         """The keys whose labels hold every word, sorted by a field. Unknown values always go last."""
-        keys = list(self.keys)
-        for word in words.lower().split():
-            keys = [key for key in keys if word in self.label(key).lower()]
+        keys: list[Hashable] = matching(self.keys, words, self.label)
         if order is None:
             return keys
         if order == self.ordered_by:
@@ -74,6 +88,14 @@ class Table:
         ranks = [natural_key(v) if type(v) is str else math.inf if v != v else v for v in values]
         known.sort(key=ranks.__getitem__, reverse=descending)
         return [keys[at] for at in known] + [key for key, value in zip(keys, values) if value is None]
+
+
+def matching(keys: Sequence[K], words: str, label: Callable[[K], str] = str) -> list[K]:
+    """Those whose labels hold every word of a filter."""
+    kept = list(keys)
+    for word in words.lower().split():
+        kept = [key for key in kept if word in label(key).lower()]
+    return kept
 
 
 def of_rows(

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ..names import TOP_LEVEL, lineage, split_name
+from ..store.tensors import module_of
+from .short_names import ShortNames
 from .table import Row, Table
 
-_DEEPEST_INDENT = 6
-_NAME_WIDTH = 30
+_DEEPEST_INDENT = 8
+_NAME_WIDTH = 36
 
 
 class Module(NamedTuple):
@@ -20,54 +22,67 @@ class Module(NamedTuple):
     path: str
 
 
-def module_of(tensor: str) -> str:
-    owner, kind = split_name(tensor)
-    if kind in ("param_value", "param_grad", "buffer"):
-        return owner.rpartition(".")[0]
-    return "" if owner == TOP_LEVEL else owner
+class _Arrangement(NamedTuple):
+    """The rows of a tree, and for each the headings above it, outermost first."""
+
+    keys: list[Any]
+    above: dict[Any, tuple[Module, ...]]
 
 
-def as_tree(flat: Table, heading: Callable[[str], Row]) -> Table:
-    """A module with modules inside it gets a heading. A leaf's few tensors go under its parent's."""
-    keys, groups = _arranged(tuple(flat.keys))
+def as_tree(flat: Table, shown: Sequence[str], names: ShortNames, heading: Callable[[str], Row]) -> Table:
+    """The rows of `shown`, which are in the order of a tree, under headings. `heading` gives a module's figures."""
+    keys, above = _arranged(tuple(shown), names.prefix)
 
     def row(key: Any) -> Row:
-        if isinstance(key, Module):
-            depth, name = key.path.count("."), key.path.rpartition(".")[2]
-            return {**heading(key.path), "tone": "heading", "shown": " " * min(depth, _DEEPEST_INDENT) + name}
-        group = groups[key]
-        indent = " " * min(group.count(".") + 1, _DEEPEST_INDENT) if group else ""
-        return {**flat.row(key), "shown": f"{indent}{key[len(group) + 1 :] if group else key}"}
+        own = {**heading(key.path), "tone": "heading"} if isinstance(key, Module) else flat.row(key)
+        return {**own, "key": key}
 
-    def headings(key: Any) -> list[Module]:
-        paths = lineage(key.path.rpartition(".")[0] if isinstance(key, Module) else groups[key])
-        return list(map(Module, paths)) if paths[0] else []
+    def fit(row: Row, width: int) -> str:
+        key = row["key"]
+        indent = " " * min(len(above[key]), _DEEPEST_INDENT)
+        within = above[key][-1].path if above[key] else None
+        return indent + names.fit(key.path if isinstance(key, Module) else key, width - len(indent), within)
 
     columns = [
-        dataclasses.replace(column, width=_NAME_WIDTH, text=lambda row: str(row["shown"]))
-        if column.field == "tensor"
-        else column
+        dataclasses.replace(column, width=_NAME_WIDTH, fit=fit) if column.field == "tensor" else column
         for column in flat.columns
     ]
-    return Table(columns, keys, row, flat.fields, empty=flat.empty, headings=headings, flat=flat)
+    return Table(columns, keys, row, flat.fields, empty=flat.empty, headings=above.__getitem__, flat=flat)
 
 
 @functools.lru_cache(maxsize=4)
-def _arranged(names: tuple[str, ...]) -> tuple[list[Any], dict[str, str]]:
-    """The names are in the order of a tree, and change far less often than their figures."""
+def _arranged(names: tuple[str, ...], prefix: str) -> _Arrangement:
     modules = [module_of(name) for name in names]
-    parents = {module.rpartition(".")[0] for module in modules}
-    for parent in list(parents):
-        while parent:
-            parent = parent.rpartition(".")[0]
-            parents.add(parent)
+    owners = set(modules)
+    children: dict[str, set[str]] = defaultdict(set)
+    for module in owners:
+        while module:
+            parent, _, word = module.rpartition(".")
+            if word in children[parent]:
+                break
+            children[parent].add(word)
+            module = parent
+
+    def has_heading(module: str) -> bool:
+        """Not a leaf, nor a mere container: one that holds one module or a numbered list, and no tensor."""
+        words = children.get(module)
+        if not words or f"{prefix}.".startswith(f"{module}."):
+            return False
+        return module in owners or (len(words) > 1 and not all(map(str.isdigit, words)))
+
+    @functools.cache
+    def headings(module: str) -> tuple[Module, ...]:
+        outer = headings(module.rpartition(".")[0]) if module else ()
+        return (*outer, Module(module)) if module and has_heading(module) else outer
+
     keys: list[Any] = []
-    groups, opened = {}, {""}
+    above: dict[Any, tuple[Module, ...]] = {}
     for name, module in zip(names, modules):
-        group = groups[name] = module if module in parents else module.rpartition(".")[0]
-        if group not in opened:
-            paths = lineage(group)
-            keys += [Module(path) for path in paths if path not in opened]
-            opened.update(paths)
+        chain = above[name] = headings(module)
+        if chain and chain[-1] not in above:
+            for depth, key in enumerate(chain):
+                if key not in above:
+                    above[key] = chain[:depth]
+                    keys.append(key)
         keys.append(name)
-    return keys, groups
+    return _Arrangement(keys, above)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from argparse import Namespace
 
+from tmon import importance
 from tmon.errors import TmonError
-from tmon.importance import classic_lines
-from tmon.tables.tensors import file_importance, importance_table, live_importance
+from tmon.tables.importance import importance_table
 
 from .printing import print_table, show
 from .reading import read, say_caveats
@@ -14,16 +14,16 @@ from .reading import read, say_caveats
 
 def main(args: Namespace) -> None:
     run = read([args.source], args)
-    index = next(iter(run.diagnostics.values()), None)
-    shares = live_importance(run.tensors) if index is None else file_importance(index)
-    if not shares:
+    weights = importance.of_parameters(next(iter(run.tensors.files.values()), run.tensors.of_rank(None)))
+    if not weights:
         raise TmonError(
             f"{args.source} has no parameter with both a value and a gradient.",
             "Give a training job, a recording or a diagnostics file.",
         )
     if args.format == "classic":
-        for line in classic_lines(shares):
+        for line in importance.classic_lines(importance.shares(weights)):
             show(line)
     else:
-        print_table(importance_table(shares), args.format)
+        shares = importance.distinct_shares if args.format == "table" else importance.shares
+        print_table(importance_table(shares(weights)), args.format)
     say_caveats(run)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import sys
 from argparse import Namespace
 
@@ -39,14 +40,16 @@ def _classic(args: Namespace) -> int:
 
 def _findings(args: Namespace) -> int:
     from tmon import verdict
-    from tmon.tables.findings import findings_table
+    from tmon.tables.findings import findings_table, grouped_table
 
     from .printing import print_table, say, show
     from .reading import read, say_caveats
 
     run = read(args.sources, args, logs=True)
     findings = run.findings.of()
-    print_table(findings_table(findings, printed=True), args.format)
+    height = shutil.get_terminal_size().lines if sys.stdout.isatty() else None
+    table = grouped_table(findings, height) if args.format == "table" else findings_table(findings)
+    print_table(table, args.format)
     if not verdict.tally(run):
         (show if args.format == "table" else say)(verdict.nothing_found(run))
     for finding in findings if args.format == "table" else ():

@@ -7,17 +7,19 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from tmon.events import Finding
+from tmon.store.tensors import module_of
 from tmon.tables.spark import sparkline
-from tmon.tables.tree import module_of
 from tmon.wording import number
 
 from ..session import Session
 from ..source_code import context
 from ..text import Line, line, wrapped
-from .text_page import Link, TextPage
+from .text_page import PageLink, TextPage
 
 
 class FindingPage(TextPage):
+    """It follows the finding as that is brought up to date."""
+
     def __init__(self, session: Session, tab: int, finding: Finding) -> None:
         super().__init__(session, tab)
         self.finding = finding
@@ -40,24 +42,30 @@ class FindingPage(TextPage):
             ]
         return lines
 
-    def links(self) -> Sequence[Link]:
-        finding, session, viewer = self.finding, self.session, self.viewer
+    def links(self) -> Sequence[PageLink]:
+        finding, session, navigator = self.finding, self.session, self.navigator
         links = []
         tensor = next(
-            (name for name in (finding.tensor, f"{finding.tensor}.param_grad") if viewer.knows(name)), None
+            (name for name in (finding.tensor, f"{finding.tensor}.param_grad") if session.knows(name)), None
         )
         if tensor is not None:
-            links.append(Link("Tensor", tensor, lambda: viewer.open_tensor(tensor, finding.channels)))
+            links.append(PageLink("Tensor", tensor, lambda: navigator.open_tensor(tensor, finding.channels)))
         module = finding.module or (finding.tensor and module_of(finding.tensor))
         if (module or finding.op) and session.has_ops:
             target = f"of {module}" if module else finding.op or ""
             links.append(
-                Link("Ops", target, lambda: viewer.open_ops(f"{module}." if module else finding.op or ""))
+                PageLink(
+                    "Ops", target, lambda: navigator.open_ops(f"{module}." if module else finding.op or "")
+                )
             )
         if finding.source:
-            links.append(Link("Source", finding.source, lambda: viewer.open_file(finding.source or "")))
+            links.append(
+                PageLink("Source", finding.source, lambda: navigator.open_file(finding.source or ""))
+            )
         if finding.repro:
-            links.append(Link("Script", finding.repro, lambda: viewer.open_script(finding.repro or "")))
+            links.append(
+                PageLink("Script", finding.repro, lambda: navigator.open_script(finding.repro or ""))
+            )
         return links
 
 

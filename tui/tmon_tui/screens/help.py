@@ -1,25 +1,43 @@
-"""The keys of the screen that the user is on, and the notes on what they are looking at."""
+"""The terms and keys of the screen that the user is on, and the notes on what they are looking at."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import zip_longest
 
 from textual.binding import Binding
 
-from tmon import verdict
+from tmon import coverage, verdict
 
 from ..session import Session
-from ..text import Line, line, wrapped
+from ..text import Line, exactly, line, wrapped
+
+_TERM_WIDTH = 13
+_TWO_COLUMNS = 140
+_CHECK_STATES = {"done": "Checked.", "pending": "Needs more steps.", "blind": "Cannot be checked."}
 
 
-def key_lines(bindings: Sequence[Binding], width: int) -> list[Line]:
-    lines = [line("Keys here", "title")]
-    for binding in bindings:
-        rows = wrapped(binding.tooltip, width - 12)
-        lines += [
-            [(f"{binding.key_display if i == 0 else '':<12}", "strong"), *row] for i, row in enumerate(rows)
-        ]
+def _entries(title: str, entries: Sequence[tuple[str, str]], width: int) -> list[Line]:
+    lines = [line(title, "title")] if entries else []
+    for term, meaning in entries:
+        rows = wrapped(meaning, width - _TERM_WIDTH)
+        if len(term) >= _TERM_WIDTH:
+            lines, term = [*lines, line(term, "strong")], ""
+        lines += [[(f"{term * (i == 0):<{_TERM_WIDTH}}", "strong"), *row] for i, row in enumerate(rows)]
     return lines
+
+
+def help_lines(legend: Sequence[tuple[str, str]], bindings: Sequence[Binding], width: int) -> list[Line]:
+    keys = [(binding.key_display or "", binding.tooltip) for binding in bindings if binding.tooltip]
+    if width >= _TWO_COLUMNS and legend:
+        half = width // 2
+        columns = _entries("What it shows", legend, half - 3), _entries("Keys here", keys, half)
+        return [[*exactly(left, half), *right] for left, right in zip_longest(*columns, fillvalue=line())]
+    return [
+        *_entries("What it shows", legend, width),
+        *[line()] * bool(legend),
+        *_entries("Keys here", keys, width),
+    ]
 
 
 def note_lines(session: Session, width: int) -> list[Line]:
@@ -29,11 +47,15 @@ def note_lines(session: Session, width: int) -> list[Line]:
     lines += [
         row for note in notes or ["There are none."] for row in wrapped(f"· {note}", width, indent="  ")
     ]
+    checks = coverage.checks(run, session.rank)
+    entries = [(check.kind, f"{_CHECK_STATES.get(check.state, '')} {check.remark}") for check in checks]
+    entries += [("how often", text) for text in [coverage.how_often(run, session.rank)] if text]
+    lines += [line(), *_entries("Checks", entries, width)] if entries else []
     if lead is not None and lead.hello is not None:
-        lines += [
-            line(),
-            *wrapped(f"Process {lead.hello.pid} on {lead.hello.host}: {lead.hello.command}", width),
-        ]
+        about = f"Process {lead.hello.pid} on {lead.hello.host}, with torch {lead.hello.torch}: {lead.hello.command}"
+        lines += [line(), *wrapped(about, width)]
+    if lead is not None and lead.status is not None and lead.status.backend:
+        lines += wrapped(f"Tensors are summarised by tmon's {lead.status.backend} kernels.", width)
     for path in (path for source in session.monitor.sources for path in getattr(source, "paths", ())):
         lines += wrapped(f"Following {path}", width)
     if run.unreadable:

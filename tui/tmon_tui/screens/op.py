@@ -16,10 +16,12 @@ from ..session import Session, new_path
 from ..source_code import context
 from ..text import Line, line, wrapped
 from .page import Page, key
-from .text_page import Link, TextPage
+from .text_page import PageLink, TextPage
 
 
 class OpPage(TextPage):
+    """One op of a traced step."""
+
     BINDINGS = [key("x", "script", "script", "Write a script that runs this op again")]
 
     def __init__(self, session: Session, tab: int, traced: TracedStep, op: Op) -> None:
@@ -47,28 +49,32 @@ class OpPage(TextPage):
                 lines.append(line(f"       saved as {op.files[i]}", "faint"))
         return lines + ([line(), *context(op.source, 2)] if op.source else [])
 
-    def links(self) -> Sequence[Link]:
-        op, viewer, links = self._op, self.viewer, []
+    def links(self) -> Sequence[PageLink]:
+        op, navigator, links = self._op, self.navigator, []
         forward = next((other for other in self._traced.ops if other.number == op.forward), None)
         if forward is not None:
-            page = lambda: viewer.open_page(OpPage(self.session, self.tab, self._traced, forward))  # noqa: E731
-            links.append(Link("Forward", f"op {forward.number}, {forward.op}", page))
+            links.append(
+                PageLink("Forward", f"op {forward.number}, {forward.op}", lambda: self._open(forward))
+            )
         if op.source:
-            links.append(Link("Source", op.source, lambda: viewer.open_file(op.source or "")))
+            links.append(PageLink("Source", op.source, lambda: navigator.open_file(op.source or "")))
         tensor = f"{op.module}.{'grad' if op.phase == 'backward' else 'output'}"
-        if viewer.knows(tensor):
-            links.append(Link("Tensor", tensor, lambda: viewer.open_tensor(tensor)))
+        if self.session.knows(tensor):
+            links.append(PageLink("Tensor", tensor, lambda: navigator.open_tensor(tensor)))
         return links
+
+    def _open(self, op: Op) -> None:
+        self.app.push_screen(OpPage(self.session, self.tab, self._traced, op))
 
     def action_script(self) -> None:
         self.attempt(lambda: request_script(self, self._op))
 
 
 def request_script(page: Page, op: Op) -> None:
-    viewer = page.viewer
+    navigator = page.navigator
 
     def on_done(done: Done) -> None:
-        viewer.tell(done.error or f"Run it with: python {done.path}")
+        navigator.tell(done.error or f"Run it with: python {done.path}")
 
     page.session.start_task(Task("reproduce", path=new_path("script"), op=op.number, op_name=op.op), on_done)
     page.tell(f"Op {op.number} will be captured on the next step.")

@@ -24,6 +24,8 @@ _RETRACE_S, _RETRACE_STEPS = 3.0, 10
 
 
 class OpsPage(TablePage):
+    """While it is open on a job, it asks for a step to be traced now and then."""
+
     TAB = 3
     CAPTION_LINES = 2
     EXPORTED_AS = "ops"
@@ -153,7 +155,7 @@ class OpsPage(TablePage):
 
     def action_dump(self) -> None:
         def on_done(done: Done) -> None:
-            self.viewer.tell(done.error or f"Dumped. Open it with: tmon open {task.path}")
+            self.navigator.tell(done.error or f"Dumped. Open it with: tmon open {task.path}")
 
         task = Task("dump", path=new_path("dump"))
         if self.attempt(lambda: self.session.start_task(task, on_done)):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, cast
 
 from textual.app import ComposeResult
 from textual.binding import Binding
@@ -18,9 +18,7 @@ from ..session import Session
 from ..status_line import TABS, status_line, tabs_line
 from ..text import Line, fitted, line, wrapped
 from ..widgets.lines import Lines
-
-if TYPE_CHECKING:
-    from ..app import Viewer
+from .navigator import Navigator
 
 _MESSAGE_S = 8.0
 
@@ -31,11 +29,14 @@ def key(keys: str, action: str, label: str, help: str, shown_as: str | None = No
 
 
 class Page(Screen[None], inherit_bindings=False):
+    """A subclass gives the widgets of its `body`, and fills them in `draw_body`."""
+
     AUTO_FOCUS = ""
     TAB = 0
+    SHOWS_PROFILE = False  # The probe spends more of its budget on the module profile while it is on screen.
     BINDINGS = [
         *(
-            key(str(at + 1), f"app.tab({at})", "", "" if at else "Go to a screen", "1-5")
+            key(str(at + 1), f"app.tab({at})", "", "" if at else "Go to a screen", f"1-{len(TABS)}")
             for at in range(len(TABS))
         ),
         key("tab", "turn(1)", "", "Next screen; shift+tab for the one before"),
@@ -58,7 +59,7 @@ class Page(Screen[None], inherit_bindings=False):
         key("right_curly_bracket", "travel(10)", "", ""),
         key("R", "save", "", "Save what the viewer holds of a job as a recording"),
         key("i", "app.notes", "", "Notes, and lines that could not be read"),
-        key("question_mark", "app.help", "help", "These keys", "?"),
+        key("question_mark", "app.help", "help", "What this screen's columns mean, and its keys", "?"),
         key("q", "app.quit", "quit", "Quit; the job goes on"),
     ]
 
@@ -71,8 +72,8 @@ class Page(Screen[None], inherit_bindings=False):
         self._messages_shown = 0
 
     @property
-    def viewer(self) -> Viewer:
-        return cast("Viewer", self.app)
+    def navigator(self) -> Navigator:
+        return cast(Navigator, self.app)
 
     def compose(self) -> ComposeResult:
         yield from (self._status, *self.body(), self._message, self._footer)
@@ -86,9 +87,19 @@ class Page(Screen[None], inherit_bindings=False):
     def position(self) -> str:
         return ""
 
+    def legend(self) -> list[tuple[str, str]]:
+        """The terms and signs of this screen, each with its meaning."""
+        return []
+
+    def visible_tensors(self) -> Sequence[str]:
+        """Those whose figures are on screen, which the probe keeps freshest."""
+        return ()
+
     def draw(self) -> None:
         if self.is_mounted and self.size.width:
             self.draw_body()
+            if self.is_current:
+                self.session.attend_to(self.visible_tensors(), self.SHOWS_PROFILE)
             width = self.size.width
             self._status.show([status_line(self.session, width), tabs_line(self.session, self.tab, width)])
             self.draw_footer()
@@ -138,8 +149,7 @@ class Page(Screen[None], inherit_bindings=False):
             if "^" not in text
             else _as_is(text, self.size.width, tone)
         )
-        self._message.styles.height = len(lines)
-        self._message.show(lines)
+        self._message.show_all(lines)
         self._messages_shown = shown = self._messages_shown + 1
         self.call_after_refresh(self.draw)
         if text and self._prompt is None:
@@ -198,14 +208,14 @@ class Page(Screen[None], inherit_bindings=False):
     def action_back(self) -> None:
         self.tell("")
         if self._prompt is None:
-            self.viewer.back()
+            self.navigator.back()
             return
         if self._prompt[2] is not None:
             self._prompt[2]("")
         self._close_prompt()
 
     def action_turn(self, by: int) -> None:
-        self.viewer.action_tab((self.tab + by) % len(TABS))
+        self.navigator.action_tab((self.tab + by) % len(TABS))
 
     def action_freeze(self) -> None:
         monitor = self.session.monitor

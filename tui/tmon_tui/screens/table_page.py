@@ -9,11 +9,12 @@ from collections.abc import Hashable, Iterable, Sequence
 from textual.widget import Widget
 
 from tmon.errors import TmonError
-from tmon.tables.table import Row, Table
+from tmon.tables.table import Row, Table, is_heading
 
 from ..cli.printing import Records
+from ..glossary import explain
 from ..session import Session, new_path
-from ..text import Line, wrapped
+from ..text import Line, fitted, line, shorten, wrapped
 from ..widgets.lines import Lines
 from ..widgets.table_view import TableView
 from .page import Page, key
@@ -23,7 +24,10 @@ _SLOW_CELLS = 20_000
 
 
 class TablePage(Page):
+    """A subclass says how to `build` its table, and what that depends on. It is rebuilt only when that changes."""
+
     CAPTION_LINES = 1
+    NAMED_CAPTIONS = False  # A caption is a dotted name and then facts, with two spaces between.
     EXPORTED_AS = "table"
     BINDINGS = [
         key("enter", "open", "detail", "Open the row"),
@@ -48,7 +52,7 @@ class TablePage(Page):
         self.view = TableView("table")
         self.words = words
         self._caption = Lines("caption")
-        self._caption.styles.height = self.CAPTION_LINES
+        self.caption_lines = self.CAPTION_LINES
         self._table: Table | None = None
         self._built: tuple[Hashable, Hashable] | None = None
         self._rebuild_at = 0.0
@@ -71,7 +75,21 @@ class TablePage(Page):
         return self.view, self._caption
 
     def caption(self, row: Row) -> list[Line]:
-        return wrapped(row.get("caption", ""), self.size.width, most=self.CAPTION_LINES)
+        text, width = row.get("caption", ""), self.size.width
+        if not self.NAMED_CAPTIONS:
+            return wrapped(text, width, most=self.caption_lines)
+        name, *facts = text.split("  ")
+        first = len(facts[0]) + 2 if facts and len(facts[0]) < width // 4 else 0
+        return [
+            fitted([(0, line(shorten(name, width - first))), *((1, line(f, "faint")) for f in facts)], width)
+        ]
+
+    def remark(self) -> str:
+        """What a reader must know of the whole table. It takes a line above the caption."""
+        return ""
+
+    def legend(self) -> list[tuple[str, str]]:
+        return list(dict(filter(None, map(explain, self.view.columns))).items())
 
     def position(self) -> str:
         return f"/{self.words} {self.view.position}" if self.words else self.view.position
@@ -92,7 +110,8 @@ class TablePage(Page):
 
     def _draw_caption(self) -> None:
         row = self.view.row
-        self._caption.show(self.caption(row) if row else [])
+        lines = [*(self.caption(row) if row else []), *[line()] * self.caption_lines][: self.caption_lines]
+        self._caption.show_all([*wrapped(self.remark(), self.size.width, "strong", most=1), *lines])
 
     def _select(self) -> None:
         table, view = self._table, self.view
@@ -146,7 +165,7 @@ class TablePage(Page):
 
     def action_open(self) -> None:
         row = self.view.row
-        if row is not None and row.get("tone") == "heading":
+        if row is not None and is_heading(row):
             self.action_fold(None)
         elif row is not None:
             self.attempt(lambda: self.open(self.view.key, row))
@@ -190,8 +209,8 @@ class TablePage(Page):
         row = self.view.row
         if row is not None:
             flat = self.view.table.flat or self.view.table
-            cells = [row["caption"]] if row.get("tone") == "heading" else [c.cell(row) for c in flat.columns]
-            self.viewer.copy("\t".join(cells))
+            cells = [row["caption"]] if is_heading(row) else [c.cell(row) for c in flat.columns]
+            self.navigator.copy("\t".join(cells))
 
     def action_export(self) -> None:
         self.attempt(self._export)

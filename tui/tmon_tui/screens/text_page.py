@@ -13,13 +13,17 @@ from ..widgets.lines import Lines
 from .page import Page, key
 
 
-class Link(NamedTuple):
+class PageLink(NamedTuple):
+    """A way on to another screen."""
+
     label: str
     target: str
     follow: Callable[[], None]
 
 
 class TextPage(Page):
+    """Its lines come from `content`: a function of the width, or a subclass's method."""
+
     BINDINGS = [
         key("enter", "follow", "open", "Follow the link under the cursor"),
         key("escape", "back", "back", "Go back", "esc"),
@@ -46,7 +50,7 @@ class TextPage(Page):
         assert self._content is not None
         return self._content(width)
 
-    def links(self) -> Sequence[Link]:
+    def links(self) -> Sequence[PageLink]:
         """They stay at the foot of the screen."""
         return ()
 
@@ -93,4 +97,4 @@ class TextPage(Page):
             self.attempt(self.links()[self._link].follow)
 
     def action_copy(self) -> None:
-        self.viewer.copy("\n".join(plain(spans).rstrip() for spans in self.content(10_000)))
+        self.navigator.copy("\n".join(plain(spans).rstrip() for spans in self.content(10_000)))

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 
 from tmon import verdict
 from tmon.events import Finding
-from tmon.tables.findings import findings_table
+from tmon.tables.findings import findings_tree
 from tmon.tables.table import Row, Table
 
 from .finding import FindingPage
@@ -14,17 +14,21 @@ from .table_page import TablePage
 
 
 class ViolationsPage(TablePage):
+    """The findings, with those of one cause under a heading."""
+
     TAB = 1
     CAPTION_LINES = 3
     EXPORTED_AS = "violations"
 
     def data_version(self) -> Hashable:
-        run = self.session.run
-        return run.version(Finding) if run.findings.of() else verdict.nothing_found(run, self.session.rank)
+        return self.session.run.version(Finding) if self.session.findings() else self._nothing_found()
+
+    def _nothing_found(self) -> str:
+        return verdict.nothing_found(self.session.run, self.session.rank, self.session.now)
 
     def build(self) -> Table:
-        empty = verdict.nothing_found(self.session.run, self.session.rank)
-        return findings_table(
+        empty = "" if self.session.findings() else self._nothing_found()
+        return findings_tree(
             self.session.findings(), empty=f"{empty} Press w to add a watchpoint of your own."
         )
 

@@ -24,13 +24,17 @@ _TONES = {
     "strong": Style(bold=True),
     "heading": Style(bold=True),
     "accent": Style(color="cyan"),
+    "blue": Style(color="blue"),
+    "green": Style(color="green"),
     "second": Style(color="magenta"),
     "best": Style(color="green", bold=True),
     "cursor": Style(reverse=True),
     "title": Style(bold=True, underline=True),
 }
 _ASCII = str.maketrans(
-    dict(zip("▁▂▃▄▅▆▇█…│┤─▾▸·▲▼", "_.:-=+*#~|+-v>*^v")) | {chr(0x2800 + dots): "*" for dots in range(1, 256)}
+    dict(zip("▁▂▃▄▅▆▇█…│┤┴─▾▸·▲▼╭╮╰╯░▒≡▣", "_.:-=+*#~|++-v>.^v+++++*v@"))
+    | dict(zip("▏▎▍▌▋▊▉", "   ####"))
+    | {chr(0x2800 + dots): "." if dots.bit_count() < 2 else "*" for dots in range(1, 256)}
 )
 
 
@@ -40,6 +44,8 @@ def _style(tones: str) -> Style:
 
 
 class Lines(Widget):
+    """Text from a job or a file has its control characters spelt out here, on its way to the terminal."""
+
     ALLOW_SELECT = False
     ascii_only = False
 
@@ -52,6 +58,12 @@ class Lines(Widget):
         changed = [y for y, (old, new) in enumerate(zip_longest(before, lines)) if old != new]
         if changed:
             self.refresh(*(Region(0, y, self.size.width, 1) for y in changed))
+
+    def show_all(self, lines: list[Line]) -> None:
+        """Takes as many rows as there are lines."""
+        if len(lines) != len(self.lines) or not lines:
+            self.styles.height = len(lines)
+        self.show(lines)
 
     def render_line(self, y: int) -> Strip:
         segments = []

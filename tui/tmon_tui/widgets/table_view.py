@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Hashable, Sequence
 
-from tmon.tables.table import Column, Row, Table
+from tmon.tables.table import Column, Row, Table, is_heading
 from tmon.wording import printable
 
 from ..text import Line, cut, line, padded, shorten, wrapped
@@ -13,6 +13,8 @@ from .lines import Lines
 
 
 class TableView(Lines):
+    """Its cursor follows a row's key when rows move."""
+
     def __init__(self, id: str) -> None:
         super().__init__(id)
         self.table = Table((), (), lambda _: {})
@@ -22,6 +24,7 @@ class TableView(Lines):
         self.note_when_empty = ""
         self._all_keys: Sequence[Hashable] = ()
         self._folded: set[Hashable] = set()
+        self._chosen: dict[Hashable, bool] = {}  # The headings that the user has folded or unfolded.
         self._cursor = 0
         self._top = 0
         self._moved = False  # Until then the cursor stays on the first row, whichever that is.
@@ -43,6 +46,10 @@ class TableView(Lines):
     @property
     def page(self) -> int:
         return max(1, self.size.height - 1)
+
+    @property
+    def on_screen(self) -> Sequence[Hashable]:
+        return self.keys[self._top : self._top + self.page]
 
     @property
     def columns(self) -> list[Column]:
@@ -69,7 +76,7 @@ class TableView(Lines):
 
     def go_to(self, key: Hashable) -> bool:
         if key not in self.keys and key in self._all_keys and self.table.headings is not None:
-            self._folded -= set(self.table.headings(key))
+            self._chosen.update(dict.fromkeys(self.table.headings(key), False))
             self.keys, self._drawn = self._unfolded(), {}
         if key not in self.keys:
             return False
@@ -83,30 +90,32 @@ class TableView(Lines):
         key, row = self.key, self.row
         if row is None or self.table.headings is None:
             return
-        if row.get("tone") != "heading" or (closed and key in self._folded):
+        if not is_heading(row) or (closed and key in self._folded):
             above = self.table.headings(key)
             if not (closed and above):
                 return
             key = above[-1]
         closed = key not in self._folded if closed is None else closed
-        self._refold(self._folded | {key} if closed else self._folded - {key}, key)
+        self._refold({key: closed}, key)
 
     def fold_all(self) -> None:
         """Or unfolds all, if any is folded."""
         headings, key = self.table.headings, self.key
         if headings is not None and key is not None:
-            everything = (
-                set() if self._folded else {above for key in self._all_keys for above in headings(key)}
-            )
-            self._refold(everything, next(iter(headings(key)), key) if everything else key)
+            closed = not self._folded
+            everything = self._folded or {above for key in self._all_keys for above in headings(key)}
+            self._refold(dict.fromkeys(everything, closed), next(iter(headings(key)), key) if closed else key)
 
-    def _refold(self, folded: set[Hashable], key: Hashable) -> None:
-        self._folded, self._drawn = folded, {}
+    def _refold(self, chosen: dict[Hashable, bool], key: Hashable) -> None:
+        self._chosen.update(chosen)
+        self._drawn = {}
         self.keys = self._unfolded()
         self.go_to(key)
 
     def _unfolded(self) -> Sequence[Hashable]:
-        headings = self.table.headings
+        headings, at_first = self.table.headings, self.table.starts_folded
+        states = {**dict.fromkeys(at_first(self.page) if at_first else (), True), **self._chosen}
+        self._folded = {key for key, closed in states.items() if closed}
         if headings is None or not self._folded:
             return self._all_keys
         shown, closed = [], None
@@ -117,7 +126,7 @@ class TableView(Lines):
         return shown
 
     def on_resize(self) -> None:
-        self.draw()
+        self.set_table(self.table, self._all_keys)
 
     def draw(self) -> None:
         self._cursor = max(0, min(self._cursor, len(self.keys) - 1))
@@ -129,7 +138,7 @@ class TableView(Lines):
             return
         widths = self._widths()
         lines = [self._titles(widths)]
-        for at, key in enumerate(self.keys[self._top : self._top + self.page], self._top):
+        for at, key in enumerate(self.on_screen, self._top):
             spans = self._drawn.get(key) or self._drawn.setdefault(key, self._line(key, widths))
             lines.append([(">" + spans[0][0][1:], f"{spans[0][1]} cursor")] if at == self._cursor else spans)
         self.show(lines)
@@ -145,7 +154,7 @@ class TableView(Lines):
     def _titles(self, widths: list[tuple[Column, int]]) -> Line:
         spans, sorted_marked = [(" ", "")], False
         for column, width in widths:
-            title = column.title
+            title = shorten(column.title, width - 1) if column.is_name else column.title
             if column.field == self.order and not sorted_marked:
                 title, sorted_marked = title[: width - 1] + ("▼" if self.descending else "▲"), True
             spans += [(padded(cut(title, width), width, column.right), "strong"), (" ", "")]
@@ -153,9 +162,11 @@ class TableView(Lines):
 
     def _line(self, key: Hashable, widths: list[tuple[Column, int]]) -> Line:
         row = self.table.row(key)
-        arrow = "" if row.get("tone") != "heading" else "▸ " if key in self._folded else "▾ "
+        arrow = "" if not is_heading(row) else "▸ " if key in self._folded else "▾ "
+        arrow = "  " if row.get("indented") else arrow
         if "banner" in row:
-            cells = [arrow + shorten(printable(row["banner"]), self.size.width - 3)]
+            fit = shorten if row.get("tone") == "heading" else cut  # A module's name, or a sentence.
+            cells = [arrow + fit(printable(row["banner"]), self.size.width - 1 - len(arrow))]
         else:
             cells = [
                 _cell(column, width, row, arrow if i == 0 else "") for i, (column, width) in enumerate(widths)
@@ -164,13 +175,15 @@ class TableView(Lines):
 
 
 def _cell(column: Column, width: int, row: Row, arrow: str) -> str:
-    text = printable(column.cell(row))
+    text = printable(column.cell(row) if column.fit is None else column.fit(row, width - len(arrow)))
     if arrow:
         text = text[: len(text) - len(text.lstrip())] + arrow + text.lstrip()
     if column.right and len(text) > width and isinstance(value := row.get(column.field), int | float):
         # Fewer digits, and never a number's stump.
         forms = (re.sub(r"e\+?(-?)0?", r"e\1", f"{value:.{digits}e}") for digits in (2, 1, 0))
         text = next((form for form in forms if len(form) <= width), "#")
+    if column.fit is not None and len(text) > width:  # Its words are as short as they can be.
+        text = f"{text[: width // 2]}…{text[width // 2 + 1 - width :]}"
     return padded(shorten(text, width) if column.is_name else cut(text, width), width, column.right)
 
 

@@ -1,0 +1,80 @@
+"""What the probe has checked of a job, how often, and what it cannot see: all that an all-clear is worth."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from .events import Check
+from .run import Run
+from .wording import counted, listed
+
+_STATES = ("done", "pending", "blind")
+_LABELS = {"done": "Checked", "pending": "Too early for", "blind": "Cannot check"}
+# Without Check events, as in an older recording: the rules on what builds up need about this much.
+_SAMPLES_TO_JUDGE, _STEPS_TO_JUDGE = 5, 20
+
+
+def checks(run: Run, rank: int | None) -> list[Check]:
+    """One of each kind. Over several ranks, that of the rank which has got least far."""
+    least: dict[str, Check] = {}
+    for check in run.states(Check, rank):
+        if check.kind not in least or _progress(check) > _progress(least[check.kind]):
+            least[check.kind] = check
+    return sorted(least.values(), key=_progress)
+
+
+def _progress(check: Check) -> int:
+    return _STATES.index(check.state) if check.state in _STATES else len(_STATES)
+
+
+def checked(run: Run, rank: int | None) -> str:
+    """Which kinds of check have run, which have not had enough steps, and which cannot see."""
+    all_checks, lead = checks(run, rank), run.rank(rank)
+    if not all_checks:
+        early = lead is None or lead.steps < _STEPS_TO_JUDGE or run.tensors.samples < _SAMPLES_TO_JUDGE
+        return "That is too few steps to judge what builds up: dead units, stuck weights, spikes." * early
+    kinds = {state: [check.kind for check in all_checks if check.state == state] for state in _STATES}
+    return " ".join(f"{_LABELS[state]}: {', '.join(names)}." for state, names in kinds.items() if names)
+
+
+def tensors_checked(run: Run, rank: int | None) -> int:
+    unread = run.tensors.unread(rank)
+    return len(run.tensors.names()) - sum(name in run.tensors for name in unread)
+
+
+def first_sample(run: Run, rank: int | None) -> str:
+    """How far the first pass over a big model has got. Empty once it is over."""
+    lead, seen = run.rank(rank), run.tensors.modules_seen()
+    if lead is None or lead.status is None or seen is None or seen[0] >= seen[1]:
+        return ""
+    # After one whole period, the modules that are left are those that never run.
+    return f"{seen[0]:,} of {seen[1]:,} modules sampled so far" if lead.steps <= lead.status.period else ""
+
+
+def how_often(run: Run, rank: int | None) -> str:
+    lead = run.rank(rank)
+    if lead is None or lead.status is None:
+        return ""
+    status, count = lead.status, tensors_checked(run, rank)
+    if status.check_period > 1:
+        nan = f"NaN check: the loss every step, the rest {_every(status.check_period)}."
+    else:
+        nan = "NaN check every step."
+    if progress := first_sample(run, rank):
+        return f"{nan} {progress}."
+    return f"{nan} {counted(count, 'tensor')} sampled {_every(status.period)}." if count else nan
+
+
+def _every(steps: int) -> str:
+    return f"every {steps:,} steps" if steps > 1 else "every step"
+
+
+def blind_spots(run: Run) -> list[str]:
+    """A sentence for each thing that could not be read or checked."""
+    unread = run.tensors.unread(None)
+    lines = []
+    for reason, count in Counter(unread.values()).items():
+        names = [name for name, why in unread.items() if why == reason]
+        what = listed(names) if count == 1 else f"{count:,} tensors, such as {names[0]},"
+        lines.append(f"{what} could not be read: {reason.rstrip('.')}.")
+    return lines + [check.remark for check in checks(run, None) if check.state == "blind" and check.remark]

@@ -1,0 +1,34 @@
+"""How fast a rank is going, where its steps' time goes, and when it will be done."""
+
+from __future__ import annotations
+
+import statistics
+
+from .store.curves import PHASE_FIELDS
+from .store.ranks import Rank
+
+
+def phase_seconds(rank: Rank) -> dict[str, float]:
+    """Means over its recent steps, which add up to the mean step. Empty if phases were not measured."""
+    timed = [step for step in rank.recent if step.backward_s is not None and step.seconds]
+    if not timed:
+        return {}
+    return {
+        phase: statistics.fmean(getattr(step, field) or 0.0 for step in timed)
+        for phase, field in PHASE_FIELDS.items()
+    }
+
+
+def samples_per_s(rank: Rank) -> float | None:
+    known = [(step.samples, step.seconds) for step in rank.recent if step.samples and step.seconds]
+    return sum(samples for samples, _ in known) / sum(seconds for _, seconds in known) if known else None
+
+
+def seconds_left(rank: Rank) -> float | None:
+    """At the mean pace of the later half of what was watched, which takes in validation but not warm-up."""
+    total = rank.status.total_steps if rank.status else None
+    seconds = rank.curves.of("seconds")
+    if total is None or rank.latest is None or total <= rank.latest.step or len(seconds) < 3:
+        return None
+    pace = seconds.means(2)[-1]
+    return None if pace is None else pace * (total - rank.latest.step)

@@ -1,0 +1,115 @@
+"""A statistic of the repeated blocks, against their parts or against time, as ratios to what is usual."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..store.tensor_set import TensorSet
+from .blocks import places_of
+from .layers import alike, module_class
+
+
+class HeatCell(NamedTuple):
+    """One tensor's figure, and the one that it is held against."""
+
+    tensor: str
+    value: float
+    usual: float
+    step: float | None = None  # When it was sampled, in a map against time.
+
+    @property
+    def ratio(self) -> float:
+        """Of magnitudes. NaN if the value is not finite, and Inf if what is usual is 0 and this is not."""
+        if not math.isfinite(self.value):
+            return math.nan
+        return abs(self.value) / self.usual if self.usual else math.inf if self.value else 1.0
+
+    @property
+    def oddness(self) -> float:
+        """How many factors of ten it is from what is usual, either way. What is not finite is oddest."""
+        ratio = self.ratio
+        return math.inf if math.isnan(ratio) else abs(math.log10(min(max(ratio, 1e-300), 1e300)))
+
+
+@dataclass(frozen=True)
+class HeatMap:
+    """A column for each block, and a row for each part or moment. A cell is None where nothing is known."""
+
+    blocks: list[str]
+    labels: list[str]
+    rows: list[list[HeatCell | None]]
+
+    def oddest(self) -> tuple[int, int] | None:
+        """The row and the column of the cell that is furthest from what is usual; the last such row."""
+        cells = ((c.oddness, y, x) for y, row in enumerate(self.rows) for x, c in enumerate(row) if c)
+        found = max(cells, default=None)
+        return None if found is None else found[1:]
+
+
+def against_parts(tensors: TensorSet, among: Sequence[str], stat: str) -> HeatMap:
+    """Each cell is held against the median of the same part in all blocks of its list."""
+    places = places_of(tuple(tensors.names()))
+    passed_on = tensors.passed_on()
+    groups: dict[tuple[str, str, str], dict[str, float]] = {}
+    for name in among:
+        place = places.get(name)
+        if place is None or (name in passed_on and "." in place.part):  # A block's own output always shows.
+            continue
+        tensor = tensors.get(name)
+        value = math.nan if tensor and tensor.spoilt else getattr(tensor, stat, None)
+        if value is not None:
+            groups.setdefault((place.part, place.stack, module_class(tensor)), {})[name] = value
+    if all(len(group) == 1 for group in groups.values()):  # No list repeats, so modules of a class are alike.
+        lone, groups = groups, {}
+        for (part, _, kind), group in lone.items():
+            groups.setdefault((part, "", kind), {}).update(group)
+    cells: dict[str, dict[str, HeatCell]] = {}
+    for (part, _, _), group in groups.items():
+        usual = statistics.median([abs(value) for value in group.values() if math.isfinite(value)] or [0.0])
+        if len(group) > 1:
+            cells.setdefault(part, {}).update(
+                {places[n].block: HeatCell(n, v, usual) for n, v in group.items()}
+            )
+    used = {block for row in cells.values() for block in row}
+    blocks = [block for block in dict.fromkeys(place.block for place in places.values()) if block in used]
+    # In the order of the block that has most parts: a first block may lack the gradients of frozen inputs.
+    fullest = max(blocks, key=lambda block: sum(block in row for row in cells.values()), default="")
+    order = {
+        places[name].part: at
+        for at, name in enumerate(among)
+        if name in places and places[name].block == fullest
+    }
+    parts = sorted(cells, key=lambda part: order.get(part, len(among)))
+    return HeatMap(blocks, parts, [[cells[part].get(block) for block in blocks] for part in parts])
+
+
+def against_time(tensors: TensorSet, name: str, among: Sequence[str], stat: str, moments: int) -> HeatMap:
+    """The tensors that are like `name`, each held against its own first sample that was not 0.
+
+    A cell shows the oddest sample since the row before, or failing that the latest one.
+    """
+    places = places_of(tuple(tensors.names()))
+    histories = {
+        peer: points for peer in alike(tensors, name, among) if (points := tensors.history(peer, stat))
+    }
+    steps = sorted({step for points in histories.values() for step, _ in points})
+    if len(steps) > moments:
+        spacing = (steps[-1] - steps[0]) / max(1, moments - 1)
+        steps = list(dict.fromkeys(round(steps[-1] - spacing * i) for i in reversed(range(moments))))
+    columns = []
+    for peer, points in histories.items():
+        usual = next((abs(value) for _, value in points if value and math.isfinite(value)), 0.0)
+        cells = [HeatCell(peer, value, usual, step) for step, value in points]
+        ends = [bisect_right(points, step, key=lambda point: point[0]) for step in steps]
+        stretches = (cells[min(start, end - 1) : end] if end else [] for start, end in zip([0, *ends], ends))
+        columns.append(
+            [max(reversed(each), key=lambda cell: cell.oddness, default=None) for each in stretches]
+        )
+    blocks = [places[peer].block if peer in places else peer for peer in histories]
+    labels = [f"{tensors.history_axis} {step:,.0f}" for step in steps]
+    return HeatMap(blocks, labels, list(map(list, zip(*columns))))

@@ -1,0 +1,177 @@
+"""Lays the Overview out: the verdict, then as many panels as the terminal has room for, then the notes."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Hashable, Sequence
+
+from tmon import coverage, verdict
+from tmon.events import DiagnosticsRead, Sample, TensorsRead
+from tmon.finding_groups import grouped
+from tmon.names import tensor_kind
+from tmon.store.ranks import Rank
+from tmon.tables.heat_map import HeatMap, against_parts
+
+from .. import heat_grid, step_bars
+from ..boxes import box, shares_of, side_by_side
+from ..session import Session
+from ..text import Line, fitted, line, plain, wrapped
+from . import facts
+from .chart_panels import ChartPanel, chart_panels
+from .headline import headline, others
+
+_TALLEST_CHART = 14
+_SMALL_WIDTH, _SMALL_HEIGHT, _LEAST_HEIGHT = 30, 7, 4
+_WIDE = 120
+_MOST_TENSORS_MAPPED = 20_000
+_HEAT_REST = 100  # The heat map is worked out again after this many times as long as it took.
+
+
+class Dashboard:
+    """Draws a session. It keeps the heat map, which is slow to work out, between drawings."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._heat = HeatMap([], [], [])
+        self._heat_of: tuple[Hashable, Hashable] = None, None
+        self._heat_due = 0.0
+
+    def lines(self, width: int, height: int) -> list[Line]:
+        session = self._session
+        run, rank = session.run, session.rank
+        serious = [group for group in grouped(session.findings()) if group.serious]
+        top = headline(run, serious, rank, session.now, width)
+        charts = chart_panels(run, rank, [group.worst for group in serious])
+        stack = session.stack_lines()
+        top += others(serious[1:], max(2, height // (8 if charts or stack else 2)), width)
+        notes = self._notes(" ".join(map(plain, top)), width, max(2, height // (6 if charts else 3)))
+        if stack:
+            body = [row for text, tone in stack for row in wrapped(text, width - 2, tone, most=1) or [line()]]
+            tall = min(len(body) + 2, height - len(top) - 2)
+            top += box(line("where it is waiting", "strong"), body, width, tall)
+        room = height - len(top) - len(notes)
+        middle = self._panels(charts, bool(serious), width, room)
+        return [*top, *middle, *notes][:height]
+
+    def _panels(self, charts: list[ChartPanel], has_findings: bool, width: int, room: int) -> list[Line]:
+        session = self._session
+        lead = session.run.rank(session.rank)
+        lead = lead if lead is not None and lead.latest is not None else None
+        roomy = width >= _WIDE and room >= 2 * _TALLEST_CHART
+        text_panels = self._text_panels(lead, width) if roomy and lead else []
+        # Figures that get no chart go into a line of text, which in turn takes a row from the charts.
+        text: list[Line] = []
+        for _ in range(2):
+            layout = _ChartLayout(charts, width, room - len(text_panels) - len(text))
+            text = self._text(lead, layout.shown, has_findings, bool(text_panels), width)
+        layout = _ChartLayout(charts, width, room - len(text_panels) - len(text))
+        drawn = layout.draw(session.log_scale)
+        layers = self._layers(width, room - len(drawn) - len(text_panels) - len(text))
+        return [*(drawn or ([] if layers else [line()])), *text_panels, *layers, *text][: max(0, room)]
+
+    def _text(
+        self,
+        lead: Rank | None,
+        charted: Sequence[ChartPanel],
+        has_findings: bool,
+        has_panels: bool,
+        width: int,
+    ) -> list[Line]:
+        run, rank = self._session.run, self._session.rank
+        if lead is None:
+            return [*facts.in_rows(facts.load(run, True), width), *facts.of_files(run, width)]
+        phases, figures = step_bars.phases_in_a_line(lead, width), facts.of_steps(lead)
+        load = [facts.throughput(run, lead), *facts.load(run, ("", "memory_bytes") not in figures)]
+        for key in (*(panel.figure for panel in charted), ("", "seconds") if phases else None):
+            if key is not None:
+                figures.pop(key, None)
+        rows = facts.in_rows([*figures.values(), *load], width)
+        about = [facts.model(run, rank), coverage.how_often(run, rank)]
+        about += [coverage.checked(run, rank)] if has_findings and coverage.checks(run, rank) else []
+        sentences = [
+            row for text in about for row in wrapped(text, width, "" if text is about[0] else "faint")
+        ]
+        return [*([phases] if phases and not has_panels else []), *rows, *facts.in_rows(sentences, width)]
+
+    def _text_panels(self, lead: Rank, width: int) -> list[Line]:
+        run = self._session.run
+        memory = step_bars.memory_parts(run, self._session.rank)
+        panels: list[tuple[str, Callable[[int], list[Line]]]] = [
+            ("a step's phases: now, and over the run", lambda room: step_bars.phase_rows(lead, room)),
+            ("by rank", lambda room: step_bars.rank_rows(run.ranks, room, 5)),
+            ("what memory holds", lambda room: step_bars.memory_rows(memory, room)),
+        ]
+        panels = [panel for panel in panels if panel[1](width)]
+        return side_by_side(
+            *(
+                box(line(title, "strong"), [[(" ", ""), *row] for row in body(wide - 4)], wide, _SMALL_HEIGHT)
+                for (title, body), wide in zip(panels, shares_of(width, len(panels)))
+            )
+        )
+
+    def _layers(self, width: int, height: int) -> list[Line]:
+        """The parts whose outputs and gradients differ most between blocks."""
+        heat = self._heat_map() if height >= 6 else None
+        if heat is None or len(heat.blocks) < 3:
+            return []
+        oddness = [max(cell.oddness for cell in row if cell) for row in heat.rows]
+        rows = sorted(sorted(range(len(oddness)), key=lambda y: -oddness[y])[: height - 3])
+        title = [
+            line("layers", "strong"),
+            line("abs mean against the other blocks", "faint"),
+            heat_grid.key_line(),
+        ]
+        body = heat_grid.grid(heat, rows, width - 2)
+        return box(fitted(list(zip((0, 2, 1), title)), width - 4), body, width, len(body) + 2)
+
+    def _heat_map(self) -> HeatMap:
+        session = self._session
+        choices = id(session.run), session.rank, session.file
+        wanted = choices, session.run.version(Sample, DiagnosticsRead, TensorsRead)
+        began = time.monotonic()
+        if wanted != self._heat_of and (choices != self._heat_of[0] or began >= self._heat_due):
+            tensors = session.tensors
+            names = tensors.names() if len(tensors.names()) <= _MOST_TENSORS_MAPPED else []
+            # Biases and norms differ from block to block in any healthy model. Checkpoints hold nothing else.
+            flowing = [name for name in names if tensor_kind(name) in ("output", "grad", "param_grad")]
+            self._heat, self._heat_of = against_parts(tensors, flowing or names, "abs_mean"), wanted
+            self._heat_due = began + (time.monotonic() - began) * _HEAT_REST
+        return self._heat
+
+    def _notes(self, said: str, width: int, most: int) -> list[Line]:
+        notes = [
+            note
+            for note in (*self._session.troubles(), *verdict.caveats(self._session.run))
+            if note not in said
+        ]
+        rows = [row for note in notes for row in wrapped(f"· {note}", width, indent="  ")]
+        return rows if len(rows) <= most else [*rows[: most - 1], line("· There is more: press i.", "faint")]
+
+
+class _ChartLayout:
+    """The first chart is large. The others fill a grid to its right, and then a row below."""
+
+    def __init__(self, charts: Sequence[ChartPanel], width: int, room: int) -> None:
+        self._width, self._height = width, min(room, _TALLEST_CHART)
+        charts = charts if room >= _LEAST_HEIGHT + 1 else []
+        columns = 0 if width < 2 * _SMALL_WIDTH + 10 else 1 if width < _WIDE + _SMALL_WIDTH else 2
+        self._rows = min(3 if columns == 1 else 2, self._height // _LEAST_HEIGHT)
+        beside = 1 + columns * self._rows
+        below = width // (_SMALL_WIDTH + 8) if room >= _TALLEST_CHART + _SMALL_HEIGHT else 0
+        self._beside, self._below = charts[1:beside], charts[beside : beside + below]
+        self.shown = [*charts[:1], *self._beside, *self._below]
+
+    def draw(self, log: bool) -> list[Line]:
+        if not self.shown:
+            return []
+        small = max(_SMALL_WIDTH, self._width // 4)
+        stacks = [self._beside[at : at + self._rows] for at in range(0, len(self._beside), self._rows)]
+        columns = [self.shown[0].draw(self._width - small * len(stacks), self._height, log)]
+        for stack in stacks:
+            heights = shares_of(self._height, len(stack))
+            columns.append(
+                [row for panel, tall in zip(stack, heights) for row in panel.draw(small, tall, log)]
+            )
+        widths = shares_of(self._width, len(self._below))
+        below = (panel.draw(wide, _SMALL_HEIGHT, log) for panel, wide in zip(self._below, widths))
+        return [*side_by_side(*columns), *side_by_side(*below)]

@@ -1,0 +1,119 @@
+"""The figures of the overview, each as a few words."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+
+from tmon import pace
+from tmon.events import ModelOutline
+from tmon.run import Run
+from tmon.store.metrics import digits
+from tmon.store.ranks import Rank
+from tmon.tables.epochs import short_names
+from tmon.wording import amount, counted, listed, number, short_time, size
+
+from ..text import Line, fitted, length
+
+_GAP = "   "
+# Each field of a step that has a chart: its name in words, and how its values are written.
+CHARTED: dict[str, tuple[str, Callable[[float], str]]] = {
+    "loss": ("loss", lambda value: number(value, 4)),
+    "grad_norm": ("grad norm", number),
+    "lr": ("lr", number),
+    "device_memory_bytes": ("device memory", size),
+    "memory_bytes": ("memory", size),
+    "seconds": ("step time", short_time),
+    "scale": ("loss scale", number),
+}
+
+
+def pair(name: str, value: str | None) -> Line:
+    return [(f"{name} ", "faint"), (value, "")] if value and value != "-" else []
+
+
+def in_rows(items: Iterable[Line], width: int) -> list[Line]:
+    """As many to a row as fit."""
+    rows: list[Line] = []
+    for item in filter(None, items):
+        if rows and length(rows[-1]) + len(_GAP) + length(item) <= width:
+            rows[-1] += [(_GAP, ""), *item]
+        else:
+            rows.append(list(item))
+    return rows
+
+
+def latest(rank: Rank, field: str, optimizer: str = "") -> Line:
+    """A figure's name and its latest value, with its age if that is not from the latest step."""
+    series, (name, text) = rank.curves.of(field, optimizer), CHARTED[field]
+    if not len(series) or rank.latest is None:
+        return []
+    age = int(rank.latest.step - series.steps[-1])
+    value = rank.step_s if field == "seconds" and rank.step_s else series.values[-1]
+    spans = [(f"{optimizer} {name} ".lstrip(), "faint"), (text(value), "strong")]
+    if age > 0 and field in ("loss", "grad_norm", "lr"):
+        spans.append((f", {counted(age, 'step')} ago", "faint"))
+    if field == "scale":
+        spans.append((f", {rank.skipped:,} of {rank.steps:,} steps skipped", "faint"))
+    return spans
+
+
+def of_steps(rank: Rank) -> dict[tuple[str, str], Line]:
+    """Every figure that was measured, by optimizer and field."""
+    keys = [("", field) for field in CHARTED]
+    keys += [
+        (name, field) for name in rank.curves.other_optimizers() for field in ("loss", "grad_norm", "lr")
+    ]
+    return {(name, field): figure for name, field in keys if (figure := latest(rank, field, name))}
+
+
+def throughput(run: Run, rank: Rank) -> Line:
+    rate = pace.samples_per_s(rank)
+    return [] if rate is None else [(number(rate), ""), (f" samples/s{' a rank' * (run.world > 1)}", "faint")]
+
+
+def load(run: Run, with_memory: bool) -> list[Line]:
+    """What the job's processes use, while they live."""
+    used = run.load
+    if used is None or any(rank.ended and not rank.ended.detached for rank in run.ranks.values()):
+        return []
+    return [
+        pair("CPU", None if used.cpu_pct is None else f"{used.cpu_pct:.0f}%"),
+        pair("memory", size(used.memory_bytes) if with_memory else None),
+        pair("GPU", None if used.gpu_pct is None else f"{used.gpu_pct:.0f}%"),
+        pair("GPU memory", size(used.gpu_memory_bytes) if used.gpu_memory_bytes else None),
+    ]
+
+
+def model(run: Run, rank: int | None) -> str:
+    outline = next(iter(run.states(ModelOutline, rank)), None)
+    if outline is None:
+        return ""
+    trained = "all" if outline.trained == outline.parameters else amount(outline.trained)
+    parts = outline.type, f"{amount(outline.parameters)} parameters", f"{trained} trained", outline.dtype
+    return f"{', '.join(filter(None, parts))}."
+
+
+def of_files(run: Run, width: int) -> Iterator[Line]:
+    runs = run.metrics.runs()
+    for name, short in short_names(runs).items():
+        metric = run.metrics.metrics(name)[0]
+        rows = [row for row in run.metrics.table(metric) if row.run == name]
+        best = next((row for row in rows if row.best), None)
+        value = None if best is None else best.valid or best.test or best.train
+        if best is not None and value is not None and len(rows) > 1:
+            where = (
+                f"step {best.step:,}"
+                if best.epoch is None and best.step is not None
+                else f"epoch {best.epoch}"
+            )
+            precision = digits(cell.value for row in rows[-200:] if (cell := getattr(row, value.split)))
+            text = f"{number(value.value, precision)} at {where}"
+            yield pair(f"{short}: " * (len(runs) > 1) + f"best {value.split} {metric}", text)
+    for name in dict.fromkeys(of for of, _ in run.facts):
+        settings = [pair(fact, value) for (of, fact), value in run.facts.items() if of == name]
+        yield fitted(list(enumerate(settings)), width, gap=_GAP)
+    for name, tensors in run.tensors.files.items():
+        yield pair(f"{name}:", counted(len(tensors.names()), "tensor"))
+    if run.traces.steps and not run.ranks:
+        steps = run.traces.of(None)
+        yield pair("ops", f"{sum(len(step.ops) for step in steps):,} in step {listed(s.step for s in steps)}")

@@ -1,0 +1,62 @@
+"""The top of the Overview: the verdict, and the other findings in a line each."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tmon import verdict
+from tmon.finding_groups import FindingGroup
+from tmon.run import Run
+from tmon.tables.findings import MARKS
+from tmon.wording import number
+
+from ..text import Line, cut, line, shorten, wrapped
+
+_MOST_LINES = 4
+
+
+def headline(
+    run: Run, serious: Sequence[FindingGroup], rank: int | None, now: float | None, width: int
+) -> list[Line]:
+    """The worst finding; or failing that the all-clear, which only a job that is seen to be training gets."""
+    if serious:
+        group = serious[0]
+        severity = group.worst.severity
+        text = (
+            group.worst.message
+            if len(group.findings) == 1
+            else f"{group.title}. The worst: {group.worst.message}"
+        )
+        stopped = (
+            verdict.interruption(run, rank, now) if group.worst.rule not in ("stalled", "job_failed") else ""
+        )
+        lines = _labelled(severity.upper(), severity, text, f"{severity} strong", width)
+        return lines + wrapped(stopped, width, "strong", most=1)
+    text, lead = verdict.nothing_found(run, rank, now), run.rank(rank)
+    if lead is None or lead.latest is None or lead.ended or verdict.interruption(run, rank, now):
+        return wrapped(text, width, "strong", most=_MOST_LINES)
+    return _labelled("OK", "best", text, "", width)
+
+
+def _labelled(label: str, label_tone: str, text: str, tone: str, width: int) -> list[Line]:
+    first, *rest = wrapped(f"{'x' * len(label)}xx {text}", width, tone, most=_MOST_LINES)
+    return [[(f" {label} ", f"{label_tone} strong cursor"), (first[0][0][len(label) + 2 :], tone)], *rest]
+
+
+def others(groups: Sequence[FindingGroup], most: int, width: int) -> list[Line]:
+    """At most `most` lines, of which the last says how many more there are."""
+    if len(groups) <= most:
+        return [_in_brief(group, width) for group in groups]
+    left = [finding for group in groups[max(0, most - 1) :] for finding in group.findings]
+    more = line(f"And {verdict.tally_of(left)}: press 2.", "faint")
+    return [*(_in_brief(group, width) for group in groups[: max(0, most - 1)]), more]
+
+
+def _in_brief(group: FindingGroup, width: int) -> Line:
+    finding = group.worst
+    text = cut(finding.message if len(group.findings) == 1 else f"{group.title}.", width - 2)
+    if len(group.findings) == 1 and finding.tensor and finding.limit is not None and text != finding.message:
+        count = f"{finding.count}/{finding.total} " if finding.total else ""
+        text = f"{finding.rule[:20]} {count}at {number(finding.worst)}, against {number(finding.limit)}: "
+        text += shorten(finding.tensor, width - 2 - len(text))
+    return [(f"{MARKS[finding.severity]} ", finding.severity), (text, "")]

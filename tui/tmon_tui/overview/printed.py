@@ -1,0 +1,34 @@
+"""The overview for a pipe: nothing is cut short, and there is no chart."""
+
+from __future__ import annotations
+
+from tmon import coverage, verdict
+from tmon.finding_groups import grouped
+from tmon.run import Run
+
+from ..text import plain
+from . import facts
+
+_MOST_ROWS = 10
+_WIDTH = 1000
+
+
+def overview_lines(run: Run, rank: int | None, now: float) -> list[str]:
+    tally, groups = verdict.tally(run, rank), grouped(run.findings.of(rank))
+    lines = [f"{tally}." if tally else verdict.nothing_found(run, rank, now)]
+    for group in groups[:_MOST_ROWS]:
+        worst, several = group.worst, len(group.findings) > 1
+        opening = (
+            f"{worst.severity}: {group.title}. The worst" if several else f"{worst.severity} {worst.rule}"
+        )
+        lines.append(f"{opening}: {worst.message}")
+    if len(groups) > _MOST_ROWS:
+        lines.append(f"And {len(groups) - _MOST_ROWS:,} more: `tmon violations` lists them.")
+    lead = run.rank(rank)
+    if lead is not None and lead.latest is not None:
+        figures = facts.in_rows(facts.of_steps(lead).values(), _WIDTH)
+        lines.append(
+            f"{verdict.state(run, rank, now)}  step {lead.latest.step:,}  {''.join(map(plain, figures))}"
+        )
+    lines += [facts.model(run, rank), coverage.how_often(run, rank), *map(plain, facts.of_files(run, _WIDTH))]
+    return [*filter(None, lines), *(note for note in verdict.caveats(run) if note not in lines[0])]

@@ -1,0 +1,185 @@
+"""The repeated blocks at a glance, so that the one of 80 that drifts is seen at once."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Hashable, Iterable, Sequence
+
+from textual.widget import Widget
+
+from tmon.names import tensor_kind
+from tmon.store.tensor_set import STATS
+from tmon.tables.heat_map import HeatCell, HeatMap, against_parts, against_time
+from tmon.tables.short_names import short_names_of
+from tmon.tables.table import matching
+from tmon.tables.tensors import KINDS
+
+from .. import heat_grid
+from ..session import Session
+from ..text import Line, line, shorten, wrapped
+from ..widgets.lines import Lines
+from .page import Page, key
+
+_FRAME_LINES = 5  # The title, the block numbers, the key, the oddest cell and the one under the cursor.
+_REST = 30  # The map is worked out again after this many times as long as it took.
+
+
+class HeatMapPage(Page):
+    """Blocks against their parts; or against time, for the tensors that are like `followed`."""
+
+    BINDINGS = [
+        key("enter", "open", "detail", "Open the tensor under the cursor"),
+        key("v", "flip", "parts/time", "This part against time, or all parts again"),
+        key("m", "stat", "statistic", "The next statistic"),
+        key("t", "kind", "kind", "Show one kind: outputs, gradients, parameters, their gradients, buffers"),
+        key("slash", "filter", "filter", "Filter the tensors; every word must match", "/"),
+        key("j,down", "move(1, 0)", "", "Move between rows; so do the arrows, PgUp and PgDn", "j k"),
+        key("k,up", "move(-1, 0)", "", ""),
+        key("pagedown", "move(15, 0)", "", ""),
+        key("pageup", "move(-15, 0)", "", ""),
+        key("g,home", "move(-1000000, 0)", "", "First and last row", "g G"),
+        key("G,end", "move(1000000, 0)", "", ""),
+        key("right", "move(0, 1)", "", "Move between blocks", "left right"),
+        key("left", "move(0, -1)", "", ""),
+        key("escape", "back", "back", "Go back", "esc"),
+    ]
+
+    def __init__(
+        self, session: Session, tab: int, stat: str, kind: str | None, words: str, followed: str | None = None
+    ) -> None:
+        super().__init__(session, tab)
+        self._stat, self._kind, self._words, self._followed = stat, kind, words, followed
+        self._text = Lines("text")
+        self._heat = HeatMap([], [], [])
+        self._oddest: tuple[int, int] | None = None
+        self._built: tuple[Hashable, Hashable] = None, None
+        self._rebuild_at = 0.0
+        self._row = self._block = self._top = 0
+
+    def body(self) -> Iterable[Widget]:
+        return (self._text,)
+
+    @property
+    def _room(self) -> int:
+        return max(2, self._text.size.height - _FRAME_LINES)
+
+    @property
+    def _cell(self) -> HeatCell | None:
+        return self._heat.rows[self._row][self._block] if self._heat.rows else None
+
+    @property
+    def _usual(self) -> str:
+        return "the blocks' median" if self._followed is None else "its first sample"
+
+    def visible_tensors(self) -> Sequence[str]:
+        return [cell.tensor for cell in self._heat.rows[self._row] if cell] if self._heat.rows else ()
+
+    def legend(self) -> list[tuple[str, str]]:
+        return [
+            (
+                "columns",
+                "The model's repeated blocks, in order. Where several share a column, the oddest shows",
+            ),
+            ("by parts", "Each magnitude is held against the median of the same part in all blocks"),
+            (
+                "by time",
+                "Each is held against that block's first sample, and stands until it is sampled again",
+            ),
+            ("░ ▒ █", "At least 1.5, 3 and 10 times as large"),
+            ("- = ≡", "At least 1.5, 3 and 10 times as small"),
+            ("· ! ▣", "About the same; NaN or Inf; the cursor"),
+        ]
+
+    def position(self) -> str:
+        return " ".join(filter(None, [self._kind, self._words and f"/{self._words}"]))
+
+    def _rebuild(self) -> None:
+        session, began = self.session, time.monotonic()
+        choices = (
+            id(session.run),
+            session.rank,
+            session.file,
+            self._stat,
+            self._kind,
+            self._words,
+            self._followed,
+        )
+        wanted = (choices, self._room), session.tensors_version
+        anew = wanted[0] != self._built[0]
+        if wanted == self._built or not (anew or began >= self._rebuild_at):
+            return
+        tensors, label = session.tensors, self._heat.labels[self._row : self._row + 1]
+        names = matching(tensors.names(), self._words)
+        if self._followed is None:
+            names = [name for name in names if self._kind in (None, tensor_kind(name))]
+            self._heat = against_parts(tensors, names, self._stat)
+        else:
+            self._heat = against_time(tensors, self._followed, names, self._stat, self._room)
+        self._built, self._oddest = wanted, self._heat.oddest()
+        self._rebuild_at = began + (time.monotonic() - began) * _REST
+        if anew:
+            self._row, self._block = self._oddest or (0, 0)
+            self._top = self._row - self._room // 2
+        elif label and label[0] in self._heat.labels:
+            self._row = self._heat.labels.index(label[0])
+
+    def draw_body(self) -> None:
+        self._rebuild()
+        heat, width, room = self._heat, self.size.width, self._room
+        self._row = max(0, min(self._row, len(heat.rows) - 1))
+        self._block = max(0, min(self._block, len(heat.blocks) - 1))
+        self._top = max(0, self._row - room + 1, min(self._top, self._row, len(heat.rows) - room))
+        if self._oddest is None:
+            missing = "has a history" if self._followed else "is in more than one block"
+            self._text.show([line(), *wrapped(f"No such tensor {missing}, with this statistic.", width)])
+            return
+        rows = range(self._top, min(len(heat.rows), self._top + room))
+        grid = heat_grid.grid(heat, rows, width, (self._row, self._block))
+        against = "part" if self._followed is None else self.session.tensors.history_axis
+        count = (
+            f", {rows.start + 1} to {rows.stop} of {len(heat.rows)} parts"
+            if len(rows) < len(heat.rows)
+            else ""
+        )
+        title = f"{self._stat.replace('_', ' ')} by block and {against}, against {self._usual}{count}"
+        oddest = heat.rows[self._oddest[0]][self._oddest[1]]
+        foot = [heat_grid.key_line(), self._describe("oddest", oddest), self._describe("cursor", self._cell)]
+        self._text.show([line(title, "strong"), *grid, *[line()] * (room - len(rows)), *foot])
+
+    def _describe(self, label: str, cell: HeatCell | None) -> Line:
+        if cell is None:
+            return [(f"{label} ", "faint"), (f"{self._heat.blocks[self._block]} has no sample here", "")]
+        words = heat_grid.in_words(cell, "usual" if self._followed is None else "its first")
+        room = self.size.width - len(label) - len(words) - 2
+        name = short_names_of(tuple(self.session.tensors.names())).fit(cell.tensor, room)
+        return [(f"{label} ", "faint"), (shorten(name, room), "strong"), (f" {words}", "")]
+
+    def action_move(self, rows: int, blocks: int) -> None:
+        self._row, self._block = self._row + rows, self._block + blocks
+        self.draw()
+
+    def action_open(self) -> None:
+        if self._cell is not None:
+            self.navigator.open_tensor(self._cell.tensor)
+
+    def action_flip(self) -> None:
+        row = self._heat.rows[self._row] if self._heat.rows else []
+        cell = self._cell or next(filter(None, row), None)
+        self._followed = cell.tensor if cell is not None and self._followed is None else None
+        self.draw()
+
+    def action_stat(self) -> None:
+        self._stat = STATS[(STATS.index(self._stat) + 1) % len(STATS)]
+        self.draw()
+
+    def action_kind(self) -> None:
+        kinds = (None, *KINDS)
+        self._kind, self._followed = kinds[(kinds.index(self._kind) + 1) % len(kinds)], None
+        self.draw()
+
+    async def action_filter(self) -> None:
+        await self.ask("/", lambda _: None, self._filter, self._words)
+
+    def _filter(self, words: str) -> None:
+        self._words = words.strip()
+        self.draw()

@@ -1,0 +1,116 @@
+"""Screen 6: where a step's time and the model's memory go."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+
+from textual.widget import Widget
+
+from tmon import pace
+from tmon.events import Profile
+from tmon.tables.profile import profile_tree
+from tmon.tables.table import Row, Table
+from tmon.wording import counted, short_time
+
+from .. import step_bars
+from ..boxes import side_by_side
+from ..overview import facts
+from ..session import Session
+from ..text import Line, exactly, fitted, line
+from ..widgets.lines import Lines
+from .page import key
+from .table_page import TablePage
+
+_WIDE = 130
+
+
+class TimePage(TablePage):
+    """The step's phases and the memory's parts, over the module tree."""
+
+    TAB = 5
+    EXPORTED_AS = "profile"
+    NAMED_CAPTIONS = True
+    SHOWS_PROFILE = True
+    BINDINGS = [
+        key("enter", "open", "open", "Fold or unfold a module; from a leaf, go to its output"),
+        key("o", "ops", "ops", "The ops of this module"),
+    ]
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self._panel = Lines("panel")
+
+    def body(self) -> Iterable[Widget]:
+        return self._panel, *super().body()
+
+    @property
+    def _profile(self) -> Profile | None:
+        return next(iter(self.session.run.states(Profile, self.session.rank)), None)
+
+    def data_version(self) -> Hashable:
+        return self.session.run.version(Profile), self.session.has_probe
+
+    def build(self) -> Table:
+        if self.session.has_probe:
+            return profile_tree(self._profile, "Waiting for a step to be profiled, module by module.")
+        return profile_tree(
+            self._profile, "There is no module profile here. A running job, or its recording, has one."
+        )
+
+    def legend(self) -> list[tuple[str, str]]:
+        return [
+            (
+                "data",
+                "Waiting for a DataLoader. Each phase has its share of a step, then its time over the run",
+            ),
+            ("other", "Time in no phase, such as logging, validation and saving"),
+            (
+                "d f b o .",
+                "A rank's phases, by their initials. The others wait for a slow rank in their backward",
+            ),
+            ("memory", "What the model's device holds. Activations are what is saved for backward"),
+            *super().legend(),
+        ]
+
+    def position(self) -> str:
+        profile = self._profile
+        basis = f"mean of {counted(profile.steps, 'step')}  " if profile else ""
+        return basis + super().position()
+
+    def draw_body(self) -> None:
+        self._panel.show_all(self._panel_lines(self.size.width, self.size.height))
+        super().draw_body()
+
+    def _panel_lines(self, width: int, height: int) -> list[Line]:
+        run, rank = self.session.run, self.session.rank
+        lead, memory = run.rank(rank), step_bars.memory_parts(run, rank)
+        if lead is None or lead.latest is None:
+            return []
+        total_s = sum(pace.phase_seconds(lead).values())
+        step = [("step ", "strong"), (short_time(total_s or lead.step_s), "strong")]
+        basis = f"mean of the last {len(lead.recent)}" if total_s else "its phases were not measured"
+        used = [facts.latest(lead, field) for field in ("device_memory_bytes", "memory_bytes")]
+        title = [step, line(basis, "faint"), facts.throughput(run, lead)]
+        ranks = step_bars.rank_rows(run.ranks, width, max(3, height // 6))
+        if width < _WIDE or not memory:
+            head = fitted(list(enumerate([*title, *used])), width, "   ")
+            in_a_line = step_bars.memory_in_a_line(memory, width)
+            return [head, *step_bars.phase_rows(lead, width), *ranks, *filter(None, [in_a_line])]
+        half = width * 3 // 5
+        left = [fitted(list(enumerate(title)), half, "   "), *step_bars.phase_rows(lead, half - 4)]
+        right = [
+            fitted(list(enumerate(used)), width - half, "   "),
+            *step_bars.memory_rows(memory, width - half),
+        ]
+        left += [line()] * (len(right) - len(left))
+        both = side_by_side([exactly(row, half) for row in left], [*right, *[line()] * len(left)])
+        return [*both, *ranks, line()]
+
+    def open(self, key: Hashable, row: Row) -> None:
+        outputs = (name for name in self.session.tensors.names() if name.startswith(f"{key}.output"))
+        if name := next(outputs, None):
+            self.navigator.open_tensor(name)
+
+    def action_ops(self) -> None:
+        if self.view.key is not None:
+            self.attempt(lambda: self.navigator.open_ops(f"{self.view.key}."))
