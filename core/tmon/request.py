@@ -63,10 +63,12 @@ class Request:
     selected: str | None = None  # The tensor whose detail view is open.
     offset: int = 0  # Where its slice of raw values begins.
     visible: tuple[str, ...] = ()  # The tensors whose rows are on screen, which are sampled first.
+    alerts: bool = False  # Under `tmon run --on-finding`, a process outside the job waits for findings.
+    stack: bool = False  # Asks only where the threads are, and installs no hook.
     profile: bool = False  # The viewer shows the module profile, which then gets more of the budget.
     id: str = field(default_factory=new_id)
 
     @property
     def asks_for_work(self) -> bool:
         """Whether `tmon run` has anything to do before a viewer comes."""
-        return bool(self.every or self.hunt or self.watchpoints or self.record or self.tasks)
+        return bool(self.every or self.hunt or self.watchpoints or self.record or self.tasks or self.alerts)

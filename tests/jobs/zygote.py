@@ -34,6 +34,7 @@ def become(order):
         os.environ["TMON_REQUEST"] = order["request"]
         load("probe.startup.launch").when_torch_is_imported()
     sys.argv, code = order["argv"], 0
+    sys.path.insert(0, os.path.dirname(sys.argv[0]))
     try:
         runpy.run_path(sys.argv[0], run_name="__main__")
     except SystemExit as ending:

@@ -207,10 +207,10 @@ def test_from_step_and_steps_bound_the_work(jobs):
 
 
 @pytest.mark.parametrize(
-    ("framework", "tensor", "first_epoch"),
+    ("framework", "tensor", "first"),
     [("hugging_face", "transformer.h.0.mlp.c_fc.output", 1), ("lightning", "net.up.grad", 0)],
 )
-def test_a_framework_keeps_its_results_and_gives_its_epochs_and_metrics(jobs, framework, tensor, first_epoch):
+def test_a_framework_keeps_its_results_and_gives_its_epochs_and_metrics(jobs, framework, tensor, first):
     plain = jobs.fork("frameworks.py", framework)
     job = jobs.fork("frameworks.py", framework, request=Request(every=1), record=True)
     results = [each.wait().stdout.read_text().splitlines()[-1].split() for each in (job, plain)]
@@ -218,17 +218,17 @@ def test_a_framework_keeps_its_results_and_gives_its_epochs_and_metrics(jobs, fr
     run = replay(job)
     assert tensor in run.tensors
     assert [(step.step, step.epoch) for step in run.rank(0).recent] == [
-        (i, first_epoch + i // 4) for i in range(12)
+        (first + i, first + i // 4) for i in range(12)
     ]
     valid = {
         row["epoch"]: row["value"]
         for row in rows("epochs", job.recording)
         if (row["split"], row["metric"]) == ("valid", "loss")
     }
-    assert valid == pytest.approx(dict(enumerate(map(float, results[0][2:]), first_epoch)))
+    assert valid == pytest.approx(dict(enumerate(map(float, results[0][2:]), first)))
     assert serious(job.recording) == []
 
 
-def test_an_optimizer_that_steps_now_and_then_adds_no_step_and_loses_few(jobs):
+def test_an_optimizer_that_steps_now_and_then_adds_no_step_and_loses_none(jobs):
     rank = replay(jobs.recorded("healthy.py", "wasserstein", 50)).rank(0)
-    assert (rank.latest.step, rank.steps) == (49, 49)  # Two are taken for one as the pattern is learnt.
+    assert (rank.latest.step, rank.steps) == (49, 50)

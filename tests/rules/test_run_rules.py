@@ -2,22 +2,23 @@ import random
 
 import pytest
 
-from tmon.events import Finding, Hello, Status, Step
+from tmon.events import Finding, Hello, Status
 from tmon.names import logs_of
 from tmon.rules.job.progress import LossSpikes, ScaleCollapse
+from tmon.rules.job.rule import CurvePoint
 from tmon.rules.ledger import Ledger
 from tmon.run import Run
 
 
 def step(number, loss=None, scale=None, skipped=False):
-    return Step(number, 0.0, loss=loss, scale=scale, skipped=skipped)
+    return CurvePoint(0, "", number, loss=loss, scale=scale, skipped=skipped)
 
 
 def spikes(losses):
     ledger = Ledger()
     rule = LossSpikes(ledger)
     for number, loss in enumerate(losses):
-        rule.judge(step(number, loss))
+        rule.on_point(step(number, loss))
     return [finding.step for finding in ledger.findings.values()]
 
 
@@ -25,7 +26,7 @@ def collapses(scale, skips):
     ledger = Ledger()
     rule = ScaleCollapse(ledger)
     for number, skipped in enumerate(skips):
-        rule.judge(step(number, scale=scale, skipped=skipped), None)
+        rule.on_point(step(number, scale=scale, skipped=skipped))
         scale /= 2 if skipped else 1
     return bool(ledger.findings)
 

@@ -46,10 +46,11 @@ class Finding(ProbeEvent):
     unchecked: bool = False  # It says that a check could not be made.
     provisional: bool = False  # The check is expected to be possible on the next step.
     cause: str = ""  # Findings with the same cause are shown under one heading, which this names.
+    launch: int = 1  # Which launch of the job it is about. The viewer sets it.
 
     @property
-    def key(self) -> tuple[str, str, str | None, str]:
-        return self.run, self.rule, self.tensor, self.variant
+    def key(self) -> tuple[str, str, str | None, str, int]:
+        return self.run, self.rule, self.tensor, self.variant, self.launch
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ class Status(ProbeEvent):
     period: int  # Steps until every tensor has been refreshed.
     backend: str
     tracing: str  # Why ops are being traced; empty when they are not.
+    allowance: float | None = None  # The budget as a share of this job's time, which is more on short steps.
     check_period: int = 1  # Steps between checks of all gradients and weights. The loss is checked on each.
     total_steps: int | None = None  # The number of the job's last step, where its trainer says so.
 
@@ -66,6 +67,16 @@ class Step:
     device_memory_bytes: int | None = None
     device_reserved_bytes: int | None = None
     device_peak_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class EpochsWithdrawn(ProbeEvent):
+    """The variable that was taken for the epoch has started again, so it counts the rounds of an inner loop.
+
+    The steps that came before this event have no epoch, and the probe's metrics by epoch are void.
+    """
+
+    rank: int
 
 
 @dataclass(frozen=True)

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from ..events import Finding
 from ..request import Ignore
 
 _TREND_POINTS = 16
 
+S = TypeVar("S", bound=int | None)
 Key = tuple[str, str | None, str]  # rule, tensor, variant
 
 
 class Ledger:
+    """Holds the latest of each finding, and remembers which have changed since they were last taken."""
+
     def __init__(self) -> None:
         self.findings: dict[Key, Finding] = {}
         self.ignores: Sequence[Ignore] = ()
@@ -32,12 +35,12 @@ class Ledger:
         self._streaks[rule, tensor] = first, count + 1
         return first, count + 1
 
-    def since(self, rule: str, tensor: str | None, step: int, variant: str = "") -> int:
+    def since(self, rule: str, tensor: str | None, step: S, variant: str = "") -> int | S:
         known = self.findings.get((rule, tensor, variant))
         return step if known is None or known.step is None else known.step
 
     def report(
-        self, rule: str, severity: str, tensor: str | None, step: int, message: str, **fields: Any
+        self, rule: str, severity: str, tensor: str | None, step: int | None, message: str, **fields: Any
     ) -> None:
         """`point` extends the trend; `first` is the step on which it began, if earlier than this one."""
         if any(ignore.covers(rule, tensor) for ignore in self.ignores):

@@ -117,7 +117,7 @@ class RunWatches:
             self._report(watch, "info", step, message, variant=variant, unchecked=True)
 
     def _report(self, watch: Watch, severity: str, step: int | None, message: str, **fields: object) -> None:
-        self._ledger.report(watch.rule, severity, None, step, message, **fields)  # type: ignore[arg-type]
+        self._ledger.report(watch.rule, severity, None, step, message, **fields)
 
     def report_unmatched(self) -> None:
         """Says which quantities have had no value so far. The row goes when one comes."""

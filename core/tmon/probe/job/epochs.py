@@ -1,24 +1,19 @@
-"""Learns the epoch from the job's training loop, and picks up what Hugging Face and Lightning log."""
+"""Learns the epoch from the job's trainer, or infers it from its training loop."""
 
 from __future__ import annotations
 
-import math
-import re
 from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
-from ...events import Metric
-from ...formats.metric_names import without_split
 from ..torch_api import frames
 from ..torch_api.guard import Guard
 from ..torch_api.hooks import Hooks
-from .objectives import Term
+from .trainers import Trainers
 
 _EPOCH_NAMES = ("epoch", "cur_epoch", "current_epoch", "epoch_idx", "epoch_id", "epoch_index", "i_epoch")
-_NOT_METRICS = re.compile(r"epoch|step|total_flos|(.*_)?(runtime|per_second|tokens_seen|preparation_time)")
 
 # Where an epoch number may come from, best first.
 _SOURCES = {
@@ -30,40 +25,48 @@ _SOURCES = {
 }
 
 
-class Loop:
-    def __init__(
-        self, hooks: Hooks, guard: Guard, from_start: bool, on_logged: Callable[[Term, object], None]
-    ) -> None:
-        self._hooks = hooks
-        self._guard = guard
-        self._on_logged = on_logged
+class Epochs:
+    """`on_restart` is called when a variable that was taken for the epoch turns out to start again."""
+
+    def __init__(self, trainers: Trainers, from_start: bool, on_restart: Callable[[], None]) -> None:
+        self._trainers = trainers
         self._from_start = from_start
+        self._on_restart = on_restart
         self._epochs: dict[str, int] = {}
         self._variable = ""
-        self._interest: dict[CodeType, str] = {}
-        self._history: list[Any] | None = None  # A Hugging Face Trainer's, which only ever grows.
-        self._history_read = 0
-        self._lightning = False
+        self._restarting: set[str] = set()  # Names of variables that count the rounds of an inner loop.
+        self._names: dict[
+            int, tuple[CodeType, list[str]]
+        ] = {}  # Each function's candidates, by its code's id.
         self._new_pass: int | None = None  # A pass has begun, of this many batches (0 if we cannot tell).
+        self._passes_count = True
+        self._stepped = False
 
-    def start(self) -> None:
-        self._hooks.around(DistributedSampler, "set_epoch", None, self._guard(self._on_set_epoch))
-        self._hooks.around(DataLoader, "__iter__", self._guard(self._on_pass), None)
+    def start(self, hooks: Hooks, guard: Guard) -> None:
+        hooks.around(DistributedSampler, "set_epoch", None, guard(self._on_set_epoch))
+        hooks.around(DataLoader, "__iter__", guard(self._on_pass), None)
 
     @property
     def epoch(self) -> int | None:
-        return next((self._epochs[source] for source in _SOURCES if source in self._epochs), None)
+        return self._epochs.get(self._source)
 
     @property
     def note(self) -> str:
-        return next((_SOURCES[s] for s in _SOURCES if s in self._epochs), "").format(self._variable)
+        return _SOURCES.get(self._source, "").format(self._variable)
+
+    @property
+    def _source(self) -> str:
+        for source in _SOURCES if self._epochs else ():
+            if source in self._epochs:
+                return source
+        return ""
 
     def give(self, epoch: int) -> None:
         """From tmon.log, which may be called only as an epoch ends: so the loop's own variable goes first."""
         if not self._epochs.keys() - {"given", "loader"}:
             self._epochs["given"] = epoch
 
-    def _on_set_epoch(self, args: tuple[Any, ...], _: object) -> None:
+    def _on_set_epoch(self, args: tuple[Any, ...], *_: object) -> None:
         if type(args[0].epoch) is int:
             self._epochs["sampler"] = args[0].epoch
 
@@ -76,101 +79,66 @@ class Loop:
     def on_validation(self) -> None:
         self._new_pass = None
 
-    def on_step_begin(self, step: int | None) -> None:
+    def on_training(self, step: int) -> None:
+        """A pass over a DataLoader that is followed by training is a new epoch."""
         batches, self._new_pass = self._new_pass, None
-        if batches is None:
+        first, self._stepped = self._from_start and not self._stepped, True
+        if batches is None or not self._passes_count:
             return
         if "loader" in self._epochs:
             self._epochs["loader"] += 1
-        elif self._from_start and step == 0:
+        elif first:
             self._epochs["loader"] = 0
         elif batches and step and step % batches == 0:  # Otherwise we cannot know how many came before.
             self._epochs["loader"] = step // batches
 
-    def look_at_stack(self) -> None:
-        """Called inside the optimizer's step, where the training loop's frames are all on the stack."""
+    def look(self, step: int | None = None) -> int | None:
+        """Returns the epoch. The training loop's frames must be on the stack. `step` is given in training."""
+        if step is not None:
+            self.on_training(step)
+        if self._trainers.epoch is not None:
+            self._epochs["trainer"] = self._trainers.epoch
+            return self.epoch
+        self._epochs.pop("trainer", None)
         for frame in frames.stack():
-            code = frame.f_code
-            interest = self._interest.get(code)
-            if interest is None:
-                interest = self._interest[code] = _interest_of(frame)
-            if interest and self._read(frame, interest):
-                return
+            names = (self._names.get(id(frame.f_code)) or self._classify(frame))[1]
+            if names and self._read(frame, names):
+                break
+        return self.epoch
 
-    def _read(self, frame: FrameType, interest: str) -> bool:
+    def _classify(self, frame: FrameType) -> tuple[CodeType, list[str]]:
+        code = frame.f_code
+        own = (
+            code.co_names
+            if code.co_name == "<module>"
+            else code.co_varnames + code.co_cellvars + code.co_freevars
+        )
+        names = (
+            [name for name in _EPOCH_NAMES if name in own] if frames.is_users_file(code.co_filename) else []
+        )
+        self._names[id(code)] = code, names
+        return code, names
+
+    def _read(self, frame: FrameType, names: list[str]) -> bool:
         found = frames.variables(frame) if frame.f_code.co_name != "<module>" else frame.f_globals
-        if interest in ("transformers", "lightning"):
-            return self._read_trainer(found.get("self"), interest)
-        epoch = found.get(interest)
-        if type(epoch) is int:
-            self._epochs.pop("given", None)
-            self._epochs["variable"], self._variable = epoch, interest
-        return type(epoch) is int
-
-    def _read_trainer(self, owner: Any, framework: str) -> bool:
-        if framework == "transformers":
-            state = frames.attributes(owner).get("state")
-            history = getattr(state, "log_history", None)
-            if not isinstance(history, list):
-                return False
-            if history is not self._history:
-                self._history, self._history_read = history, 0
-            # Its logs call the end of the first epoch 1.0.
-            self._epochs["trainer"] = math.floor(getattr(state, "epoch", 0) or 0) + 1
-            return True
-        trainer = frames.attributes(owner).get("trainer")
-        connector = getattr(trainer, "_logger_connector", None)
-        if trainer is None or not hasattr(connector, "log_metrics"):
-            return False
-        if not self._lightning:
-            self._lightning = True
-            self._hooks.around(type(connector), "log_metrics", self._guard(self._on_lightning_log), None)
-        self._epochs["trainer"] = trainer.current_epoch
-        return True
-
-    def _on_lightning_log(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        trainer = args[0].trainer
-        for name, value in dict(args[1] if len(args) > 1 else kwargs["metrics"]).items():
-            split, metric = _split_of(name.removesuffix("_epoch").removesuffix("_step"))
-            if not _NOT_METRICS.fullmatch(metric):
-                self._on_logged(Term(split, metric, trainer.current_epoch, name.endswith("_epoch")), value)
-
-    def logged(self) -> list[Metric]:
-        """New entries of a Hugging Face Trainer's history. Plain data, so any thread may read it."""
-        entries = (self._history or [])[self._history_read : self._history_read + 500]
-        self._history_read += len(entries)
-        metrics = []
-        for entry in entries:
-            epoch, step = entry.get("epoch"), entry.get("step")
-            if "train_runtime" in entry:  # The closing summary, which is of the whole run.
+        for name in names:
+            epoch = found.get(name)
+            if type(epoch) is not int or name in self._restarting:
                 continue
-            for name, value in entry.items():
-                if isinstance(value, int | float) and not _NOT_METRICS.fullmatch(name):
-                    split, metric = _split_of(name)
-                    whole_epoch = None if epoch is None else math.ceil(epoch - 1e-9)
-                    metrics.append(
-                        Metric("", whole_epoch, step, split, metric, float(value), text=str(entry))
-                    )
-        return metrics
+            if name == self._variable and epoch < self._epochs["variable"]:
+                self._discard_variable()
+                continue
+            self._epochs.pop("given", None)
+            self._epochs["variable"], self._variable = epoch, name
+            return True
+        return False
 
-
-def _interest_of(frame: FrameType) -> str:
-    code = frame.f_code
-    file = code.co_filename.replace("pytorch_lightning", "lightning/pytorch")
-    if file.endswith("transformers/trainer.py"):
-        return "transformers"
-    if "lightning/pytorch/loops/" in file:
-        return "lightning"
-    if "lightning/pytorch/" in file:  # Its hooks take an `epoch`, and the loops further out know more.
-        return ""
-    names = (
-        code.co_names
-        if code.co_name == "<module>"
-        else (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
-    )
-    return next((name for name in _EPOCH_NAMES if name in names), "") if frames.is_users_file(file) else ""
-
-
-def _split_of(name: str) -> tuple[str, str]:
-    split, metric = without_split(name)
-    return split or "train", metric
+    def _discard_variable(self) -> None:
+        """The passes over a DataLoader inside such a loop are not the run's epochs either."""
+        in_use = self._source == "variable"
+        self._restarting.add(self._variable)
+        self._variable, self._passes_count = "", False
+        self._epochs.pop("variable")
+        self._epochs.pop("loader", None)
+        if in_use:
+            self._on_restart()

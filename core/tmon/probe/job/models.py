@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 from torch.fx import GraphModule
@@ -14,18 +13,11 @@ from torch.optim import Optimizer
 
 from ...names import TOP_LEVEL
 from ..sampling.declared_limits import declares_limits
-from ..torch_api import frames
+from . import deepspeed
+from .scope import Scope, parameter_ids, unwrapped, wrapped_by
 
-# Wrappers add nothing to a name: class name, and the attribute that holds the user's module.
-_WRAPPERS = {
-    "DistributedDataParallel": "module",
-    "DataParallel": "module",
-    "DeepSpeedEngine": "module",
-    "FullyShardedDataParallel": "_fsdp_wrapped_module",
-    "ActivationWrapper": "_checkpoint_wrapped_module",
-    "OptimizedModule": "_orig_mod",
-}
-_MAIN_NAMES = ("model", "net", "student")
+if TYPE_CHECKING:
+    from .timeline import Timeline
 
 
 @dataclass(slots=True, eq=False)
@@ -34,14 +26,14 @@ class Site:
 
     name: str
     type: str
-    index: int
     model: Model | None = None
     leaf: bool = True
     wrapper: bool = False
     compiled: bool = False
     generated: bool = False  # A graph that the compiler runs, and no part of the user's model.
     declares_limits: bool = False
-    sharded: bool = False  # By the first FSDP, whose parameters are plain slices of a flat one.
+    shards: int = 0  # Under the first FSDP, whose parameters are plain slices of a flat one: how many.
+    plain: bool = True  # Neither generated nor a wrapper.
 
 
 @dataclass(slots=True, eq=False)
@@ -50,22 +42,29 @@ class Held:
 
     name: str
     site: Site
-    table: dict[str, Any]
+    table: Any
     key: str
 
     def get(self) -> Tensor | None:
-        # A scripted module's tables are not dicts.
-        return self.table[self.key] if self.key in self.table else None  # noqa: SIM401
+        table: dict[str, Tensor | None] = self.table
+        if isinstance(table, dict):  # Not by its own method: ZeRO-3's would gather the parameter.
+            return dict.get(table, self.key)
+        return table[self.key] if self.key in table else None  # noqa: SIM401 (a scripted module's has no `get`)
 
 
 @dataclass(eq=False)
 class Model:
-    root: weakref.ref[nn.Module]
+    """A module that no other holds, with all that is inside it."""
+
+    root: Callable[[], nn.Module | None]  # A weak reference.
     prefix: str
     parameters: list[Held] = field(default_factory=list)
     buffers: list[Held] = field(default_factory=list)
     seen_training: bool = False
     rewalks: int = 0
+    averaged: str | None = (
+        None  # The key of the trained model, if the root only holds it beside copies of it.
+    )
 
     def is_root(self, site: Site) -> bool:
         return bool(self.parameters) and site.name == (self.prefix or TOP_LEVEL)
@@ -76,47 +75,65 @@ class Models:
 
     def __init__(self) -> None:
         self.sites: dict[int, Site] = {}  # By the id of a living module.
-        self.unchecked: list[Model] = []  # New ones, whose weights nobody has looked at yet.
+        self.version = 0  # Rises whenever a model is found, changed or dropped.
         self.replicated: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self.engines: weakref.WeakSet[Any] = weakref.WeakSet()  # DeepSpeed's.
+        self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.compiled: list[str] = []
         self.threaded = False
-        self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self.saves_through_hooks = False  # The job has been seen to set hooks on saved tensors.
+        self.run_order: dict[str, None] = {}  # The names of the modules that have been seen to run.
+        self.last_pass: Timeline | None = None  # The latest that had every module hooked.
         self._models: dict[int, Model] = {}
         self._references: dict[int, weakref.ref[nn.Module]] = {}
-        self._indices: dict[str, int] = {}
+        self._names: set[str] = set()
+        self._held: tuple[int, list[Held]] = -1, []
 
     @property
     def all(self) -> list[Model]:
         return list(self._models.values())
 
-    def parameters(self) -> Iterator[tuple[Held, Tensor]]:
-        """Each once, under its first name, however many modules share it."""
-        seen = set()
-        for model in self.all:
-            for held in model.parameters:
+    def held_parameters(self) -> list[Held]:
+        """Each once, under its first name, however many modules share it. The same list until `version` rises."""
+        if self._held[0] != self.version:
+            first: dict[int, Held] = {}
+            for held in (held for model in self.all for held in model.parameters):
                 tensor = held.get()
-                if tensor is not None and id(tensor) not in seen:
-                    seen.add(id(tensor))
-                    yield held, tensor
+                first.setdefault(id(held if tensor is None else tensor), held)
+            self._held = self.version, list(first.values())
+        return self._held[1]
 
-    def learning_rates(self, updated: set[int]) -> dict[int, float]:
-        """By each parameter's id. NaN for one that sat this step out, or whose rate is on a device."""
-        rates: dict[int, float] = {}
-        for group in (group for optimizer in self.optimizers for group in optimizer.param_groups):
-            lr = group.get("lr", math.nan)
-            rate = (
-                float(lr)
-                if isinstance(lr, int | float) or (isinstance(lr, Tensor) and lr.is_cpu)
-                else math.nan
-            )
-            rates.update((id(p), rate if id(p) in updated else math.nan) for p in group["params"])
-        return rates
+    def parameters(self) -> Iterator[tuple[Held, Tensor]]:
+        return ((held, tensor) for held in self.held_parameters() if (tensor := held.get()) is not None)
+
+    def names(self) -> list[str]:
+        """Of all modules, in the order in which they run, with those that have not been seen to last."""
+        held = (each.site.name for each in self.held_parameters())
+        return list(
+            {
+                **self.run_order,
+                **dict.fromkeys(site.name for site in list(self.sites.values())),
+                **dict.fromkeys(held),
+            }
+        )
+
+    def buffers(self) -> list[Held]:
+        return [held for model in self.all for held in model.buffers]
+
+    def remember(self, timeline: Timeline) -> None:
+        """Keeps the pass that has just ended, to stand in for those of steps whose modules are not hooked."""
+        earlier, self.last_pass = self.last_pass, timeline.latest_pass()
+        if earlier is None or earlier.sites != self.last_pass.sites:
+            self.run_order.update(dict.fromkeys(site.name for site in self.last_pass.sites if site))
+
+    def on_saved_tensor_hooks(self, *_: object) -> None:
+        self.saves_through_hooks = True
 
     def discover(self, module: nn.Module, parent: Site | None) -> Site:
         """Names a module that is called for the first time."""
         if isinstance(module, GraphModule) and next(module.parameters(), None) is None:
             site = self._add_site(module, "GraphModule", None)
-            site.generated = True
+            site.generated, site.plain = True, False
             return site
         if parent is not None and parent.model is not None:
             model, root = parent.model, parent.model.root()
@@ -127,55 +144,68 @@ class Models:
             if id(module) in self.sites:
                 return self.sites[id(module)]
         if _keys(module._parameters) or _keys(module._modules) or len(self._references) < 3:
-            self._adopt(module, _Scope())
+            self._adopt(module, Scope())
         if id(module) not in self.sites:
             name = type(module).__name__ if parent is None else _join(parent.name, type(module).__name__)
-            if parent is None and name not in self._indices:
-                name = _Scope().names.get(id(module), name)
+            if parent is None and name not in self._names:
+                name = Scope().names.get(id(module), name)
             self._add_site(module, name, None)
         return self.sites[id(module)]
 
-    def meet_optimizer(self, optimizer: Optimizer) -> None:
+    def meet_optimizers(self, optimizers: Sequence[Optimizer], scope: Scope) -> None:
         """Finds the models of parameters whose modules we never see called, as inside torch.compile."""
-        self.optimizers.add(optimizer)
-        unknown = _parameter_ids(optimizer) - {id(tensor) for _, tensor in self.parameters()}
-        if unknown:
-            scope = _Scope()
-            for root in scope.roots:
-                if id(root) not in self.sites and not unknown.isdisjoint(map(id, root.parameters())):
-                    self._adopt(root, scope)
+        self.optimizers.update(optimizers)
+        unknown = set().union(*map(parameter_ids, optimizers)) - {
+            id(tensor) for _, tensor in self.parameters()
+        }
+        for root in scope.roots:
+            wanted = deepspeed.is_engine(root) or (
+                unknown and not unknown.isdisjoint(map(id, root.parameters()))
+            )
+            if wanted and id(root) not in self.sites:
+                self._adopt(root, scope)
 
-    def _adopt(self, module: nn.Module, scope: _Scope) -> None:
+    def add_loose(self, tensors: Sequence[Tensor], scope: Scope) -> None:
+        """Trained tensors that no module holds. Each takes the name of the job's variable for it."""
+        self.meet_optimizers(list(self.optimizers), scope)
+        taken = {held.name: id(tensor) for held, tensor in self.parameters()}
+        model = self._models.setdefault(0, Model(lambda: None, "<loose>"))
+        site = Site(TOP_LEVEL, "Tensor", model)
+        for tensor in (tensor for tensor in tensors if id(tensor) not in taken.values()):
+            name = _unused(scope.names.get(id(tensor), "unnamed"), taken)
+            taken[name] = id(tensor)
+            model.parameters.append(Held(name, site, weakref.WeakValueDictionary({name: tensor}), name))
+        self.version += 1
+
+    def _adopt(self, module: nn.Module, scope: Scope) -> None:
         root = scope.root_of(module)
-        inner = _unwrapped(root)
+        inner = unwrapped(root)
         if not any(map(_keys, (inner._modules, inner._parameters, inner._buffers))):
             return
-        for optimizer in scope.optimizers:
-            self.optimizers.add(optimizer)
+        self.optimizers.update(scope.optimizers)
         model = self._models.get(id(inner))
         if model is None:
             model = Model(weakref.ref(inner), self._prefix(root, scope))
+            model.averaged = scope.averaged_child(inner)
             self._models[id(inner)] = model
-            self.unchecked.append(model)
         self._walk_model(model, root)
 
-    def _prefix(self, root: nn.Module, scope: _Scope) -> str:
+    def _prefix(self, root: nn.Module, scope: Scope) -> str:
         """The main model's names are bare. Any other's begin with the name of the job's variable for it."""
         taken = {model.prefix for model in self.all}
         if "" not in taken and scope.main(root) is root:
             return ""
-        name = scope.name_of(root) or type(_unwrapped(root)).__name__
+        name = scope.name_of(root) or type(unwrapped(root)).__name__
         main = scope.main(root)
-        clashes = taken | (set(_keys(_unwrapped(main)._modules)) if main is not None else set())
-        return next(
-            n for n in (name, *(f"{name}_{i}" for i in range(2, len(clashes) + 3))) if n not in clashes
-        )
+        clashes = taken | (set(_keys(unwrapped(main)._modules)) if main is not None else set())
+        return _unused(name, clashes)
 
     def _walk_model(self, model: Model, root: nn.Module) -> None:
         model.parameters, model.buffers = [], []
-        self._walk(root, model.prefix, model, False, set())
+        self._walk(root, model.prefix, model, 0, set())
+        self.version += 1
 
-    def _walk(self, module: nn.Module, path: str, model: Model, sharded: bool, seen: set[int]) -> None:
+    def _walk(self, module: nn.Module, path: str, model: Model, shards: int, seen: set[int]) -> None:
         if id(module) in seen:
             return
         seen.add(id(module))
@@ -183,17 +213,23 @@ class Models:
         if site is None or site.model is None:
             site = self._add_site(module, path or TOP_LEVEL, model)
         classes = {kind.__name__ for kind in type(module).__mro__}
-        site.sharded = sharded = sharded or "FullyShardedDataParallel" in classes
+        if "FullyShardedDataParallel" in classes:
+            shards = (
+                1 if "NO_SHARD" in str(vars(module).get("sharding_strategy")) else vars(module)["world_size"]
+            )
+        site.shards = shards
+        if deepspeed.is_engine(module):
+            self.engines.add(module)
         site.compiled = "OptimizedModule" in classes or vars(module).get("_compiled_call_impl") is not None
         if site.compiled and site.name not in self.compiled:
             self.compiled.append(site.name)
         if "DistributedDataParallel" in classes:
             self.replicated.add(module)
         self.threaded |= "DataParallel" in classes and len(vars(module).get("device_ids", ())) > 1
-        inner = _inside(module)
+        inner = wrapped_by(module)
         if inner is not None:
-            site.wrapper, site.type = True, type(_unwrapped(module)).__name__
-            self._walk(inner, path, model, sharded, seen)
+            site.wrapper, site.plain, site.type = True, False, type(unwrapped(module)).__name__
+            self._walk(inner, path, model, shards, seen)
             return
         model.parameters += [
             Held(_join(path, k), site, module._parameters, k) for k in _keys(module._parameters)
@@ -201,9 +237,11 @@ class Models:
         model.buffers += [
             Held(_join(path, key), site, module._buffers, key) for key in _keys(module._buffers)
         ]
+        averaged = model.averaged if module is model.root() else None
+        site.wrapper = averaged is not None
         for key, child in list(module._modules.items()):
             if child is not None:
-                self._walk(child, _join(path, key), model, sharded, seen)
+                self._walk(child, path if key == averaged else _join(path, key), model, shards, seen)
 
     def _add_site(self, module: nn.Module, name: str, model: Model | None) -> Site:
         key, sites, references, models = id(module), self.sites, self._references, self._models
@@ -214,90 +252,26 @@ class Models:
             dropped = models.pop(key, None)
             if dropped is not None:
                 dropped.parameters, dropped.buffers = [], []
+                self.version, self._held = self.version + 1, (-1, [])
 
-        index = self._indices.setdefault(name, len(self._indices))
-        site = Site(name, type(module).__name__, index, model, leaf=not _keys(module._modules))
+        self._names.add(name)
+        site = Site(name, type(module).__name__, model, leaf=not _keys(module._modules))
         site.declares_limits = declares_limits(site.type)
         references[key], sites[key] = weakref.ref(module, forget), site
         return site
 
     def clear(self) -> None:
-        for collection in (self.sites, self._references, self._models, self.unchecked):
+        for collection in (self.sites, self._references, self._models):
             collection.clear()
-
-
-class _Scope:
-    """The modules and optimizers that the job's running functions hold in variables."""
-
-    def __init__(self) -> None:
-        self.names: dict[int, str] = {}
-        self.optimizers: list[Optimizer] = []
-        self._modules: dict[int, nn.Module] = {}
-        for frame in frames.stack():  # Outer frames come later and win, since their names are less generic.
-            users = frames.is_users_file(frame.f_code.co_filename)
-            for name, value in {**(frame.f_globals if users else {}), **frames.variables(frame)}.items():
-                self._look_at(name, value, users, inside=True)
-        self._members = {key: set(map(id, module.modules())) for key, module in self._modules.items()}
-        held = set().union(*(members - {key} for key, members in self._members.items()))
-        self.roots = [module for key, module in self._modules.items() if key not in held]
-
-    def _look_at(self, name: str, value: Any, named: bool, inside: bool) -> None:
-        kind = type(value)
-        if issubclass(kind, nn.Module):
-            if "_modules" in vars(value):
-                self._modules[id(value)] = value
-                if named and name != "self":
-                    self.names[id(value)] = name
-        elif issubclass(kind, Optimizer):
-            self.optimizers += [value] if "param_groups" in vars(value) else []
-        elif inside and not name.startswith("__") and kind in (list, tuple) and len(value) <= 32:
-            for i, item in enumerate(value):
-                self._look_at(f"{name}.{i}", item, named, inside=False)
-        elif inside and (name == "self" or (kind is dict and len(value) <= 32 and not name.startswith("__"))):
-            for key, item in frames.attributes(value).items():
-                self._look_at(str(key), item, named, inside=False)
-
-    def root_of(self, module: nn.Module) -> nn.Module:
-        holders = [root for root in self.roots if id(module) in self._members[id(root)]]
-        return max(holders, key=lambda root: len(self._members[id(root)]), default=module)
-
-    def name_of(self, root: nn.Module) -> str | None:
-        return self.names.get(id(root)) or self.names.get(id(_unwrapped(root)))
-
-    def main(self, root: nn.Module) -> nn.Module | None:
-        """The one model that is being trained, if there is such a one."""
-        others = [other for other in self.roots if _unwrapped(other) is not _unwrapped(root)]
-        candidates = [root, *others]
-        optimized = set().union(*map(_parameter_ids, self.optimizers))
-        for test in (lambda p: True, lambda p: p.requires_grad, lambda p: id(p) in optimized):
-            candidates = [c for c in candidates if any(map(test, c.parameters()))] or candidates
-        if len(candidates) > 1:
-            named = [c for c in candidates if self.name_of(c) in _MAIN_NAMES]
-            candidates = named or ([root] if not optimized and root in candidates else [])
-        return min(candidates, key=lambda c: self.name_of(c) or "", default=None)
+        self._held, self.last_pass = (-1, []), None
 
 
 def _keys(table: Any) -> list[str]:
     return [key for key, _ in list(table.items())]
 
 
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def _parameter_ids(optimizer: Optimizer) -> set[int]:
-    return set(map(id, parameters_of(optimizer)))
-
-
-def _inside(module: nn.Module) -> nn.Module | None:
-    attribute = next((_WRAPPERS[k.__name__] for k in type(module).__mro__ if k.__name__ in _WRAPPERS), "")
-    return module._modules[attribute] if attribute and attribute in module._modules else None
-
-
-def _unwrapped(module: nn.Module) -> nn.Module:
-    while (inner := _inside(module)) is not None:
-        module = inner
-    return module
+def _unused(name: str, taken: Collection[str]) -> str:
+    return next(n for n in (name, *(f"{name}_{i}" for i in range(2, len(taken) + 3))) if n not in taken)
 
 
 def _join(path: str, name: str) -> str:

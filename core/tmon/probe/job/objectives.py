@@ -69,6 +69,11 @@ class Objectives:
             if key[0] == WATCHED:
                 self._means.pop(key, None)
 
+    def forget_epochs(self) -> None:
+        for key in list(self._means):
+            if key[3] is not None:
+                self._means.pop(key, None)
+
     def take_changed(self) -> list[Metric]:
         metrics = []
         for key in list(self._changed)[:1000]:

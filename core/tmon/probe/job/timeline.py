@@ -11,12 +11,17 @@ _MOST_MARKS = 200_000
 
 
 class Timeline:
+    """The entries to and exits from modules on one step, against autograd's sequence numbers."""
+
     def __init__(self) -> None:
+        self.complete = True  # Every module was hooked, so a node with no maker was made outside them all.
         self.stack: list[Site] = []
         self.may_hold_hooks = False  # On saved tensors, as checkpointing sets.
         # Each time the innermost module changes: autograd's next sequence number, and that module.
         self.numbers: list[int] = []
         self.sites: list[Site | None] = []
+        self._pass = 0, 0  # Where the marks before the latest backward begin and end.
+        self._end_nr = 0  # The sequence number at that backward.
 
     @property
     def current(self) -> Site | None:
@@ -39,6 +44,26 @@ class Timeline:
         if not stack and len(self.numbers) > _MOST_MARKS:
             self.clear()
         return True
+
+    def end_pass(self) -> int:
+        """At a backward. Returns the number of module calls since the one before."""
+        self._pass, self._end_nr = (min(self._pass[1], len(self.sites)), len(self.sites)), next_sequence_nr()
+        return (self._pass[1] - self._pass[0]) // 2
+
+    def latest_pass(self) -> Timeline:
+        start, end = self._pass
+        copy = Timeline()
+        copy.numbers, copy.sites, copy._end_nr = self.numbers[start:end], self.sites[start:end], self._end_nr
+        return copy
+
+    def replayed(self, began_nr: int | None) -> Timeline | None:
+        """This pass as if it had just run again, if the one that has was of the same length."""
+        shift = next_sequence_nr() - self._end_nr
+        if not self.numbers or began_nr not in (None, self.numbers[0] + shift):
+            return None
+        copy = Timeline()
+        copy.numbers, copy.sites = [number + shift for number in self.numbers], self.sites
+        return copy
 
     def maker_of(self, sequence_nr: int) -> Site | None:
         at = bisect.bisect_right(self.numbers, sequence_nr)

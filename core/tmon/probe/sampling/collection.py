@@ -56,6 +56,7 @@ class Entry:
     slots: list[int]
     scale: int | None = None  # The slot of the loss scale that its summaries are to be divided by.
     parameter: int = 0  # The parameter's id.
+    zeros: int = 0  # Those that a sparse tensor leaves out.
     extras: Extras | None = None
 
     def more(self) -> Extras:
@@ -65,10 +66,13 @@ class Entry:
 
 
 class Collection:
+    """The entries of one sample, over one batch of work."""
+
     def __init__(self, training: bool) -> None:
         self.training = training
         self.batch = Batch()
         self.entries: dict[str, Entry] = {}
+        self.unread: dict[str, str] = {}  # Why, by each tensor's name.
 
     def add_detail(self, entry: Entry, tensor: Tensor, offset: int) -> None:
         offset = max(0, min(offset, tensor.numel() - 1))
@@ -84,6 +88,9 @@ class Collection:
                 summary = pool(batch.packed(entry.slots))
                 calls = f"{'first ' if len(entry.slots) >= MOST_CALLS else ''}{len(entry.slots)} calls"
                 remark = f"{remark}, {calls}" if remark else calls
+            if entry.zeros:
+                zeros = Summary(entry.zeros, 0, entry.zeros, 0, 0, 0, 0, 0.0, 0.0, 0.0, 0.0, 0.0)
+                summary = pool(array("d", [*pack(summary), *pack(zeros)]).tobytes())
             if entry.scale is not None:
                 scale = batch.values(entry.scale)[0]
                 if not 0 < scale < math.inf:

@@ -1,73 +1,102 @@
-"""Decides, as each step or validation pass begins, whether and what to sample."""
+"""Decides which modules to sample on each step, so that no step is stalled and the budget is kept."""
 
 from __future__ import annotations
 
-from time import perf_counter
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
 
-from ..job.timeline import Timeline
-from ..service.requests import Orders
-from .sampler import Sampler, SamplerContext
-from .schedule import WHOLE, Part, Schedule
+from .budget import SHORTEST_STEP_S, Budget, steady_period
 
-_SELECTED_EVERY_S = 1.0
+# A sample may slow its step by about this much.
+_STALL_SHARE = 0.06
+# The steps that are sampled shift by one this often, so that a job's own period cannot hide something for good.
+_SHIFT_EVERY = 256
+
+
+@dataclass
+class Share:
+    """The modules whose turn it is."""
+
+    names: set[str] | None  # None for all, with any that are yet to be found.
+    allowance_s: float | None = None  # By the estimates. Outputs that turn out dearer are left for the next.
+    completes: bool = True  # With these, every module has had its turn.
+    estimate_s: float = 0.0
 
 
 class Planner:
-    def __init__(self, schedule: Schedule, context: SamplerContext) -> None:
-        self._schedule = schedule
-        self._context = context
-        self._served: set[object] = set()  # Viewers and watchpoints that have had a whole sample.
-        self._next: tuple[Orders, Part | None] | None = None
-        self._selected: tuple[tuple[str, int], ...] = ()
-        self._selected_at = 0.0
-        self._validation_due = 0.0
-        self._validation_passes = 0
-        self._validation_spent_s = 0.0
+    """Goes round the modules in the order in which they run. It needs no torch.
 
-    def refresh_all(self) -> None:
-        """Samples the next step whole, since what the viewers hold may no longer be true."""
-        self._served.clear()
+    `names` gives the modules, and `cost_of` an estimate for one. The gaps between samples begin short and
+    double, so that what builds up over samples is judged soon.
+    """
 
-    def for_step(
-        self, orders: Orders, number: int | None, clock: int | None, whole: bool, timeline: Timeline
-    ) -> Sampler | None:
-        if not orders.ids:
-            return None
-        clock = (number or 0) if clock is None else clock
-        planned, self._next = self._next, None
-        part = planned[1] if planned and planned[0] is orders else self._schedule.part(clock, orders)
-        # A newcomer's first screen is filled at once, whatever the budget.
-        newcomers = {*orders.ids, *orders.watchpoints} - self._served
-        if newcomers:
-            part = WHOLE
-            self._served |= newcomers if whole else set()
-        next_part = None
-        if self._context.judge.watches.look_back:
-            next_part = WHOLE if newcomers and orders.budgeted else self._schedule.part(clock + 1, orders)
-            self._next = orders, next_part
-        now = perf_counter()
-        selected = orders.selected if part is not None else ()
-        if orders.selected != self._selected or now - self._selected_at > _SELECTED_EVERY_S:
-            self._selected, self._selected_at = orders.selected, now
-            selected = orders.selected
-        if part is None and next_part is None and not selected:
-            return None
-        sampler = Sampler(self._context, orders, part, number or 0, timeline, training=True)
-        sampler.next_part, sampler.selected = next_part, dict(selected)
-        return sampler
+    def __init__(
+        self, budget: Budget, names: Callable[[], list[str]], cost_of: Callable[[str], float]
+    ) -> None:
+        self.account = budget.open()
+        self.stride = 8  # Steps between samples.
+        self.reserved_s = 0.0  # Of each step's budget, for the rows on screen.
+        self._budget = budget
+        self._names = names
+        self._cost_of = cost_of
+        self._queue: deque[str] = deque()
+        self._samples = 0  # Since the start, or since someone new came.
+        self._per_round = 1
+        self._errors: deque[float] = deque(maxlen=5)  # Measured costs over estimated ones.
+        self._overdue = False
+        self._owed: dict[Hashable, Share] = {}
 
-    def whole(self, orders: Orders, number: int | None, timeline: Timeline) -> Sampler:
-        return Sampler(self._context, orders, WHOLE, number or 0, timeline, training=True)
+    @property
+    def refresh_steps(self) -> int:
+        return self.stride * self._per_round
 
-    def for_validation(self, orders: Orders, timeline: Timeline) -> Sampler | None:
-        self._validation_passes += 1
-        due = any(self._validation_passes % every == 0 for every in orders.every)
-        if not orders.ids or not (due or (orders.budgeted and perf_counter() >= self._validation_due)):
-            return None
-        self._validation_spent_s = self._context.guard.spent_s
-        return Sampler(self._context, orders, WHOLE, 0, timeline, training=False)
+    def restart(self) -> None:
+        """For a new viewer, or when what the viewers hold may no longer be true."""
+        self._queue.clear()
+        self._samples = 0
 
-    def validation_done(self) -> None:
-        guard, now = self._context.guard, perf_counter()
-        spent_s = guard.spent_s + now - guard.began - self._validation_spent_s
-        self._validation_due = now + spent_s / (self._schedule.budget / 4)
+    def allowance_s(self) -> float:
+        """For one sample, by the estimates. Hooking every module is a cost of its own, and worth some work."""
+        budget = self._budget
+        stall_s = _STALL_SHARE * max(budget.step_s, SHORTEST_STEP_S) * max(1.0, budget.share * 25)
+        error = sorted(self._errors)[(len(self._errors) - 1) // 2] if self._errors else 1.0
+        return max(stall_s - budget.module_hooks_s, budget.module_hooks_s) / min(max(error, 0.2), 4.0)
+
+    def share_for(self, clock: int, expected: Iterable[Hashable] = ()) -> Share | None:
+        """`expected` are the optimizers that should step. One that sat a sample out gets it now."""
+        stride = min(self.stride, 1 << max(0, min(self._samples - 2, 30)))
+        if not self._overdue and (clock + clock // _SHIFT_EVERY) % stride:
+            owed = [self._owed.pop(key) for key in expected if key in self._owed] if self._owed else ()
+            return Share(owed[0].names, owed[0].allowance_s, completes=False) if owed else None
+        self._overdue, fresh = False, not self._queue
+        if fresh:
+            self._queue.extend(self._names())
+        total, allowance_s = len(self._queue), self.allowance_s()
+        names, estimate_s = set[str](), 0.0
+        while self._queue and (not names or estimate_s + self._cost_of(self._queue[0]) <= allowance_s):
+            estimate_s += self._cost_of(self._queue[0])
+            names.add(self._queue.popleft())
+        if fresh:
+            self._per_round = -(-total // max(1, len(names)))
+        return Share(None if fresh and not self._queue else names, allowance_s, not self._queue, estimate_s)
+
+    def put_back(self, names: Iterable[str], overdue: bool = False) -> None:
+        """Modules that were due and were not measured. If `overdue`, the very next step takes them."""
+        self._queue.extendleft(reversed(list(names)))
+        self._overdue |= overdue
+
+    def sampled(self, share: Share, absent: Iterable[Hashable]) -> None:
+        """`absent` are optimizers that step now and then, and did not on this step."""
+        self._samples += 1
+        self._owed = dict.fromkeys(absent, share)
+
+    def measured(self, estimate_s: float, spent_s: float) -> None:
+        """Once a sample's results have been read."""
+        budget = self._budget
+        if estimate_s:
+            self._errors.append(spent_s / estimate_s)
+        cost_s = (self.account.cost_s + budget.module_hooks_s) * (1 + bool(self._owed))
+        self.stride = steady_period(
+            self.stride, cost_s / max(budget.left_s - self.reserved_s, budget.left_s / 3)
+        )

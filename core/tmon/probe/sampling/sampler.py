@@ -1,180 +1,182 @@
-"""Chooses what to measure of each tensor on a sampled step."""
+"""Measures the tensors of the chosen modules as one step, or one validation pass, goes by."""
 
 from __future__ import annotations
 
 import functools
-from collections import Counter
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from ...names import TOP_LEVEL, split_name
-from ...rules.job.activations import Activations
-from ...rules.job.judge import Judge
 from ...rules.measurement import DEFAULT_TOLERANCE
-from ..job.models import Held, Models, Site, parameters_of
+from ..job.models import Held, Site
+from ..job.parameters import gradients_of, placements_of, values_of
 from ..job.timeline import Timeline
 from ..kernels import Skipped, readable
-from ..service.requests import Orders
-from ..torch_api.guard import Guard
+from ..step.observer import Context
+from ..step.records import Update
 from ..torch_api.internals import quiet
 from ..torch_api.structure import tensors_in
-from .collection import MOST_CALLS, Collection, Entry, dtype_name
-from .declared_limits import read_limits, type_with_limits
+from .budget import Account
+from .closer_looks import CloserLooks
+from .collection import MOST_CALLS, Collection, Entry
+from .costs import SampleCosts
+from .declared_limits import type_with_limits
+from .planner import Share
 from .previous import Previous
-from .schedule import Part
 
 if TYPE_CHECKING:
     from ..icefall.diagnostics import Diagnostics
 
 _UPDATE_EVERY_STEPS = 10
-_CHANNELS_FIRST = ("Conv", "BatchNorm", "InstanceNorm", "GroupNorm", "Pool")
+_UNREADABLE = "tmon cannot read this kind of tensor"
 
 
-def _skippable(method: Callable[..., None]) -> Callable[..., None]:
-    """Out of memory, or a CUDA graph being captured, costs the sample and nothing else."""
+@dataclass
+class SamplerMemory:
+    """What outlives a step."""
+
+    costs: SampleCosts
+    previous: Previous = field(default_factory=Previous)
+    update_looked_at: dict[str, int] = field(default_factory=dict)
+
+
+def _measuring(method: Callable[..., None]) -> Callable[..., None]:
+    """Runs it quietly, on the sample's account. Out of memory, or a graph capture, costs the sample and no more."""
 
     @functools.wraps(method)
-    def attempt(self: Sampler, *args: Any) -> None:
-        if self.collection is None:
+    def attempt(self: Sampler, *args: Any, **kwargs: Any) -> None:
+        if self._ended:
             return
+        began = perf_counter()
         try:
             with quiet():
-                method(self, *args)
+                method(self, *args, **kwargs)
         except (Skipped, torch.cuda.OutOfMemoryError):
-            self.collection = None
+            self._ended = self._failed = True
+        self.account.charge(perf_counter() - began)
 
     return attempt
 
 
 class Sampler:
-    """Lives for one step, or one validation pass."""
+    """`clock` is the step's, and None for a validation pass."""
 
     def __init__(
-        self,
-        context: SamplerContext,
-        orders: Orders,
-        part: Part | None,
-        step: int,
-        timeline: Timeline,
-        training: bool,
+        self, context: Context, memory: SamplerMemory, timeline: Timeline, account: Account, clock: int | None
     ) -> None:
-        self.part = part
-        self.collection: Collection | None = Collection(training)
-        self.next_part: Part | None = None  # The next step's, for which watched tensors are copied now.
-        self.selected: dict[str, int] = {}
-        self.diagnostics: Sequence[Diagnostics] = ()
-        self._step = step
-        self._timeline = timeline
+        self.account = account
+        self.concerned: set[str] | None = None  # The modules that it must be told of. None for all.
+        self.left_out: dict[str, None] = {}  # Modules that were due, and whose outputs did not fit.
+        self.estimate_s = 0.0
+        self.has_parameters = False
+        self.rates: dict[int, float] = {}  # By each parameter's id. NaN where it is not known.
+        self.default_rate: float | None = None  # For a parameter that no optimizer holds.
         self._context = context
-        self._orders = orders
+        self._memory = memory
+        self._timeline = timeline
+        self._clock = clock or 0
+        self._collection = Collection(training=clock is not None)
+        self._looks = CloserLooks(context, self._collection, memory.previous, timeline)
+        self._due: set[str] | None = None
+        self._focus: set[str] = set()
+        self._allowance_s: float | None = None
+        self._outputs_s: dict[str, float] = {}
+        self._ended = self._failed = False
         self._scale: Tensor | None = None
         self._scale_slot: int | None = None
         self._handles: list[Any] = []
-        self._hooked: Counter[str] = Counter()
-        self._last: Site | None = None
-        self._last_leaf: Site | None = None
-        self._channels_first = False
-        self.updated: set[int] = set()  # Parameters whose optimizer has stepped.
+        self._hooked: dict[str, int] = {}
+        self._last_name = ""
+        self._updated: set[int] = set()  # Parameters whose optimizer has stepped.
         self._before_update: dict[str, tuple[Held, Tensor]] = {}
 
-    def _wants(self, site: Site, part: Part | None) -> bool:
-        if part is None or site.index % part.of != part.number:
-            return False
-        return not self._orders.only or self._context.covers(self._orders, site)
+    def choose(self, share: Share | None, focus: set[str], following: Share | None) -> None:
+        """`following` is the next step's share, for which watched tensors are copied now."""
+        orders = self._context.requests.orders
 
-    def _concerns(self, site: Site) -> bool:
-        if self._wants(site, self.part) or self._wants(site, self.next_part):
-            return True
-        # A parameter's name is its module's and one more part.
-        owners = (split_name(name)[0] for name in self.selected)
-        return any(site.name in (owner, owner.rpartition(".")[0] or TOP_LEVEL) for owner in owners)
+        def names_of(share: Share | None) -> set[str] | None:
+            if share is not None and share.names is None and orders.only:
+                return set(filter(orders.covers, self._context.models.names()))
+            return set() if share is None else share.names
+
+        due, self._looks.following = names_of(share), names_of(following)
+        self._due, self._focus = None if due is None else due | focus, focus
+        self._allowance_s = None if share is None else share.allowance_s
+        if self._due is not None and self._looks.following is not None:
+            self.concerned = self._due | self._looks.following
+        if self._collection.training and focus:
+            self._looks.selected = dict(orders.selected)
+        if self._allowance_s is not None and self._collection.training:
+            self.estimate_s = sum(map(self._memory.costs.of_held, due or self._context.models.names()))
+            self._memory.costs.renew(due or ())
+
+    @property
+    def diagnostics(self) -> Sequence[Diagnostics]:
+        return self._looks.diagnostics
+
+    @diagnostics.setter
+    def diagnostics(self, diagnostics: Sequence[Diagnostics]) -> None:
+        self._looks.diagnostics = diagnostics
+
+    def _is_due(self, name: str) -> bool:
+        return (self._due is None or name in self._due) and name not in self.left_out
+
+    # ---- Outputs and their gradients ----
 
     def on_output(self, site: Site, module: nn.Module, output: object) -> None:
-        last, self._last = self._last, site
-        self._last_leaf = site if site.leaf else self._last_leaf
-        if not self._timeline.stack and self._last_leaf is not None and self._last_leaf.type == "Sigmoid":
-            self._excuse_saturation(self._last_leaf)
-        if site.leaf and (
-            site.type.startswith(_CHANNELS_FIRST) or "Linear" in site.type or "Norm" in site.type
-        ):
-            self._channels_first = site.type.startswith(_CHANNELS_FIRST)
-        if self._concerns(site) and not (site.wrapper and last is not None and last.name == site.name):
-            # Outside `quiet`, where a view's grad_fn could not be rebuilt.
-            tensors = list(tensors_in(output))
-            self._measure_outputs(site, module, tensors)
-            for place, tensor in tensors:
-                if tensor.requires_grad and self.collection is not None and self.collection.training:
+        last, self._last_name = self._last_name, site.name
+        if self._ended or (site.wrapper and last == site.name):
+            return
+        tensors = [("", output)] if type(output) is Tensor else list(tensors_in(output))
+        self._measure_outputs(site, module, tensors)
+        if self._collection.training and site.name not in self.left_out:
+            began = perf_counter()
+            for place, tensor in tensors:  # Outside `quiet`, where a view's grad_fn could not be rebuilt.
+                if tensor.requires_grad:
                     self._hook_gradient(site, module, f"{site.name}.grad{place}", tensor)
+            self.account.charge(perf_counter() - began)
 
-    def _excuse_saturation(self, site: Site) -> None:
-        """A model that ends in a sigmoid is meant to grow sure of its answers."""
-        entry = self.collection.entries.get(f"{site.name}.output") if self.collection else None
-        if entry is not None and entry.extras is not None:
-            entry.extras.ranges.pop(
-                Activations.unsaturated_range(site.type, dtype_name(entry.dtype)) or (1, 0), None
-            )
-
-    @_skippable
-    def _measure_outputs(self, site: Site, module: nn.Module, tensors: list[tuple[str, Tensor]]) -> None:
-        for place, output in tensors:
-            tensor = readable(output)
-            if tensor is None:
-                continue
+    @_measuring
+    def _measure_outputs(self, site: Site, module: nn.Module, outputs: list[tuple[str, Tensor]]) -> None:
+        tensors = [readable(output) for _, output in outputs]
+        if self._allowance_s is not None and self._is_due(site.name):
+            self._keep_to_allowance(site.name, [tensor for tensor in tensors if tensor is not None])
+        for (place, output), tensor in zip(outputs, tensors):
             name = f"{site.name}.output{place}"
+            if tensor is None:
+                self._collection.unread[name] = _UNREADABLE
+                continue
             entry = self._measure(name, "output", site, tensor, _remark(output, site.compiled), module)
-            if (
-                entry is not None
-                and self.collection is not None
-                and self.collection.training
-                and tensor.numel()
-            ):
-                self._measure_for_rules(name, entry, site, module, tensor)
+            if entry is not None and self._collection.training and tensor.numel():
+                self._looks.for_rules(name, entry, site, module, tensor)
 
-    def _measure_for_rules(
-        self, name: str, entry: Entry, site: Site, module: nn.Module, tensor: Tensor
-    ) -> None:
-        assert self.collection is not None
-        batch, activations = self.collection.batch, self._context.judge.activations
-        if site.declares_limits and tensor.dim():
-            limits = entry.more().limits = read_limits(module)
-            groups = getattr(module, "num_groups", 1)
-            if "whitening" in limits:
-                if entry.more().whitening is None and tensor.dim() > 1 and tensor.shape[-1] % groups == 0:
-                    entry.more().whitening = batch.whitening(tensor, groups)
-            elif limits:
-                self._measure_channels(entry, tensor, getattr(module, "channel_dim", None))
-        elif activations.is_rectifier(site.type) and tensor.dim() > 1 and activations.wants_channels(name):
-            self._measure_channels(entry, tensor, None)
-        elif span := activations.unsaturated_range(site.type, dtype_name(tensor.dtype)):
-            entry.more().ranges.setdefault(span, []).append(batch.in_range(tensor, *span))
-
-    def _measure_channels(self, entry: Entry, tensor: Tensor, declared: object) -> None:
-        assert self.collection is not None
-        extras, rank = entry.more(), tensor.dim()
-        if isinstance(declared, int) and -rank <= declared < rank:
-            dim = declared % rank
-        elif entry.kind.startswith("param"):
-            dim = 0
+    def _keep_to_allowance(self, name: str, tensors: list[Tensor]) -> None:
+        assert self._allowance_s is not None
+        earlier_s = self._outputs_s.get(name, 0.0)
+        cost_s = self._memory.costs.see_outputs(name, tensors, earlier_s)
+        over = self.estimate_s + cost_s > 1.3 * self._allowance_s
+        if over and self._outputs_s and not earlier_s and name not in self._focus:
+            self.left_out[name] = None
+            self.estimate_s -= self._memory.costs.of_held(name) * self._collection.training
         else:
-            dim = 1 if rank > 2 and self._channels_first else rank - 1
-        if len(extras.channels) == len(entry.slots):  # The detail view got there first, with a guess.
-            extras.channels.pop()
-        extras.channel_dim = dim
-        extras.channels.append(self.collection.batch.channels(tensor, dim))
+            self._outputs_s[name] = earlier_s + cost_s
+            self.estimate_s += cost_s
 
     def _hook_gradient(self, site: Site, module: nn.Module, name: str, output: Tensor) -> None:
         """On the graph's node, not the tensor, so that nothing of ours travels with a tensor that is saved."""
         node = output.grad_fn
-        self._hooked[name] += 1
-        if node is None or self._hooked[name] > MOST_CALLS:
+        calls = self._hooked[name] = self._hooked.get(name, 0) + 1
+        if node is None or calls > MOST_CALLS:
             return
-        label = type_with_limits(module) if self.diagnostics else None
-        gradient = _Gradient(self, site, name, label, tuple(output.shape), self._channels_first)
-        guard = self._context.guard
-        self._handles.append(node.register_prehook(guard(functools.partial(gradient.take, output.output_nr))))
+        label = type_with_limits(module) if self._looks.diagnostics else None
+        gradient = _Gradient(site, name, label, output.shape)
+        take = self._context.guard(functools.partial(self._on_gradient, gradient, output.output_nr, False))
+        self._handles.append(node.register_prehook(take))
         # A view that is later changed in place drops out of the graph; the tensor that it views stays.
         base = output._base
         if base is None or base.grad_fn is None or base.numel() != output.numel():
@@ -182,69 +184,93 @@ class Sampler:
         maker = self._timeline.maker_of(base.grad_fn._sequence_nr())
         inside = maker is not None and (maker is site or maker.name.startswith(f"{site.name}."))
         if inside and base.is_contiguous() and output.is_contiguous():
-            hook = guard(functools.partial(gradient.take_from_base, base.output_nr))
-            self._handles.append(base.grad_fn.register_prehook(hook))
+            take = self._context.guard(functools.partial(self._on_gradient, gradient, base.output_nr, True))
+            self._handles.append(base.grad_fn.register_prehook(take))
 
-    @_skippable
-    def on_gradient(self, gradient: _Gradient, value: Tensor | None) -> None:
-        tensor = readable(value)
+    @_measuring
+    def _on_gradient(
+        self, gradient: _Gradient, at: int, of_base: bool, values: tuple[Tensor | None, ...]
+    ) -> None:
+        taken, gradient.taken, value = gradient.taken, gradient.taken or not of_base, values[at]
+        tensor = None if of_base and taken else readable(value)
         if tensor is not None:
-            self._channels_first = gradient.channels_first
-            if tensor is value and tensor.shape != gradient.shape:  # It came by way of the view's base.
+            if of_base and tensor is value:
                 tensor = tensor.reshape(gradient.shape)
             remark = _remark(value, gradient.site.compiled)
             self._measure(gradient.name, "grad", gradient.site, tensor, remark, gradient.label)
 
-    @_skippable
-    def set_scale(self, scale: Tensor | None) -> None:
+    @_measuring
+    def set_scale(self, scale: Tensor | float | None) -> None:
         """The loss scale that the gradients to come are multiplied by."""
-        assert self.collection is not None
-        self._scale = scale
-        self._scale_slot = None if scale is None else self.collection.batch.elements(scale, 0, 1)
+        self._scale = torch.tensor(scale, device="cpu") if isinstance(scale, float) else scale
+        self._scale_slot = None if self._scale is None else self._collection.batch.elements(self._scale, 0, 1)
 
-    @_skippable
-    def on_parameters(self, models: Models) -> None:
+    # ---- Parameters and buffers ----
+
+    @_measuring
+    def on_parameters(self, only: list[Tensor] | None, with_gradients: bool) -> None:
         """Before the update and before any clipping. After a later backward, it replaces what it took."""
-        assert self.collection is not None
+        self.has_parameters = True
+        wanted = None if only is None else set(map(id, only))
+        pairs = [
+            (held, parameter)
+            for held in self._memory.costs.parameters(self.concerned)
+            if (parameter := held.get()) is not None
+            and (id(parameter) not in self._updated if wanted is None else id(parameter) in wanted)
+            and (self._collection.training or self._is_due(held.site.name))
+        ]
+        parameters = [parameter for _, parameter in pairs]
+        values = values_of(parameters, self._context.models)
+        grads = gradients_of(parameters) if with_gradients else [None] * len(pairs)
         found = []
-        for held, parameter in models.parameters():
-            if id(parameter) in self.updated or not self._concerns(held.site):
-                continue
-            remark = _remark(parameter, False) or ("shard" if held.site.sharded else "")
-            grad = parameter.grad if parameter.is_leaf else None
-            for kind, tensor in (("param_value", readable(parameter)), ("param_grad", readable(grad))):
-                self.collection.entries.pop(f"{held.name}.{kind}", None)
-                if tensor is not None:
-                    found.append((held, kind, tensor, remark, id(parameter)))
+        for (held, parameter), value, grad in zip(pairs, values, grads):
+            remark = "shard" if held.site.shards > 1 or value is not parameter else _remark(parameter, False)
+            found.append((held, "param_value", value, remark, id(parameter)))
+            if grad is not None:
+                found.append(
+                    (held, "param_grad", grad, remark and (_remark(grad, False) or remark), id(parameter))
+                )
+        self._updated |= wanted or set()
         self._measure_held(found)
 
-    @_skippable
-    def on_buffers(self, models: Models) -> None:
-        everything = [held for model in models.all for held in model.buffers if self._concerns(held.site)]
-        tensors = [(held, readable(held.get())) for held in everything]
+    @_measuring
+    def on_buffers(self) -> None:
+        buffers = self._memory.costs.buffers(self.concerned)
         self._measure_held(
-            [(held, "buffer", tensor, "", 0) for held, tensor in tensors if tensor is not None]
+            [(held, "buffer", value, "", 0) for held in buffers if (value := held.get()) is not None]
         )
 
-    def _measure_held(self, found: list[tuple[Held, str, Tensor, str, int]]) -> None:
-        assert self.collection is not None
-        due = [self._is_due(held.site, f"{held.name}.{kind}") for held, kind, *_ in found]
-        slots = iter(self.collection.batch.summaries([item[2] for item, now in zip(found, due) if now]))
-        looked_at = self._context.update_looked_at
-        for (held, kind, tensor, remark, parameter), now in zip(found, due):
-            name = f"{held.name}.{kind}"
-            entry = self._measure(name, kind, held.site, tensor, remark, None, next(slots) if now else None)
+    def _measure_held(self, found: Sequence[tuple[Held, str, Tensor | None, str, int]]) -> None:
+        collection, read = self._collection, []
+        for held, kind, value, remark, parameter in found:
+            name, zeros = f"{held.name}.{kind}", 0
+            collection.entries.pop(name, None)
+            tensor = readable(value)
+            if tensor is None and value is not None and value.is_sparse:
+                tensor = readable(value.coalesce()._values())
+                zeros, remark = value.numel() - (0 if tensor is None else tensor.numel()), "sparse"
+            if tensor is None or value is None:
+                collection.unread[name] = _UNREADABLE
+            else:
+                read.append(
+                    (name, held, kind, tensor, remark, parameter, value, zeros, self._is_due(held.site.name))
+                )
+        slots = iter(collection.batch.summaries([item[3] for item in read if item[-1]]))
+        for name, held, kind, tensor, remark, parameter, value, zeros, due in read:
+            entry = self._measure(name, kind, held.site, tensor, remark, None, next(slots) if due else None)
             if entry is None:
                 continue
             entry.parameter = parameter
-            if kind == "param_value" and tensor.dim() > 1 and tensor.is_floating_point():
-                last = looked_at.get(name, self._step - _UPDATE_EVERY_STEPS)
-                if not 0 < self._step - last < _UPDATE_EVERY_STEPS:
-                    looked_at[name] = self._step
-                    self._before_update[name] = held, _subsample(tensor).clone()
+            if remark == "sparse":
+                entry.shape, entry.zeros = tuple(value.shape), zeros
+            elif kind == "param_value" and len(entry.shape) > 1 and value.requires_grad:
+                self._keep_for_update(name, held, tensor)
 
-    def _is_due(self, site: Site, name: str) -> bool:
-        return name in self.selected or self._wants(site, self.part)
+    def _keep_for_update(self, name: str, held: Held, tensor: Tensor) -> None:
+        looked_at = self._memory.update_looked_at
+        if not 0 < self._clock - looked_at.get(name, -_UPDATE_EVERY_STEPS) < _UPDATE_EVERY_STEPS:
+            looked_at[name] = self._clock
+            self._before_update[name] = held, _subsample(tensor).clone()
 
     def _measure(
         self,
@@ -257,129 +283,98 @@ class Sampler:
         slot: int | None = None,
     ) -> Entry | None:
         """None if the tensor is not due on this step."""
-        assert self.collection is not None
-        scaled = self._scale is not None and kind.endswith("grad")
-        entry, batch = None, self.collection.batch
-        if self._is_due(site, name):
-            entry = self.collection.entries.get(name)
+        scale = self._scale if kind.endswith("grad") else None
+        entry, entries = None, self._collection.entries
+        if self._is_due(site.name):
+            entry = entries.get(name)
             if entry is None:
-                entry = Entry(kind, site.type, tuple(tensor.shape), tensor.dtype, remark, [])
-                entry.scale = self._scale_slot if scaled else None
-                self.collection.entries[name] = entry
+                entry = entries[name] = Entry(kind, site.type, tuple(tensor.shape), tensor.dtype, remark, [])
+                entry.scale = None if scale is None else self._scale_slot
             elif len(entry.slots) >= MOST_CALLS:
                 return None
-            entry.slots.append(batch.summary(tensor) if slot is None else slot)
-        watches = self._context.judge.watches
-        closer = self.diagnostics or name in self.selected
-        if closer or (watches and self.collection.training and watches.needs_values(name)):
-            if scaled and self._scale is not None:
-                tensor = tensor.float() / self._scale.to(tensor.device)
-            self._look_closer(name, site, entry, tensor, label)
+            entry.slots.append(self._collection.batch.summary(tensor) if slot is None else slot)
+        if self._looks.wants(name):
+            if remark == "sparse" and entry is not None:
+                entry.more().missing = "it is sparse"
+            elif remark != "sparse":
+                self._looks.look(
+                    name,
+                    site,
+                    entry,
+                    tensor if scale is None else tensor.float() / scale.to(tensor.device),
+                    label,
+                )
         return entry
 
-    def _look_closer(
-        self, name: str, site: Site, entry: Entry | None, tensor: Tensor, label: nn.Module | str | None
-    ) -> None:
-        assert self.collection is not None
-        watches, previous, batch = self._context.judge.watches, self._context.previous, self.collection.batch
-        tolerances = watches.tolerances(name) if self.collection.training else []
-        if entry is not None:
-            for span in watches.ranges(name):
-                entry.more().ranges.setdefault(span, []).append(batch.in_range(tensor, *span))
-            if tolerances and len(entry.slots) == 1:
-                copy = previous.of(name, tensor)
-                if isinstance(copy, str):
-                    entry.more().missing = copy
-                else:
-                    entry.more().changes = {pair: batch.compare(tensor, copy, *pair) for pair in tolerances}
-            if name in self.selected and len(entry.slots) == 1 and tensor.numel():
-                self.collection.add_detail(entry, tensor, self.selected[name])
-                if tensor.dim():
-                    self._measure_channels(entry, tensor, None)
-            for diagnostics in self.diagnostics if entry.kind != "buffer" else ():
-                diagnostics.add(
-                    name, type_with_limits(label) if isinstance(label, nn.Module) else label, tensor
-                )
-        if tolerances and self._wants(site, self.next_part):
-            previous.keep(name, tensor, replace=".param_" in name)
+    def after_update(self, update: Update) -> None:
+        for group in (group for optimizer in update.optimizers for group in optimizer.param_groups):
+            lr = group.get("lr")
+            known = isinstance(lr, int | float) or (isinstance(lr, Tensor) and lr.is_cpu)
+            known &= "line_search_fn" not in group  # LBFGS finds its own step length, and rightly stops.
+            self.rates.update(dict.fromkeys(map(id, group["params"]), float(lr) if known else math.nan))
+        self._updated.update(self.rates)
+        if not update.optimizers:  # An engine, whose optimizer holds copies of the weights.
+            self.default_rate = math.nan
 
-    def after_update(self, optimizer: torch.optim.Optimizer) -> None:
-        self.updated.update(map(id, parameters_of(optimizer)))
+    def finish(self, idle: set[int]) -> None:
+        """At the end of a training step. `idle` are the parameters whose gradients are an earlier step's."""
+        if not self.has_parameters:
+            self.on_parameters(None, with_gradients=False)
+        self.on_buffers()
+        self._measure_updates(idle)
+        self.seal()
 
-    @_skippable
-    def measure_updates(self) -> None:
-        assert self.collection is not None
+    @_measuring
+    def _measure_updates(self, idle: set[int]) -> None:
+        entries, models = self._collection.entries, self._context.models
+        if self.rates and not any(id(parameter) in self.rates for _, parameter in models.parameters()):
+            self.default_rate = math.nan  # The optimizer holds copies of the weights.
+        for optimizer in models.optimizers if len(models.optimizers) > 1 else ():
+            for group in optimizer.param_groups:
+                self.rates = dict.fromkeys(map(id, group["params"]), math.nan) | self.rates
+        for name in (
+            [n for n, e in entries.items() if e.parameter in idle and e.kind == "param_grad"] if idle else ()
+        ):
+            del entries[name]
         for name, (held, before) in self._before_update.items():
-            now, entry = readable(held.get()), self.collection.entries.get(name)
+            now, entry = readable(held.get()), entries.get(name)
             after = None if now is None or now.dim() < 2 else _subsample(now)
-            if (
-                entry is not None
-                and after is not None
-                and (after.shape, after.dtype) == (before.shape, before.dtype)
-            ):
-                entry.more().update = self.collection.batch.compare(after, before, *DEFAULT_TOLERANCE)
+            if entry and after is not None and (after.shape, after.dtype) == (before.shape, before.dtype):
+                entry.more().update = self._collection.batch.compare(after, before, *DEFAULT_TOLERANCE)
 
-    @_skippable
+    @_measuring
     def seal(self) -> None:
-        assert self.collection is not None
-        self.collection.batch.seal()
+        self._looks.finish()
+        self._collection.batch.seal()
 
     def release(self) -> Collection | None:
         """Hands over the measurements. A hook that a retained graph still runs then does nothing."""
         for handle in self._handles:
             handle.remove()
-        collection, self.collection = self.collection, None
-        self._handles, self._before_update, self._scale = [], {}, None
-        return collection
+        self._ended, self._handles, self._before_update, self._scale = True, [], {}, None
+        return None if self._failed else self._collection
 
 
-class SamplerContext:
-    """What outlives a step."""
-
-    def __init__(self, guard: Guard, judge: Judge) -> None:
-        self.guard = guard
-        self.judge = judge
-        self.previous = Previous()
-        self.update_looked_at: dict[str, int] = {}
-        self._covered: tuple[Orders | None, dict[str, bool]] = None, {}
-
-    def covers(self, orders: Orders, site: Site) -> bool:
-        if self._covered[0] is not orders:
-            self._covered = orders, {}
-        known = self._covered[1]
-        if site.name not in known:
-            known[site.name] = orders.covers(site.name)
-        return known[site.name]
-
-
+@dataclass(slots=True)
 class _Gradient:
-    """Waits for the gradient of one output."""
+    """The gradient of one output, which is still to come."""
 
-    __slots__ = ("_sampler", "_taken", "channels_first", "label", "name", "shape", "site")
-
-    def __init__(
-        self, sampler: Sampler, site: Site, name: str, label: str | None, shape: tuple[int, ...], first: bool
-    ) -> None:
-        self._sampler = sampler
-        self._taken = False
-        self.site, self.name, self.label, self.shape, self.channels_first = site, name, label, shape, first
-
-    def take(self, position: int, gradients: tuple[Tensor | None, ...]) -> None:
-        self._taken = True
-        self._sampler.on_gradient(self, gradients[position])
-
-    def take_from_base(self, position: int, gradients: tuple[Tensor | None, ...]) -> None:
-        if not self._taken:
-            self._sampler.on_gradient(self, gradients[position])
+    site: Site
+    name: str
+    label: str | None
+    shape: tuple[int, ...]
+    taken: bool = False
 
 
 def _remark(value: object, compiled: bool) -> str:
-    placements = getattr(value, "placements", ()) if type(value).__name__ == "DTensor" else ()
-    if not all(placement.is_replicate() for placement in placements):
+    placements = placements_of(value)
+    if placements and not all(placement.is_replicate() for placement in placements):
         return "partial" if any(placement.is_partial() for placement in placements) else "shard"
     return "compiled" if compiled else ""
 
 
 def _subsample(weight: Tensor) -> Tensor:
+    if weight.numel() <= 4096:
+        return weight
     rows = weight[:: max(1, weight.shape[0] // 8)]
     return rows[:, :: max(1, rows.numel() // 4096)]

@@ -17,7 +17,7 @@ from ...feed.channel import ProbeEnd
 from ...request import ENVIRONMENT_VARIABLE, Request
 from ..job.objectives import Objectives, Term
 from .publisher import Publisher
-from .requests import Clients
+from .requests import Requests
 
 if TYPE_CHECKING:
     from .watcher import Watcher
@@ -110,7 +110,7 @@ class Agent:
         if watcher is not None and not requests:
             watcher.stop()
         if watcher is not None and watcher.live:
-            watcher.steps.clients.offer(requests)
+            watcher.requests.offer(requests)
             watcher.tend()
         elif watcher is not None and watcher.wind_down(idle_only=True):
             self._retire(watcher, requests)
@@ -118,7 +118,7 @@ class Agent:
             self._watch(requests, from_start=False)
         self._publisher.flush()
         if watcher is not None:
-            watcher.steps.schedule.add_background(time.thread_time() - began)
+            watcher.add_background(time.thread_time() - began)
         return self.sleeps or self.watcher is not None or not self._may_leave()
 
     def _watch(self, requests: tuple[Request, ...], from_start: bool) -> None:
@@ -127,9 +127,9 @@ class Agent:
 
         with between_compilations() as free:
             if free:  # Otherwise on a later tick.
-                clients = Clients(self._finished, self._is_wanted)
-                clients.offer(requests)
-                self.watcher = Watcher(self._publisher, self.objectives, clients, from_start)
+                in_force = Requests(self._finished, self._is_wanted)
+                in_force.offer(requests)
+                self.watcher = Watcher(self._publisher, self.objectives, in_force, from_start)
                 self.watcher.start()
 
     def _is_wanted(self) -> bool:

@@ -12,6 +12,8 @@ from ...request import DEFAULT_BUDGET_PCT, Ignore, Request, Task, Watchpoint
 
 @dataclass(frozen=True)
 class Orders:
+    """All that is asked for on one step."""
+
     ids: tuple[str, ...] = ()  # Empty while every request waits for its --from-step.
     budget: float = DEFAULT_BUDGET_PCT / 100
     budgeted: bool = False
@@ -22,7 +24,17 @@ class Orders:
     ignores: tuple[Ignore, ...] = ()
     tasks: tuple[Task, ...] = ()
     selected: tuple[tuple[str, int], ...] = ()
+    visible: tuple[str, ...] = ()
+    profile: bool = False
     directory: str | None = None  # Where a hunt keeps its scripts.
+
+    def forces(self, clock: int) -> bool:
+        """Whether this step is to be checked in full, whatever that costs."""
+        return self.hunt or (bool(self.every) and any(clock % every == 0 for every in self.every))
+
+    def costs_as(self, other: Orders) -> bool:
+        mine, theirs = ((o.budget, o.budgeted, o.every, o.hunt, o.tasks) for o in (self, other))
+        return mine == theirs
 
     def covers(self, module: str | None) -> bool:
         """A glob takes in the modules that it matches, and all inside them."""
@@ -32,13 +44,16 @@ class Orders:
         return any(pattern.match(path) for pattern in self.only for path in paths)
 
 
-class Clients:
+class Requests:
+    """The requests in force. The probe's thread offers them, and the training thread reads them."""
+
     def __init__(self, finished: set[str], leased: Callable[[], bool]) -> None:
         self._finished = finished
         self._leased = leased
         self._requests: tuple[Request, ...] = ()
         self._active: list[Request] = []
-        self._orders = Orders()
+        self.orders = Orders()
+        self.tracing = ""  # Why ops are being traced; empty when they are not.
         self._watched: dict[str, int] = {}
 
     def offer(self, requests: tuple[Request, ...]) -> None:
@@ -49,18 +64,22 @@ class Clients:
         """Asked on every step, so that a dead viewer's hooks go at once."""
         return any(request.id not in self._finished for request in self._requests) and self._leased()
 
-    def orders(self, step: int | None) -> Orders:
-        """The same object for as long as nothing changes."""
-        active = [r for r in self._requests if r.id not in self._finished and r.from_step <= (step or 0)]
-        if active != self._active:
-            self._active, self._orders = active, _merge(active)
-        return self._orders
+    def asks_for(self, task: Task) -> bool:
+        """Whether its viewer is still there. Any thread may ask, at any time."""
+        return any(task in request.tasks for request in self._requests) and self._leased()
 
-    def count_step(self, orders: Orders) -> list[str]:
+    def refresh(self, step: int) -> Orders:
+        """As a step begins. The same object for as long as nothing changes."""
+        active = [r for r in self._requests if r.id not in self._finished and r.from_step <= step]
+        if active != self._active:
+            self._active, self.orders = active, _merge(active)
+        return self.orders
+
+    def count_step(self) -> list[str]:
         """Counts a whole step, and returns the requests that it completes."""
         done = []
         for request in self._requests:
-            if request.steps and request.id in orders.ids and request.id not in self._finished:
+            if request.steps and request.id in self.orders.ids and request.id not in self._finished:
                 self._watched[request.id] = self._watched.get(request.id, 0) + 1
                 if self._watched[request.id] >= request.steps:
                     self._finished.add(request.id)
@@ -83,5 +102,7 @@ def _merge(requests: list[Request]) -> Orders:
         ignores=tuple(ignore for r in requests for ignore in r.ignores),
         tasks=tuple(task for r in requests for task in r.tasks),
         selected=tuple((r.selected, r.offset) for r in requests if r.selected),
+        visible=tuple(name for r in requests for name in r.visible),
+        profile=any(r.profile for r in requests),
         directory=next((r.record for r in requests if r.record), None),
     )

@@ -3,122 +3,175 @@
 from __future__ import annotations
 
 import contextlib
-import numbers
 import os
+import sys
 import time
 import traceback
-from threading import get_ident
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from ...events import Done, Status
+from ...events.steps import EpochsWithdrawn
+from ...rules.job.judge import Judge
 from ...wording import listed
-from ..job.epochs import Loop
-from ..job.objectives import Objectives, Term
-from ..kernels import Skipped
-from ..nonfinite.check import Scalars
-from ..step.passes import Passes
-from ..step.results import Finished
-from ..step.steps import Steps
-from ..step.updates import Updates
+from ..assembly import observers_for
+from ..job.epochs import Epochs
+from ..job.models import Models
+from ..job.objectives import Objectives
+from ..job.optimizers import Optimizers
+from ..job.trainers import Trainers
+from ..kernels import Skipped, is_device_fault
+from ..sampling.budget import Budget
+from ..step.backward_calls import BackwardCalls
+from ..step.lifecycle import Lifecycle
+from ..step.module_calls import ModuleCalls
+from ..step.observer import Context, Observer
+from ..step.observers import Observers
+from ..step.pending import PendingResults
+from ..step.records import LoopStep
+from ..step.tracker import StepTracker
+from ..step.update_calls import UpdateCalls
 from ..torch_api import internals
 from ..torch_api.guard import Guard
 from ..torch_api.hooks import Hooks
 from .publisher import Publisher
-from .requests import Clients
+from .requests import Requests
 
 _STATUS_EVERY_S = 1.0
 _IDLE_S = 0.3
 
 
 class Watcher:
+    """Builds the lifecycle and its observers. The probe's thread uses nothing of them but this."""
+
     def __init__(
-        self, publisher: Publisher, objectives: Objectives, clients: Clients, from_start: bool
+        self, publisher: Publisher, objectives: Objectives, requests: Requests, from_start: bool
     ) -> None:
         self.failed = False
+        self.requests = requests
         self._publisher = publisher
-        self._objectives = objectives
-        self._guard = Guard(self._on_fault)
-        self._hooks = Hooks()
-        self._loop = Loop(self._hooks, self._guard, from_start, self._keep_term)
-        self.steps = Steps(
-            publisher, objectives, self._guard, clients, self._loop, from_start, self.wind_down
+        guard, hooks, models, budget = Guard(self._on_fault, self.wind_down), Hooks(), Models(), Budget()
+        optimizers, trainers = Optimizers(models), Trainers(hooks, guard, models)
+        self._context = context = Context(
+            tracker=StepTracker(self, None if from_start else optimizers.resume),
+            requests=requests,
+            models=models,
+            optimizers=optimizers,
+            trainers=trainers,
+            epochs=Epochs(trainers, from_start, self._withdraw_epochs),
+            objectives=objectives,
+            budget=budget,
+            pending=PendingResults(budget),
+            judge=Judge(),
+            publisher=publisher,
+            hooks=hooks,
+            guard=guard,
         )
-        self.log = self._guard(self._on_log)
+        self._observers = Observers(observers_for(context), self._note_skipped)
+        self._lifecycle = Lifecycle(context, self._observers)
+        self._modules = ModuleCalls(self._lifecycle)
+        self.log = guard(lambda *arguments: self._observers.tell(Observer.on_log, *arguments))
         self._seen_calls, self._active_at, self._status_at = 0, time.monotonic(), 0.0
         objectives.forget_watched()
 
     @property
     def live(self) -> bool:
-        return self.steps.live
+        return self._context.guard.live
 
     def start(self) -> None:
-        guard, hooks, scaler = self._guard, self._hooks, torch.amp.GradScaler
-        passes, updates = Passes(self.steps), Updates(self.steps)
+        context, updates = self._context, UpdateCalls(self._lifecycle)
         try:
-            hooks.on_optimizers(guard(updates.before_update), guard(updates.after_update))
-            hooks.around(
-                torch.autograd, "backward", guard(updates.before_backward), guard(updates.after_backward)
-            )
-            hooks.around(scaler, "scale", None, guard(updates.after_scale))
-            hooks.around(scaler, "step", guard(updates.before_scaler_step), guard(updates.after_scaler_step))
-            if not internals.SHOWS_UNPACK_HOOKS:
-                context = torch.autograd.graph.saved_tensors_hooks
-                hooks.around(context, "__enter__", guard(self.steps.on_saved_tensor_hooks), None)
-            self._loop.start()
-            hooks.on_modules(guard(passes.enter), guard(passes.leave))
+            context.hooks.start()
+            context.epochs.start(context.hooks, context.guard)
+            self._observers.tell(Observer.start)
+            for calls in (updates, BackwardCalls(self._lifecycle, self._modules, updates), self._modules):
+                calls.start()
         except Exception as error:
             self._on_fault(error)
         if internals.missing:
             self._publisher.note("torch", f"This torch lacks {listed(internals.missing, 9)}.")
 
+    def begin_step(self, step: LoopStep) -> None:
+        if self.live:
+            self._lifecycle.begin_step(step)
+            self._modules.begin_step(step)
+
+    def end_step(self, step: LoopStep) -> None:
+        if self.live:
+            self._lifecycle.end_step(step)
+
+    def add_background(self, seconds: float) -> None:
+        self._context.budget.add_background(seconds)
+
     def stop(self) -> None:
         """Makes every hook inert. They are removed as soon as that is safe."""
-        self.steps.live = False
+        self._context.guard.live = False
 
     def wind_down(self, idle_only: bool = False) -> bool:
-        """True once nothing of ours is left in the job. Only the training thread can leave the mode."""
-        if idle_only and self._hooks.installed and self._idle_s() < _IDLE_S:
+        """True once nothing of ours is left in the job. With `idle_only`, no hook may be running."""
+        context = self._context
+        if idle_only and (context.guard.running or (context.hooks.installed and self._idle_s() < _IDLE_S)):
             return False
-        may_leave_mode = get_ident() == self.steps.thread and internals.graph_task_id() < 0
-        if not self.steps.tasks.stop(may_leave_mode) or not self._hooks.remove():
+        if not self._observers.stop() or not context.hooks.remove():
             return False
-        self.steps.release()
+        context.pending.clear()
+        context.tracker.step = None
+        self._lifecycle.witness.clear()
+        context.models.clear()
         return True
 
     def abandon(self) -> None:
         """In a forked child."""
         self.stop()
-        self.steps.tasks.abandon()
-        self._hooks.remove(forked=True)
+        self._observers.tell(Observer.abandon)
+        self._context.hooks.remove(forked=True)
 
     def finish(self) -> None:
         """At the job's exit, which may have come in the middle of a step, and because of it."""
-        steps, step = self.steps, self.steps.current
         with contextlib.suppress(Exception):
-            if self.live and step is not None:
-                steps.report_unheeded_loss()
-                if step.checks.losses:
-                    step.whole = False
-                    steps.close(step)
-            steps.collect(wait=True)
-            self.tend(last=True)
+            if self.live:
+                self._context.guard(self._finish_step)()
+            self._lifecycle.collect(wait=True)
+            self._beat(time.monotonic())
+            self._lifecycle.publish_findings()
         self.stop()
         with contextlib.suppress(Exception):
-            steps.tasks.stop(may_leave_mode=get_ident() == steps.thread, why="the job ended")
+            self._observers.stop()
+
+    def _finish_step(self) -> None:
+        self._observers.tell(Observer.at_exit, getattr(sys, "last_value", None))
+        self._context.tracker.finish()
+
+    def _withdraw_epochs(self) -> None:
+        def withdraw() -> None:
+            self._context.objectives.forget_epochs()
+            self._publisher.put(EpochsWithdrawn(self._publisher.rank))
+
+        self._context.pending.add(None, (), withdraw)
+
+    def _note_skipped(self) -> None:
+        self._publisher.note(
+            "skipped", "Some checks were left out, for lack of memory or during graph capture."
+        )
 
     def _on_fault(self, error: Exception) -> None:
         if isinstance(error, Skipped | torch.cuda.OutOfMemoryError):
-            self._publisher.note(
-                "skipped", "Some checks were left out, for lack of memory or during graph capture."
-            )
+            self._note_skipped()
             return
         self.stop()
-        self.failed = True
         with contextlib.suppress(Exception):
-            self.steps.say_hello()
+            self._lifecycle.say_hello()
+        if is_device_fault(error):  # It is sticky, so the job meets it too, at its next call.
+            reason = str(error).strip().partition("\n")[0][:200]
+            text = (
+                f"The job's device has failed ({reason}). CUDA_LAUNCH_BLOCKING=1 shows which call caused it."
+            )
+            self._context.judge.ledger.report(
+                "job_failed", "error", None, self._context.tracker.next_number or 0, text
+            )
+            self._lifecycle.publish_findings()
+            return
+        self.failed = True
         where = traceback.extract_tb(error.__traceback__)[-1]
         place = f"{os.path.basename(where.filename)}:{where.lineno}"
         text = (
@@ -127,62 +180,43 @@ class Watcher:
         self._publisher.note("fault", text)
         self._publisher.put(Done(self._publisher.rank, "*", error=text))
 
-    def tend(self, last: bool = False) -> None:
-        """The agent's thread calls this, so it runs no torch op."""
-        steps, now, idle_s = self.steps, time.monotonic(), self._idle_s()
-        self._hooks.install_waiting()
-        self._hooks.step_aside_for_the_compiler()
-        if not steps.introduced or (now - self._status_at < _STATUS_EVERY_S and not last):
+    def tend(self) -> None:
+        """The probe's thread calls this, so it runs no torch op."""
+        now = time.monotonic()
+        self._idle_s()
+        self._context.hooks.tend()
+        self._modules.tend()
+        self._observers.tell(Observer.tend)
+        if now - self._status_at >= _STATUS_EVERY_S:
+            self._beat(now)
+
+    def _beat(self, now: float) -> None:
+        if not self._lifecycle.introduced:
             return
-        self._status_at = now
-        for metric in (*self._loop.logged(), *self._objectives.take_changed()):
-            self._publisher.put(metric)
-        cost, check_cost = steps.schedule.costs()
+        context, self._status_at = self._context, now
+        self._lifecycle.publish_metrics()
+        orders, costs = context.requests.orders, context.budget.figures
+        periods = [*orders.every, *([context.budget.sample_period] if orders.budgeted else [])]
         status = Status(
             rank=self._publisher.rank,
             time=time.time(),
-            step=steps.counter.number,
-            activity=steps.activity,
-            idle_s=idle_s,
-            cost=cost,
-            check_cost=check_cost,
-            budget=steps.schedule.budget,
-            period=steps.schedule.refresh_steps,
-            backend=", ".join(sorted(steps.results.backends)),
-            tracing=steps.tasks.tracing,
+            step=context.tracker.next_number,
+            activity=context.tracker.phase.value,
+            idle_s=self._idle_s(),
+            cost=costs.cost,
+            check_cost=costs.fixed_cost,
+            budget=orders.budget,
+            period=min(periods, default=1),
+            backend=context.budget.backends,
+            tracing=context.requests.tracing,
+            allowance=costs.allowance,
+            check_period=context.budget.check_period,
+            total_steps=context.trainers.last_number,
         )
         self._publisher.put(status)
 
     def _idle_s(self) -> float:
-        if self._guard.calls != self._seen_calls:
-            self._seen_calls, self._active_at = self._guard.calls, time.monotonic()
+        calls = self._context.guard.calls
+        if calls != self._seen_calls:
+            self._seen_calls, self._active_at = calls, time.monotonic()
         return time.monotonic() - self._active_at
-
-    def _on_log(self, split: str, epoch: int | None, metrics: dict[str, object]) -> None:
-        if epoch is not None:
-            self._loop.give(epoch)
-        elif self.steps.thread == get_ident():
-            self._loop.look_at_stack()
-        for name, value in metrics.items():
-            self._keep_term(Term(split, name, self._loop.epoch if epoch is None else epoch), value)
-
-    def _keep_term(self, term: Term, value: Any) -> None:
-        """A tensor's value comes with its step's results, so that nobody waits for the device."""
-        steps = self.steps
-        training = steps.thread == get_ident()
-        kept: Scalars | float
-        if isinstance(value, numbers.Real):
-            kept = float(value)
-        elif isinstance(value, Tensor) and training:
-            with internals.quiet():
-                kept = Scalars([value])
-        else:
-            return
-        if steps.current is not None and training:
-            steps.current.terms.append((term, kept))
-            steps.current.checks.terms += [(term.metric, kept)] if term.split == "train" else []
-        elif isinstance(kept, Scalars):
-            steps.results.add(Finished(steps.last_number, terms=[(term, kept)]))
-            steps.collect()
-        else:
-            self._objectives.add(term, steps.last_number, kept)

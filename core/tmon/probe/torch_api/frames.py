@@ -29,6 +29,16 @@ def stack() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def count_of(code: CodeType) -> int:
+    """How many calls of this code the thread is inside."""
+    count = 0
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        count += frame.f_code is code
+        frame = frame.f_back
+    return count
+
+
 def variables(frame: FrameType) -> dict[str, Any]:
     """A copy of a frame's variables, which leaves the frame as it was."""
     code = frame.f_code

@@ -20,11 +20,15 @@ Hook = Callable[..., None]
 class Guard:
     """Runs our code inside the job's calls: timed, hidden from torch.compile, and never raising."""
 
-    def __init__(self, on_fault: Callable[[Exception], None]) -> None:
-        self.spent_s = 0.0
-        self.began = 0.0  # When the latest call did.
+    def __init__(self, on_fault: Callable[[Exception], None], on_stopped: Callable[[], object]) -> None:
+        """Once the guard is not `live`, each of its hooks calls `on_stopped` in place of its work."""
+        self.live = True
+        self.running = 0  # Hooks, on any thread.
         self.calls = 0
+        self._spent_s = 0.0
+        self._began = 0.0  # When the latest call did.
         self._on_fault = on_fault
+        self._on_stopped = on_stopped
 
     def __call__(self, work: Callable[..., object]) -> Hook:
         @never_compiled
@@ -32,21 +36,30 @@ class Guard:
             if is_compiling():
                 return
             callback = set_eval_frame(None)
-            self.began = began = perf_counter()
+            self._began = began = perf_counter()
             with_grad = is_grad_enabled()
             try:
-                work(*args)
+                self.running += 1
+                if self.live:
+                    work(*args)
+                else:
+                    self._on_stopped()
             except BaseException as error:
                 set_grad_enabled(with_grad)  # A signal's exception can strike between any two lines of ours.
                 if not isinstance(error, Exception):
                     raise
                 self.handle(error)
             finally:
-                self.spent_s += perf_counter() - began
+                self.running -= 1
                 self.calls += 1
+                self._spent_s += perf_counter() - began
                 set_eval_frame(callback)
 
         return hook
+
+    def spent_s(self) -> float:
+        """The time in all hooks so far. It is asked from inside one, whose time up to now it includes."""
+        return self._spent_s + perf_counter() - self._began
 
     def handle(self, error: Exception) -> None:
         if _raised_by_a_signal_handler(error):

@@ -6,93 +6,85 @@ import contextlib
 import functools
 import sys
 import traceback
-from collections.abc import Callable
 from typing import Any
 
-from torch.compiler import is_compiling
-from torch.nn.modules import module as nn_module
+import torch
 
-from . import internals
+from . import frames, internals
 from .guard import Hook
 from .internals import never_compiled
+from .module_hooks import ModuleHooks
 
 _OPTIMIZER_STEP = internals.optimizer_step_code()
+
+
+class Patch:
+    """An attribute of torch's that we replace. It can be put on and taken off any number of times."""
+
+    def __init__(self, owner: object, name: str, ours: object) -> None:
+        self._owner, self._name, self._ours = owner, name, ours
+        self._original = getattr(owner, name)
+
+    def apply(self) -> None:
+        if getattr(self._owner, self._name) == self._original:  # A bound method is made anew each time.
+            setattr(self._owner, self._name, self._ours)
+
+    def undo(self) -> None:
+        if getattr(self._owner, self._name) is self._ours:  # Otherwise the job has wrapped ours, which stays.
+            setattr(self._owner, self._name, self._original)
 
 
 class Hooks:
     """Global hooks only: hooks on a module break `torch.save(model)` and live on in its copies."""
 
     def __init__(self) -> None:
-        self._undo: list[Callable[[], object]] = []
+        self.modules = ModuleHooks()
+        self._patches: list[Patch] = []
+        self._eager_only: list[Patch] = []
         self._optimizer_handles: list[Any] = []
-        self._module_hooks: tuple[Hook, Hook] | None = None
-        self._module_handles: list[Any] = []
         self._waiting: tuple[Hook, Hook] | None = None
+        self._removed = False
 
     @property
     def installed(self) -> bool:
-        return bool(self._undo or self._optimizer_handles)
+        return bool(self._patches or self._optimizer_handles)
 
-    def on_modules(self, enter: Hook, leave: Hook) -> None:
-        self._hide_from_compile_warning(enter, leave)
-        self._module_hooks = enter, leave
-        self._show_module_hooks()
-        self.step_aside_for_the_compiler()
+    def start(self) -> None:
+        """Calling a compiled module warns of any global hook, and a job may make warnings errors."""
+        if hasattr(torch.nn.modules.module, "_has_any_global_hook"):
+            self._patch(torch.nn.modules.module, "_has_any_global_hook", self.modules.has_any_of_the_jobs())
+        self.tend()
 
-    def _show_module_hooks(self, *_: object) -> None:
-        if self._module_hooks and not self._module_handles and not internals.upsets_compiled_code():
-            enter, leave = self._module_hooks
-            self._module_handles = [
-                nn_module.register_module_forward_hook(leave, always_call=True),
-                nn_module.register_module_forward_pre_hook(enter),
-            ]
-
-    def _hide_module_hooks(self, *_: object) -> None:
-        while self._module_handles:
-            self._module_handles.pop().remove()
-
-    def step_aside_for_the_compiler(self) -> None:
-        """Code that is compiled with our hooks in sight would be compiled again when we leave."""
+    def tend(self) -> None:
+        """Does what had to wait: for an optimizer to finish, or for the job to import Dynamo."""
+        self._install_optimizer_hooks()
         callbacks = internals.compile_callbacks()
         if (
             callbacks is not None
-            and self._module_hooks
-            and self._show_module_hooks not in callbacks.end_callbacks
+            and not self._removed
+            and self._after_compiling not in callbacks.end_callbacks
         ):
-            callbacks.register_end_callback(self._show_module_hooks)
-            callbacks.register_start_callback(self._hide_module_hooks)
+            callbacks.register_end_callback(self._after_compiling)
+            callbacks.register_start_callback(self._before_compiling)
 
-    def _hide_from_compile_warning(self, *ours: Hook) -> None:
-        """Calling a compiled module warns of any global hook, and a job may make warnings errors."""
-        if not hasattr(nn_module, "_has_any_global_hook"):
-            return
-        tables = [table for name, table in vars(nn_module).items() if name.endswith("ward_hooks")]
-        tables += [table for name, table in vars(nn_module).items() if name.endswith("ward_pre_hooks")]
+    def _before_compiling(self, *_: object) -> None:
+        """Code that is compiled with our hooks in sight would be compiled again when we leave."""
+        self.modules.suspend()
+        for patch in self._eager_only:
+            patch.undo()
 
-        @never_compiled
-        def has_any_of_the_jobs() -> bool:
-            if is_compiling():
-                return False
-            for table in tables:
-                for hook in (*table.values(),):
-                    if hook not in ours:
-                        return True
-            return False
-
-        self._replace(nn_module, "_has_any_global_hook", has_any_of_the_jobs)
+    def _after_compiling(self, *_: object) -> None:
+        self.modules.resume()
 
     def on_optimizers(self, before: Hook, after: Hook) -> None:
         self._waiting = before, after
-        self.install_waiting()
+        self._install_optimizer_hooks()
 
-    def install_waiting(self) -> None:
+    def _install_optimizer_hooks(self) -> None:
         """torch iterates over its optimizer hooks as it runs them, and raises if they change meanwhile."""
         waiting, module = self._waiting, internals.optimizer_module()
-        if waiting is None:
-            return
-        if (
-            module._global_optimizer_pre_hooks or module._global_optimizer_post_hooks
-        ) and _optimizer_running():
+        others = module._global_optimizer_pre_hooks or module._global_optimizer_post_hooks
+        if waiting is None or (others and _optimizer_running()):
             return
         self._waiting = None
         self._optimizer_handles += [
@@ -100,8 +92,10 @@ class Hooks:
             module.register_optimizer_step_post_hook(waiting[1]),
         ]
 
-    def around(self, owner: object, name: str, before: Hook | None, after: Hook | None) -> None:
-        """Each hook is given the call's positional and keyword arguments."""
+    def around(
+        self, owner: object, name: str, before: Hook | None, after: Hook | None, failed: Hook | None = None
+    ) -> Patch:
+        """Wraps a function or a method: `before(args, kwargs)`, then `after(args, kwargs, result)` or `failed()`."""
         original = getattr(owner, name)
 
         @functools.wraps(original)
@@ -109,22 +103,37 @@ class Hooks:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if before is not None:
                 before(args, kwargs)
-            result = original(*args, **kwargs)
+            try:
+                result = original(*args, **kwargs)
+            except BaseException:
+                if failed is not None:
+                    failed()
+                raise
             if after is not None:
-                after(args, kwargs)
+                after(args, kwargs, result)
             return result
 
-        self._replace(owner, name, wrapper)
+        return self._patch(owner, name, wrapper)
 
-    def _replace(self, owner: object, name: str, ours: object) -> None:
-        original = getattr(owner, name)
+    def around_unless_compiled(
+        self, owner: object, name: str, before: Hook | None, after: Hook | None
+    ) -> None:
+        """For a function that compiled code may have inlined, and would be compiled again without."""
+        if hasattr(owner, name) and not internals.has_compiled():
+            self._eager_only.append(self.around(owner, name, before, after))
 
-        def restore() -> None:
-            if getattr(owner, name) is ours:  # Otherwise the job has wrapped ours, which stays, inert.
-                setattr(owner, name, original)
+    def around_engine(self, before: Hook, after: Hook, failed: Hook) -> None:
+        """Autograd's engine is a C object, so an instance of a subclass takes its place. They share all state."""
+        engine = type("Engine", (type(torch.autograd.Variable._execution_engine),), {})()
+        self.around(engine, "run_backward", before, after, failed)
+        self._patch(torch.autograd.Variable, "_execution_engine", engine)
 
-        setattr(owner, name, ours)
-        self._undo.append(restore)
+    def _patch(self, owner: object, name: str, ours: object) -> Patch:
+        patch = Patch(owner, name, ours)
+        if not self._removed:
+            self._patches.append(patch)
+            patch.apply()
+        return patch
 
     def remove(self, forked: bool = False) -> bool:
         """False if an optimizer or the compiler is running: then the call must be made again."""
@@ -132,27 +141,24 @@ class Hooks:
         with internals.between_compilations() as free:
             if not forked and (not free or (self._optimizer_handles and _optimizer_running())):
                 return False
-            undo = [*self._undo, *(handle.remove for handle in self._optimizer_handles)]
-            self._undo, self._optimizer_handles, self._module_hooks = [], [], None
-            self._hide_module_hooks()
-            for step in reversed(undo):
-                step()
+            patches, handles = self._patches, self._optimizer_handles
+            self._patches, self._optimizer_handles, self._removed = [], [], True
+            self.modules.close()
+            for handle in handles:
+                handle.remove()
+            for patch in reversed(patches):
+                patch.undo()
             callbacks = internals.compile_callbacks()
             if callbacks is not None:
                 with contextlib.suppress(ValueError):
-                    callbacks.remove_start_callback(self._hide_module_hooks)
-                    callbacks.remove_end_callback(self._show_module_hooks)
+                    callbacks.remove_start_callback(self._before_compiling)
+                    callbacks.remove_end_callback(self._after_compiling)
         return True
 
 
 def optimizer_depth() -> int:
     """How many optimizer steps this thread is inside: a subclass or a wrapper makes it more than one."""
-    depth = 0
-    frame: Any = sys._getframe()
-    while frame is not None:
-        depth += frame.f_code is _OPTIMIZER_STEP
-        frame = frame.f_back
-    return depth
+    return frames.count_of(_OPTIMIZER_STEP)
 
 
 def _optimizer_running() -> bool:

@@ -125,6 +125,11 @@ def optimizer_step_code() -> CodeType:
     return torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 
 
+def module_call_code() -> CodeType:
+    """The frame that runs the hooks around every call of a module."""
+    return torch.nn.Module._call_impl.__code__
+
+
 def optimizer_module() -> Any:
     return sys.modules["torch.optim.optimizer"]
 

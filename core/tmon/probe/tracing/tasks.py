@@ -1,116 +1,64 @@
-"""Starts and ends the work that viewers ask for by the step: traces, scripts, dumps, diagnostics and hunts."""
+"""The work that viewers ask for by the step: traces, scripts, dumps and diagnostics."""
 
 from __future__ import annotations
 
+import functools
 import os
 import tempfile
 import threading
-import time
-from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
-
-from torch import Tensor
 
 from ...events import Done
 from ...request import Task
-from ..job.models import Models, Site
-from ..job.timeline import Timeline
 from ..service.publisher import Publisher
-from ..service.requests import Orders
-from ..torch_api.guard import Guard
-from ..torch_api.internals import quiet
+from ..service.requests import Orders, Requests
 
 if TYPE_CHECKING:
     from ..icefall.diagnostics import Diagnostics
-    from ..nonfinite.hunter import Hunter
-    from .listener import Listener
-    from .tracer import Tracer
+    from .listener import Call, Listener
 
-# A hunt that tmon starts by itself ends after whichever of these comes first, and starts only so often.
-_HUNT_STEPS, _HUNT_S, _MOST_HUNTS = 200, 60.0, 3
-_LEFT = "the viewer left"
+LEFT = "the viewer left"
+_NOUNS = {"trace": "trace", "reproduce": "script", "dump": "dump", "diagnostics": "diagnostics file"}
 
 
+@dataclass
 class _Running:
-    def __init__(self, task: Task) -> None:
-        self.task = task
-        self.steps = 0
-        self.listener: Listener | None = None
-        self.diagnostics: Diagnostics | None = None
+    """A task that has begun, and whatever does its work."""
+
+    task: Task
+    steps: int = 0
+    listener: Listener | None = None
+    diagnostics: Diagnostics | None = None
 
 
 class Tasks:
-    def __init__(self, publisher: Publisher, guard: Guard) -> None:
-        self.hunter: Hunter | None = None
-        self.diagnostics: list[Diagnostics] = []
-        self.tracing = ""  # Why ops are traced, for the screen.
+    """Each runs on whole steps, and ends with a Done event. True while any is running."""
+
+    def __init__(self, publisher: Publisher, requests: Requests) -> None:
         self._publisher = publisher
-        self._guard = guard
+        self._requests = requests
         self._running: dict[str, _Running] = {}
         self._ended: set[str] = set()
-        self._tracer: Tracer | None = None
-        self._hunts = 0
-        self._hunt_steps, self._hunt_until = 0, 0.0
-        self._traced_at = 0.0
         self._cancelled = threading.Event()
 
-    def hunt_for_a_while(self) -> None:
-        if self._hunt_steps <= 0 and self._hunts < _MOST_HUNTS:
-            self._hunts += 1
-            self._publisher.note(
-                "hunt", "After the fault tmon hunted by itself, which can move the last bits of results."
-            )
-            self._hunt_steps, self._hunt_until = _HUNT_STEPS, time.monotonic() + _HUNT_S
+    def __bool__(self) -> bool:
+        return bool(self._running)
 
-    def end_hunt(self) -> None:
-        self._hunt_steps = 0
+    def diagnostics(self) -> list[Diagnostics]:
+        return [each.diagnostics for each in self._running.values() if each.diagnostics is not None]
 
-    def begin_step(
-        self, orders: Orders, timeline: Timeline, whole: bool, models: Models, poisoned: bool
-    ) -> None:
-        """Once the weights are `poisoned`, a hunt has nothing more to find."""
-        if not (orders.tasks or orders.hunt or self._running or self._hunt_steps or self.tracing):
-            return
+    def begin_step(self, orders: Orders, whole: bool) -> list[tuple[str, Listener]]:
+        """Returns what must be told of the step's ops, each with its task's kind."""
         asked = {task.id: task for task in orders.tasks}
         for key in self._running.keys() - asked.keys():
-            self._end(self._running[key], _LEFT)
+            self._end(self._running[key], LEFT)
         for task in asked.values() if whole else ():
             if task.id not in self._running and task.id not in self._ended:
                 self._begin(task, orders)
-        self._hunt_steps = (
-            self._hunt_steps - 1 if self._hunt_steps and time.monotonic() < self._hunt_until else 0
-        )
-        running = self._running.values()
-        self.diagnostics = [each.diagnostics for each in running if each.diagnostics is not None]
-        listeners = [each.listener for each in running if each.listener is not None]
-        reasons = [each.task.kind for each in running if each.listener is not None]
-        if whole and not poisoned and (orders.hunt or self._hunt_steps):
-            from ..nonfinite.hunter import Hunter
-
-            self.hunter = Hunter(models, orders.directory, self.hunter)
-            listeners.append(self.hunter)
-            reasons.insert(0, "hunt")
-        else:
-            self.hunter = None
-        self._trace(listeners, reasons, timeline, models)
-
-    def _trace(
-        self, listeners: list[Listener], reasons: list[str], timeline: Timeline, models: Models
-    ) -> None:
-        if not listeners:
-            self.tracing = self.tracing if time.monotonic() - self._traced_at < 1.5 else ""
-            return
-        from .tracer import Tracer
-
-        self._tracer = self._tracer or Tracer(self._guard)
-        refusal = self._tracer.begin(listeners, timeline, models)
-        self._publisher.note("tracing", refusal and f"Ops cannot be traced: {refusal}.")
-        if refusal:
-            self.hunter, self._hunt_steps = None, 0
-            for running in [each for each in self._running.values() if each.listener is not None]:
-                self._end(running, refusal)
-        else:
-            self.tracing, self._traced_at = reasons[0], time.monotonic()
+        return [
+            (each.task.kind, each.listener) for each in self._running.values() if each.listener is not None
+        ]
 
     def _begin(self, task: Task, orders: Orders) -> None:
         running = self._running[task.id] = _Running(task)
@@ -118,7 +66,7 @@ class Tasks:
             if task.kind == "diagnostics":
                 from ..icefall.diagnostics import Diagnostics
 
-                running.diagnostics = Diagnostics()
+                running.diagnostics = Diagnostics(functools.partial(self._requests.asks_for, task))
             else:
                 from .listeners import listener_for
 
@@ -126,36 +74,16 @@ class Tasks:
         except OSError as error:
             self._end(running, f"{error.filename or task.path}: {error.strerror}")
 
-    def begin_forward(self, site: Site, inputs: Sequence[Tensor]) -> None:
-        if self._tracer is not None and self._tracer.active:
-            self._tracer.begin_phase("forward")
-            if self.hunter is not None:
-                with quiet():
-                    self.hunter.on_inputs(site, inputs)
-
-    def begin_backward(self) -> None:
-        if self._tracer is not None and self._tracer.active:
-            self._tracer.begin_phase("backward")
-            if self.hunter is not None:
-                self.hunter.take_tested()
-
-    def end_backward(self) -> None:
-        if self._tracer is not None and self._tracer.active:
-            self._tracer.begin_phase("optimizer")
-
-    def end_update(self) -> None:
-        if self._tracer is not None and self._tracer.active:
-            self._tracer.note_update()
-
-    def end_step(self, step: int | None, epoch: int | None, whole: bool) -> None:
-        calls = self._tracer.end() if self._tracer is not None else []
-        if self.hunter is not None:
-            self.hunter.release()
-        for running in list(self._running.values()) if whole and step is not None else ():
+    def end_step(self, calls: list[Call], step: int, epoch: int | None) -> None:
+        for running in list(self._running.values()):
             running.steps += 1
-            problem = running.listener.end_step(calls, step or 0, epoch) if running.listener else None
+            problem = running.listener.end_step(calls, step, epoch) if running.listener else None
             if problem or running.steps == running.task.steps:
                 self._end(running, problem)
+
+    def end_those_that_trace(self, problem: str) -> None:
+        for running in [each for each in self._running.values() if each.listener is not None]:
+            self._end(running, problem)
 
     def _end(self, running: _Running, problem: str | None) -> None:
         task = running.task
@@ -168,11 +96,11 @@ class Tasks:
                 target=self._write_diagnostics, args=(task, running.diagnostics), daemon=False
             ).start()
             return
-        if problem in (_LEFT, "the job ended") and not task.steps and running.steps:
+        if problem in (LEFT, "the job ended") and not task.steps and running.steps:
             problem = None  # It was to go on until now.
         path = running.listener.close(problem) if running.listener else None
         error = problem and f"The {_NOUNS[task.kind]} is incomplete: {problem}."
-        if problem != _LEFT:  # Nobody is there to be told.
+        if problem != LEFT:  # Nobody is there to be told.
             self._publisher.put(Done(self._publisher.rank, task.id, path, error))
 
     def _write_diagnostics(self, task: Task, diagnostics: Diagnostics) -> None:
@@ -185,7 +113,7 @@ class Tasks:
                 path = file.name
                 for line in diagnostics.lines():
                     if self._cancelled.is_set():
-                        raise InterruptedError(_LEFT)
+                        raise InterruptedError(LEFT)
                     file.write(line.rstrip("\n") + "\n")
             self._publisher.put(Done(self._publisher.rank, task.id, path))
         except Exception as error:
@@ -195,22 +123,10 @@ class Tasks:
                 Done(self._publisher.rank, task.id, error=f"The diagnostics were not written: {error}.")
             )
 
-    def take_spent_s(self) -> float:
-        return self._tracer.take_spent_s() if self._tracer is not None else 0.0
-
-    def stop(self, may_leave_mode: bool, why: str = _LEFT) -> bool:
-        """False while the dispatch mode is still on the training thread's stack."""
+    def stop(self, why: str) -> None:
         self._cancelled.set()
-        left = self._tracer is None or self._tracer.stop(may_leave_mode)
         for running in list(self._running.values()):
             self._end(running, why)
-        self.hunter, self.diagnostics, self.tracing = None, [], ""
-        return left
 
     def abandon(self) -> None:
         self._running.clear()
-        if self._tracer is not None:
-            self._tracer.stop(may_leave_mode=True)
-
-
-_NOUNS = {"trace": "trace", "reproduce": "script", "dump": "dump", "diagnostics": "diagnostics file"}

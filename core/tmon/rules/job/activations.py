@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from ...wording import number
 from ..ledger import Ledger
 from ..measurement import FLOAT_RANGES, Measurement, Range
+from .rule import Rule, SampledStep
 
 _RECTIFIER = re.compile(r"(?<!Leaky)(?<![PR])ReLU|GELU|SiLU|Swish|Hardswish|Mish")
 
@@ -33,9 +34,13 @@ class _Dead:
     values: int = 0
 
 
-class Activations:
+class Activations(Rule):
+    """Outputs that pass no gradient, or are about to overflow."""
+
+    NAMES = ("dead_units", "saturated", "near_overflow")
+
     def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+        super().__init__(ledger)
         self._dead: dict[str, _Dead] = {}
         self._rests: dict[str, int] = {}
 
@@ -44,28 +49,30 @@ class Activations:
     def is_rectifier(type_name: str) -> bool:
         return bool(_RECTIFIER.search(type_name))
 
-    def wants_channels(self, name: str) -> bool:
+    def wants_channels(self, name: str, type_name: str) -> bool:
         """A rectifier that was found alive is looked at less often, since that takes a second pass."""
-        return self._rests.get(name, 0) <= 0
+        return self.is_rectifier(type_name) and self._rests.get(name, 0) <= 0
 
-    @staticmethod
-    def unsaturated_range(type_name: str, dtype: str) -> Range | None:
+    def wants_range(self, type_name: str, dtype: str) -> Range | None:
         """Outside it, the slope is under 0.4% of its peak or is lost to the dtype's rounding."""
         if type_name not in ("Tanh", "Sigmoid") or dtype not in FLOAT_RANGES:
             return None
         margin = max(1e-3, 0.75 * FLOAT_RANGES[dtype][2])
         return (-1 + 2 * margin, 1 - 2 * margin) if type_name == "Tanh" else (margin, 1 - margin)
 
-    def judge(self, measurement: Measurement, step: int) -> None:
+    def on_sample(self, sample: SampledStep) -> None:
+        for measurement in sample.measurements.values():
+            if measurement.kind == "output":
+                self._judge(measurement, sample.step)
+
+    def _judge(self, measurement: Measurement, step: int) -> None:
         self._near_overflow(measurement, step)
         if measurement.name in self._rests:
             self._rests[measurement.name] -= 1
         if measurement.channels is not None and self.is_rectifier(measurement.type):
             self._dead_units(measurement, step)
         if measurement.in_range:
-            inside = measurement.in_range.get(
-                self.unsaturated_range(measurement.type, measurement.dtype) or (1, 0)
-            )
+            inside = measurement.in_range.get(self.wants_range(measurement.type, measurement.dtype) or (1, 0))
             if inside is not None and measurement.summary.finite:
                 self._saturated(measurement, 1 - inside / measurement.summary.finite, step)
 

@@ -4,56 +4,68 @@ from __future__ import annotations
 
 from ...events import Step
 from ..ledger import Ledger
-from ..measurement import Measurement
+from ..measurement import Range
 from ..watches import Watches
-from . import limits
 from .activations import Activations
-from .origin import NonFinite, Origin
+from .limits import DeclaredLimits
+from .origin import NonFiniteFindings
 from .parameters import Parameters
 from .progress import LossSpikes, ScaleCollapse
+from .rule import CurvePoint, Rule, SampledStep
 
+RULES: tuple[type[Rule], ...] = (
+    Activations,
+    DeclaredLimits,
+    Parameters,
+    LossSpikes,
+    ScaleCollapse,
+)
 BUILT_IN_RULES = (
-    *("non_finite", "scale_collapse", "ranks_differ", "rank_stalled", "rank_slow"),
-    *("not_in_optimizer", "weight_stuck", "dead_units", "saturated", "near_overflow"),
-    *("vanishing_grad", "update_too_large", "loss_spike", "clipping"),
-    *limits.RULES,
+    *(name for rule in RULES for name in rule.NAMES),
+    # Those that an observer, the viewer or a file's reader judges.
+    *("non_finite", "ranks_differ", "rank_stalled", "rank_slow", "clipping", "stalled", "job_failed"),
 )
 
 
 class Judge:
+    """Hands the job's numbers to each built-in rule, and to the user's watchpoints."""
+
     def __init__(self) -> None:
         self.ledger = Ledger()
         self.watches = Watches(self.ledger)
-        self.activations = Activations(self.ledger)
-        self.non_finite = NonFinite(self.ledger)
-        self.scale = ScaleCollapse(self.ledger)
-        self._parameters = Parameters(self.ledger)
-        self._spikes = LossSpikes(self.ledger)
+        self.non_finite = NonFiniteFindings(self.ledger)
+        self._rules = [rule(self.ledger) for rule in RULES]
+        self._on_channels = [
+            rule for rule in self._rules if type(rule).wants_channels is not Rule.wants_channels
+        ]
+        self._ranges: dict[tuple[str, str], list[Range]] = {}
 
-    def start_afresh(self) -> None:
-        """A new optimizer, as for the next fold, may well begin at a far higher loss."""
-        self._spikes = LossSpikes(self.ledger)
+    @property
+    def wants_hunt(self) -> bool:
+        return any(rule.wants_hunt for rule in self._rules)
 
-    def on_step(self, step: Step, skip_cause: Origin | None) -> None:
-        self._spikes.judge(step)
-        self.scale.judge(step, skip_cause)
+    def wants_channels(self, name: str, type_name: str) -> bool:
+        return any(rule.wants_channels(name, type_name) for rule in self._on_channels)
 
-    def on_sample(
-        self, measurements: dict[str, Measurement], step: int, taken: bool, completes: bool
-    ) -> None:
-        """`completes` says that with this sample every tensor has been refreshed."""
-        pairs = []
-        for name, measurement in measurements.items():
-            if measurement.kind == "output":
-                self.activations.judge(measurement, step)
-                if measurement.limits:
-                    limits.judge(measurement, step, self.ledger)
-            elif measurement.kind == "param_value" and taken:
-                pairs.append((measurement, measurements.get(name.removesuffix("value") + "grad")))
-        self._parameters.judge(pairs, step)
+    def wanted_ranges(self, type_name: str, dtype: str) -> list[Range]:
+        if (type_name, dtype) not in self._ranges:
+            spans = (rule.wants_range(type_name, dtype) for rule in self._rules)
+            self._ranges[type_name, dtype] = [span for span in spans if span is not None]
+        return self._ranges[type_name, dtype]
+
+    def on_point(self, point: CurvePoint) -> None:
+        for rule in self._rules:
+            rule.on_point(point)
+
+    def on_step(self, step: Step) -> None:
+        for rule in self._rules:
+            rule.on_step(step)
+        self.watches.judge_run(step)
+
+    def on_sample(self, sample: SampledStep) -> None:
+        for rule in self._rules:
+            rule.on_sample(sample)
         if self.watches:
-            self.watches.judge(measurements.values(), step)
-        if completes:
-            self.watches.report_unmatched(step)
-            if taken:
-                self._parameters.judge_together(step)
+            self.watches.judge(sample.measurements.values(), sample.step)
+        if sample.completes:
+            self.watches.report_unmatched(sample.step)

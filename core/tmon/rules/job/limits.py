@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from ...wording import number
 from ..ledger import Ledger
 from ..measurement import Measurement
+from .rule import Rule, SampledStep
 
 # Rule: the per-channel statistic, what it is in words, and whether the limit is a floor.
 _BALANCER = {
@@ -18,6 +19,17 @@ _BALANCER = {
 }
 BALANCER_RULES = tuple(_BALANCER)  # In the order in which icefall prints their limits.
 RULES = (*BALANCER_RULES, "abs_limit", "whitening")
+
+
+class DeclaredLimits(Rule):
+    """The sampler reads the limits from the modules, and measures what they need."""
+
+    NAMES = RULES
+
+    def on_sample(self, sample: SampledStep) -> None:
+        for measurement in sample.measurements.values():
+            if measurement.limits:
+                judge(measurement, sample.step, self._ledger)
 
 
 def judge(measurement: Measurement, step: int, ledger: Ledger) -> None:

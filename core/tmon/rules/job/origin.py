@@ -14,6 +14,8 @@ from ..ledger import Ledger
 
 @dataclass
 class Origin:
+    """Where a NaN or Inf was made, as far as that is known."""
+
     phase: str | None
     what: str  # Completes "<op> in <module> (<line>) ...", or stands alone when `placed`.
     exact: bool = False
@@ -67,11 +69,14 @@ def describe_non_finite(summary: Summary) -> str:
 
 @dataclass
 class Harm:
+    """What a NaN or Inf reached. False if it did no harm."""
+
     loss: bool | None = False  # None if we did not see it.
     terms: tuple[str, ...] = ()  # Names given to tmon.log.
     gradients: bool = False
     parameters: tuple[str, ...] = ()
     buffers: tuple[str, ...] = ()
+    loss_step: int | None = None  # When it reached the loss, if that was after the step on which it arose.
 
     def __bool__(self) -> bool:
         return bool(self.loss or self.gradients or self.parameters or self.buffers)
@@ -80,6 +85,7 @@ class Harm:
         reached = []
         if self.loss:
             reached.append(f"the loss (its term {listed(self.terms)})" if self.terms else "the loss")
+            reached[0] += "" if self.loss_step is None else f" at step {self.loss_step:,}"
         if self.gradients and not self.parameters:
             reached.append("a gradient that was applied")
         if self.buffers:
@@ -97,7 +103,7 @@ class Harm:
         return f"; the {'gradients were' if phase == 'optimizer' else 'loss was'} finite. {weights}"
 
 
-class NonFinite:
+class NonFiniteFindings:
     """One finding for each place. The same place striking again adds to its finding."""
 
     _MOST = 100
@@ -106,19 +112,25 @@ class NonFinite:
         self._ledger = ledger
         self._events: list[_Event] = []
 
-    def report(self, origin: Origin, harm: Harm, step: int) -> None:
+    def report(self, origin: Origin, harm: Harm, step: int, since: int | None = None) -> None:
+        """`since` is the first step on which it may have arisen, where not every step was checked."""
         event = next((known for known in self._events if known.matches(origin, harm)), None)
         if event is None and len(self._events) >= self._MOST and not harm.parameters:
             return
         if event is None:
             tensor = origin.tensor or next(iter(harm.buffers), None)
             variant = f"{origin.phase} {step}"
-            event = _Event(origin, harm, step, step, tensor, variant)
+            event = _Event(origin, harm, step if since is None else since, step, step, tensor, variant)
             self._events.append(event)
         elif origin.exact and not event.origin.exact:
             event.origin, event.pinned = origin, step
         event.count += 1
-        message = f"Step {event.first:,}: {event.origin.clause()}{event.harm.clause(event.origin.phase)}"
+        when = (
+            f"Step {event.first:,}"
+            if event.since == event.first
+            else f"One of steps {event.since:,} to {event.first:,}"
+        )
+        message = f"{when}: {event.origin.clause()}{event.harm.clause(event.origin.phase)}"
         if event.pinned != event.first:
             message += f" The op was caught when it struck again, at step {event.pinned:,}."
         elif event.count > 1:
@@ -132,6 +144,7 @@ class NonFinite:
             event.tensor,
             step,
             message,
+            first=event.since,
             variant=event.variant,
             weights_harmed=bool(event.harm.parameters),
             size=2,
@@ -141,9 +154,12 @@ class NonFinite:
 
 @dataclass
 class _Event:
+    """One place that has struck."""
+
     origin: Origin
     harm: Harm
-    first: int
+    since: int
+    first: int  # The step on which it was found.
     pinned: int  # The step on which `origin` was seen.
     tensor: str | None
     variant: str

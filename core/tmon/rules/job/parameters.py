@@ -9,6 +9,7 @@ from ...summary import Summary
 from ...wording import listed, number
 from ..ledger import Ledger
 from ..measurement import FLOAT_RANGES, Measurement
+from .rule import Rule, SampledStep
 
 # A gradient this far below the model's typical one is rounding noise, as that of a bias before BatchNorm.
 _NOISE_RATIO = 1e-3
@@ -19,6 +20,8 @@ _LARGE_UPDATE = 0.1
 
 @dataclass(slots=True)
 class _Track:
+    """One parameter at its last sample."""
+
     value: Summary
     lr: float | None
     peak_lr: float = 0.0
@@ -28,13 +31,28 @@ class _Track:
     updates: tuple[float, ...] = ()  # The last few ratios.
 
 
-class Parameters:
+class Parameters(Rule):
+    """Weights that do not learn, or change too fast."""
+
+    NAMES = ("not_in_optimizer", "weight_stuck", "vanishing_grad", "update_too_large")
+
     def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+        super().__init__(ledger)
         self._tracks: dict[str, _Track] = {}
         self._typical = 0.0
 
-    def judge(self, pairs: list[tuple[Measurement, Measurement | None]], step: int) -> None:
+    def on_sample(self, sample: SampledStep) -> None:
+        if not sample.taken:
+            return
+        found = sample.measurements
+        values = (each for each in found.values() if each.kind == "param_value")
+        self._judge(
+            [(value, found.get(value.name.removesuffix("value") + "grad")) for value in values], sample.step
+        )
+        if sample.completes:
+            self._judge_together(sample.step)
+
+    def _judge(self, pairs: list[tuple[Measurement, Measurement | None]], step: int) -> None:
         """Each parameter with its gradient, on a step that was taken."""
         for value, grad in pairs:
             if value.summary.non_finite or (grad is not None and grad.summary.non_finite):
@@ -120,7 +138,7 @@ class Parameters:
                 point=ratio,
             )
 
-    def judge_together(self, step: int) -> None:
+    def _judge_together(self, step: int) -> None:
         """Compares the layers with each other, once all have been refreshed."""
         grads = [track.grad for track in self._tracks.values() if track.grad]
         self._typical = statistics.median(grads) if grads else 0.0

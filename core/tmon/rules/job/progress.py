@@ -4,26 +4,47 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from collections.abc import Hashable
 
-from ...events import Step
 from ...wording import number
 from ..ledger import Ledger
 from .origin import Origin
+from .rule import CurvePoint, Rule
 
 _WINDOW = 200
 _LEAST_HISTORY = 20
+_MOST_CURVES = 64
 
 
-class LossSpikes:
+class LossSpikes(Rule):
+    """Each optimizer's loss against its own past, so a new one, as for the next fold, starts afresh."""
+
+    NAMES = ("loss_spike",)
+
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__(ledger)
+        self._curves: dict[Hashable, _LossHistory] = {}
+
+    def on_point(self, point: CurvePoint) -> None:
+        history = self._curves.pop(point.curve, None) or _LossHistory(self._ledger)
+        self._curves[point.curve] = history
+        if len(self._curves) > _MOST_CURVES:
+            del self._curves[next(iter(self._curves))]
+        history.judge(point)
+
+
+class _LossHistory:
+    """The level and the spread of one curve."""
+
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._recent: deque[float] = deque(maxlen=_WINDOW)
         self._highest_level = 0.0
         self._level = self._far = self._very_far = math.inf
         self._added = 0
-        self._high: list[Step] = []
+        self._high: list[CurvePoint] = []
 
-    def judge(self, step: Step) -> None:
+    def judge(self, step: CurvePoint) -> None:
         loss = step.loss
         if loss is None or not math.isfinite(loss):
             return
@@ -57,26 +78,29 @@ class LossSpikes:
         if sum(key[0] == "loss_spike" for key in self._ledger.findings) >= 100:
             first = max(f.step or 0 for key, f in self._ledger.findings.items() if key[0] == "loss_spike")
         lasted = f" and stayed high for {len(self._high)} steps or more" if len(self._high) > 1 else ""
+        loss = f"the loss of {self._high[0].label}" if self._high[0].label else "the loss"
         self._ledger.report(
             "loss_spike",
             "warning",
             None,
             self._high[-1].step,
-            f"Step {self._high[0].step:,}: the loss jumped from about {number(self._level)} to {number(worst)}"
+            f"Step {self._high[0].step:,}: {loss} jumped from about {number(self._level)} to {number(worst)}"
             f"{lasted}. Look at that batch, and at the learning rate.",
             first=first,
-            variant=str(first),
+            variant=f"{first} {self._high[0].label}".strip(),
             worst=worst,
             limit=self._far,
             size=2,
         )
 
 
-class ScaleCollapse:
+class ScaleCollapse(Rule):
     """GradScaler skips a few steps to find its scale, and one now and then ever after. That is healthy."""
 
+    NAMES = ("scale_collapse",)
+
     def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+        super().__init__(ledger)
         self._good_scale = 0.0  # The highest at which a step was taken.
         self._fall: tuple[int, float] | None = None  # Where the scale began to fall.
         self._streak = 0
@@ -84,7 +108,11 @@ class ScaleCollapse:
         self._cause: Origin | None = None
         self.collapsing = False
 
-    def judge(self, step: Step, cause: Origin | None) -> None:
+    def on_point(self, point: CurvePoint) -> None:
+        self._judge(point, point.skip_cause)
+        self.wants_hunt = self.collapsing and not (self._cause and self._cause.exact)
+
+    def _judge(self, step: CurvePoint, cause: Origin | None) -> None:
         scale = step.scale
         if scale is None:
             return
@@ -105,10 +133,6 @@ class ScaleCollapse:
             self.collapsing |= self._streak >= 30 or (scale < 1e-3 and self._streak >= 3)
         if self.collapsing:
             self._report(step.step, scale, *self._fall)
-
-    @property
-    def needs_hunt(self) -> bool:
-        return self.collapsing and not (self._cause and self._cause.exact)
 
     def _report(self, step: int, scale: float, first: int, first_scale: float) -> None:
         cause = self._cause

@@ -1,0 +1,35 @@
+"""The observers, in the order in which they are told of each point of a step and read their results."""
+
+from __future__ import annotations
+
+from .job.fingerprints import Fingerprints
+from .job.outline import Outline
+from .nonfinite.check import NonFiniteCheck
+from .nonfinite.faults import Faults
+from .nonfinite.resting_check import RestingCheck
+from .sampling.sampling import Sampling
+from .step.observer import Context, Observer
+from .tracing.tracing import Tracing
+from .vitals.gradient_norm import GradientNorm
+from .vitals.logged_terms import LoggedTerms
+from .vitals.losses import Losses
+from .vitals.phases import Phases
+
+
+def observers_for(context: Context) -> list[Observer]:
+    """Those that open an account first are the first to be given a share of the budget."""
+    faults = Faults()
+    gradient_norm = GradientNorm(context)
+    tracing = Tracing(context, faults)
+    return [
+        Fingerprints(context),  # It may set the step's clock, which the others go by.
+        Phases(context),
+        Losses(context),
+        LoggedTerms(context),
+        gradient_norm,
+        NonFiniteCheck(context, faults, gradient_norm.account),
+        RestingCheck(context, faults),
+        Outline(context),
+        tracing,
+        Sampling(context, faults, tracing.tasks.diagnostics),
+    ]

@@ -1,0 +1,163 @@
+"""The job's optimizers: who they are, how far they had got before the attach, and what else they train."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..step.records import BY_HAND, IN_BACKWARD, Update
+from ..torch_api import frames
+from ..torch_api.internals import has_compiled
+from .models import Models
+from .scope import Scope, parameter_ids, parameters_of
+
+_MOST_SCANS = 3
+
+
+@dataclass
+class _Known:
+    """An optimizer that has been seen to step."""
+
+    key: Hashable
+    name: str
+    place: tuple[int, ...]  # Where each function on the stack had got to, which orders the calls of a loop.
+    members: weakref.WeakSet[Optimizer] = field(default_factory=weakref.WeakSet)  # It, and those inside it.
+
+
+class Optimizers:
+    """Holds no optimizer strongly."""
+
+    def __init__(self, models: Models) -> None:
+        self._models = models
+        self._known: weakref.WeakKeyDictionary[Optimizer, _Known] = weakref.WeakKeyDictionary()
+        self._keys = itertools.count()
+        self._latest: _Known | None = None
+        self._examined: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._scans = 0
+        # Tensors that an optimizer holds and no module does: trained as they are, or copies of the weights.
+        self._unplaced: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._grad_versions: dict[int, int | None] = {}
+
+    @property
+    def may_be_hidden(self) -> bool:
+        """An optimizer's step runs no hook if torch.compile has compiled it."""
+        return not self._known and has_compiled()
+
+    def has_stepped(self, optimizer: Optimizer) -> bool:
+        return any(optimizer in known.members for known in self._known.values())
+
+    def update_of(self, optimizer: Optimizer, key: Hashable = None) -> Update:
+        """For an outermost optimizer that is about to step."""
+        known = self._known.get(optimizer)
+        if known is None:
+            known = self._known[optimizer] = self._meet(optimizer, key)
+        groups, self._latest = optimizer.param_groups, known
+        for tensor in parameters_of(optimizer) if self._grad_versions else ():
+            if (
+                id(tensor) in self._grad_versions and tensor.grad is not None
+            ):  # Backward did not put it there.
+                self._unplaced.pop(id(tensor), None)
+        self._grad_versions = {}
+        part, lr = (id(groups[0]), groups[0].get("lr")) if groups else (None, None)
+        return Update(known.key, known.name, part, optimizers=[optimizer], lr=lr)
+
+    def add_inner(self, update: Update, optimizer: Optimizer) -> None:
+        """An optimizer that steps inside another's step holds the true rate."""
+        if optimizer in update.optimizers or self._latest is None:
+            return
+        if update.optimizers[0] in self._known:
+            update.optimizers = []
+            update.lr = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None
+        update.optimizers.append(optimizer)
+        self._latest.members.add(optimizer)
+        self._models.optimizers.add(optimizer)
+
+    def _meet(self, optimizer: Optimizer, key: Hashable) -> _Known:
+        self._models.optimizers.add(optimizer)
+        name, place = type(optimizer).__name__, tuple(frame.f_lasti for frame in frames.stack())[::-1]
+        # The search is slow, and some jobs have an optimizer for each parameter, or a new one for each step.
+        number = next(self._keys)
+        if number < 16:
+            scope = Scope()
+            self._models.meet_optimizers([optimizer, *scope.optimizers], scope)
+            name = scope.names.get(id(optimizer), name)
+        taken = {known.name for known in self._known.values()}
+        name = f"{name} {number + 1}" if name in taken else name
+        return _Known(number if key is None else key, name, place, weakref.WeakSet([optimizer]))
+
+    # ---- Trained tensors that no module holds ----
+
+    def before_backward(self) -> None:
+        models = self._models
+        if not models.optimizers and self._scans < _MOST_SCANS:
+            self._scans += 1
+            scope = Scope()
+            models.meet_optimizers(scope.optimizers, scope)
+        if len(self._examined) != len(models.optimizers):
+            self._examine([optimizer for optimizer in models.optimizers if optimizer not in self._examined])
+        if self._unplaced:
+            self._grad_versions = {key: _grad_version(tensor) for key, tensor in self._unplaced.items()}
+
+    def _examine(self, optimizers: list[Optimizer]) -> None:
+        self._examined.update(optimizers)
+        placed = {id(parameter) for _, parameter in self._models.parameters()}
+        for optimizer in optimizers:
+            tensors = (tensor for tensor in parameters_of(optimizer) if tensor.is_leaf)
+            self._unplaced.update((id(tensor), tensor) for tensor in tensors if id(tensor) not in placed)
+
+    def after_backward(self) -> None:
+        """A tensor whose gradient backward has written is trained as it is."""
+        if not self._grad_versions:
+            return
+        unplaced, before = self._unplaced, self._grad_versions
+        trained = [t for key, t in unplaced.items() if key in before and _grad_version(t) != before[key]]
+        for tensor in trained:
+            del unplaced[id(tensor)], before[id(tensor)]
+        if trained:
+            self._models.add_loose(trained, Scope())
+
+    # ---- After a late attach ----
+
+    def resume(self, keys: Sequence[Hashable], seen_all: bool) -> tuple[Hashable, int | None] | None:
+        """The tracker's question: which of these optimizers leads, and how many steps it has taken."""
+        by_key = {known.key: known for known in reversed(list(self._known.values()))}
+        active = [by_key[key] for key in keys if key in by_key]
+        if not active or keys[-1] == BY_HAND:
+            return keys[-1], None
+        members = {member for known in active for member in known.members}
+        others = [optimizer for optimizer in self._models.optimizers if optimizer not in members]
+        if not (seen_all or keys[-1] == IN_BACKWARD or (not others and self._cover_the_models(members))):
+            return None
+        counts = {known.key: max(map(_own_count, known.members), default=0) for known in active}
+        if all(counts.values()):
+            lead = min(active, key=lambda known: (-counts[known.key], known.place))
+        else:
+            lead = min(active, key=lambda known: known.place)
+        # One that keeps no count can borrow that of another, which has stepped just as often.
+        taken = counts[lead.key] or max(counts.values())
+        held = set().union(*map(parameter_ids, lead.members))
+        retired = [other for other in others if keys[-1] != IN_BACKWARD and parameter_ids(other) & held]
+        return lead.key, taken + sum(map(_own_count, retired)) if taken else None
+
+    def _cover_the_models(self, optimizers: set[Optimizer]) -> bool:
+        held = set().union(*map(parameter_ids, optimizers))
+        return all(
+            id(parameter) in held for _, parameter in self._models.parameters() if parameter.requires_grad
+        )
+
+
+def _grad_version(tensor: Tensor) -> int | None:
+    return None if tensor.grad is None else tensor.grad._version
+
+
+def _own_count(optimizer: Optimizer) -> int:
+    """0 if it keeps none."""
+    inner = vars(optimizer).get("optim", optimizer)  # ZeroRedundancyOptimizer keeps its state there.
+    holders = (*itertools.islice(getattr(inner, "state", {}).values(), 16), *optimizer.param_groups)
+    counts = [holder["step"] for holder in holders if isinstance(holder, dict) and "step" in holder]
+    return max(map(int, counts), default=0)

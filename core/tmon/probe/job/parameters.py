@@ -1,0 +1,59 @@
+"""Where a parameter's values and gradient really are, under the libraries that move them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ..step.records import Update
+from . import deepspeed
+from .models import Models
+from .scope import parameters_of
+
+
+def all_parameters(models: Models) -> list[Tensor]:
+    return [tensor for held in models.held_parameters() if (tensor := held.get()) is not None]
+
+
+def updated_by(updates: Sequence[Update], models: Models) -> list[Tensor]:
+    """The models' parameters that these updates change. An optimizer may hold only copies of them."""
+    everything = all_parameters(models)
+    held = {id(p) for update in updates for optimizer in update.optimizers for p in parameters_of(optimizer)}
+    own = [parameter for parameter in everything if id(parameter) in held] or everything
+    return [parameter for parameter in own if parameter.requires_grad]
+
+
+def values_of(parameters: list[Tensor], models: Models) -> Sequence[Tensor | None]:
+    """ZeRO-3 empties each parameter, and keeps this rank's part of it elsewhere."""
+    if not models.engines:
+        return parameters
+    return [deepspeed.shard_of(p) if hasattr(p, "ds_tensor") else p for p in parameters]
+
+
+def gradients_of(parameters: Sequence[Tensor]) -> list[Tensor | None]:
+    """Megatron and its like move each gradient to `main_grad`."""
+    trained = next((parameter for parameter in reversed(parameters) if parameter.requires_grad), None)
+    grads = [parameter.grad if parameter.is_leaf else None for parameter in parameters]
+    if hasattr(trained, "main_grad"):
+        return [getattr(parameter, "main_grad", grad) for parameter, grad in zip(parameters, grads)]
+    return grads
+
+
+def placements_of(value: object) -> Sequence[Any]:
+    """Empty for anything but a DTensor."""
+    return getattr(value, "placements", ()) if type(value).__name__ == "DTensor" else ()
+
+
+def shards_of(value: Any, world: int) -> float:
+    """Into how many different parts the ranks have cut a DTensor. NaN if those do not make up the whole."""
+    placements, mesh = placements_of(value), getattr(value, "device_mesh", None)
+    if mesh is None or not placements:
+        return 1
+    if mesh.size() != world or any(placement.is_partial() for placement in placements):
+        return math.nan
+    return math.prod(
+        mesh.size(dim) for dim, placement in enumerate(placements) if not placement.is_replicate()
+    )

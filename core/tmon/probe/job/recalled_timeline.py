@@ -1,0 +1,74 @@
+"""Works out which module made each node of a graph whose forward pass ran with no hooks on modules."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+from torch import Tensor
+
+from ...names import TOP_LEVEL, common_module
+from .models import Models, Site
+from .timeline import Timeline
+
+# Between a parameter and the op that uses it.
+_VIEWS_AND_CASTS = ("TBackward0", "TransposeBackward0", "ToCopyBackward0", "ViewBackward0")
+
+
+def recalled_timeline(losses: Sequence[Tensor], models: Models, began_nr: int | None) -> Timeline:
+    """For just before backward. An earlier pass stands in, if it puts every parameter in its own module."""
+    anchors = _users_of_parameters(losses, models)
+    replayed = models.last_pass.replayed(began_nr) if models.last_pass else None
+    if replayed is not None and anchors and _agrees(replayed, anchors):
+        timeline = replayed
+    else:
+        timeline = _between(anchors, models)
+    timeline.may_hold_hooks = models.saves_through_hooks
+    return timeline
+
+
+def _users_of_parameters(losses: Sequence[Tensor], models: Models) -> list[tuple[int, list[Site]]]:
+    """The sequence number of each node that takes a parameter, with the modules that hold that parameter."""
+    owners: dict[int, list[Site]] = {}
+    for held in (held for model in models.all for held in model.parameters):
+        owners.setdefault(id(held.get()), []).append(held.site)
+    anchors, seen = {}, set()
+    waiting: list[Any] = [loss.grad_fn for loss in losses if loss.grad_fn is not None]
+    while waiting:
+        node = waiting.pop()
+        for parent in (parent for parent, _ in node.next_functions if parent is not None):
+            source = parent
+            while source is not None and type(source).__name__ in _VIEWS_AND_CASTS:
+                source = source.next_functions[0][0]
+            variable = getattr(source, "variable", None)
+            if variable is not None and id(variable) in owners:
+                anchors[node._sequence_nr()] = owners[id(variable)]
+            elif parent not in seen:
+                seen.add(parent)
+                waiting.append(parent)
+    return sorted(anchors.items())
+
+
+def _agrees(timeline: Timeline, anchors: list[tuple[int, list[Site]]]) -> bool:
+    for number, owners in anchors:
+        maker = timeline.maker_of(number)
+        # A parameter may be used by a module that holds its owner, or outside the model, as in a penalty.
+        holder = "" if maker is None or maker.name == TOP_LEVEL else f"{maker.name}."
+        if not any(f"{owner.name}.".startswith(holder) for owner in owners):
+            return False
+    return any(timeline.maker_of(number) in owners for number, owners in anchors)
+
+
+def _between(anchors: list[tuple[int, list[Site]]], models: Models) -> Timeline:
+    """What ran between two parameters' ops is given to the innermost module that holds both."""
+    by_name = {site.name: site for site in list(models.sites.values())}
+    timeline = Timeline()
+    timeline.complete = False
+    known = [(number, owners[0]) for number, owners in anchors if len(owners) == 1]
+    for (number, site), (_, following) in pairwise([*known, (0, None)]):
+        same_model = following is not None and site is not None and following.model is site.model
+        holder = by_name.get(common_module([site.name, following.name])) if site and following else None
+        timeline.numbers += [number, number + 1]
+        timeline.sites += [site, holder if same_model else None]
+    return timeline

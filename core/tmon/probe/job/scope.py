@@ -1,0 +1,136 @@
+"""Finds the job's models, optimizers and their names in the variables of its running functions."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..torch_api import frames
+
+# Wrappers add nothing to a name: class name, and the attribute that holds the user's module.
+_WRAPPERS = {
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "DeepSpeedEngine": "module",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+    "OptimizedModule": "_orig_mod",
+}
+_MAIN_NAMES = ("model", "net", "student")
+_MOST_ITEMS = 32
+
+
+class Scope:
+    """The modules, optimizers and trained tensors that the job's running functions hold in variables."""
+
+    def __init__(self) -> None:
+        self.names: dict[int, str] = {}  # By each one's id.
+        self.optimizers: list[Optimizer] = []
+        self._modules: dict[int, nn.Module] = {}
+        for frame in frames.stack():  # Outer frames come later and win, since their names are less generic.
+            users = frames.is_users_file(frame.f_code.co_filename)
+            for name, value in {**(frame.f_globals if users else {}), **frames.variables(frame)}.items():
+                self._look_at(name, value, users, inside=True)
+        self._members = {key: set(map(id, module.modules())) for key, module in self._modules.items()}
+        held = set().union(*(members - {key} for key, members in self._members.items()))
+        self.roots = [module for key, module in self._modules.items() if key not in held]
+
+    def _look_at(self, name: str, value: Any, named: bool, inside: bool) -> None:
+        kind = type(value)
+        if issubclass(kind, nn.Module):
+            if "_modules" not in vars(value):
+                return
+            self._modules[id(value)] = value
+        elif issubclass(kind, Optimizer):
+            value = innermost(value)
+            self.optimizers += [value] if "param_groups" in vars(value) else []
+        elif kind not in (Tensor, nn.Parameter):
+            for key, item in _contents(name, value) if inside and not name.startswith("__") else ():
+                self._look_at(key, item, named, inside=False)
+            return
+        if named and name != "self":
+            self.names[id(value)] = name
+
+    def root_of(self, module: nn.Module) -> nn.Module:
+        holders = [root for root in self.roots if id(module) in self._members[id(root)]]
+        return max(holders, key=lambda root: len(self._members[id(root)]), default=module)
+
+    def name_of(self, root: nn.Module) -> str | None:
+        return self.names.get(id(root)) or self.names.get(id(unwrapped(root)))
+
+    def main(self, root: nn.Module) -> nn.Module | None:
+        """The one model that is being trained, if there is such a one."""
+        others = [other for other in self.roots if unwrapped(other) is not unwrapped(root)]
+        candidates = [root, *others]
+        optimized = set().union(*map(parameter_ids, self.optimizers))
+        for test in (lambda p: True, lambda p: p.requires_grad, lambda p: id(p) in optimized):
+            candidates = [c for c in candidates if any(map(test, c.parameters()))] or candidates
+        if len(candidates) > 1:
+            named = [c for c in candidates if self.name_of(c) in _MAIN_NAMES]
+            candidates = named or ([root] if not optimized and root in candidates else [])
+        return min(candidates, key=lambda c: self.name_of(c) or "", default=None)
+
+    def averaged_child(self, holder: nn.Module) -> str | None:
+        """If a module holds only a trained model and untrained copies of it, as for an EMA: the model's key."""
+        children = {
+            k: child for k, child in holder._modules.items() if child is not None and list(child.parameters())
+        }
+        if len(children) < 2 or any(p is not None and p.requires_grad for p in holder._parameters.values()):
+            return None
+        optimized = set().union(*map(parameter_ids, self.optimizers)) & set(map(id, holder.parameters()))
+
+        def is_trained(parameter: Tensor) -> bool:
+            return parameter.requires_grad and (not optimized or id(parameter) in optimized)
+
+        trained = [key for key, child in children.items() if any(map(is_trained, child.parameters()))]
+        layouts = {_layout(child) for child in children.values()}
+        # Equal layers of a stack, of which all but one are frozen, are no copies.
+        return trained[0] if len(trained) == len(layouts) == 1 and not trained[0].isdigit() else None
+
+
+def _layout(module: nn.Module) -> tuple[object, ...]:
+    module = unwrapped(module)
+    if type(module).__name__ == "AveragedModel":
+        module = unwrapped(module.get_submodule("module"))
+    return type(module), *((name, parameter.shape) for name, parameter in module.named_parameters())
+
+
+def _contents(name: str, value: Any) -> list[tuple[str, Any]]:
+    kind = type(value)
+    if kind in (list, tuple) and value:
+        items = value if len(value) <= _MOST_ITEMS or issubclass(type(value[0]), Optimizer) else ()
+        return [(f"{name}.{i}", item) for i, item in enumerate(items)]
+    if name == "self" or (kind is dict and len(value) <= _MOST_ITEMS):
+        return [(key if type(key) is str else name, item) for key, item in frames.attributes(value).items()]
+    return []
+
+
+def innermost(optimizer: Optimizer) -> Optimizer:
+    """Accelerate and Lightning wrap the optimizer in one that runs no hooks."""
+    for name in ("optimizer", "_optimizer"):
+        inner = vars(optimizer).get(name)
+        if isinstance(inner, Optimizer) and inner is not optimizer:
+            return innermost(inner)
+    return optimizer
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def parameter_ids(optimizer: Optimizer) -> set[int]:
+    return set(map(id, parameters_of(optimizer)))
+
+
+def wrapped_by(module: nn.Module) -> nn.Module | None:
+    """The user's module, if this is a wrapper such as DistributedDataParallel."""
+    attribute = next((_WRAPPERS[k.__name__] for k in type(module).__mro__ if k.__name__ in _WRAPPERS), "")
+    return module._modules[attribute] if attribute and attribute in module._modules else None
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    while (inner := wrapped_by(module)) is not None:
+        module = inner
+    return module

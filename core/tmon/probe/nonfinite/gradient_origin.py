@@ -1,0 +1,148 @@
+"""Says where a gradient went non-finite, from which parameters it reached."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...rules.job.origin import Origin
+from ...wording import listed
+from ..job.models import Held
+from ..job.parameters import gradients_of
+from ..job.squares import Squares
+from ..job.timeline import Timeline
+from ..kernels import all_finite, readable
+from ..step.observer import Context, Passes
+from ..step.pending import PATIENCE_S, value_of
+from ..step.records import LoopStep, Turn
+from ..torch_api.internals import quiet
+from ..vitals.gradient_norm import GradientReadings
+from . import graph_search
+from .evidence import Evidence
+from .faults import Faults
+
+# An optimizer's running mean of the gradients, which is finite unless one of them was not.
+_GRADIENT_MEANS = ("exp_avg", "momentum_buffer")
+
+
+class GradientOrigins:
+    """The backward half of the check on every step."""
+
+    def __init__(self, context: Context, faults: Faults) -> None:
+        self._context = context
+        self._faults = faults
+
+    def watch_local_gradient(self, evidence: Evidence, losses: Sequence[Tensor]) -> None:
+        """The ranks pool their gradients during backward, after which a NaN shows on all of them alike.
+
+        So one gradient is read before that: the one that reaches the pass's first op, as every bad one does.
+        """
+        node = _first_node(losses)
+
+        def read(gradients: tuple[Tensor | None, ...]) -> None:
+            with quiet():
+                evidence.local.append(
+                    Squares(
+                        [None if g is None else g.sum(dtype=torch.float32) for g in gradients],
+                        range(len(gradients)),
+                    )
+                )
+
+        if node is not None:
+            node.register_prehook(self._context.guard(read))
+
+    def locate(
+        self, step: LoopStep, evidence: Evidence, squares: list[Squares], clipped: bool = False
+    ) -> Origin:
+        held = {id(parameter): (item, parameter) for item, parameter in self._context.models.parameters()}
+        bad = {key for each in squares for key in each.bad() if key in held}
+        good = [
+            held[key][0].site for each in squares for key in each.read() if key in held and key not in bad
+        ]
+        if not bad:  # The job has dropped its model since.
+            return Origin("backward", "a gradient went non-finite in backward", placed=True)
+        with quiet():
+            hunter = self._faults.hunter
+            hunted = hunter.origin_of(gradients_of([held[key][1] for key in bad])) if hunter else None
+        if hunted is not None:
+            return hunted
+        if evidence.local and all(each.batch.wait(PATIENCE_S) and not each.bad() for each in evidence.local):
+            what = "the gradients were non-finite once the ranks had pooled them, though finite here before"
+            return Origin("backward", what, placed=True, spread=True)
+        if clipped and not good and len(bad) > 1:
+            what = "a gradient went non-finite in backward; by the update, perhaps through clipping, all had"
+            return Origin("backward", what, placed=True)
+        return graph_search.in_backward([held[key][0].site for key in bad], good, self._timeline(step))
+
+    def read_late(self, step: LoopStep, turn: Turn, evidence: Evidence) -> None:
+        """For when the device has done the turn's work, which on a GPU is long after backward."""
+        readings = turn.find(GradientReadings)
+        if readings is None or not turn.updates:
+            return
+        trainers_norm = value_of(readings.trainers_norm)
+        norms = [math.inf if trainers_norm == -1 else trainers_norm, readings.jobs_norm()]
+        if any(each.bad() for each in readings.squares):
+            evidence.gradient_origin = self.locate(step, evidence, readings.squares)
+        elif readings.squares or (trainers_norm is not None and math.isfinite(norms[0] or 0.0)):
+            evidence.gradients_finite = True
+        elif not all(math.isfinite(norm or 0.0) for norm in norms):
+            what = "a gradient went non-finite in backward, as the job's own gradient norm showed"
+            evidence.gradient_origin = Origin("backward", what, placed=True)
+
+    def from_weights(self, harmed: list[Held]) -> Origin:
+        """With no gradient left to read, the optimizer's state tells a bad gradient from a bad update."""
+        models, name = self._context.models, f"{harmed[0].name}.param_value"
+        states = [optimizer.state.get(harmed[0].get(), {}) for optimizer in models.optimizers]  # type: ignore[arg-type]
+        means = [
+            mean
+            for state in states
+            for key in _GRADIENT_MEANS
+            if (mean := readable(state.get(key))) is not None
+        ]
+        names = listed((held.name for held in harmed), 2)
+        bad = set(map(id, harmed))
+        good = [
+            held.site
+            for held, parameter in models.parameters()
+            if parameter.requires_grad and id(held) not in bad
+        ]
+        if not (means and good):  # With none spared, the fault has spread, and the state is no witness.
+            return Origin(
+                None,
+                f"a gradient or the optimizer's update made {names} non-finite",
+                tensor=name,
+                placed=True,
+            )
+        if all(map(all_finite, means)):
+            return Origin(
+                "optimizer", f"the optimizer's update made {names} non-finite", tensor=name, placed=True
+            )
+        return graph_search.in_backward([held.site for held in harmed], good, models.last_pass or Timeline())
+
+    def _timeline(self, step: LoopStep) -> Timeline:
+        passes = step.attached(Passes)
+        return (None if passes.missed else passes.timeline) or self._context.models.last_pass or Timeline()
+
+
+def _first_node(losses: Sequence[Tensor]) -> Any:
+    """Goes down the graph by the earliest of each node's inputs, which along a residual stream is a short way."""
+    node: Any = next((loss.grad_fn for loss in losses if loss.grad_fn is not None), None)
+    while node is not None:
+        inputs = [parent for parent, _ in node.next_functions if parent is not None and parent.next_functions]
+        # Not a weight's transpose or cast, which comes from a parameter alone.
+        deeper = [each for each in inputs if not _prepares_a_weight(each)]
+        if not deeper:
+            break
+        node = min(deeper, key=lambda each: each._sequence_nr())
+    return node
+
+
+def _prepares_a_weight(node: Any) -> bool:
+    return type(node).__name__ in ("TBackward0", "ToCopyBackward0") and all(
+        parent is None or not parent.next_functions or _prepares_a_weight(parent)
+        for parent, _ in node.next_functions
+    )

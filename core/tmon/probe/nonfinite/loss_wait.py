@@ -1,0 +1,84 @@
+"""Decides whether to wait for the loss before backward, which keeps its graph for the search after a NaN.
+
+The wait itself costs nothing while the device works. Its cost is the time that the device then sits idle:
+until backward's first kernel arrives, and later if the host needed the lead that it has lost.
+"""
+
+from __future__ import annotations
+
+import statistics
+from collections import deque
+from time import perf_counter
+
+from torch import Tensor
+
+from ..kernels import Batch, Stopwatch
+from ..sampling.budget import HOOK_S
+from ..step.observer import Context
+from ..step.pending import PATIENCE_S
+from ..step.records import LoopStep
+
+_SHARE = 0.5  # Of the budget.
+_ENGINE_START_S = 60 * HOOK_S
+# A trial times some steps that wait and some that do not. The first of the latter are left out.
+_FIRST_TRIAL, _TRIAL_EVERY, _TRIAL_STEPS, _SETTLING_STEPS = 64, 2048, 8, 2
+
+
+class LossWait:
+    """Waits for as long as the idle time that it measures fits its share of the budget."""
+
+    def __init__(self, context: Context) -> None:
+        self.affordable = True
+        self._context = context
+        self._idle: deque[float] = deque(maxlen=9)  # Straight after each wait.
+        self._waited: deque[float] = deque(maxlen=9)
+        self._later_idle_s = 0.0  # For each step, as the last trial found it.
+        self._steps = 0
+        self._step: LoopStep | None = None
+        self._trial: tuple[Stopwatch, list[int]] | None = None
+
+    def wait(self, step: LoopStep, batch: Batch, loss: Tensor) -> None:
+        """For a loss that is still on its device."""
+        if step is not self._step:
+            self._step, self._steps = step, self._steps + 1
+            self._begin_step(step, loss)
+        waits = self.affordable if self._trial is None else len(self._trial[1]) <= _TRIAL_STEPS
+        if not waits:
+            return
+        watch, budget = Stopwatch(loss), self._context.budget
+        first, began = watch.mark(), perf_counter()
+        batch.wait(max(PATIENCE_S, 4 * budget.step_s))
+        self._waited.append(perf_counter() - began)
+        budget.add_wait(self._waited[-1])
+        last = watch.mark()
+
+        def read() -> None:
+            self._idle.append(watch.seconds(first, last) + _ENGINE_START_S)
+            budget.add_unseen(self._idle[-1])
+
+        self._context.pending.add(None, [watch], read)
+
+    def _begin_step(self, step: LoopStep, loss: Tensor) -> None:
+        budget = self._context.budget
+        limit_s = _SHARE * budget.allowance_s
+        if len(self._idle) > 4:
+            idle_s = statistics.median(self._idle) * step.turn.expected_backwards
+            self.affordable = idle_s + self._later_idle_s <= limit_s
+        budget.add_unseen(self._later_idle_s * self.affordable)
+        # The device cannot lose more than the host has waited.
+        if self._steps % _TRIAL_EVERY == _FIRST_TRIAL and statistics.median(self._waited or [0.0]) > limit_s:
+            self._trial = Stopwatch(loss), []
+        if self._trial is not None:
+            watch, marks = self._trial
+            marks.append(watch.mark())
+            if len(marks) > 2 * _TRIAL_STEPS + _SETTLING_STEPS:
+                self._trial = None
+                self._context.pending.add(None, [watch], lambda: self._judge_trial(watch, marks))
+
+    def _judge_trial(self, watch: Stopwatch, marks: list[int]) -> None:
+        times = [watch.seconds(first, last) for first, last in zip(marks, marks[1:])]  # noqa: RUF007
+        groups = times[:_TRIAL_STEPS], times[-_TRIAL_STEPS:]
+        waiting, running = map(statistics.median, groups)
+        noise = sum(statistics.median(abs(t - statistics.median(group)) for t in group) for group in groups)
+        idle_s = statistics.median(self._idle or [0.0])
+        self._later_idle_s = max(0.0, waiting - running - idle_s) if waiting - running > noise else 0.0

@@ -1,0 +1,308 @@
+"""The observer that samples tensors: it plans each step's sample, and publishes and judges the result."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from ...events import Check, Unread
+from ...names import TOP_LEVEL, split_name
+from ...rules.job.rule import SampledStep
+from ...rules.measurement import Measurement
+from ..job import deepspeed
+from ..job.scope import parameters_of
+from ..job.timeline import Timeline
+from ..nonfinite.faults import Faults
+from ..step.observer import Backward, Context, ModelCall, ModuleWatch, Observer, Passes
+from ..step.records import LoopStep, Update
+from ..step.rows import TurnFigures
+from .budget import Account
+from .collection import Collection
+from .costs import SampleCosts
+from .planner import Planner, Share
+from .sampler import Sampler, SamplerMemory
+
+if TYPE_CHECKING:
+    from ..icefall.diagnostics import Diagnostics
+
+_FOCUS_EVERY_S = 1.0
+_FOCUS_SHARE = 0.55  # Of the budget, at most.
+_VALIDATION_SHARE = 0.25
+# The rules on what stays the same need about this many samples of a tensor.
+_ROUNDS_TO_JUDGE = 5
+
+
+class Sampling(Observer):
+    """The rows that a viewer is looking at come first, about once a second. The rest take turns."""
+
+    def __init__(
+        self, context: Context, faults: Faults, diagnostics: Callable[[], Sequence[Diagnostics]]
+    ) -> None:
+        super().__init__(context)
+        self._faults = faults
+        self._diagnostics = diagnostics
+        self._memory = SamplerMemory(SampleCosts(context.models))
+        self._planner = Planner(context.budget, self._names, self._memory.costs.of)
+        self._focus_account, self._forced_account = context.budget.open(), context.budget.open()
+        self._sampler: Sampler | None = None
+        self._share: Share | None = None
+        self._next: tuple[object, Share | None] | None = None  # Planned a step ahead, under these orders.
+        self._served: set[object] = set()  # Viewers and watchpoints.
+        self._poisoned = False
+        self._focus: tuple[object, ...] = ()
+        self._focused_at = 0.0
+        self._followers: dict[Hashable, int] = {}  # Each optimizer, and the clock of its latest turn.
+        self._rounds = 0
+        self._validation: Sampler | None = None
+        self._validation_due = 0.0
+        self._validation_passes = 0
+        self._validation_left: set[str] = set()
+        self._unread: dict[str, set[str]] = {}
+
+    def _names(self) -> list[str]:
+        orders = self.context.requests.orders
+        return [name for name in self.context.models.names() if not orders.only or orders.covers(name)]
+
+    # ---- Planning ----
+
+    def begin_step(self, step: LoopStep) -> None:
+        orders = self.context.requests.orders
+        self._sampler = self._share = None
+        if not (orders.ids and step.whole) or step.mixed:
+            return
+        asking = {*orders.ids, *orders.watchpoints}
+        newcomer = not asking <= self._served or self._poisoned != self._faults.poisoned
+        if newcomer:
+            self._served, self._poisoned, self._next = self._served | asking, self._faults.poisoned, None
+            self._planner.restart()
+        planned, self._next = self._next, None
+        share = planned[1] if planned and planned[0] == orders.ids else self._plan(step.clock, newcomer)
+        following = None
+        if self.context.judge.watches.look_back:
+            following = self._plan(step.clock + 1, newcomer)
+            self._next = orders.ids, following
+        diagnostics = self._diagnostics()
+        share = Share(None) if diagnostics else share
+        focus = self._due_focus(step_is_sampled=share is not None)
+        if share is None and following is None and not focus:
+            return
+        account = self._focus_account if share is None else self._account_of(share)
+        account.begin()
+        self._share = share
+        sampler = self._sampler = self._sampler_for(
+            step.attached(Passes), share, account, step.clock, focus, following
+        )
+        sampler.diagnostics = diagnostics
+
+    def _account_of(self, share: Share) -> Account:
+        return self._forced_account if share.allowance_s is None else self._planner.account
+
+    def _plan(self, clock: int, newcomer: bool) -> Share | None:
+        orders = self.context.requests.orders
+        if orders.every and (newcomer or any(clock % every == 0 for every in orders.every)):
+            return Share(None)
+        return self._planner.share_for(clock, self.context.tracker.expected()) if orders.budgeted else None
+
+    def _due_focus(self, step_is_sampled: bool) -> set[str]:
+        """The modules of the tensor that is open and of the rows on screen, if it is time for them."""
+        orders, budget, now = self.context.requests.orders, self.context.budget, perf_counter()
+        visible = orders.visible if orders.budgeted else ()
+        if not (visible or orders.selected):
+            self._planner.reserved_s = 0.0
+            return set()
+        cost_s = self._focus_account.cost_s + budget.module_hooks_s
+        gap_s = max(
+            _FOCUS_EVERY_S - budget.step_s, cost_s / (_FOCUS_SHARE * budget.allowance_s) * budget.step_s
+        )
+        gap_s -= budget.step_s / 2
+        self._planner.reserved_s = cost_s * min(1.0, budget.step_s / max(gap_s, 1e-3))
+        opened = self._focus[:1] != (orders.selected,)
+        scrolled = self._focus[1:] != (visible,) and now - self._focused_at > gap_s / 4
+        if not (opened or scrolled or now - self._focused_at > gap_s):
+            return {_module_of(name) for name, _ in orders.selected} if step_is_sampled else set()
+        self._focus, self._focused_at = (orders.selected, visible), now
+        return {_module_of(name) for name in (*visible, *(name for name, _ in orders.selected))}
+
+    def _sampler_for(
+        self,
+        passes: Passes,
+        share: Share | None,
+        account: Account,
+        clock: int | None,
+        focus: set[str] | None = None,
+        following: Share | None = None,
+    ) -> Sampler:
+        passes.timeline = passes.timeline or Timeline()
+        sampler = Sampler(self.context, self._memory, passes.timeline, account, clock)
+        sampler.choose(share, focus or set(), following)
+        passes.watches.append(ModuleWatch(sampler.concerned, sampler.on_output))
+        return sampler
+
+    # ---- A training step ----
+
+    def before_backward(self, step: LoopStep, backward: Backward) -> None:
+        if self._sampler is not None:
+            self._sampler.set_scale(backward.scale)
+
+    def on_gradients(self, step: LoopStep, only: list[Tensor] | None) -> None:
+        if self._sampler is not None:
+            self._sampler.on_parameters(only, with_gradients=True)
+
+    def before_update(self, step: LoopStep, update: Update) -> None:
+        if self._sampler is not None and step.turn.passes and not self._sampler.has_parameters:
+            # With no backward, the job has put the gradients there itself.
+            self._sampler.on_parameters(None, with_gradients=not step.turn.backwards)
+
+    def after_update(self, step: LoopStep, update: Update) -> None:
+        self._followers[update.key] = step.clock
+        if self._sampler is not None:
+            self._sampler.after_update(update)
+
+    def end_step(self, step: LoopStep) -> None:
+        sampler, share, self._sampler = self._sampler, self._share, None
+        usable = step.whole and not step.mixed and step.turns[0].passes > 0
+        if sampler is not None and usable:
+            sampler.finish(self._idle_parameters(step))
+        collection = sampler.release() if sampler is not None else None
+        self._memory.previous.advance()
+        if sampler is None:
+            return
+        missed = not usable or step.attached(Passes).missed
+        if share is not None and share.allowance_s is not None:
+            whole = share.names or self._names()
+            if missed or not step.is_own:
+                self._planner.put_back([name for name in self._names() if name in whole], overdue=True)
+            else:
+                self._planner.put_back(sampler.left_out)
+                self._planner.sampled(share, self._absent(step))
+        if collection is not None and usable:
+            completes = share is not None and share.completes and not sampler.left_out and not missed
+            read = functools.partial(self._read, step, collection, sampler, completes)
+            self.context.pending.add(step, [collection.batch], read, sampler.account)
+            if sampler.account is self._planner.account:
+                self.context.pending.add(step, (), functools.partial(self._learn_cost, sampler))
+
+    def _absent(self, step: LoopStep) -> list[Hashable]:
+        self._followers = {
+            key: at for key, at in list(self._followers.items())[-64:] if step.clock - at < 4096
+        }
+        present = {update.key for turn in step.turns for update in turn.updates}
+        return [
+            key for key in self._followers if key not in present and self.context.tracker.will_return(key)
+        ]
+
+    def _idle_parameters(self, step: LoopStep) -> set[int]:
+        """Those of optimizers that sat this step out, whose gradients are left over from an earlier one."""
+        optimizers = self.context.models.optimizers
+        stepped = [each for turn in step.turns for update in turn.updates for each in update.optimizers]
+        if not stepped or len(optimizers) == len(stepped):
+            return set()
+        idle = [
+            each
+            for each in optimizers
+            if each not in set(stepped) and self.context.optimizers.has_stepped(each)
+        ]
+        updated = {id(parameter) for each in stepped for parameter in parameters_of(each)}
+        return {id(parameter) for each in idle for parameter in parameters_of(each)} - updated
+
+    def _learn_cost(self, sampler: Sampler) -> None:
+        self._planner.measured(sampler.estimate_s, sampler.account.latest_s)
+        self.context.budget.sample_period = self._planner.refresh_steps
+
+    def _read(self, step: LoopStep, collection: Collection, sampler: Sampler, completes: bool) -> None:
+        context, number = self.context, max(0, step.number or 0)
+        measurements = collection.measurements()
+        self._publish(collection, measurements, number)
+        for name, entry in collection.entries.items():
+            if entry.parameter and name in measurements:
+                measurements[name].lr = sampler.rates.get(entry.parameter, sampler.default_rate)
+        engine = context.trainers.engine
+        if engine is not None and deepspeed.keeps_gradients(engine):
+            trained = (
+                held.name for held, parameter in context.models.parameters() if parameter.requires_grad
+            )
+            collection.unread |= {f"{name}.param_grad": deepspeed.UNREAD_GRADIENTS for name in trained}
+        self._report_unread(collection.unread, number)
+        taken = not any(turn.source.attached(TurnFigures).skipped for turn in step.turns)
+        context.judge.on_sample(SampledStep(number, measurements, taken, completes))
+        if self._rounds < _ROUNDS_TO_JUDGE and (completes or not self._rounds):
+            self._rounds += completes
+            waiting = "Dead units and stuck weights take several samples of each tensor to judge."
+            done = self._rounds == _ROUNDS_TO_JUDGE
+            state, remark = ("done", "") if done else ("pending", waiting)
+            context.publisher.put(Check(context.publisher.rank, "tensors", state, remark))
+
+    def _publish(self, collection: Collection, measurements: dict[str, Measurement], number: int) -> None:
+        self.context.budget.backends = (
+            ", ".join(sorted(collection.batch.backends)) or self.context.budget.backends
+        )
+        for event in collection.events(measurements, self.context.publisher.rank, number):
+            self.context.publisher.put(event)
+
+    def _report_unread(self, unread: dict[str, str], number: int) -> None:
+        publisher, watches = self.context.publisher, self.context.judge.watches
+        for reason in set(unread.values()):
+            known, names = (
+                self._unread.setdefault(reason, set()),
+                {n for n, why in unread.items() if why == reason},
+            )
+            if not names <= known:
+                known |= names
+                publisher.put(Unread(publisher.rank, reason, sorted(known)))
+        for name, reason in unread.items() if watches else ():
+            watches.cannot_check(name, reason, number)
+
+    # ---- Validation ----
+
+    def before_validation(self, passes: Passes, call: ModelCall) -> None:
+        orders = (
+            self.context.requests.orders if self.context.tracker.step else self.context.requests.refresh(0)
+        )
+        self._validation_passes += 1
+        forced = any(self._validation_passes % every == 0 for every in orders.every)
+        if orders.ids and (forced or (orders.budgeted and perf_counter() >= self._validation_due)):
+            share = (
+                Share(None) if forced else Share(self._validation_left or None, self._planner.allowance_s())
+            )
+            self._forced_account.begin()
+            self._validation = self._sampler_for(passes, share, self._forced_account, None)
+
+    def after_validation(self, passes: Passes) -> None:
+        sampler, self._validation, tracker = self._validation, None, self.context.tracker
+        if sampler is None:
+            return
+        if tracker.step is None:  # No training step may ever show them.
+            sampler.on_parameters(None, with_gradients=False)
+            sampler.on_buffers()
+        sampler.seal()
+        collection, self._validation_left = sampler.release(), set(sampler.left_out)
+        if collection is None:
+            return
+        number = max(0, (tracker.next_number or 0) - 1)
+
+        def read() -> None:
+            self._publish(collection, collection.measurements(), number)
+
+        self.context.pending.add(None, [collection.batch], read, sampler.account)
+        cost_s = 2 * sampler.account.latest_s + self.context.budget.module_hooks_s
+        self._validation_due = perf_counter() + cost_s / (_VALIDATION_SHARE * self.context.budget.share)
+
+    def stop(self) -> bool:
+        for sampler in filter(None, (self._sampler, self._validation)):
+            sampler.release()
+        self._sampler = self._validation = None
+        self._memory.previous.clear()
+        self._memory.costs.clear()
+        return True
+
+
+def _module_of(tensor: str) -> str:
+    """A parameter's name is its module's and one more part."""
+    owner, kind = split_name(tensor)
+    return (
+        (owner.rpartition(".")[0] or TOP_LEVEL) if kind in ("param_value", "param_grad", "buffer") else owner
+    )

@@ -1,0 +1,168 @@
+"""The protocol of observers. Each owns one feature, and assembly.py lists them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from ...events import Step
+    from ...rules.job.judge import Judge
+    from ..job.epochs import Epochs
+    from ..job.models import Models, Site
+    from ..job.objectives import Objectives
+    from ..job.optimizers import Optimizers
+    from ..job.timeline import Timeline
+    from ..job.trainers import Trainers
+    from ..sampling.budget import Budget
+    from ..service.publisher import Publisher
+    from ..service.requests import Requests
+    from ..torch_api.guard import Guard
+    from ..torch_api.hooks import Hooks
+    from .pending import PendingResults
+    from .records import LoopStep, Update
+    from .tracker import StepTracker
+
+
+@dataclass(frozen=True)
+class Context:
+    """What every observer may use. All of it belongs to the training thread."""
+
+    tracker: StepTracker  # To be read, never driven.
+    requests: Requests  # `requests.orders` are those of the step under way.
+    models: Models
+    optimizers: Optimizers
+    trainers: Trainers
+    epochs: Epochs
+    objectives: Objectives
+    budget: Budget
+    pending: PendingResults
+    judge: Judge
+    publisher: Publisher
+    hooks: Hooks  # What is installed through it is taken out when the probe leaves.
+    guard: Guard  # Wraps any function that the job will call.
+
+
+@dataclass(slots=True)
+class ModuleWatch:
+    """An observer's wish to be told of some modules, for one step or one validation pass."""
+
+    names: Collection[str] | None  # None for all.
+    on_output: Callable[[Site, nn.Module, object], None] | None = None
+    on_input: Callable[[Site, nn.Module, tuple[Any, ...]], None] | None = None
+
+
+@dataclass(slots=True)
+class Passes:
+    """The module calls of one step, as `step.attached(Passes)`, or of one validation pass.
+
+    Hooks on every module cost microseconds each. So on a big model they are on only while there is a watch,
+    and otherwise just the first call of a pass is seen.
+    """
+
+    watches: list[ModuleWatch] = field(default_factory=list)  # Added to as the step or the pass begins.
+    timeline: Timeline | None = None  # Set while every module is hooked.
+    began_nr: int | None = None  # Autograd's sequence number at the first call since the last backward.
+    seen: int = 0  # Outermost calls in training.
+    missed: bool = False  # The hooks were off for validation when training went on.
+    validated: bool = False  # Some pass ran without gradients.
+
+
+@dataclass(slots=True)
+class ModelCall:
+    """An outermost call of a module. It holds the job's tensors, so it must not be kept."""
+
+    site: Site
+    module: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+@dataclass(slots=True)
+class Backward:
+    """A call of backward. It holds the graph, so it must not be kept."""
+
+    losses: list[
+        Tensor
+    ]  # Its roots, or what a loss scaler made them from. Empty on a pipeline's early stage.
+    divisor: Tensor | float | None  # What their sum must be divided by, to give the loss.
+    scale: Tensor | float | None  # What the gradients will be multiplied by.
+
+
+@dataclass(slots=True)
+class Figures:
+    """The fields of a step's row, as `step.attached(Figures)`. Observers fill them in as results are read."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+
+
+class Observer:
+    """Is told of each step, on the training thread. A subclass overrides only what it needs.
+
+    A method that touches tensors does so inside `with quiet():`, and never waits for a device: it hands its
+    batches to `context.pending.add`. Work that grows with the model is charged to an account of the budget.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+
+    def start(self) -> None:
+        """Installs hooks of its own, through `context.hooks`. Any thread may call it."""
+
+    def begin_step(self, step: LoopStep) -> None:
+        """As the step before ends, and so before the batch is loaded and before any validation."""
+
+    def before_forward(self, step: LoopStep, call: ModelCall) -> None:
+        """An outermost module is called for training. On a big model, later ones of a pass may go unseen."""
+
+    def before_validation(self, passes: Passes, call: ModelCall) -> None:
+        """An outermost module is called without gradients. On a big model, about one a second is seen."""
+
+    def after_validation(self, passes: Passes) -> None:
+        """Only for a pass that has a watch."""
+
+    def before_backward(self, step: LoopStep, backward: Backward) -> None:
+        """The graph still holds what it saved."""
+
+    def after_backward(self, step: LoopStep) -> None:
+        """After each micro-batch."""
+
+    def on_gradients(self, step: LoopStep, only: list[Tensor] | None) -> None:
+        """The gradients are complete, still scaled and not clipped. A later call replaces an earlier one.
+
+        `only` lists the parameters of an optimizer that is about to step inside backward.
+        """
+
+    def before_clipping(self, step: LoopStep, norm: Tensor) -> None:
+        """torch's `clip_grad_norm_` has found the L2 norm, and has not yet changed a gradient."""
+
+    def before_update(self, step: LoopStep, update: Update) -> None:
+        """An outermost optimizer's step begins. Not for updates by hand or inside backward."""
+
+    def after_update(self, step: LoopStep, update: Update) -> None:
+        """The weights have been updated, or the update has been skipped."""
+
+    def end_step(self, step: LoopStep) -> None:
+        """`step.number` may still be None. It is set by the time that pending results are read."""
+
+    def on_row(self, step: LoopStep, row: Step) -> None:
+        """A whole step's results have been read. A step that `continues` another gives that one's row anew."""
+
+    def on_log(self, split: str, epoch: int | None, metrics: dict[str, object]) -> None:
+        """The job has called `tmon.log`, on any thread."""
+
+    def at_exit(self, error: BaseException | None) -> None:
+        """The job is ending, with this exception if any. The step under way has not been ended yet."""
+
+    def tend(self) -> None:
+        """A few times a second, on the probe's own thread: it must run no torch op."""
+
+    def abandon(self) -> None:
+        """In a forked child, which must not write to its parent's files."""
+
+    def stop(self) -> bool:
+        """Lets go of all that it holds of the job's. False if it must be called again, by the training thread."""
+        return True

@@ -1,0 +1,121 @@
+"""Results that are still on a device. They are read in order, when it has done their work."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from time import monotonic, perf_counter
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from ..kernels import Batch, readable
+from ..sampling.budget import Account, Budget
+from ..torch_api.internals import quiet
+from .records import LoopStep
+
+# A host that runs far ahead of its device must not pile up our buffers without end.
+_MOST_WAITING = 1024
+# A stream that is stuck behind a dead peer must not keep us waiting.
+PATIENCE_S = 2.0
+
+
+class Late(Protocol):
+    """Work on a device, such as a Batch or a Stopwatch."""
+
+    def ready(self) -> bool: ...
+
+
+class _Result(NamedTuple):
+    step: LoopStep | None
+    work: Sequence[Late]
+    read: Callable[[], None]
+    account: Account | None
+
+
+class PendingResults:
+    """A queue of callbacks, each run once its work is ready, its step has a number, and all before it have run."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self._waiting: deque[_Result] = deque()
+
+    def add(
+        self,
+        step: LoopStep | None,
+        work: Sequence[Late],
+        read: Callable[[], None],
+        account: Account | None = None,
+    ) -> None:
+        """`read` runs inside `quiet`. Its time, and the device's time on any Batch, are charged to `account`."""
+        self._waiting.append(_Result(step, work, read, account))
+
+    def collect(self, wait: bool = False) -> None:
+        if not self._waiting:
+            return
+        deadline = monotonic() + PATIENCE_S if wait or len(self._waiting) > _MOST_WAITING else 0.0
+        with quiet():
+            while self._waiting and (
+                self._waiting[0].step is None or self._waiting[0].step.number is not None
+            ):
+                ready = _ready(self._waiting[0].work, deadline)
+                if not (ready or deadline):
+                    break
+                result = self._waiting.popleft()
+                if ready:
+                    self._read(result)
+
+    def _read(self, result: _Result) -> None:
+        began = perf_counter()
+        result.read()
+        device_s = sum(each.device_seconds() for each in result.work if isinstance(each, Batch))
+        self._budget.add_unseen(device_s)
+        if result.account is not None:
+            result.account.charge(perf_counter() - began + device_s)
+
+    def clear(self) -> None:
+        self._waiting.clear()
+
+
+def _ready(work: Sequence[Late], deadline: float) -> bool:
+    for each in work:
+        while not each.ready():
+            if monotonic() >= deadline:
+                return False
+            if isinstance(each, Batch):
+                each.wait(max(0.0, deadline - monotonic()))
+    return True
+
+
+class Scalars:
+    """The values of one-element tensors, read now in stream order. Make it inside `quiet`."""
+
+    __slots__ = ("_slots", "batch")
+
+    def __init__(self, values: Iterable[object]) -> None:
+        self.batch = batch = Batch()
+        tensors = map(readable, values)
+        self._slots = [batch.elements(t, 0, 1) for t in tensors if t is not None and t.numel() == 1]
+        batch.seal()
+
+    def values(self) -> list[float]:
+        return [self.batch.values(slot)[0] for slot in self._slots]
+
+
+Number = float | Scalars | None
+
+
+def number_of(value: object) -> Number:
+    """A Python number as it is, and a tensor for later."""
+    if isinstance(value, Tensor):
+        with quiet():
+            return Scalars([value])
+    return float(value) if isinstance(value, int | float) else None
+
+
+def value_of(number: Number) -> float | None:
+    return next(iter(number.values()), None) if isinstance(number, Scalars) else number
+
+
+def batches_of(numbers: Iterable[Number]) -> list[Batch]:
+    return [number.batch for number in numbers if isinstance(number, Scalars)]

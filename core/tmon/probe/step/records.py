@@ -1,0 +1,120 @@
+"""A step and its parts, as the tracker hands them to observers. Nothing here needs torch."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+# The keys of updates that no single call of an optimizer makes.
+BY_HAND, IN_BACKWARD = "by hand", "in backward"
+
+
+class Phase(enum.Enum):
+    """What the training thread was last seen to begin."""
+
+    DATA = "data"
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    OPTIMIZER = "optimizer"
+    VALIDATION = "validation"
+
+
+class Fate(enum.Enum):
+    """What the job has done since its last backward, with no update that we saw."""
+
+    KEPT = enum.auto()  # The gradients are still there, so the next backward adds to them.
+    DROPPED = enum.auto()
+    MOVED = enum.auto()  # The weights have changed.
+
+
+@dataclass(eq=False, slots=True)
+class Update:
+    """One call of an outermost optimizer, or whatever else changed the weights."""
+
+    key: Hashable  # The same for each call of one optimizer.
+    name: str = ""
+    part: Hashable = None  # Tells apart calls that update different groups of one optimizer.
+    number: int | None = None  # The step, if a trainer counts them.
+    optimizers: list[Any] = field(default_factory=list)  # The innermost ones, which hold the rates.
+    skipped: bool = False  # By a loss scaler, on the host.
+    # As the job holds them, which may be as tensors.
+    lr: object = None
+    found_inf: object = None  # A fused optimizer skips the step by itself if this is not zero.
+    norm: object = None  # Of the gradients, where the optimizer works it out.
+
+
+class _Holder:
+    """Lets each observer keep state of its own on a step or a turn."""
+
+    __slots__ = ()
+    _attached: dict[type, Any]
+
+    def attached(self, kind: type[T]) -> T:
+        """The one instance of `kind` that belongs to this object. It is made on first use."""
+        found: T | None = self._attached.get(kind)
+        if found is None:
+            found = self._attached[kind] = kind()
+        return found
+
+    def find(self, kind: type[T]) -> T | None:
+        return self._attached.get(kind)
+
+
+@dataclass(eq=False, slots=True)
+class Turn(_Holder):
+    """The passes that lead up to an update, and the optimizers that use their gradients.
+
+    An evaluation is a run of backward calls whose gradients add up. Most turns have one.
+    """
+
+    whole: bool = True  # We saw it begin.
+    passes: int = 0  # Forward and backward.
+    evaluation: int = 0  # How often the job has started its gradients again.
+    backwards: int = 0  # Of the latest evaluation.
+    first_backwards: int = 0  # Of the first.
+    first_counts: bool = False  # Later evaluations are at trial weights, as under LBFGS and SAM.
+    expected_backwards: int = 1
+    updates: list[Update] = field(default_factory=list)
+    shares: Turn | None = None  # The earlier turn whose gradients this one uses, having no pass of its own.
+    _attached: dict[type, Any] = field(default_factory=dict)
+
+    @property
+    def source(self) -> Turn:
+        """The turn that holds this one's passes."""
+        return self.shares or self
+
+    @property
+    def counts(self) -> bool:
+        """Whether the latest evaluation is the one that gives the turn its loss and gradients."""
+        return not (self.first_counts and self.evaluation)
+
+
+@dataclass(eq=False, slots=True)
+class LoopStep(_Holder):
+    """One turn of the training loop, from the end of the one before.
+
+    If an optimizer that was not foreseen steps after its step has ended, observers get one more LoopStep
+    with the same number, which `continues` it.
+    """
+
+    clock: int  # The number that it is expected to get. Ranks agree on it where they can.
+    whole: bool  # We saw it begin.
+    turns: list[Turn]
+    number: int | None = None  # Set by the time that its results are read.
+    continues: bool = False
+    mixed: bool = False  # It ended late, so that some passes of the next step fell inside it.
+    lead: Hashable = None  # The key of the optimizer whose turns are the steps.
+    _attached: dict[type, Any] = field(default_factory=dict)
+
+    @property
+    def turn(self) -> Turn:
+        return self.turns[-1]
+
+    @property
+    def is_own(self) -> bool:
+        """Whether it has ended as a whole step of its own, which is what requests and budgets count."""
+        return self.whole and self.number is not None and not self.continues

@@ -1,0 +1,117 @@
+"""Makes each step's row from what the observers have measured, and has the rules judge it."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...events import OtherUpdate, Step
+from ...rules.job.origin import Origin
+from ...rules.job.rule import CurvePoint
+from .observer import Context, Figures, Observer
+from .observers import Observers
+from .records import LoopStep
+
+_MOST_OTHERS = 8
+
+
+@dataclass(slots=True)
+class TurnFigures:
+    """The numbers of one turn, as `turn.source.attached(TurnFigures)`. Observers fill them in as results are read."""
+
+    loss: float | None = None
+    scale: float | None = None
+    grad_norm: float | None = None
+    grad_square_share: float | None = None
+    skipped: bool = False
+    skip_cause: Origin | None = None
+    rates: dict[Hashable, tuple[str, float | None]] = field(
+        default_factory=dict
+    )  # Each optimizer's name and rate.
+    judged: bool = False
+
+
+class Rows:
+    """A step that continues another gives that one's row again, with what it adds."""
+
+    def __init__(self, context: Context, observers: Observers) -> None:
+        self._context = context
+        self._observers = observers
+        self._turns: list[TurnFigures] = []
+        self._values: dict[str, Any] = {}
+        self._whole = False
+        self._counted: TurnFigures | None = None
+
+    def publish(self, step: LoopStep) -> None:
+        assert step.number is not None
+        turns = [turn.source.attached(TurnFigures) for turn in step.turns]
+        values = step.attached(Figures).values
+        if step.continues:
+            self._add_to_last(turns, values)
+        else:
+            self._turns, self._values, self._whole, self._counted = turns, values, step.whole, None
+        main = next((turn for turn in self._turns if step.lead in turn.rates), self._turns[0])
+        # Of a step that we saw only in part, we may have missed some of the loss. But a NaN is a NaN.
+        if step.number < 0 or not (self._whole or (main.loss is not None and not math.isfinite(main.loss))):
+            return
+        row = self._row(step.number, step.lead, main)
+        context = self._context
+        for turn in self._turns:
+            if not turn.judged and turn.rates:
+                turn.judged = True
+                context.judge.on_point(_point(row, turn, step.lead))
+        if main.loss is not None and self._counted is None:
+            self._counted = main
+            context.objectives.add_watched_loss(row.epoch, row.step, main.loss)
+        context.judge.on_step(row)
+        context.publisher.put_step(row)
+        self._observers.tell(Observer.on_row, step, row)
+
+    def _add_to_last(self, turns: list[TurnFigures], values: dict[str, Any]) -> None:
+        self._turns += [turn for turn in turns if not any(turn is known for known in self._turns)]
+        del self._turns[_MOST_OTHERS + 1 : -1]
+        for name, value in values.items():
+            known = self._values.get(name)
+            if name == "seconds" or (name.endswith("_s") and name != "before_backward_s"):
+                self._values[name] = None if known is None or value is None else known + value
+
+    def _row(self, number: int, lead: Hashable, main: TurnFigures) -> Step:
+        lead = lead if lead in main.rates else next(iter(main.rates), None)
+        others = [
+            OtherUpdate(name, turn.loss, lr, turn.grad_norm)
+            for turn in self._turns
+            for key, (name, lr) in list(turn.rates.items())[:_MOST_OTHERS]
+            if turn is not main or key != lead
+        ]
+        return Step(
+            number,
+            **{"time": time.time(), **self._values},
+            loss=main.loss,
+            lr=main.rates[lead][1] if main.rates else None,
+            grad_norm=main.grad_norm,
+            grad_square_share=main.grad_square_share,
+            scale=main.scale,
+            skipped=main.skipped,
+            others=tuple(others[:_MOST_OTHERS]),
+        )
+
+
+def _point(row: Step, turn: TurnFigures, lead: Hashable) -> CurvePoint:
+    key = lead if lead in turn.rates else next(iter(turn.rates))
+    name, lr = turn.rates[key]
+    label = "" if key == lead else name
+    return CurvePoint(
+        key,
+        label,
+        row.step,
+        row.epoch,
+        turn.loss,
+        lr,
+        turn.grad_norm,
+        turn.scale,
+        turn.skipped,
+        turn.skip_cause,
+    )

@@ -1,0 +1,318 @@
+"""Decides where steps begin and end, and what their numbers are. It measures nothing, and needs no torch.
+
+A step is one turn of the optimizer that steps most often, the lead. The other optimizers' turns belong to
+the lead's turn before them. docs/jobs.md has the whole definition.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Protocol
+
+from .records import BY_HAND, Fate, LoopStep, Phase, Turn, Update
+from .rhythm import Rhythms
+
+# An optimizer that has never stepped after this many batches is not what updates the weights.
+_PATIENCE_EVALUATIONS = 32
+# The same update this often with no pass between means passes that we cannot see, as in a CUDA graph.
+_MOST_REPEATS = 3
+# So many new optimizers in a row means a new one for each step.
+_MOST_UNDECIDED = 4
+
+# Given the optimizers that have stepped since a late attach: the lead, and its count of steps if it has one.
+# None while it is too early to tell. The flag says that one has stepped twice, so that all have been seen.
+Resume = Callable[[Sequence[Hashable], bool], tuple[Hashable, int | None] | None]
+
+
+class StepListener(Protocol):
+    """What the tracker tells of each step."""
+
+    def begin_step(self, step: LoopStep) -> None: ...
+
+    def end_step(self, step: LoopStep) -> None: ...
+
+
+class StepTracker:
+    """A state machine over the job's calls. `resume` is given after a late attach, and None from the start."""
+
+    def __init__(self, listener: StepListener, resume: Resume | None = None) -> None:
+        self.thread: int | None = None  # The one that trains.
+        self.phase = Phase.DATA
+        self.step: LoopStep | None = None
+        self.next_number = None if resume else 0
+        self.counted = True  # False when the numbers begin at the attach, and not at the job's start.
+        self.has_optimizer = False  # One has been found, though it may not have stepped.
+        self.in_closure = False
+        self._listener = listener
+        self._resume = resume
+        self._at_boundary = resume is None
+        self._rhythms = Rhythms()
+        self._lead: Hashable = None
+        self._last: LoopStep | None = None
+        self._undecided: list[LoopStep] = []  # Ended, and waiting for a later update to give them numbers.
+        self._backwards_after: dict[Hashable, int] = {}  # By the update before them.
+        self._last_key: Hashable = None
+        self._late_by_hand = False  # Updates by hand show only once the next forward pass is over.
+
+    def follows(self, thread: int, claims: bool) -> bool:
+        """Whether a call belongs to the training. One that `claims` it can take it from an idle thread."""
+        if self.thread == thread:
+            return True
+        if self.thread is not None and (not claims or (self.step and self.step.turn.backwards)):
+            return False
+        self.abandon(at_boundary=self._at_boundary)
+        self.thread = thread
+        return True
+
+    @property
+    def by_hand(self) -> bool:
+        """Whether steps are told from what becomes of the gradients, since no optimizer is seen to step."""
+        return self._lead == BY_HAND or not (self._rhythms or self.has_optimizer or self.in_closure)
+
+    def expected(self) -> Collection[Hashable]:
+        """The optimizers that should take part in the next step."""
+        return self._rhythms.expected(self.next_number or 0)
+
+    def will_return(self, key: Hashable) -> bool:
+        """Whether this optimizer is expected on some later step."""
+        return self._rhythms.is_due(key)
+
+    # ---- The job's calls ----
+
+    def forward(self, fate: Fate = Fate.KEPT) -> LoopStep:
+        self._end_by_hand(fate, before_forward=True)
+        self.phase = Phase.FORWARD
+        return self._count_pass()
+
+    def validation(self, fate: Fate = Fate.KEPT) -> None:
+        self._end_by_hand(fate, before_forward=True)
+        self.phase = Phase.VALIDATION
+
+    def backward(self, fate: Fate = Fate.KEPT) -> LoopStep:
+        self._end_by_hand(fate, before_forward=False)
+        step = self._count_pass()
+        turn = step.turn
+        if turn.backwards and fate is not Fate.KEPT:
+            turn.first_counts |= self.in_closure or fate is Fate.MOVED
+            turn.evaluation, turn.backwards = turn.evaluation + 1, 0
+        turn.backwards += 1
+        turn.first_backwards += not turn.evaluation
+        self.phase = Phase.BACKWARD
+        return step
+
+    def other_pass(self) -> None:
+        """Gradients are worked out without backward, so the next update is not a repeat of the last."""
+        if self.step is not None and not (self.step.turn.passes and not self.step.turn.updates):
+            self._count_pass()
+
+    def backward_done(self) -> None:
+        self.phase = Phase.OPTIMIZER
+
+    def update(self, closure: bool = False) -> LoopStep:
+        """An optimizer's step begins. With a `closure`, its passes are still to come."""
+        self.phase, self.in_closure = Phase.OPTIMIZER, closure
+        return self._open()
+
+    def updated(self, update: Update) -> None:
+        self.in_closure = False
+        step = self._open()
+        if self._repeats_unseen_passes(step, update):
+            step = self._new_turn(step)
+        elif not (step.turn.passes or step.turn.updates) and self._last is not None:
+            step.turn.shares = self._last.turn.source
+        turn = step.turn
+        earlier = turn.updates if turn.shares is None else self._rhythms.updates_of(turn.shares)
+        again = any(other.key == update.key for other in earlier)
+        if turn.passes and not turn.updates:
+            self._learn_backwards(turn)
+        turn.updates.append(update)
+        self._last_key = update.key
+        self._rhythms.note_call(turn.source, update, again)
+        if update.number is not None:
+            step = self._number_by_trainer(step, update.key, update.number)
+        elif self.next_number is None:
+            self._listen(step, update, again)
+        elif not again:
+            step = self._number_by_turns(step, update.key)
+        elif step.number is None:
+            self._join_last(step)
+        if step.number is None or not self._rhythms.awaited(step.number, turn.source):
+            self._end(step)
+
+    def finish(self) -> None:
+        """The job is ending, perhaps in the middle of a step."""
+        step = self.step
+        if step is not None and step.turn.backwards and not step.turn.updates and self.by_hand:
+            self.updated(Update(BY_HAND))
+            step = self.step
+        self._decide(self._undecided[0].turn.updates[0].key if self._succeeds() else None)
+        if step is not None and (step.number is not None or step.turn.passes):
+            if step.number is None:
+                step.number, step.whole = self.next_number or 0, False
+            step.lead, self.step = self._lead, None
+            self._listener.end_step(step)
+
+    def abandon(self, at_boundary: bool = False) -> None:
+        """Gives up the step under way. It ends with no turns."""
+        step, self.step, self._at_boundary = self.step, None, at_boundary
+        if step is not None:
+            step.whole, step.turns, step.number = False, [Turn(whole=False)], self.next_number or 0
+            self._listener.end_step(step)
+
+    # ---- Where steps and turns begin and end ----
+
+    def _open(self, turn: Turn | None = None) -> LoopStep:
+        if self.step is None:
+            whole = self._at_boundary
+            self.step = LoopStep(self.next_number or 0, whole, [turn or self._turn(whole)])
+            self._listener.begin_step(self.step)
+        return self.step
+
+    def _turn(self, whole: bool) -> Turn:
+        return Turn(whole, expected_backwards=self._backwards_after.get(self._last_key, 1))
+
+    def _count_pass(self) -> LoopStep:
+        step = self._open()
+        if step.turn.updates:
+            step = self._new_turn(step)
+        step.turn.passes += 1
+        return step
+
+    def _new_turn(self, step: LoopStep) -> LoopStep:
+        if step.turn.updates and step.number is not None and self._rhythms.awaited(step.number, None):
+            step.turns.append(self._turn(whole=True))
+        elif step.turn.updates:
+            self._end(step)
+        return self._open()
+
+    def _end(self, step: LoopStep, carried: Turn | None = None) -> None:
+        step.lead, self.step, self._last = self._lead, None, step
+        self._at_boundary, self.phase = self.next_number is not None, Phase.DATA
+        if step.number is None:
+            self._undecided.append(step)
+        self._listener.end_step(step)
+        self._open(carried)
+
+    def _split(self, step: LoopStep) -> LoopStep:
+        """An optimizer that was awaited has not come, so the latest turn is already the next step's."""
+        step.mixed = True
+        self._end(step, carried=step.turns.pop())
+        following = self._open()
+        following.mixed = True
+        return following
+
+    def _repeats_unseen_passes(self, step: LoopStep, update: Update) -> bool:
+        turn = step.turn
+        if turn.passes and not turn.updates:
+            return False
+        source = turn.source if turn.updates else self._last.turn.source if self._last else None
+        if source is None:
+            return False
+        calls = self._rhythms.updates_of(source)
+        repeats = sum((other.key, other.part) == (update.key, update.part) for other in calls)
+        return repeats >= (_MOST_REPEATS if source.passes else 1)
+
+    def _learn_backwards(self, turn: Turn) -> None:
+        if len(self._backwards_after) > 1000:
+            self._backwards_after.clear()
+        counted = turn.first_backwards if turn.first_counts else turn.backwards
+        self._backwards_after[self._last_key] = max(1, counted) if turn.whole else 1
+
+    def _end_by_hand(self, fate: Fate, before_forward: bool) -> None:
+        step = self.step
+        if step is None or not step.turn.backwards or step.turn.updates or self.in_closure:
+            return
+        turn = step.turn
+        gave_up = not self._rhythms and turn.evaluation >= _PATIENCE_EVALUATIONS
+        foreseen = before_forward and self._late_by_hand and turn.backwards == turn.expected_backwards
+        if (self.by_hand or gave_up) and (fate is not Fate.KEPT or foreseen):
+            if gave_up and self.next_number is not None:
+                self.next_number += turn.evaluation
+            step.mixed = not before_forward and self.phase is Phase.FORWARD
+            self._late_by_hand |= step.mixed
+            self.updated(Update(BY_HAND))
+
+    # ---- Numbers ----
+
+    def _take_number(self, step: LoopStep) -> None:
+        step.number = self.next_number or 0
+        self.next_number = step.number + 1
+
+    def _join_last(self, step: LoopStep) -> None:
+        """With an undecided step before it, it is undecided too."""
+        if not self._undecided:
+            step.number, step.continues = (self.next_number or 1) - 1, True
+
+    def _number_by_trainer(self, step: LoopStep, key: Hashable, number: int) -> LoopStep:
+        self.next_number = self.next_number or number
+        self._decide(None)
+        if step.number not in (None, number) and len(step.turns) > 1:
+            step = self._split(step)
+        if step.number is None:
+            step.continues = self._last is not None and self._last.number == number and self._last.whole
+        step.number, self.next_number = number, number + 1
+        self._rhythms.note_step(key, number)
+        if self._lead is None or self._rhythms.outpaces(key, self._lead):
+            self._lead = key
+        return step
+
+    def _number_by_turns(self, step: LoopStep, key: Hashable) -> LoopStep:
+        rhythms, newcomers = self._rhythms, [each.turn.updates[0].key for each in self._undecided]
+        if key in newcomers or sum(bool(each.turn.passes) for each in self._undecided) >= _MOST_UNDECIDED:
+            self._decide(key)
+        elif key == self._lead:
+            self._decide(None)
+        if self._lead in (None, BY_HAND) or (
+            step.turn.shares is None and rhythms.takes_over(key, self._lead)
+        ):
+            self._lead = key
+        if key == self._lead:
+            if step.number is not None and len(step.turns) > 1:
+                step = self._split(step)
+            if step.number is None or step.continues:
+                step.continues = False
+                self._take_number(step)
+            rhythms.note_lead(key)
+        elif step.number is None and (rhythms.is_familiar(key) or not step.turn.passes):
+            self._join_last(step)
+        if step.number is not None:
+            rhythms.note_step(key, step.number)
+        return step
+
+    def _decide(self, successor: Hashable) -> None:
+        """Numbers the turns of new optimizers: as steps if one has taken over, or else as parts of one."""
+        steps, self._undecided = self._undecided, []
+        # An optimizer that stepped once at the very start has only gone first. It was never the lead.
+        went_first = self.next_number == 1
+        repeated = any(step.turn.updates[0].key == successor for step in steps)
+        self._lead = self._lead if successor is None else successor
+        for step in steps:
+            key = step.turn.updates[0].key
+            own = key == successor if repeated else successor is not None and bool(step.turn.passes)
+            if own and not (went_first and repeated):
+                self._take_number(step)
+            else:
+                self._join_last(step)
+            step.lead = key if own else self._lead
+            self._rhythms.note_step(key, step.number or 0)
+
+    def _succeeds(self) -> bool:
+        """For the job's end: whether a new optimizer came after so many steps that it is likely a successor."""
+        return bool(self._undecided) and self._rhythms.turns_of(self._lead) > 2 * _MOST_REPEATS
+
+    def _listen(self, step: LoopStep, update: Update, again: bool) -> None:
+        """After a late attach, waits until it can tell which optimizer leads and how far it has got."""
+        assert self._resume is not None
+        seen_all = not again and self._rhythms.turns_of(update.key) > 1
+        found = self._resume(self._rhythms.keys(), seen_all or len(self._undecided) > 2 * _MOST_UNDECIDED)
+        if found is None:
+            return
+        self._lead, taken = found
+        self.counted = taken is not None
+        skipped = update.skipped and update.key == self._lead
+        self.next_number = 0 if taken is None else taken + skipped
+        step.number = self.next_number - 1
+        self._rhythms.resume(self._lead, step.number)
+        for earlier in self._undecided:
+            earlier.number = step.number
+        self._undecided = []

@@ -1,0 +1,137 @@
+"""The gradient norm of each turn: from one pass over the gradients, or from the job's own clipping."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from ..job import ranks
+from ..job.models import Models
+from ..job.parameters import all_parameters, gradients_of, placements_of, shards_of, updated_by
+from ..job.squares import Squares, squares_cost_s
+from ..step.observer import Context, Observer
+from ..step.pending import Number, batches_of, number_of, value_of
+from ..step.records import LoopStep, Turn, Update
+from ..step.rows import TurnFigures
+from ..torch_api.internals import quiet
+
+# The job's norm is in the gradients' dtype, which may have only 8 bits of precision.
+_AGREEMENT = 0.01
+
+
+@dataclass(slots=True)
+class GradientReadings:
+    """What was read of one turn's gradients."""
+
+    squares: list[Squares] = field(default_factory=list)  # Keyed by each parameter's id.
+    absent: int = 0  # How many parameters had no gradient.
+    shards: dict[int, float] = field(default_factory=dict)  # Of each gradient, if any is sharded.
+    clippings: list[Number] = field(default_factory=list)  # The norms that the job's clipping found.
+    trainers_norm: Number = None
+    updated: set[int] = field(default_factory=set)  # The ids of the parameters whose gradients were used.
+
+    def read(self, parameters: list[Tensor], models: Models) -> None:
+        with quiet():
+            grads = gradients_of(parameters)
+            self.squares.append(Squares(grads, list(map(id, parameters))))
+        self.absent += sum([grad is None for grad in grads])
+        world = ranks.rank_and_world()[1] if ranks.is_distributed() else 1
+        if world > 1:
+            flat = {id(parameter): held.site.shards for held, parameter in models.parameters()}
+            counts = {id(p): flat.get(id(p)) or shards_of(grad, world) for p, grad in zip(parameters, grads)}
+            self.shards |= counts if any(count != 1 for count in counts.values()) else {}
+
+    def jobs_norm(self) -> float | None:
+        return value_of(self.clippings[0] if len(self.clippings) == 1 else None)
+
+
+class GradientNorm(Observer):
+    """Its pass also serves the check for NaN. It is made as often as the budget allows.
+
+    The job's own norm fills the steps between, once it has been seen to agree with ours: the job might clip
+    only some parameters, or gradients that are still scaled.
+    """
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.account = context.budget.open(whole=0.45, thinned=0.15)
+        self._version = -1
+        self._agreed: set[object] = set()  # The optimizers whose clipping gives the whole norm.
+
+    def begin_step(self, step: LoopStep) -> None:
+        context = self.context
+        watched = "grad_norm" in context.judge.watches.run_fields and not self._agreed
+        self.account.due(step.clock, forced=watched or context.requests.orders.forces(step.clock))
+
+    def on_gradients(self, step: LoopStep, only: list[Tensor] | None) -> None:
+        models, readings = self.context.models, step.turn.attached(GradientReadings)
+        if not self.account.running:
+            return
+        if self._version != models.version:
+            self._version = models.version
+            self.account.estimate_s = squares_cost_s([p for p in all_parameters(models) if p.requires_grad])
+        with self.account:
+            if only is None:
+                readings.squares, readings.absent = [], 0
+            readings.read(all_parameters(models) if only is None else only, models)
+
+    def before_clipping(self, step: LoopStep, norm: Tensor) -> None:
+        step.turn.attached(GradientReadings).clippings.append(number_of(norm))
+        if not all(placement.is_replicate() for placement in placements_of(norm)):
+            step.turn.attached(GradientReadings).clippings.append(None)  # It is of this rank's shards alone.
+
+    def after_update(self, step: LoopStep, update: Update) -> None:
+        if update.norm is not None:
+            step.turn.attached(GradientReadings).trainers_norm = number_of(update.norm)
+
+    def end_step(self, step: LoopStep) -> None:
+        for turn in step.turns:
+            readings = turn.source.find(GradientReadings)
+            if readings is None or not turn.updates:
+                continue
+            if readings.squares and not any(update.optimizers for update in turn.updates):
+                readings.updated.update(key for each in readings.squares for key in each.keys)
+            elif readings.squares:
+                with self.account:
+                    readings.updated.update(map(id, updated_by(turn.updates, self.context.models)))
+            batches = [each.batch for each in readings.squares]
+            batches += batches_of([*readings.clippings, readings.trainers_norm])
+            account = self.account if readings.squares else None
+            self.context.pending.add(step, batches, functools.partial(self._read, turn.source), account)
+
+    def _read(self, turn: Turn) -> None:
+        readings, figures = turn.attached(GradientReadings), turn.attached(TurnFigures)
+        key, jobs_norm = turn.updates[0].key if turn.updates else None, readings.jobs_norm()
+        norm = share = None
+        square = _sum_of_squares(readings)
+        if square is not None and figures.scale != 0:
+            square /= (figures.scale or 1.0) ** 2
+            norm, share = (None, square) if readings.shards else (math.sqrt(square), None)
+        if norm is not None and jobs_norm is not None and 0 < norm < math.inf:
+            agrees = math.isclose(norm, jobs_norm, rel_tol=_AGREEMENT)
+            (self._agreed.add if agrees else self._agreed.discard)(key)
+        if key in self._agreed and jobs_norm is not None:
+            norm = jobs_norm
+        if readings.trainers_norm is not None:
+            norm, share = value_of(readings.trainers_norm), None
+            norm = math.nan if norm == -1 else norm  # DeepSpeed's mark for a norm that is not finite.
+        if not figures.skipped:
+            figures.grad_norm, figures.grad_square_share = norm, share
+
+
+def _sum_of_squares(readings: GradientReadings) -> float | None:
+    """Of sharded gradients, this rank's share: what several ranks hold alike is divided among them."""
+    pairs = [pair for each in readings.squares for pair in zip(each.keys, each.values())]
+    read = [pair for pair in pairs if pair[1] != -1]
+    used = [(key, square) for key, square in read if key in readings.updated]
+    if len(pairs) - len(read) > readings.absent or not (used or readings.shards):  # Some could not be read.
+        return None
+    if not readings.shards:
+        return sum(square for _, square in used)
+    counts = [readings.shards.get(key, 1) for key, _ in used]
+    if any(map(math.isnan, counts)):
+        return None
+    return sum(square * count for (_, square), count in zip(used, counts)) / ranks.rank_and_world()[1]

@@ -1,0 +1,62 @@
+"""The protocol of the rules that judge a job's numbers. judge.py lists them."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from ...events import Step
+from ..ledger import Ledger
+from ..measurement import Measurement, Range
+from .origin import Origin
+
+
+class CurvePoint(NamedTuple):
+    """One turn of one optimizer. Each optimizer's points make a curve, which is judged on its own history."""
+
+    curve: Hashable
+    label: str  # The optimizer's name, or nothing for the one whose turns are the steps.
+    step: int
+    epoch: int | None = None
+    loss: float | None = None
+    lr: float | None = None
+    grad_norm: float | None = None
+    scale: float | None = None
+    skipped: bool = False
+    skip_cause: Origin | None = None
+
+
+class SampledStep(NamedTuple):
+    """The tensors that were measured on one training step."""
+
+    step: int
+    measurements: dict[str, Measurement]
+    taken: bool  # The update was not skipped.
+    completes: bool  # With these, every tensor has been refreshed.
+
+
+class Rule:
+    """Numbers in, findings out. A subclass overrides only what it needs."""
+
+    NAMES: tuple[str, ...] = ()  # Those of its findings.
+    wants_hunt = False
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+
+    def wants_channels(self, name: str, type_name: str) -> bool:
+        """Whether it needs the statistics of each channel of this output."""
+        return False
+
+    def wants_range(self, type_name: str, dtype: str) -> Range | None:
+        """A range of values that it needs counted in the outputs of such modules."""
+        return None
+
+    def on_point(self, point: CurvePoint) -> None:
+        """After each turn."""
+
+    def on_step(self, step: Step) -> None:
+        """After each step, and again if its row is amended."""
+
+    def on_sample(self, sample: SampledStep) -> None:
+        """After each sampled step."""
