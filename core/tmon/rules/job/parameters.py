@@ -22,8 +22,8 @@ _LARGE_UPDATE = 0.1
 class _Track:
     """One parameter at its last sample."""
 
-    value: Summary
-    lr: float | None
+    value: Summary | None = None  # When it last had a gradient, so that an update should have followed.
+    lr: float | None = None
     peak_lr: float = 0.0
     grad: float | None = None  # The latest mean absolute gradient.
     peak_share: float = 0.0  # The most that it has been of the model's largest.
@@ -60,10 +60,11 @@ class Parameters(Rule):
             name = value.name.removesuffix(".param_value")
             track = self._tracks.get(name)
             if track is None:
-                track = self._tracks[name] = _Track(value.summary, value.lr, matrix=len(value.shape) > 1)
-            elif grad is not None:
-                self._judge_stillness(name, value, grad, track, step)
-            track.value, track.lr = value.summary, value.lr
+                track = self._tracks[name] = _Track(matrix=len(value.shape) > 1)
+            if grad is not None:
+                if track.value is not None:
+                    self._judge_stillness(name, value, grad, track, step)
+                track.value, track.lr = value.summary, value.lr
             track.peak_lr = max(track.peak_lr, value.lr or 0.0)
             track.grad = None if grad is None else grad.summary.abs_mean
             if value.update_ratio is not None and track.matrix:
