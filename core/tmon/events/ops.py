@@ -31,6 +31,8 @@ class Op(NamedTuple):
     forward: int | None  # For a backward op, the number of its forward op.
     summaries: list[list[float] | None]  # Packed, one for each output, if they were asked for.
     files: list[str | None]  # In a dump, where each output is kept.
+    seconds: float | None = None  # The device's time on a GPU, and otherwise the host's.
+    new_bytes: int | None = None  # Of the memory that it returned: none for a view or a change in place.
 
 
 @dataclass(frozen=True)
