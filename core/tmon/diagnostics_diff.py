@@ -13,7 +13,7 @@ _STATUSES = ("differs", "only_a", "only_b", "equal")
 
 
 @dataclass(frozen=True)
-class Change:
+class TensorChange:
     tensor: str
     status: str  # equal, differs, only_a or only_b
     # The statistic that changed most, with its mean in each file.
@@ -27,16 +27,16 @@ class Change:
     num_different: int | None = None
 
 
-def compare(a: DiagnosticsIndex, b: DiagnosticsIndex) -> list[Change]:
+def compare(a: DiagnosticsIndex, b: DiagnosticsIndex) -> list[TensorChange]:
     """Most changed first; then the tensors that only one file has; then the equal ones."""
     names_a, names_b = _by_current_name(a), _by_current_name(b)
     changes = [
         _compare(names_b[key], a.lines(name), b.lines(names_b[key]))
         if key in names_b
-        else Change(name, "only_a")
+        else TensorChange(name, "only_a")
         for key, name in names_a.items()
     ]
-    changes += [Change(name, "only_b") for key, name in names_b.items() if key not in names_a]
+    changes += [TensorChange(name, "only_b") for key, name in names_b.items() if key not in names_a]
     return sorted(
         changes,
         key=lambda change: (
@@ -57,7 +57,7 @@ def _by_current_name(index: DiagnosticsIndex) -> dict[str, str]:
     return names
 
 
-def _compare(name: str, lines_a: list[StatLine], lines_b: list[StatLine]) -> Change:
+def _compare(name: str, lines_a: list[StatLine], lines_b: list[StatLine]) -> TensorChange:
     unmatched = {(line.dim, line.stat): line for line in lines_b}
     gaps: list[float] = []
     num_different = 0
@@ -77,14 +77,16 @@ def _compare(name: str, lines_a: list[StatLine], lines_b: list[StatLine]) -> Cha
             changed.append((line, _level(line), _level(other)))
     num_different += sum(len(line.values) for line in unmatched.values())
     if not num_different:
-        return Change(name, "equal", max_diff=0.0, num_different=0)
+        return TensorChange(name, "equal", max_diff=0.0, num_different=0)
     if not changed:
-        return Change(name, "differs", num_different=num_different)
+        return TensorChange(name, "differs", num_different=num_different)
     line, x, y = max(
         changed, key=lambda item: (item[0].stat in _MAGNITUDES, item[0].size.isdigit(), _factor(*item[1:]))
     )
     max_diff = math.nan if any(map(math.isnan, gaps)) else max(gaps)
-    return Change(name, "differs", line.stat, line.dim, x, y, y / x if x else None, max_diff, num_different)
+    return TensorChange(
+        name, "differs", line.stat, line.dim, x, y, y / x if x else None, max_diff, num_different
+    )
 
 
 def _same(x: float, y: float) -> bool:

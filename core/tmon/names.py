@@ -46,8 +46,3 @@ def common_module(modules: Iterable[str]) -> str:
             break
         shared.append(parts[0])
     return ".".join(shared) or TOP_LEVEL
-
-
-def logs_of(run: str) -> str:
-    """The name of the run that holds what a job's own logs say."""
-    return f"{run} logs"

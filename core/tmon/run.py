@@ -63,8 +63,9 @@ class Run:
         self._shown = self._speaking = LaunchStore(ev.Launch(""), most_steps)
         self._replay = Replay(watchpoints)
         self._unjudged: set[str] = set()
-        self._watched_runs: set[str] = set()
-        self._logging_runs: set[str] = set()
+        self._log_notes: set[tuple[str, str]] = (
+            set()
+        )  # The keys of those `notes` that are about a job's logs.
 
     def fold(self, events: Iterable[ev.Event]) -> None:
         heard: dict[ev.Launch, LaunchStore] = {}
@@ -144,7 +145,9 @@ class Run:
                 return self.findings.add(event)
             case ev.Metric():
                 # With no epochs to average over, the watched loss is taken from each step instead.
-                return (event.source, event.epoch) != (ev.WATCHED, None) and self._take_metric(event)
+                if (event.source, event.epoch) == (ev.WATCHED, None):
+                    return False
+                self.metrics.add(event)
             case ev.MetricUpdate():
                 self.metrics.apply(event)
                 self.versions[ev.Metric] += 1
@@ -205,7 +208,8 @@ class Run:
         for step in event.steps:
             if step.epoch is None and step.loss is not None:
                 loss = ev.Metric(store.launch.run, None, step.step, "train", "loss", step.loss, ev.WATCHED)
-                self.versions[ev.Metric] += self._take_metric(loss)
+                self.metrics.add(loss)
+                self.versions[ev.Metric] += 1
 
     def _show(self, event: ev.ProbeEvent) -> bool:
         """Keeps the tensors and ops of the launch on the screens. False if that changed nothing."""
@@ -234,6 +238,7 @@ class Run:
                 self.facts[event.run, event.name] = event.value
             case ev.Note() if event.text:
                 self.notes[event.run, event.topic] = event.text
+                self._log_notes.update([(event.run, event.topic)] if event.from_file else ())
             case ev.Note():
                 self.notes.pop((event.run, event.topic), None)
             case ev.Unreadable():
@@ -242,24 +247,10 @@ class Run:
             case ev.Progress():
                 self.progress[event.run] = event
             case ev.Reset():
-                self._forget(event.run)
+                self._forget(event.run, event.beside_job)
 
-    def _take_metric(self, metric: ev.Metric) -> bool:
-        """The loss that the probe watched stands in only until the job is seen to log its own."""
-        if metric.source == ev.WATCHED:
-            if metric.run in self._logging_runs or (self.link is not None and self._logging_runs):
-                return False
-            self._watched_runs.add(metric.run)
-            metric = dataclasses.replace(metric, source="")
-        elif (metric.split, metric.metric) == ("train", "loss") and metric.run not in self._logging_runs:
-            self._logging_runs.add(metric.run)
-            for run in self._watched_runs if self.link is not None else self._watched_runs & {metric.run}:
-                self.metrics.forget(run, ("train", "loss"))
-        self.metrics.add(metric)
-        return True
-
-    def _forget(self, run: str) -> None:
-        self.findings.forget(run)
+    def _forget(self, run: str, beside_job: bool) -> None:
+        self.findings.forget(run, only_from_files=beside_job)
         self.metrics.forget(run)
         self.diagnostics.pop(run, None)
         self.tensors.files.pop(run, None)
@@ -267,4 +258,5 @@ class Run:
         self._unjudged.discard(run)
         self.unreadable = [line for line in self.unreadable if line.run != run]
         self.facts = {key: value for key, value in self.facts.items() if key[0] != run}
-        self.notes = {key: value for key, value in self.notes.items() if key[0] != run}
+        void = self._log_notes if beside_job else self.notes
+        self.notes = {key: text for key, text in self.notes.items() if key[0] != run or key not in void}

@@ -109,7 +109,13 @@ def test_classic_prints_the_count_the_limit_and_the_line(tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(None, "does not exist"), (b"\n", "is empty"), (b"\x1f\x8b\0", "binary"), (b"loss 1\n", "not icefall")],
+    [
+        (None, "does not exist"),
+        (b"\n", "is empty"),
+        (b"\x1f\x8b\0", "damaged gzip"),
+        (b"a\0" * 9, "binary"),
+        (b"loss 1\n", "not icefall"),
+    ],
 )
 def test_classic_names_what_is_wrong_with_a_file(tmp_path, content, cause):
     path = tmp_path / "a.out"

@@ -18,12 +18,12 @@ LOGS = {
     "hugging_face_dicts": (
         "{'loss': 2.5, 'grad_norm': 1.5, 'learning_rate': 5e-05, 'epoch': 0.0}\n"
         f" 25%{BAR}5/20 [00:01<00:03,  4.90it/s]\r{{'loss': 2.1, 'learning_rate': 4e-05, 'epoch': 0.5}}\n"
-        f" 50%{BAR}10/20 [00:02<00:02,  4.90it/s]{{'loss': 1.9, 'learning_rate': 3e-05, 'epoch': 1.0}}\n"
+        f" 50%{BAR}10/20 [00:02<00:02,  4.90it/s]{{'loss': 2.0, 'learning_rate': 3e-05, 'epoch': 1.0}}\n"
         "{'eval_loss': 1.8, 'eval_accuracy': 0.6, 'eval_runtime': 1.2, 'epoch': 1.0}\n"
         "{'loss': 1.5, 'learning_rate': 2e-05, 'epoch': 1.5}\n"
         "{'train_runtime': 9.1, 'train_samples_per_second': 3.0, 'train_loss': 2.0, 'epoch': 2.0}\n"
         "***** train metrics *****\n  epoch                    =        2.0\n  train_loss               =     2.0\n",
-        {(1, T, "loss"): 1.9, (1, V, "loss"): 1.8, (1, V, "accuracy"): 0.6, (2, T, "loss"): 1.5},
+        {(1, T, "loss"): 2.2, (1, V, "loss"): 1.8, (1, V, "accuracy"): 0.6, (2, T, "loss"): 1.5},
     ),
     "hugging_face_quoted_numbers": (
         "{'loss': '0.6931', 'grad_norm': '1.2', 'learning_rate': '4.5e-05', 'epoch': '0.5'}\n"
@@ -138,12 +138,12 @@ LOGS = {
     "mnist_example": (
         "Train Epoch: 1 [0/60000 (0%)]\tLoss: 2.305400\nTrain Epoch: 1 [640/60000 (1%)]\tLoss: 1.359700\n\n"
         "Test set: Average loss: 0.0483, Accuracy: 9838/10000 (98%)\n",
-        {(1, T, "loss"): 1.3597, (1, X, "loss"): 0.0483, (1, X, "accuracy"): 98},
+        {(1, T, "loss"): 1.83255, (1, X, "loss"): 0.0483, (1, X, "accuracy"): 98},
     ),
     "quickstart_tutorial": (
         "Epoch 1\n-------------------------------\nloss: 2.300000  [   64/60000]\nloss: 2.170000  [ 6464/60000]\n"
         "Test Error: \n Accuracy: 44.5%, Avg loss: 2.150000 \n\nEpoch 2\n-----\nloss: 2.160000  [   64/60000]\n",
-        {(1, T, "loss"): 2.17, (1, X, "loss"): 2.15, (1, X, "accuracy"): 44.5, (2, T, "loss"): 2.16},
+        {(1, T, "loss"): 2.235, (1, X, "loss"): 2.15, (1, X, "accuracy"): 44.5, (2, T, "loss"): 2.16},
     ),
     "cifar_tutorial": (
         "[1,  2000] loss: 2.200\n[2,  2000] loss: 1.400\n",

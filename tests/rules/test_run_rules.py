@@ -3,7 +3,6 @@ import random
 import pytest
 
 from tmon.events import Finding, Hello, Status
-from tmon.names import logs_of
 from tmon.rules.job.progress import LossSpikes, ScaleCollapse
 from tmon.rules.job.rule import CurvePoint
 from tmon.rules.ledger import Ledger
@@ -83,7 +82,7 @@ def test_a_finding_that_several_ranks_share_is_one_row():
 
 def test_a_jobs_log_does_not_repeat_the_nan_whose_origin_the_probe_saw():
     run = Run()
-    run.fold([Finding("non_finite", "error", "The loss is nan.", run=logs_of("pid 7"))])
+    run.fold([Finding("non_finite", "error", "The loss is nan.", run="pid 7", from_file=True)])
     run.fold([Finding("non_finite", "error", "Already.", step=9, rank=0, run="pid 7")])
     assert [finding.message for finding in run.findings.of()] == ["Already.", "The loss is nan."]
     run.fold([Finding("non_finite", "error", "exp.", step=9, rank=0, run="pid 7", phase="forward")])

@@ -38,7 +38,7 @@ def test_new_files_are_found_and_a_rotated_one_is_not_read_again(tmp_path):
     write(tmp_path / "later/eval.csv", "step,val_loss\n2,0.45\n")
     run.add(source.finish())
     assert run.values("loss") == {(1, "train"): 0.5, (2, "train"): 0.4, (2, "valid"): 0.45}
-    assert "2 directories are merged" in run.notes["merged"]
+    assert run.store.runs() == [str(tmp_path)]
     source.close()
 
 

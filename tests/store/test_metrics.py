@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from tmon.events import Metric
+from tmon.events import WATCHED, Metric, Rewind
 from tmon.store.metrics import MetricStore, digits, higher_is_better
 
 
@@ -37,14 +37,16 @@ def test_a_metric_without_a_direction_has_no_best_and_is_not_the_default():
     store = store_of(
         (1, None, "train", "lr", 0.1), (1, None, "valid", "acc", 0.5), (1, None, "train", "loss", 1)
     )
-    assert store.metrics() == ["loss", "acc", "lr"]
+    assert store.metrics() == ["acc", "loss", "lr"]
     assert [row.best for row in store.table("lr")] == [False]
 
 
-def test_one_metric_of_a_run_can_be_forgotten():
-    store = store_of((1, None, "train", "lr", 0.1), (1, None, "train", "loss", 1))
-    store.forget("run", ("train", "loss"))
-    assert store.metrics() == ["lr"]
+def test_a_logged_loss_stands_in_for_the_watched_one_until_its_file_is_forgotten():
+    store = store_of((1, 5, "train", "loss", 9.0, WATCHED))
+    store.add(Metric("run", 1, 5, "train", "total_loss", 0.5, "train.log:1", from_file=True))
+    assert [row.value for row in store.rows()] == [0.5]
+    store.forget("run")
+    assert [(row.value, row.source) for row in store.rows()] == [(9.0, "")]
 
 
 def test_two_names_for_the_loss_share_a_table():
@@ -52,15 +54,15 @@ def test_two_names_for_the_loss_share_a_table():
     assert (row.train.metric, row.gap) == ("loss_epoch", 0.25)
 
 
-def test_a_restart_replaces_what_it_repeats():
-    store = store_of(
-        *((1, step, "train", "loss", loss) for step, loss in ((10, 3), (20, 9), (10, 2), (15, 1)))
-    )
-    assert [(row.step, row.value) for row in store.rows()] == [(15, 1)]
+def test_a_relaunch_voids_what_lies_beyond_it():
+    store = MetricStore()
+    for step, loss in ((10, 3), (20, 9), (30, 8)):
+        store.add(Metric("run", 1, step, "train", "loss", loss, from_file=True))
+    assert store.table("loss")[0].train.value == 8
+    store.apply(Rewind("run", "train", "loss", (1, 20), inclusive=True))
+    store.add(Metric("run", 1, 25, "train", "loss", 1, from_file=True))
+    assert [(row.step, row.value) for row in store.rows(by_step=True)] == [(10, 3), (25, 1)]
     assert store.table("loss")[0].train.value == 1
-    store.add(Metric("run", 1, 30, "train", "loss", 0.5))
-    assert store.table("loss")[0].train.value == 0.5
-    assert [(row.step, row.value) for row in store.rows(by_step=True)][:2] == [(10, 2), (15, 1)]
     store.forget("run")
     assert (store.runs(), store.latest("run", "train", "loss")) == ([], None)
 
@@ -73,9 +75,9 @@ def test_batches_that_count_from_0_in_each_epoch_still_make_one_curve():
 def test_thinning_keeps_spikes_non_finite_points_and_every_epochs_value():
     special = {1234: 99.0, 2345: math.inf}
     rows = [(step // 100, step, "train", "loss", special.get(step, 1 / (step + 1))) for step in range(20_000)]
-    store = store_of(*rows, capacity=500)
+    store = store_of(*rows, capacity=1000)
     curve = store.curve("run", "train", "loss")
-    assert len(curve) <= 500
+    assert len(curve) <= 1000
     assert set(special.items()) <= set(curve)
     assert [row.value for row in store.rows()] == [1 / (100 * epoch + 100) for epoch in range(200)]
 

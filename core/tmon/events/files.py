@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -14,8 +15,16 @@ if TYPE_CHECKING:
 # The source of the loss that the probe works out by itself. A loss that the job logs takes its place.
 WATCHED = "watched"
 
+# The topic of a Note which says that some of the input could not be read, so that it was not checked.
+LEFT_OUT = "left out"
+
 # A point in training: the epoch, or -inf for none; then the step or the fraction, or inf for the epoch's end.
 Place = tuple[float, float]
+
+
+def place_of(epoch: int | None, step: int | None, fraction: float | None = None) -> Place:
+    within = step if step is not None else math.inf if fraction is None else fraction
+    return -math.inf if epoch is None else epoch, within
 
 
 # What a value covers, which says how its epoch's value is found.
@@ -38,6 +47,11 @@ class Metric(ProbeEvent):
     text: str = ""  # The line that it was read from, or how it was worked out.
     covers: str = SO_FAR
     fraction: float | None = None  # How far into its epoch it is, in a log that gives that and no step.
+    from_file: bool = False  # And not from the probe.
+
+    @property
+    def place(self) -> Place:
+        return place_of(self.epoch, self.step, self.fraction)
 
 
 class MetricUpdate(Event):
@@ -61,14 +75,52 @@ class MetricColumn(MetricUpdate):
     sources: Sequence[str]
     texts: Sequence[str]
 
+    def place(self, i: int) -> Place:
+        return place_of(self.epochs[i], self.steps[i], self.fractions[i] if self.fractions else None)
+
+    def at(self, i: int) -> Metric:
+        names = self.run, self.epochs[i], self.steps[i], self.split, self.metric
+        fraction = self.fractions[i] if self.fractions else None
+        return Metric(*names, self.values[i], self.sources[i], self.texts[i], self.covers, fraction, True)
+
+    def part(self, start: int, stop: int | None = None) -> MetricColumn:
+        cut = slice(start, stop)
+        places = self.epochs[cut], self.steps[cut], self.fractions and self.fractions[cut]
+        numbers = self.values[cut], self.sources[cut], self.texts[cut]
+        return MetricColumn(self.run, self.split, self.metric, self.covers, *places, *numbers)
+
 
 @dataclass(frozen=True)
 class Rewind(MetricUpdate):
-    """Training was launched again from this place, so what the run held beyond it is void."""
+    """Training was launched again from this place, so a metric's values beyond it are void."""
 
     run: str
+    split: str
+    metric: str
     place: Place
-    only: tuple[str, str] | None = None  # One split and metric, which loses the place itself too.
+    inclusive: bool  # The value at the place is void too.
+
+    def voids(self, metric: Metric) -> bool:
+        beyond = metric.place >= self.place if self.inclusive else metric.place > self.place
+        return beyond and (metric.split, metric.metric) == (self.split, self.metric)
+
+
+@dataclass(frozen=True)
+class Purge(MetricUpdate):
+    """TensorBoard's mark of a restart: every value from this step on is void."""
+
+    run: str
+    step: int
+
+    def voids(self, metric: Metric) -> bool:
+        return metric.step is not None and metric.step >= self.step
+
+
+@dataclass(frozen=True)
+class Rival(MetricUpdate):
+    """The run is one of several in a folder, which are listed by their best values."""
+
+    run: str
 
 
 @dataclass(frozen=True)
@@ -110,6 +162,7 @@ class Reset(Event):
     """The run's files were truncated or replaced: all that came from them is void, and is sent again."""
 
     run: str
+    beside_job: bool = False  # The run is also a job's, and what its probes have said stands.
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,7 @@ class Finding(ProbeEvent):
     weights_harmed: bool | None = None
     details: tuple[str, ...] = ()  # Lines for the detail view.
     spread: bool = False  # The value came in from another rank.
+    from_file: bool = False  # It is from a running job's log, and not from its probe.
     # What kind of row this is.
     cleared: bool = False  # It has stopped holding, and stays as information.
     unchecked: bool = False  # It says that a check could not be made.
@@ -60,6 +61,7 @@ class Note(ProbeEvent):
     run: str
     topic: str
     text: str
+    from_file: bool = False  # It is about a running job's log.
 
 
 @dataclass(frozen=True)

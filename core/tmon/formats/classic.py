@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gzip
 import re
+import zlib
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
@@ -80,7 +82,8 @@ def _chunks(path: str) -> Iterator[tuple[bytearray, int]]:
     buffer = bytearray(_CHUNK_BYTES)
     held = 0
     try:
-        with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
+        with open(0 if path == "-" else path, "rb", closefd=path != "-") as raw:
+            file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(text.GZIP) else raw
             text.refuse_binary(file.peek(text.SNIFF_BYTES), path)
             while count := file.readinto(memoryview(buffer)[held:]):
                 held += count
@@ -92,6 +95,8 @@ def _chunks(path: str) -> Iterator[tuple[bytearray, int]]:
                     raise text.line_too_long(path)
                 elif held == len(buffer):
                     buffer += bytes(held)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise text.damaged_gzip(path, error) from None
     except OSError as error:
         raise text.cannot_read(path, error) from None
     yield buffer, held

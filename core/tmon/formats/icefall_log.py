@@ -25,11 +25,14 @@ _TRIAL = re.compile(r"""print_diagnostics['"]: true""")
 
 
 class IcefallLog:
+    """Reads one file's lines in order, since a validation is placed by the batch line before it."""
+
     def __init__(self, run: str) -> None:
         self._run = run
         self.recognised = False
         self.trial = False  # A --print-diagnostics run: a few batches that train nothing.
         self.place = ""
+        self.rank = 0  # Of the last batch line.
         self._batches: dict[str | None, tuple[int, int]] = {}  # The last epoch and batch of each rank.
         self._validated: set[tuple[str | None, str | None]] = (
             set()
@@ -65,7 +68,7 @@ class IcefallLog:
         self._validated = {key for key in self._validated if key[0] != rank}
         if self._resumed_mid_epoch:
             self._resumed_mid_epoch, self._resumed_epoch = False, epoch
-        self.place = f"epoch {epoch}, batch {batch}"
+        self.place, self.rank = f"epoch {epoch}, batch {batch}", int((rank or "0")[:9])
         values = {
             f"{prefix}_{name}" if prefix else name: value
             for prefix, totals in _TOTALS.findall(rest)
@@ -78,7 +81,7 @@ class IcefallLog:
             values["batch_loss"] = float(lost[1])
         text = f"{line}\nThe train value is tot_loss, a decaying average over recent batches."
         return [
-            Metric(self._run, epoch, batch, "train", name, value, source, text)
+            Metric(self._run, epoch, batch, "train", name, value, source, text, from_file=True)
             for name, value in values.items()
         ]
 
@@ -99,7 +102,7 @@ class IcefallLog:
         prefix = f"{subset}_" if subset else ""
         values = _pairs(rest).items()
         return [
-            Metric(self._run, epoch, step, "valid", prefix + name, value, source, line)
+            Metric(self._run, epoch, step, "valid", prefix + name, value, source, line, from_file=True)
             for name, value in values
         ]
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..errors import TmonError
 from . import metric_names as names
-from .records import Record, from_fields
+from .records import Converter, Record, from_fields
 from .text import MAX_JSON_BYTES, MAX_JSON_DEPTH
 
 OPENING = re.compile(r'\s*(?:\[\s*)*(?:\{\s*(?:"|$)|\[\s*$|\[{8})')
@@ -22,6 +22,8 @@ _DECODER = json.JSONDecoder()
 
 
 class _Object(dict[str, Any]):
+    """A JSON object that knows the line on which it opens."""
+
     line = 0
 
 
@@ -94,28 +96,29 @@ def parse_line(text: str, path: str, number: int) -> Any:
     return _DECODER.raw_decode(text.lstrip())[0]
 
 
-def records(value: Any, split: str | None = None, line: int = 0) -> Iterator[tuple[Record, int, Any]]:
+def records(
+    value: Any, convert: Converter, split: str | None = None, line: int = 0
+) -> Iterator[tuple[Record, int, Any]]:
     """Each with its line, where that is known, and the part of the value that it was read from."""
     if isinstance(value, list):
         for count, item in enumerate(value, 1):
-            for record, item_line, part in records(item, split, line):
+            for record, item_line, part in records(item, convert, split, line):
                 if not record.placed and part is item and len(value) > 1:
-                    record.step, record.remark = (
-                        count,
-                        "The list has no epoch or step, so its items are counted.",
-                    )
+                    record.count_as(count, "The list has no epoch or step, so its items are counted.")
                 yield record, item_line, part
     elif isinstance(value, dict) and len(value) <= _MOST_MEMBERS:
         line = getattr(value, "line", line)
         nested = False
-        for found in _nested_records(value, split, line):
+        for found in _nested_records(value, convert, split, line):
             nested = True
             yield found
         if not nested:  # Otherwise the members beside the history are a summary of it, or settings.
-            yield from_fields(_flatten(value), split), line, value
+            yield convert(_flatten(value), split), line, value
 
 
-def _nested_records(value: dict[str, Any], split: str | None, line: int) -> Iterator[tuple[Record, int, Any]]:
+def _nested_records(
+    value: dict[str, Any], convert: Converter, split: str | None, line: int
+) -> Iterator[tuple[Record, int, Any]]:
     columns = {key: item for key, item in value.items() if isinstance(item, list) and item and _is_flat(item)}
     own = from_fields(_flatten(value))
     if not own.placed and any(names.is_objective(names.without_split(key)[1]) for key in columns):
@@ -127,7 +130,7 @@ def _nested_records(value: dict[str, Any], split: str | None, line: int) -> Iter
         if key.lower() in _SETTINGS or key.lower().startswith("best"):
             continue
         numbered = re.fullmatch(r"(epoch|step)[ _-]?(\d{1,9})", key.lower())
-        for record, item_line, part in records(item, names.SPLITS.get(key.lower(), split), line):
+        for record, item_line, part in records(item, convert, names.SPLITS.get(key.lower(), split), line):
             if numbered and not record.placed:
                 setattr(record, numbered[1], int(numbered[2]))
             if record.placed and record.values:
@@ -144,10 +147,7 @@ def _column_records(
             row = {key: column[i] for key, column in columns.items() if len(column) == length}
             record = from_fields(row.items(), split)
             if not record.placed:
-                record.step, record.remark = (
-                    i + 1,
-                    "The lists have no epoch or step, so their items are counted.",
-                )
+                record.count_as(i + 1, "The lists have no epoch or step, so their items are counted.")
             yield record, line, row
 
 

@@ -25,7 +25,7 @@ _ENDED = re.compile(r"# (?:Ended \(code|Finished at .* with status) (\d+)")
 _RATE = re.compile(rf"set-learning-rate (name=output\.affine )?learning-rate=({_NUMBER})")
 
 
-class Reading(NamedTuple):
+class KaldiValue(NamedTuple):
     value: float
     source: str
     line: str
@@ -36,7 +36,7 @@ class DiagnosticLog:
     """One run of nnet3-compute-prob or its relatives."""
 
     path: str
-    readings: dict[str, Reading] = field(default_factory=dict)
+    readings: dict[str, KaldiValue] = field(default_factory=dict)
     unreadable: dict[str, str] = field(default_factory=dict)  # Lines, by `file:line`.
     criterion: str | None = None
     exit_code: int | None = None  # None while it runs.
@@ -53,24 +53,24 @@ def is_experiment(directory: str) -> bool:
 
 
 def parse_log(path: str, content: str) -> DiagnosticLog:
-    readings: dict[str, Reading] = {}
+    readings: dict[str, KaldiValue] = {}
     unreadable: dict[str, str] = {}
-    occupancy: dict[str, Reading] = {}  # Printed ahead of the line that names its output.
+    occupancy: dict[str, KaldiValue] = {}  # Printed ahead of the line that names its output.
     criterion = exit_code = None
     for number, line in enumerate(content.split("\n"), 1):
         source = f"{path}:{number}"
         if match := _OCCUPANCY.search(line):
-            occupancy = {k: Reading(float(v), source, line) for k, v in match.groupdict().items() if v}
+            occupancy = {k: KaldiValue(float(v), source, line) for k, v in match.groupdict().items() if v}
         elif match := _OVERALL.search(line):
             what, output = match["what"], match["output"]
             name = "accuracy" if what == "accuracy" else "xent" if output.endswith("-xent") else "objf"
             output = output.removesuffix("-xent")
             prefix = "" if output == "output" else f"{output} "
-            readings[prefix + name] = Reading(float(match["first"]), source, line)
+            readings[prefix + name] = KaldiValue(float(match["first"]), source, line)
             if name == "objf":
                 readings.update({prefix + key: reading for key, reading in occupancy.items()})
                 if match["l2"]:
-                    readings[prefix + "l2"] = Reading(float(match["l2"]), source, line)
+                    readings[prefix + "l2"] = KaldiValue(float(match["l2"]), source, line)
                 if what.endswith(" objective"):
                     criterion = what.removesuffix(" objective")
             occupancy = {}
@@ -128,7 +128,7 @@ class Experiment:
         """The log that stands for each epoch: the one before its end, as the last model has none."""
         return {epoch: max(iteration - 1, 0) for epoch, iteration in (self.links or {0: 0}).items()}
 
-    def readings(self, split: str, iteration: int) -> dict[str, Reading]:
+    def readings(self, split: str, iteration: int) -> dict[str, KaldiValue]:
         log = self.logs.get((split, iteration))
         return log.readings if log else {}
 

@@ -19,13 +19,13 @@ SPLITS = {
 
 _LOWER = word_set(
     "loss losses nll ppl perplexity wer cer ter der eer ser err error errorrate mse mae rmse mape msle "
-    "bpc bpb fid cost ce crossentropy logloss lpips"
+    "bpc bpb fid cost ce crossentropy logloss lpips niqe nme epe mpjpe"
 )
 _HIGHER = word_set(
     "acc accu accuracy top prec f1 fscore auc auroc aucroc auprc bleu sacrebleu chrf rouge rougel "
     "rougelsum meteor cider map ap iou miou dice precision recall psnr ssim snr sdr sisnr pesq stoi "
     "reward objf em r2 correct spearman spearmanr pearson pearsonr mcc matthews ndcg mrr likelihood "
-    "loglike elbo"
+    "loglike elbo rew rewards return eprewmean rewmean success aacc macc mdice mfscore pck pq nds"
 )
 # With one of these, a name that mentions an objective is about it, and is not it.
 _ABOUT = word_set(
@@ -40,8 +40,23 @@ _SETTINGS = word_set(
     "layers heads hidden resume device betas eps config size bsz dim freq"
 )
 _BOOKKEEPING = word_set("best timestamp pid rank wall eta consumed iterations")
+# Counters, clocks and gauges: an epoch's value is their last, and not their mean.
+_NOT_AVERAGED = word_set(
+    "scale count elapsed seen tokens samples mem memory runtime time flos updates episodes timesteps"
+)
+# These need predictions to be decoded or ranked, which is seldom done on the training set.
+_EVALUATIVE = word_set(
+    "wer cer eer der fid lpips niqe bleu sacrebleu chrf rouge meteor cider map ap miou auc auroc f1 fscore psnr "
+    "ssim pesq stoi ndcg mrr score"
+)
+_SECONDARY = word_set("precision recall top5 acc5 prec5 ap50 ap75 map50 aacc macc")
+_SYNONYMS = ({"ppl", "perplexity"}, {"acc", "accuracy", "accu"}, {"lr", "learning_rate", "learning rate"})
+_REWARD = re.compile(
+    r"(?:(?:rollout|charts)/)?(?:(?:ep|episode|episodic|mean|avg)[ _])*(?:rew|reward|return)(?:_mean)?"
+)
+_AVERAGE = re.compile(r"(?:avg|average|running|smoothed|ema)[ _/].*|.*[ _/](?:avg|epoch)")
 _MAIN = re.compile(
-    r"(?:(?:total|tot|lm|reduced|avg|average|mean|main|batch)[ _/])?loss(?:_step|_epoch)?|objf"
+    r"(?:(?:total|tot|lm|reduced|avg|average|mean|main|batch|epoch|running)[ _/])?loss(?:_step|_epoch)?|objf"
 )
 _RATE = re.compile(r"(?:^|[^a-z])(?:lr|learning[ _-]?rate)(?![a-z])")
 _NORM = re.compile(r"g(?:rad(?:ient)?)?[ _-]?norm")
@@ -57,8 +72,8 @@ _EPOCH = re.compile(
 )
 # The first kind that a record has is its step: a global count is better than one within the epoch.
 _STEPS = (
-    re.compile(r"(?:trainer/)?(?:global[ _]?steps?|num_updates)"),
-    re.compile(r"(?:current_steps|_?step|steps)"),
+    re.compile(r"(?:trainer/)?(?:global[ _]?steps?|num_updates)|(?:time/|misc/)?total[ _]timesteps"),
+    re.compile(r"(?:current_steps|_?step|steps|timesteps)"),
     re.compile(r"iter(?:ation)?s?(?:_num)?|itr|it"),
     re.compile(r"batch(?:_idx|_index)?|updates?"),
 )
@@ -76,8 +91,12 @@ def without_split(name: str) -> tuple[str | None, str]:
 
 @lru_cache(maxsize=4096)
 def _tokens(name: str) -> frozenset[str]:
-    tokens = re.findall(r"[a-z]+\d*", name.lower())
+    tokens = re.findall(r"[a-z]+\d*", re.sub(r"\bf[-_]score|(?<=[a-z])[@-](?=\d)", _joined, name.lower()))
     return frozenset(tokens + [token.rstrip("0123456789") for token in tokens])
+
+
+def _joined(match: re.Match[str]) -> str:
+    return re.sub(r"[-_@]", "", match[0])
 
 
 @lru_cache(maxsize=4096)
@@ -88,7 +107,7 @@ def higher_is_better(metric: str) -> bool | None:
         return None
     if tokens & _LOWER or metric.lower() == "per" or any(token.endswith("loss") for token in tokens):
         return False
-    if {"cross", "entropy"} <= tokens:
+    if {"cross", "entropy"} <= tokens or metric.startswith("l_"):
         return False
     if tokens & _HIGHER or {"exact", "match"} <= tokens:
         return not tokens & {"neg", "negative"}
@@ -124,7 +143,10 @@ def is_worth_listing(metric: str) -> bool:
     if is_epoch(metric) or step_kind(metric) is not None:
         return False
     return not (
-        _tokens(metric) & _BOOKKEEPING or is_setting(metric) or metric in ("v_num", "", "index", "unnamed: 0")
+        _tokens(metric) & _BOOKKEEPING
+        or is_setting(metric)
+        or metric.startswith("best")
+        or metric in ("v_num", "", "index", "unnamed: 0", "hp_metric")
     )
 
 
@@ -139,14 +161,55 @@ def step_kind(name: str) -> int | None:
     return next((kind for kind, pattern in enumerate(_STEPS) if pattern.fullmatch(name)), None)
 
 
-def prominence(metric: str) -> int:
-    """Lower for the names that are more likely to be what is being trained for."""
-    if metric in ("loss", "objf"):
-        return 0
-    if is_main_objective(metric):
-        return 1
-    if is_objective(metric):
-        return 2 if "loss" in metric or "objf" in metric else 3
-    if metric in ("xent", "l2", "counts", "posterior"):
-        return 4
-    return 5 if is_learning_rate(metric) or is_grad_norm(metric) else 6
+@lru_cache(maxsize=4096)
+def is_averaged(metric: str) -> bool:
+    """Whether the mean over an epoch's batches makes sense."""
+    return is_objective(metric) or not (is_learning_rate(metric) or _tokens(metric) & _NOT_AVERAGED)
+
+
+@lru_cache(maxsize=4096)
+def is_running_average(metric: str) -> bool:
+    return bool(_AVERAGE.fullmatch(metric))
+
+
+@lru_cache(maxsize=4096)
+def is_evaluative(metric: str) -> bool:
+    """Whether it is usually measured on held-out data."""
+    return bool(_tokens(metric) & _EVALUATIVE) and "loss" not in metric
+
+
+def is_loss_term(metric: str) -> bool:
+    """Such as `box_loss`, in a log that has no total."""
+    return metric.startswith("l_") or metric in (
+        "box_loss",
+        "cls_loss",
+        "obj_loss",
+        "dfl_loss",
+        "policy_loss",
+    )
+
+
+def is_reward(metric: str) -> bool:
+    return bool(_REWARD.fullmatch(metric))
+
+
+def synonyms(metric: str) -> list[str]:
+    return sorted(next((group for group in _SYNONYMS if metric in group), set()) - {metric})
+
+
+@lru_cache(maxsize=4096)
+def prominence(metric: str, validated: bool) -> tuple[bool, int]:
+    """Lower for the names that are more likely to say which checkpoint is best. Validation comes first."""
+    if not is_objective(metric):
+        known = metric in ("xent", "l2", "counts", "posterior")
+        setting = is_learning_rate(metric) or is_grad_norm(metric)
+        return True, 7 if known or validated else 9 if setting else 8 if is_averaged(metric) else 10
+    if is_reward(metric):
+        rank = 0
+    elif is_main_objective(metric):
+        rank = 1 if metric in ("loss", "objf") else 2
+    elif "loss" in metric or "objf" in metric or metric.startswith("l_"):
+        rank = 5 if validated else 3  # One term of a loss says less than an accuracy does.
+    else:
+        rank = 6 if _tokens(metric) & _SECONDARY else 4
+    return not validated, rank

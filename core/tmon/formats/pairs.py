@@ -42,6 +42,7 @@ _EPOCHS = (
         ),
     ),
     ("epoch", re.compile(r"(?<![\w/.])(?P<n>\d{1,9})(?:/\d+)?epoch\b")),  # ESPnet
+    (" epoch", re.compile(r"^[\W\d]*?(?<![\d/.])(?P<n>\d{1,9})(?:/\d+|st|nd|rd|th|-th)? epochs?\b")),
     ("train: ", re.compile(r"^\W*train: (?P<n>\d{1,9})(?= \[)")),  # timm
     ("[", re.compile(r"^\W*\[(?P<n>\d{1,9})(?:/\d+\](?=\[ *\d+/)|(?=, *\d+\]))")),  # PyTorch's tutorials
 )
@@ -57,6 +58,7 @@ _STEPS = (
             ("update", "update"),
         )
     ),
+    (" ", re.compile(rf"^\W*{_COUNT}(?:/\d+)? (?:steps?|iter(?:ation)?s?)\b")),
     ("s", re.compile(rf"^\W*(?:steps|iters|iterations){_STEP_END}")),
     ("batch", re.compile(rf"(?<![\w.])\d+-{_COUNT}batch\b")),  # ESPnet
     ("]", re.compile(rf"^\W*, *{_COUNT}\]")),  # PyTorch's tutorials
@@ -67,7 +69,7 @@ _VALUE = rf"(?:{GROUPED}(?![\d,]\d)|{NUMBER})"
 _TOKEN = re.compile(
     r"[\s\0]*(?:"
     rf"(?:\d+/\d+ \((?=[\d.]+%\)))?"  # Of "98/100 (98%)", the percentage.
-    rf"(?P<number>{_VALUE})(?![\w/]|[.,:-]\d)(?: ?%)?(?: +\( *(?![-+])(?P<average>{NUMBER})%?\))?"
+    rf"(?P<number>{_VALUE})(?![\w/]|[.,:-]\d)(?: ?%)?(?: *\( *(?:avg:? ?)?(?!\+)(?P<average>{NUMBER})%?\))?"
     r"|(?P<other>[-+]?\.?\d(?:[\w./%]|[,:-](?=\d))*)"
     r"|(?P<word>[^\W\d](?:[\w@]|[./-](?=\w))*)(?P<aside> ?\((?:[a-z%/]{1,10})\))?"
     r"|(?P<equals>[:=])"
@@ -85,6 +87,8 @@ _ABSENT = frozenset(("none", "null", "n/a", "na", "true", "false"))
 
 @dataclass
 class Line:
+    """What one line of text says by itself."""
+
     record: Record = field(default_factory=Record)
     progress: int | None = None  # The 12 of "12/300".
     keras_batches: str | None = None
@@ -122,6 +126,7 @@ def _take_bar(text: str, line: Line) -> str:
         # Keras's last redraw is the epoch's summary.
         if bar["done"] != bar["total"]:
             line.record.bar, line.progress = True, int(bar["done"][:15])
+        line.record.running = True
         return text[bar.end() :]
     bar = _TQDM.search(text) if "%|" in text or "it [" in text else None
     if not bar:
@@ -168,7 +173,9 @@ def _take_pairs(text: str, line: Line) -> None:
     taken: set[tuple[str | None, str]] = set()
     found = False
     subject = ""  # The last objective, for "loss: train 0.5, val 0.6".
-    metered = line.progress is not None or "averaged stats" in text  # As in "Loss 6.90 (7.02)".
+    # As in "Loss 6.90 (7.02)".
+    metered = line.progress is not None or None not in (line.record.epoch, line.record.step)
+    metered |= "averaged stats" in text
     for token in _TOKEN.finditer(text + "|"):
         number, average, other, word, aside, sign = token.groups()
         if sign:
@@ -191,10 +198,14 @@ def _take_pairs(text: str, line: Line) -> None:
                 split = name.split or (lead if name.objective and not lacking else None) or marker
                 metric = name.metric if (split, name.metric) not in taken else name.in_full
                 taken.add((split, metric))
-                average = average if metered else None
+                # A change, as in "(-0.02)", has a sign that the value lacks.
+                average = (
+                    average if average and metered and (average[0] == "-") <= (number[0] == "-") else None
+                )
                 line.record.values.append((split, metric, float(average or number.replace(",", ""))))
                 found |= name.objective
-                if average:
+                if average and name.objective:
+                    line.record.running = True
                     line.record.remark = "Where a running average follows in brackets, that is the value."
                 lead = name.lead or lead
             elif name.objective and equals and (other or (word and word not in _ABSENT)):
@@ -214,6 +225,8 @@ def _take_pairs(text: str, line: Line) -> None:
 
 
 class _Name(NamedTuple):
+    """What the words before a number call it."""
+
     metric: str  # Empty where the words name no number.
     in_full: str
     objective: bool
@@ -223,7 +236,6 @@ class _Name(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def _name(words: tuple[str, ...], equals: bool) -> _Name:
-    """What the words before a number call it."""
     lead = next((names.SPLITS[word] for word in reversed(words) if word in names.SPLITS), None)
     # The name is the last run of telling words, as in "finished with total loss" and "loss on the test set".
     end = len(words)

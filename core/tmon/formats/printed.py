@@ -6,7 +6,7 @@ import re
 
 from . import metric_names as names
 from .pairs import Line, parse_line
-from .records import Record
+from .records import Record, Value
 
 # `  name = 3`, `name ..... 3` and `"name": 3,` are how settings are listed, one to a line.
 _ONE_SETTING = re.compile(r'(?:^|\s)\s[\w.-]+ += \S+\s*$|\.{5} \S+\s*$|^\s*(["\'])[^"\']+\1: \S+\s*$')
@@ -20,6 +20,7 @@ _ELSEWHERE = names.word_set(
 )
 _NO_HEADING = _ELSEWHERE | {"saving", "saved", "checkpoint", "every", "total", "max", "warmup", "will"}
 _CLOSING = frozenset(("done", "finished", "complete", "completed", "end", "ended", "took"))
+_SUMMING_UP = _CLOSING | {"avg", "average", "averaged", "mean", "running", "summary", "results"}
 _WHOLE_RUN = frozenset(("final", "overall"))
 _LONGEST_HEADING = 8
 
@@ -29,7 +30,10 @@ class Garbled(Exception):
 
 
 class PrintedLines:
+    """Reads the lines of one file in order, and remembers the epoch, step and split that were last named."""
+
     def __init__(self) -> None:
+        self.passed_over = False  # The last line says nothing about training, whatever its numbers.
         self._epoch: float | None = None
         self._step: int | None = None
         self._epoch_is_open = False  # More of its batches may follow.
@@ -40,6 +44,10 @@ class PrintedLines:
         self._printed_train = False
         self._keras_batches: str | None = None
 
+    @property
+    def last_place(self) -> tuple[float | None, int | None]:
+        return self._epoch, self._step
+
     def follow(self, record: Record) -> None:
         """Takes the place of a record that was read in some other way."""
         self._epoch, self._step = record.epoch, record.step
@@ -47,6 +55,7 @@ class PrintedLines:
         self._printed_train = True
 
     def read(self, text: str) -> Record | None:
+        self.passed_over = False
         if (" = " in text or "....." in text or text.count(":") == 1) and _ONE_SETTING.search(text[-200:]):
             return None
         line = parse_line(text)
@@ -58,7 +67,10 @@ class PrintedLines:
         if line.garbled and not words & _ELSEWHERE and (record.placed or line.progress is not None):
             raise Garbled
         if not record.has_objective:
-            return self._read_heading(line)
+            self.passed_over = not (record.placed or line.split or any(map(names.is_objective, words)))
+            values = record.values
+            heading = self._read_heading(line)
+            return self._read_unknown_names(line, values) if _may_be_results(line, values) else heading
         if words & _ELSEWHERE or (record.bar and line.progress == 0):
             return None
         if line.keras_batches:  # An evaluation's bar differs from the training's only in its length.
@@ -79,7 +91,14 @@ class PrintedLines:
         if not self.place(record, trains):
             return None
         self._printed_train |= trains and not record.bar
+        record.running |= not words.isdisjoint(_SUMMING_UP) and line.progress is None
         return record
+
+    def _read_unknown_names(self, line: Line, values: list[Value]) -> Record | None:
+        record = line.record
+        record.values, record.tentative = values, True
+        record.step = line.progress if record.step is None and record.epoch is not None else record.step
+        return record if self.place(record, trains=False) else None
 
     def _apply_section(self, line: Line) -> None:
         """Bare names after "Validating..." or `val loss` are the validation's, until one of them repeats."""
@@ -135,10 +154,7 @@ class PrintedLines:
         if self._epoch is None and self._step is None:
             if {"train", "valid"} <= {own for own, m, _ in record.values if names.is_objective(m)}:
                 self._counted += 1
-                record.step, record.remark = (
-                    self._counted,
-                    "The lines have no epoch or step, so they are counted.",
-                )
+                record.count_as(self._counted, "The lines have no epoch or step, so they are counted.")
                 return True
             self._numbers_came_first |= trains
             return False
@@ -148,6 +164,18 @@ class PrintedLines:
         (own, metric, _), *others = record.values
         if not (others or own or names.is_main_objective(metric) or metric in ("acc", "accuracy")):
             return False
-        record.epoch, record.step, record.placed_by_context = self._epoch, self._step, True
-        record.remark = f"{record.remark} The place is that of an earlier line.".strip()
+        record.place_at(self._epoch, self._step)
         return True
+
+
+def _may_be_results(line: Line, values: list[Value]) -> bool:
+    """Whether a line without a known objective has a place or a split, and a figure that could be one."""
+    return (
+        (line.record.placed or any(split for split, _, _ in values))
+        and not line.settings
+        and _NO_HEADING.isdisjoint(line.words)
+        and any(
+            value % 1 and names.is_averaged(name) and names.is_worth_listing(name)
+            for _, name, value in values
+        )
+    )

@@ -8,17 +8,19 @@ import re
 from . import metric_names as names
 from .numerals import parse_number
 from .printed import Garbled
-from .records import Record, from_fields
+from .records import Converter, Record
 
 _DELIMITERS = (",", ";", "\t", "|", "  ", " ")
 _COMMA = {",": "thousands", ";": "decimal"}
-_NOT_A_NAME = re.compile(r"[{}]|[=:]\s*[-\d]|^[-+.\d]+$|.{120}")
-_ABSENT = frozenset(("", "-", "--", "na", "n/a", "#n/a", "none", "null", "no log"))
+_NOT_A_NAME = re.compile(r"[{}]|[=:]\s*[-\d](?!\.95)|^[-+.\d]+$|.{120}")
+_ABSENT = frozenset(("", "-", "--", "_", "na", "n/a", "#n/a", "none", "null", "no log"))
 _GROUPED_STEP = re.compile(r"[1-9]\d{0,2}(?:[.,'\s]\d{3})+")  # A step is whole, so 8.549 is 8549.
 _POSITION = re.compile(r"(\d+)\s*/\s*\d+")
 
 
-class Table:
+class HeadedTable:
+    """Reads the rows that follow one header."""
+
     def __init__(self, columns: list[str], delimiter: str) -> None:
         self._columns = columns
         self._delimiter = delimiter
@@ -29,7 +31,7 @@ class Table:
         }
         self.rows = 0
 
-    def read(self, line: str) -> Record | None:
+    def read(self, line: str, convert: Converter) -> Record | None:
         """None for a line that is no row of this table."""
         cells = _cells(line, self._delimiter)
         for i in self._steps:
@@ -58,19 +60,21 @@ class Table:
         self._numeric.update(i for i, number in enumerate(numbers) if number is not None)
         words = [cell if cell[:1].isalpha() else None for cell in cells]  # Such as the name of a split.
         fields = zip(self._columns, words, numbers)
-        record = from_fields((column, word if number is None else number) for column, word, number in fields)
+        record = convert(
+            [(column, word if number is None else number) for column, word, number in fields], None
+        )
         if record.epoch is not None and record.epoch == int(record.epoch):
             record.epoch = int(record.epoch)
         if not record.placed and self._positions:
             raise Garbled
-        record.incomplete = bool(bad)
+        record.incomplete, record.may_be_sorted = bool(bad), True
         self.rows += 1
         if not record.placed:
-            record.step, record.remark = self.rows, "The table has no epoch or step, so its rows are counted."
+            record.count_as(self.rows, "The table has no epoch or step, so its rows are counted.")
         return record
 
 
-def read_header(line: str) -> Table | None:
+def read_header(line: str) -> HeadedTable | None:
     for delimiter in _DELIMITERS:
         if delimiter not in line:
             continue
@@ -82,9 +86,9 @@ def read_header(line: str) -> Table | None:
         if delimiter in ",;\t":
             # Without a position, only a row of bare names tells a header from a sentence with commas.
             if position or (objective and all(len(cell.split()) <= 2 for cell in cells)):
-                return Table(cells, delimiter)
+                return HeadedTable(cells, delimiter)
         elif _is_position(cells[0]) and objective:
-            return Table(cells, delimiter)
+            return HeadedTable(cells, delimiter)
     return None
 
 

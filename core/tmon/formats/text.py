@@ -10,15 +10,24 @@ MAX_LINE_BYTES = 16 * 2**20  # A whole JSON history may stand on one line.
 MAX_JSON_BYTES = 256 * 2**20
 MAX_JSON_DEPTH = 64
 SNIFF_BYTES = 8192
+GZIP = b"\x1f\x8b"
 
+# A crash on NFS leaves a run of NULs where text was lost. It is cut down to this.
+HOLE = "\0" * 4
+_MOST_STRAY_NULS = 4
+
+_NULS = re.compile(b"\0+")
+_ODD_SPACE = re.compile("[\u00a0\u2000-\u200a\u202f\u3000]")
 _ANSI = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 def decode(data: bytes) -> str:
-    """Without colours, and with one kind of line end. A lone carriage return, a bar's redraw, stays."""
+    """Without colours, and with one kind of space and line end. A lone carriage return, a bar's redraw, stays."""
     text = data.decode("utf-8-sig", "replace")
     if "\x1b" in text:
         text = _ANSI.sub("", text)
+    if not text.isascii():
+        text = _ODD_SPACE.sub(" ", text)
     return text.replace("\r\n", "\n") if "\r" in text else text
 
 
@@ -28,12 +37,16 @@ def label(path: str) -> str:
 
 
 def refuse_binary(head: bytes, path: str) -> None:
-    if b"\0" in head[:SNIFF_BYTES]:
+    if len(_NULS.findall(head, 0, SNIFF_BYTES)) > _MOST_STRAY_NULS:
         raise TmonError(
             f"{label(path)} is binary, not UTF-8 text.",
-            hint="Give a log or a diagnostics file. Pipe a compressed one through zcat, and a UTF-16 one "
-            "through `iconv -f utf-16`, with - as the path.",
+            hint="Give a log, a TensorBoard file or a checkpoint. Pipe a UTF-16 log through "
+            "`iconv -f utf-16`, with - as the path.",
         )
+
+
+def shorten_holes(data: bytes) -> bytes:
+    return _NULS.sub(lambda run: run[0][: len(HOLE)], data) if b"\0" in data else data
 
 
 def line_too_long(path: str) -> TmonError:
@@ -43,6 +56,10 @@ def line_too_long(path: str) -> TmonError:
     )
 
 
+def damaged_gzip(path: str, error: Exception) -> TmonError:
+    return TmonError(f"{label(path)} is damaged gzip: {error}.", hint="Copy it again.")
+
+
 def empty(path: str) -> TmonError:
     return TmonError(
         f"{label(path)} is empty.", hint="Check the path, or wait until the job has written to it."
@@ -50,6 +67,7 @@ def empty(path: str) -> TmonError:
 
 
 def cannot_read(path: str, error: OSError) -> TmonError:
+    """The message for any file or folder that the system would not hand over."""
     if isinstance(error, FileNotFoundError):
         return TmonError(f"{path} does not exist.", hint="Check the path.")
     hint = "Ask its owner for read access." if isinstance(error, PermissionError) else "Check the path."

@@ -4,29 +4,37 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ..events import Event, Unreadable
+from ..events.files import JudgedBy
+from ..wording import counted
 from . import json_log
 from . import metric_names as names
 from .diagnostics import LOOKS_LIKE_DATA
+from .filing import Filer
 from .icefall_log import IcefallLog
 from .pairs import parse_line
 from .printed import Garbled, PrintedLines
-from .records import Filer, Record
-from .tables import Table, read_header
+from .records import Record
+from .repeats import Outcome, Repeats
+from .tables import HeadedTable, read_header
+from .text import HOLE
+from .trainers import Trainer
 
 KNOWN_SHAPES = (
-    "icefall diagnostics, icefall train logs, Kaldi nnet3 directories, CSV with a header, JSON, JSON lines, "
-    "and text with an epoch or step and `name value` pairs, such as `epoch 3 loss 0.25`"
+    "TensorBoard files, checkpoints, icefall diagnostics and train logs, Kaldi nnet3 directories, CSV with a "
+    "header, JSON, JSON lines, and text with an epoch or step and `name value` pairs, such as `epoch 3 loss 0.25`"
 )
-_LONGEST_TEXT = 20_000  # Longer lines that are not JSON are dumps of settings or of data.
+_LONGEST_TEXT = (
+    20_000  # Of a line that is not JSON. The rest of a longer one is a dump of settings or of data.
+)
 _OPENING_LINES = 5
 _SHOWN = 2000
 _FIRST_LINE = re.compile(r"(?:[ \t]*[\r\n])*([ \t]*\S[^\r\n]*)")
 _LAUNCHER = re.compile(
-    r"\s*(?:\[(?:rank|default) ?\d+\]:? ?|\d{1,4}: |\[\d+,\d+\]<std\w+>: ?)", re.IGNORECASE
+    r"\s*(?:\[(?:rank|default) ?(\d{1,9})\]:? ?|(\d{1,4}): |\[\d+,(\d{1,9})\]<std\w+>: ?)", re.IGNORECASE
 )
 _JSON_START = re.compile(r'(?:\[\s*)?\{\s*"')
 _JSON_MEMBER = re.compile(r'\s*"[^"]*": ')  # Out of its object, it has no place.
@@ -45,15 +53,39 @@ class TrainLog:
         self.recognised = False
         self.is_document = False
         self.json_error = ""
+        self.is_text = False  # And not a table or JSON.
+        self.trainer = Trainer()
         self._filer = Filer(run)
         self._printed = PrintedLines()
-        self._table: Table | None = None
+        self._repeats = Repeats(self)
+        self._table: HeadedTable | None = None
         self._document: json_log.Document | None = None
         self._lines_to_try = _OPENING_LINES  # For the start of a JSON document.
         self._unplaced_objects = 0
+        self._tentative: dict[tuple[str, ...], tuple[Record, str, str] | None] = {}  # None once confirmed.
+        self._judge: JudgedBy | None = None
+        self._cut_lines: list[int] = []
+        self._records: list[Record] = []  # Of the line that is being read.
+        self._passed_over = False
+
+    def notes(self) -> dict[str, str]:
+        """By topic, what a reader of this file's numbers must know."""
+        cut = self._cut_lines and (
+            f"{counted(len(self._cut_lines), 'line')} ran past tmon's limit of {_LONGEST_TEXT:,} characters, the "
+            f"first at {self._path}:{self._cut_lines[0]}. What lies beyond was not read."
+        )
+        return {
+            "relaunch": self._filer.relaunches.note,
+            "unmarked": self._filer.unmarked_note,
+            "long": cut or "",
+        }
 
     def feed(self, text: str, number: int) -> Iterator[Event]:
         """Whole lines, of which the first has this number."""
+        yield from self._feed(text, number)
+        yield from self._new_judge()
+
+    def _feed(self, text: str, number: int) -> Iterator[Event]:
         while text:
             if self._document is not None:
                 rest = self._document.feed(text)
@@ -67,12 +99,10 @@ class TrainLog:
                 if line.lstrip() == "[" or (line.endswith(tuple("{[,:")) and json_log.OPENING.match(line)):
                     self._document = json_log.Document(self._path, number)
                     continue
-                yield from self._read(line, number)
+                yield from self.read_line(line, number).events
                 rest = text[len(first[1]) :]
             else:
-                for offset, line in enumerate(text.split("\n")):
-                    for redraw in line.split("\r"):
-                        yield from self._read(redraw, number + offset)
+                yield from self._repeats.read(*_numbered(text, number))
                 return
             number += text.count("\n", 0, len(text) - len(rest))
             text = rest
@@ -89,6 +119,13 @@ class TrainLog:
     def finish(self) -> Iterator[Event]:
         if self._document is not None:
             yield from self._close_document(self._document)
+            yield from self._new_judge()
+
+    def _new_judge(self) -> Iterator[JudgedBy]:
+        judge = self.trainer.judge(self._run, self._filer.relaunches.series)
+        if judge and judge != self._judge:
+            self._judge = judge
+            yield judge
 
     def _close_document(self, document: json_log.Document) -> Iterator[Event]:
         self._document = None
@@ -98,90 +135,162 @@ class TrainLog:
             line = document.first_line + getattr(error, "lineno", 1) - 1
             self.json_error = f"{getattr(error, 'msg', error)}, at line {line}"
             self._lines_to_try = 0
-            yield from self.feed(
-                document.text, document.first_line
-            )  # It may be a log that only starts like JSON.
+            # It may be a log that only starts like JSON.
+            yield from self._feed(document.text, document.first_line)
             return
         yield from self._read_json(value, document.first_line, None, "")
+        self._records.clear()
         self.is_document = self.recognised
         self._lines_to_try = _OPENING_LINES
 
-    def _read(self, line: str, number: int) -> Iterator[Event]:
-        line = line.replace("\b", "").replace("\0", "").rstrip()
-        if not line:
-            return
-        try:
-            yield from self._read_shapes(line, number)
-        except Garbled:
-            yield Unreadable(self._run, f"{self._path}:{number}", line[:_SHOWN])
-
-    def _read_shapes(self, line: str, number: int) -> Iterator[Event]:
+    def read_line(self, line: str, number: int) -> Outcome:
         source = f"{self._path}:{number}"
-        short = len(line) <= _LONGEST_TEXT
-        if short and (metrics := self.icefall.read(line, source)) is not None:
-            self.recognised = True
+        events: list[Event] = []
+        self._records, self._passed_over = [], False
+        if "\0" in line:
+            lost, _, line = line.rpartition(HOLE)
+            events += [Unreadable(self._run, source, lost[:_SHOWN])] if lost.strip("\0 ") else []
+        line = line.replace("\b", "").replace("\0", "").rstrip()
+        try:
+            events.extend(self._read_shapes(line, source, number) if line else ())
+        except Garbled:
+            return Outcome([*events, Unreadable(self._run, source, line[:_SHOWN])])
+        return Outcome(events, self._records[0] if len(self._records) == 1 else None, self._passed_over)
+
+    def read_more(
+        self,
+        record: Record,
+        epochs: Sequence[float] | None,
+        steps: Sequence[int] | None,
+        values: dict[int, Sequence[float]],
+        numbers: Sequence[int],
+        lines: Sequence[str],
+    ) -> Sequence[Event] | None:
+        sources = [f"{self._path}:{number}" for number in numbers]
+        return self._filer.file_more(record, epochs, steps, values, sources, list(map(str.strip, lines)))
+
+    def _read_shapes(self, line: str, source: str, number: int) -> Iterator[Event]:
+        whole, line = line, line if len(line) <= _LONGEST_TEXT else line[:_LONGEST_TEXT].rpartition(" ")[0]
+        if (metrics := self.icefall.read(line, source)) is not None:
+            self.recognised = self.is_text = True
+            yield from () if self.icefall.trial else self._filer.relaunches.see(metrics, self.icefall.rank)
             yield from metrics
             return
-        if short and self._claim(line, source, self.icefall.place):
+        if self._claim(line, source, self.icefall.place):
             self.recognised = True
             return
-        if short and "=" in line and LOOKS_LIKE_DATA.search(line):
+        if "=" in line and LOOKS_LIKE_DATA.search(line):
             raise Garbled
         if self.icefall.recognised:  # Its other lines mention losses that are not the model's.
             return
-        bare = line[launcher.end() :] if (launcher := _LAUNCHER.match(line)) else line
+        launcher = _LAUNCHER.match(line)
+        cut, rank = (launcher.end(), int(launcher[launcher.lastindex or 0])) if launcher else (0, 0)
+        bare = line[cut:]
+        self._recognise(bare)
         start = json_log.OPENING.match(bare) or _JSON_START.search(bare, 0, 400)
-        if start and (short or start.start() == 0):
-            prefix = bare[: start.start()]
+        if start:
             try:
-                value = json_log.parse_line(bare[start.start() :], self._path, number)
+                value = json_log.parse_line(whole[cut + start.start() :], self._path, number)
             except ValueError as error:
                 if _ABOUT_TRAINING.search(bare, start.start()):
                     self.json_error = self.json_error or f"{getattr(error, 'msg', error)}, at line {number}"
                     raise Garbled from None
             else:
-                yield from self._read_json(value, number, line if len(line) <= _SHOWN else None, prefix)
+                shown = whole if len(whole) <= _SHOWN else None
+                yield from self._read_json(value, number, shown, bare[: start.start()], rank)
                 return
         if _JSON_MEMBER.match(bare):
             return
-        if not short:
-            if "loss" in line and self.recognised:
-                raise Garbled
-            return
-        record = self._table.read(bare) if self._table else None
-        if record is None and _LETTERS.search(bare):
-            record = self._printed.read(bare)
-            if record is None:
-                self._table = read_header(bare) or self._table
-        if record:
-            yield from self._file(record, source, line)
+        if whole is not line:
+            self._cut_lines.append(number)
+        for record in self._read_text(bare) if bare.strip() else ():
+            record.rank = rank
+            yield from self._file(record, source, line[:_SHOWN])
             if record.incomplete:
                 raise Garbled
+        if whole is not line:
+            self._passed_over = False
+            if self.recognised and "loss" in whole[len(line) :]:
+                raise Garbled
 
-    def _read_json(self, value: Any, number: int, line: str | None, prefix: str) -> Iterator[Event]:
+    def _recognise(self, line: str) -> None:
+        if not self.trainer.profile.name:
+            self.trainer.recognise(line)
+            if self.trainer.profile.name:
+                self._repeats.forget()
+                self.trainer.follow(*self._printed.last_place)
+
+    def _read_text(self, line: str) -> list[Record]:
+        if record := self._table.read(line, self.trainer.convert) if self._table else None:
+            return [record]
+        records = self.trainer.ahead_of(line)
+        if (known := self.trainer.read(line)) is not None:
+            self.is_text |= bool(known)
+            return [record for record in records + known if record.placed]
+        if not _LETTERS.search(line):
+            return records
+        record = self._printed.read(line)
+        if record is None and (table := read_header(line)):
+            self._table = table
+            self._repeats.forget()
+        elif record is None:
+            self._passed_over = self._printed.passed_over and not (self._table or self.trainer.profile.name)
+        # Among a known trainer's lines, one with no place of its own is a detail of an evaluation.
+        elif not (self.trainer.reads_lines and record.placed_by_context):
+            self.is_text = True
+            records.append(record)
+        return records
+
+    def _read_json(
+        self, value: Any, number: int, line: str | None, prefix: str, rank: int = 0
+    ) -> Iterator[Event]:
         head = parse_line(prefix) if prefix.strip() else None
-        for record, own_number, part in json_log.records(value, head.split if head else None):
+        for record, own_number, part in json_log.records(
+            value, self.trainer.convert, head.split if head else None
+        ):
             if head and not record.placed:
                 record.epoch, record.step = head.record.epoch, head.record.step
             named = any(split and names.is_worth_listing(metric) for split, metric, _ in record.values)
             rate = self.recognised and any(names.is_learning_rate(metric) for _, metric, _ in record.values)
             settings = sum(names.is_setting(metric) for _, metric, _ in record.values)
             main = any(names.is_main_objective(metric) for _, metric, _ in record.values)
-            if not (record.has_objective or named or rate) or (settings > 2 and not main):
+            record.tentative = not (record.has_objective or named or rate)
+            if (record.tentative and not record.placed) or (settings > 2 and not main):
                 continue
+            record.rank, record.may_be_sorted = rank, line is None
             if not record.placed:
                 if line is None or not main:
                     continue
                 if not self._printed.place(record):
                     self._unplaced_objects += 1
-                    record.step = self._unplaced_objects
-                    record.remark = "The lines have no epoch or step, so they are counted."
-            else:
+                    record.count_as(
+                        self._unplaced_objects, "The lines have no epoch or step, so they are counted."
+                    )
+            elif not record.tentative:
                 self._printed.follow(record)
             text = line if line is not None and part is value else json.dumps(part)[:_SHOWN]
             yield from self._file(record, f"{self._path}:{own_number or number}", text)
 
     def _file(self, record: Record, source: str, line: str) -> list[Event]:
-        events = self._filer.file(record, source, line.strip())
+        events = []
+        if record.tentative:
+            form = tuple(name for _, name, _ in record.values)
+            held = self._tentative.setdefault(form, (record, source, line))
+            if held and (held[0].epoch, held[0].step) == (record.epoch, record.step):
+                return []
+            if held:
+                self._tentative[form] = None
+                events = self._filer.file(held[0], held[1], held[2].strip())
+        self._records.append(record)
+        events += self._filer.file(record, source, line.strip())
         self.recognised |= bool(events)
         return events
+
+
+def _numbered(text: str, first: int) -> tuple[list[str], Sequence[int]]:
+    """The lines, each redraw of a progress bar as one, and their numbers in the file."""
+    lines = text.split("\n")
+    if "\r" not in text:
+        return lines, range(first, first + len(lines))
+    numbers = [number for number, line in enumerate(lines, first) for _ in range(line.count("\r") + 1)]
+    return text.replace("\r", "\n").split("\n"), numbers

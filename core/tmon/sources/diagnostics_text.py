@@ -10,8 +10,8 @@ from ..events import DiagnosticsRead, Event, Finding, Note
 from ..formats import diagnostics
 from ..names import natural_key
 from ..rules.files.limits import declared_limits, limit_findings
-from ..rules.files.non_finite import NonFinite, Origin
-from ..store.diagnostics import DiagnosticsIndex, Entry, Span, pack_page
+from ..rules.files.non_finite import NonFiniteEvidence, OriginFinding
+from ..store.diagnostics import DiagnosticsIndex, IndexEntry, Span, pack_page
 
 _OPEN_TENSORS = 64  # Ranks that share a file cut into each other's tensors.
 _FIRST_LINE = re.compile(r".{0,200}?module=([^,\n]+),(?: type=\S+)? (?:dim=0,|bin-)")
@@ -27,13 +27,13 @@ class _OpenTensor:
     judged: bool = False
 
 
-class Tensors:
+class DiagnosticsText:
     """The tensors of one run."""
 
-    def __init__(self, run: str, non_finite: NonFinite) -> None:
+    def __init__(self, run: str, non_finite: NonFiniteEvidence) -> None:
         self._run = run
         self._non_finite = non_finite
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[str, IndexEntry] = {}
         self._open: dict[str, _OpenTensor] = {}
         self._changed = self._has_limits = self._repeats = False
         self._notes: dict[str, str] = {}
@@ -98,7 +98,7 @@ class Tensors:
 
     def _enter(self, name: str, tensor: _OpenTensor) -> diagnostics.FileTensor:
         described = diagnostics.describe(name, tensor.type, tensor.rows)
-        self._entries[name] = Entry(natural_key(name), described, tuple(tensor.spans))
+        self._entries[name] = IndexEntry(natural_key(name), described, tuple(tensor.spans))
         self._changed = True
         return described
 
@@ -125,7 +125,7 @@ def skim(run: str, text: str, path: str) -> Iterator[Finding]:
             at = text.find(class_name, block.end() if block else at + 1)
     if "mean=nan, rms=nan" in text and _NAN_MAXIMUM.search(text):
         message = "The file holds NaN. Its origin is shown once it is read."
-        yield Origin("non_finite", "error", message, run=run)
+        yield OriginFinding("non_finite", "error", message, run=run)
 
 
 def _is_whole(block: re.Match[str]) -> bool:

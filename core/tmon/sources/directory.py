@@ -1,56 +1,117 @@
-"""An experiment directory: its logs, merged into one run."""
+"""A folder that holds one run or several."""
 
 from __future__ import annotations
 
+import math
 import os
-import re
-from collections.abc import Iterable
+import time
 
 from ..errors import TmonError
+from ..events import Event, Fact, Reset
+from ..events.files import LEFT_OUT, Rival
+from ..formats import settings
 from ..formats.train_log import KNOWN_SHAPES
-from ..names import natural_key
-from .found_files import FoundFiles
+from .base import Source
+from .files import POLL_S, changed_notes, waiting_note
+from .found_files import FoundFiles, LookTimer
+from .grouping import group_runs
+from .listing import list_logs
+from .survey import Survey, Surveyor
 
-_DEEPEST = 3  # lightning_logs/version_0/metrics.csv, under an experiment's own directory.
-_MOST_DIRECTORIES = 500
-_LOG_NAME = re.compile(
-    r".*\.(?:log|out|err|txt|csv|tsv|jsonl?|ndjson|o\d+)(?:\.\d+)?|(?:log|stdout|stderr)(?:[-_.].*)?"
-)
-# Hugging Face saves these beside its history. They are large, or repeat it for the best model.
-_NOT_A_LOG = re.compile(r"(?:vocab|merges|tokenizer|tokens|config|\w+_config|\w+_results)\.\w+")
+_MOST_RUNS_KEPT_OPEN = 16
 
 
-class Directory(FoundFiles):
-    def _notes(self) -> dict[str, str]:
-        places = {os.path.dirname(path) for path in self.paths}
-        merged = (
-            f"Logs from {len(places)} directories are merged, and the later one wins. "
-            "To compare experiments, give each as a path of its own."
+class Directory(Source):
+    """Finds the logs, sorts them into runs, and follows each run. It does so again as files appear."""
+
+    def __init__(self, path: str) -> None:
+        self.name = path
+        self.modified: float | None = None
+        self._surveyor = Surveyor()
+        self._timer = LookTimer(1.0)
+        self._surveys: list[Survey] = []
+        self._runs: dict[str, FoundFiles] = {}
+        self._facts: dict[
+            str, dict[str, str]
+        ] = {}  # By run, the settings in which it differs from the others.
+        self._left_out = ""
+        self._sent_notes: dict[str, str] = {}
+
+    def poll(self) -> list[Event]:
+        return self._read(final=False)
+
+    def finish(self) -> list[Event]:
+        events = self._read(final=True)
+        if problem := self._problem():
+            raise problem
+        return events
+
+    def close(self) -> None:
+        for run in self._runs.values():
+            run.close()
+
+    def _read(self, final: bool) -> list[Event]:
+        events: list[Event] = []
+        if self._timer.begin(anyway=final) and (self.caught_up or final):
+            events += self._look()
+            self._timer.end()
+        deadline = math.inf if final else time.monotonic() + POLL_S
+        for name, run in self._runs.items():
+            own = run.read(deadline, final)
+            events += own
+            if own and isinstance(own[0], Reset):
+                events += self._facts_of(name)
+                self._sent_notes = {} if name == self.name else self._sent_notes
+        self.caught_up = all(run.caught_up for run in self._runs.values())
+        self.modified = max((run.modified for run in self._runs.values() if run.modified), default=None)
+        left_out = f"{self._left_out} {self._surveyor.left_out}".strip()
+        sent, self._sent_notes = (
+            self._sent_notes,
+            {LEFT_OUT: left_out, "shape": waiting_note(self._problem())},
         )
-        return {**super()._notes(), "merged": merged if len(places) > 1 else ""}
+        return [*events, *changed_notes(self.name, sent, self._sent_notes)]
 
-    def _candidates(self) -> Iterable[str]:
-        paths = []
-        for count, (directory, children, names) in enumerate(os.walk(self.name)):
-            if count == _MOST_DIRECTORIES:
-                break
-            deep = os.path.relpath(directory, self.name).count(os.sep) + 1 >= _DEEPEST
-            children[:] = [] if deep else sorted(child for child in children if not child.startswith("."))
-            paths += [
-                os.path.join(directory, name)
-                for name in names
-                if _LOG_NAME.fullmatch(name.lower()) and not _NOT_A_LOG.fullmatch(name)
-            ]
-        # icefall's decoding logs and transcripts lie beside its train logs.
-        if icefall := [path for path in paths if os.path.basename(path).startswith("log-train")]:
-            return icefall
-        # Each checkpoint holds the whole history up to it.
-        states = sorted((path for path in paths if path.endswith("trainer_state.json")), key=natural_key)
-        return set(paths) - set(states[:-1])
+    def _look(self) -> list[Event]:
+        paths, self._left_out = list_logs(self.name)
+        surveys = self._surveyor.look(paths)
+        if surveys == self._surveys:
+            return []
+        self._surveys = surveys
+        groups = group_runs(self.name, surveys)
+        facts = settings.differences({name: self._settings(name, logs) for name, logs in groups.items()})
+        events: list[Event] = []
+        for name, run in list(self._runs.items()):
+            kept = {log.path for log in groups.get(name, ())}
+            if not kept.issuperset(run.paths) or not kept or self._facts[name].keys() - facts[name].keys():
+                self._runs.pop(name).close()
+                self._sent_notes = {} if name == self.name else self._sent_notes
+                events.append(Reset(name))
+        self._facts = facts
+        self._runs = {name: self._runs.get(name) or FoundFiles(name, self._surveyor) for name in groups}
+        for name, run in self._runs.items():
+            run.keeps_files_open = len(groups) <= _MOST_RUNS_KEPT_OPEN
+            run.adopt(groups[name])
+            events += self._facts_of(name)
+        return events
+
+    def _settings(self, name: str, logs: list[Survey]) -> dict[str, str]:
+        """From the folders of its logs, and those above them that are the run's own."""
+        found = {key: value for log in logs for key, value in log.settings.items()}
+        if name != self.name and os.path.isdir(name):
+            folders = {name, *(os.path.dirname(log.path) for log in logs)}
+            for folder in sorted(folders, key=len, reverse=True):
+                found |= settings.read_folder(folder)
+        return found
+
+    def _facts_of(self, run: str) -> list[Event]:
+        facts = (Fact(run, name, value) for name, value in self._facts[run].items())
+        return [Rival(run), *facts] if len(self._runs) > 1 else [*facts]
 
     def _problem(self) -> TmonError | None:
-        if self.paths:
+        if self._runs:
             return None
+        left_out = f" {self._left_out} {self._surveyor.left_out}".rstrip()
         return TmonError(
-            f"{self.name} holds no log in a shape that tmon knows.", hint=f"It reads {KNOWN_SHAPES}."
+            f"{self.name} holds no log in a shape that tmon knows.{left_out}",
+            hint=f"It reads {KNOWN_SHAPES}. For a checkpoint, give its own path.",
         )

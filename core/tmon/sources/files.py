@@ -7,13 +7,13 @@ import time
 
 from ..errors import TmonError
 from ..events import Event, Note, Progress, Reset
-from ..formats import text
-from ..formats.train_log import KNOWN_SHAPES
 from .base import Source
-from .log_file import LogFile, RunState
+from .followed_file import FollowedFile
+from .readers import follow
+from .run_state import RunState
 from .tail import Rewritten
 
-_POLL_S = 0.06
+POLL_S = 0.06
 _SETTLED_S = 1.0
 
 
@@ -24,16 +24,16 @@ class Files(Source):
         self.name = run
         self.modified: float | None = None
         self._state = RunState(run)
-        self._files: list[LogFile] = []
+        self._files: list[FollowedFile] = []
         self._loading = False
         self._sent_notes: dict[str, str] = {}
 
     def poll(self) -> list[Event]:
-        return self._read(time.monotonic() + _POLL_S, final=False)
+        return self.read(time.monotonic() + POLL_S, final=False)
 
     def finish(self) -> list[Event]:
         """Waits for the end of a pipe."""
-        events = self._read(math.inf, final=True)
+        events = self.read(math.inf, final=True)
         if problem := self._problem():
             raise problem
         return events
@@ -42,17 +42,7 @@ class Files(Source):
         for file in self._files:
             file.tail.close()
 
-    def _look(self, final: bool) -> None:
-        """Adds to `_files` the ones that are new."""
-
-    def _reject(self, file: LogFile, error: TmonError) -> None:
-        raise error
-
-    def _problem(self) -> TmonError | None:
-        """Why there is nothing to show."""
-        return None
-
-    def _read(self, deadline: float, final: bool) -> list[Event]:
+    def read(self, deadline: float, final: bool) -> list[Event]:
         events: list[Event] = []
         self._look(final)
         while True:
@@ -67,13 +57,12 @@ class Files(Source):
         times = [file.tail.modified for file in self._files if file.tail.modified is not None]
         self.modified = max(times, default=None)
         quiet = abs(time.time() - self.modified) > _SETTLED_S if self.modified else False
-        settled = final or quiet or all(file.tail.ended for file in self._files)
-        events += self._state.tensors.changes(self.caught_up, settled)
-        events += self._state.icefall.changes()
-        if self.caught_up:  # Until then the origin would change with every poll.
-            events += self._state.non_finite.changes()
+        events += self._state.changes(
+            self.caught_up, final or quiet or all(f.tail.ended for f in self._files)
+        )
+        if self.caught_up:
             sent, self._sent_notes = self._sent_notes, self._notes()
-            events += [Note(self.name, k, v) for k, v in self._sent_notes.items() if v != sent.get(k, "")]
+            events += changed_notes(self.name, sent, self._sent_notes)
         if self._loading or not self.caught_up:
             total = sum(max(file.tail.size, file.tail.offset) for file in self._files)
             done = sum(file.tail.offset for file in self._files)
@@ -81,7 +70,17 @@ class Files(Source):
         self._loading = not self.caught_up
         return events
 
-    def _read_file(self, file: LogFile, events: list[Event], deadline: float, final: bool) -> bool:
+    def _look(self, final: bool) -> None:
+        """Adds to `_files` the ones that are new."""
+
+    def _reject(self, file: FollowedFile, error: TmonError) -> None:
+        raise error
+
+    def _problem(self) -> TmonError | None:
+        """Why there is nothing to show."""
+        return None
+
+    def _read_file(self, file: FollowedFile, events: list[Event], deadline: float, final: bool) -> bool:
         try:
             return file.read(events, deadline, final)
         except TmonError as error:
@@ -93,14 +92,16 @@ class Files(Source):
         old, self._files = self._files, []
         self._state, self._sent_notes = RunState(self.name), {}
         for file in old:
-            try:
-                self._files.append(LogFile(file.path, self._state, file.precedence))
-            except TmonError as error:
-                self._reject(file, error)
+            self._reopen(file)
+
+    def _reopen(self, file: FollowedFile) -> None:
+        self._files.append(follow(file.path, self._state))
 
     def _notes(self) -> dict[str, str]:
+        """By topic. Where files have a note of one topic, that of the highest precedence stands."""
         problem = self._problem()
-        return {"shape": f"Nothing to show yet. {problem}" if problem else ""}
+        notes = {topic: text for file in self._files for topic, text in file.notes().items() if text}
+        return {**notes, "overlap": self._state.overlaps.note, "shape": waiting_note(problem)}
 
 
 class OneFile(Files):
@@ -108,20 +109,19 @@ class OneFile(Files):
 
     def __init__(self, path: str) -> None:
         super().__init__(path)
-        self._files.append(LogFile(path, self._state))
+        self._files.append(follow(path, self._state))
 
     def _problem(self) -> TmonError | None:
         file = self._files[0]
-        if file.recognised:
-            return None
-        if file.blank and not file.tail.unfinished:
-            return text.empty(self.name)
-        if file.log.json_error:
-            return TmonError(
-                f"{text.label(self.name)} is JSON that is cut short or malformed: {file.log.json_error}.",
-                hint="If it is being written, try again.",
-            )
-        return TmonError(
-            f"{text.label(self.name)} holds no training numbers in a shape that tmon knows.",
-            hint=f"It reads {KNOWN_SHAPES}.",
-        )
+        return None if file.recognised else file.problem()
+
+
+def waiting_note(problem: TmonError | None) -> str:
+    return f"Nothing to show yet. {problem}" if problem else ""
+
+
+def changed_notes(run: str, old: dict[str, str], new: dict[str, str]) -> list[Note]:
+    topics = {**old, **new}
+    return [
+        Note(run, topic, new.get(topic, "")) for topic in topics if new.get(topic, "") != old.get(topic, "")
+    ]

@@ -1,120 +1,108 @@
-"""Files that tmon found by itself, of which some are no logs at all."""
+"""The files of one run that tmon found by itself."""
 
 from __future__ import annotations
 
-import os
-import re
-import stat
+import math
 import time
-from collections.abc import Iterable
-from datetime import datetime
+from collections.abc import Sequence
 
 from ..errors import TmonError
 from ..events import Event
 from ..names import natural_key
 from .files import Files
-from .log_file import LogFile
+from .followed_file import FollowedFile
+from .readers import follow
+from .survey import Survey, Surveyor
 
-MOST_FILES = 256
-_GIVE_UP_BYTES = 16 * 2**20  # Without a number by then, it is a data set.
-_HEAD_BYTES = 4096
 _RANKS_START_WITHIN_S = 120
-
-_TIME = re.compile(r"(20\d\d)-(\d\d)-(\d\d)[ T_-](\d\d)[:-](\d\d)[:-](\d\d)")
-_RANK = re.compile(r"(?:\d{4}(?:-\d\d){5}-|rank[_-]?)(\d{1,6})(?!\d)")
+_IDLE_S = 600.0
+_MOST_OPEN = 8
 
 
 class FoundFiles(Files):
-    """A bad file is passed over. Of files with the same epoch, the latest launch's lowest rank wins."""
+    """A bad file is passed over, and named. Where files overlap, the latest launch's lowest rank wins."""
 
-    look_interval_s = 1.0
-
-    def __init__(self, run: str) -> None:
+    def __init__(self, run: str, surveyor: Surveyor) -> None:
         super().__init__(run)
-        self._next_look = 0.0
-        self._rejected: dict[str, tuple[int, int]] = {}
+        self.keeps_files_open = True  # Which lets it finish a log that is rotated away.
+        self._surveyor = surveyor
 
     @property
     def paths(self) -> list[str]:
-        """The files that have turned out to be logs."""
-        return [file.path for file in self._files if file.recognised]
+        return [file.path for file in self._files]
 
-    def _candidates(self) -> Iterable[str]:
-        raise NotImplementedError
+    def adopt(self, surveys: Sequence[Survey]) -> None:
+        """These are now the run's logs."""
+        by_path = {file.path: file for file in self._files}
+        for survey in surveys:
+            if file := by_path.get(survey.path):
+                file.survey = survey
+            else:
+                self._open(survey)
+        order = {
+            survey.path: i for i, survey in enumerate(in_order([f.survey for f in self._files if f.survey]))
+        }
+        for file in self._files:
+            file.precedence = order[file.path]
+        self._files.sort(key=lambda file: file.precedence)
 
-    def _look(self, final: bool) -> None:
-        if time.monotonic() < self._next_look and not final:
-            return
-        started = time.monotonic()
-        paths = {file.path for file in self._files}
-        identities = {identity for file in self._files for identity in file.identities}
-        found = []
-        for path in self._candidates():
-            if path not in paths and (status := _status(path)):
-                identity = status.st_dev, status.st_ino
-                # An empty file is left for later: it may become a recording, and it has no start time yet.
-                if status.st_size and identity not in identities and self._rejected.get(path) != identity:
-                    identities.add(identity)
-                    found.append((status.st_mtime, path))
-        for _, path in sorted(found, reverse=True)[: MOST_FILES - len(self._files)]:
-            self._open(path)
-        self._files.sort(key=lambda file: (file.precedence, natural_key(file.path)))
-        # A look at a large directory on NFS is slow, and is to take a twentieth of the time at most.
-        self._next_look = started + max(self.look_interval_s, 20 * (time.monotonic() - started))
-
-    def _open(self, path: str) -> None:
+    def _open(self, survey: Survey, precedence: int = 0) -> None:
         try:
-            file = LogFile(path, self._state)
-        except TmonError:  # Not ours to read, or gone. It is tried again at the next look.
+            file = follow(survey.path, self._state)
+        except TmonError:  # Gone since it was surveyed.
             return
-        self._files.append(file)
-        try:
-            head = file.tail.peek(0, _HEAD_BYTES).decode("utf-8", "replace")
-        except TmonError:
-            self._drop(file)
-            return
-        if '"tmon-recording"' in head.partition("\n")[0]:
-            self._drop(file)
-            return
-        name = os.path.basename(path)
-        rank = int(match[1]) if (match := _RANK.search(name)) else 0
-        started = _time(name) or _time(head) or file.tail.modified or 0.0
-        file.precedence = started - (_RANKS_START_WITHIN_S + rank if rank else 0)
+        file.tail.park()
+        if not any(
+            file.tail.identity in other.identities for other in self._files
+        ):  # Or it was rotated here.
+            file.survey, file.precedence = survey, precedence
+            self._files.append(file)
 
-    def _read_file(self, file: LogFile, events: list[Event], deadline: float, final: bool) -> bool:
-        if (
-            file.tail.offset > _GIVE_UP_BYTES
-            and not file.recognised
-            and not file.path.endswith((".log", ".out"))
-        ):
-            self._drop(file)
-            return True
-        return super()._read_file(file, events, deadline, final)
+    def _reopen(self, file: FollowedFile) -> None:
+        if file.survey is not None:
+            self._open(file.survey, file.precedence)
 
-    def _reject(self, file: LogFile, error: TmonError) -> None:
-        self._drop(file)
-
-    def _drop(self, file: LogFile) -> None:
-        file.tail.close()
-        self._rejected[file.path] = file.tail.identity
-        if file in self._files:
-            self._files.remove(file)
-
-
-def _status(path: str) -> os.stat_result | None:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status if stat.S_ISREG(status.st_mode) else None
-
-
-def _time(text: str) -> float | None:
-    """A time in the name or the text outlasts copying, which the time of the last change does not."""
-    match = _TIME.search(text)
-    try:
-        return (
-            datetime.fromisoformat("{}-{}-{}T{}:{}:{}".format(*match.groups())).timestamp() if match else None
+    def _read_file(self, file: FollowedFile, events: list[Event], deadline: float, final: bool) -> bool:
+        done = super()._read_file(file, events, deadline, final)
+        busy = (
+            time.time() - (file.tail.modified or 0.0) < _IDLE_S
+            and file.precedence >= len(self._files) - _MOST_OPEN
         )
-    except ValueError:
-        return None
+        if done and not (busy and self.keeps_files_open):
+            file.tail.park()
+        return done
+
+    def _reject(self, file: FollowedFile, error: TmonError) -> None:
+        file.tail.close()
+        self._surveyor.refuse(file.path, error)
+        self._files.remove(file)
+
+
+def in_order(surveys: Sequence[Survey]) -> list[Survey]:
+    """The one to be believed most comes last."""
+    undated = {survey.form for survey in surveys if survey.started is None}
+
+    def key(survey: Survey) -> tuple[object, ...]:
+        delay = _RANKS_START_WITHIN_S + survey.rank if survey.rank else 0
+        if survey.form not in undated:
+            return survey.form, (survey.started or 0.0) - delay, -survey.age, survey.modified
+        # The time of the last change is lost by copying. A launch that starts further on is a later one.
+        start = survey.places[0] if survey.places else (math.inf, math.inf)
+        return survey.form, -survey.age, start, -survey.rank, survey.modified
+
+    return sorted(surveys, key=lambda survey: (*key(survey), natural_key(survey.path)))
+
+
+class LookTimer:
+    """Says when to look for new files. A look on NFS is slow, and is to take a twentieth of the time at most."""
+
+    def __init__(self, interval_s: float) -> None:
+        self._interval_s = interval_s
+        self._began = self._next = 0.0
+
+    def begin(self, anyway: bool = False) -> bool:
+        self._began = time.monotonic()
+        return anyway or self._began >= self._next
+
+    def end(self) -> None:
+        self._next = self._began + max(self._interval_s, 20 * (time.monotonic() - self._began))

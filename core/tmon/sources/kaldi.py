@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from ..errors import TmonError
 from ..events import Event, Fact, Finding, Metric, Note, Reset, Unreadable
 from ..formats.kaldi import Experiment
-from ..rules.files.non_finite import NonFinite
+from ..rules.files.non_finite import NonFiniteEvidence
 from .base import Source
 
 _LOGS_PER_POLL = 300
@@ -16,6 +16,8 @@ _IDLE_SHARE = 0.95  # Listing tens of thousands of logs on NFS is slow, so rest 
 
 
 class KaldiSource(Source):
+    """Sends what has changed in the directory since its last look."""
+
     def __init__(self, directory: str) -> None:
         self.name = directory
         self.modified: float | None = None
@@ -68,7 +70,7 @@ class KaldiSource(Source):
             places += [
                 (epoch, iteration, split) for epoch, iteration in epochs for split in ("train", "valid")
             ]
-        non_finite = NonFinite(run)
+        non_finite = NonFiniteEvidence(run)
         for epoch, iteration, split in places:
             for metric in self._metrics(epoch, iteration, split):
                 non_finite.see_metric(metric)
@@ -82,7 +84,7 @@ class KaldiSource(Source):
     def _metrics(self, epoch: int | None, iteration: int, split: str) -> Iterator[Metric]:
         readings = self._experiment.readings(split, iteration)
         for name, reading in readings.items():
-            yield Metric(self.name, epoch, iteration, split, name, *reading)
+            yield Metric(self.name, epoch, iteration, split, name, *reading, from_file=True)
         if not any(name.endswith("objf") for name in readings):
             why = self._experiment.absence(split, iteration)
-            yield Metric(self.name, epoch, iteration, split, "objf", None, text=why)
+            yield Metric(self.name, epoch, iteration, split, "objf", None, text=why, from_file=True)

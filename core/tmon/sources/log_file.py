@@ -1,20 +1,21 @@
-"""One followed file, read into the state of its run."""
+"""A text file that is followed as it grows."""
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Iterator
 
-from ..events import Event, Metric
+from ..errors import TmonError
+from ..events import Event
+from ..events.files import LEFT_OUT
 from ..formats import text
-from ..formats.train_log import TrainLog
-from ..rules.files.icefall import IcefallRules
-from ..rules.files.non_finite import NonFinite
-from .diagnostics_text import Tensors, skim
+from ..formats.train_log import KNOWN_SHAPES, TrainLog
+from .diagnostics_text import skim
+from .followed_file import FollowedFile, Form
+from .run_state import RunState
 from .tail import Rewritten, Tail
 
-_CHUNK_BYTES = 2**17
+_CHUNK_BYTES = 2**18
 _SKIM_BYTES = 2**20
 _SKIM_OVERLAP_BYTES = 2**14  # So that no tensor is lost at a cut.
 _SKIM_FROM_BYTES = 4 * 2**20
@@ -22,67 +23,57 @@ _SKIM_FROM_BYTES = 4 * 2**20
 ABANDONED_S = 600.0
 
 
-class RunState:
-    """What the files of one run add up to."""
+class LogFile(FollowedFile):
+    """Text of any kind: a printed log, a table, JSON or icefall's diagnostics."""
 
-    def __init__(self, run: str) -> None:
-        self.run = run
-        self.non_finite = NonFinite(run)
-        self.icefall = IcefallRules(run, self.non_finite)
-        self.tensors = Tensors(run, self.non_finite)
-        self._owners: dict[tuple[int, str, str], float] = {}
-
-    def admit(self, metric: Metric, precedence: float) -> bool:
-        """False where a file that takes precedence has given this epoch's value."""
-        self.non_finite.see_metric(metric)
-        if metric.epoch is not None:
-            key = metric.epoch, metric.split, metric.metric
-            if self._owners.get(key, precedence) > precedence:
-                return False
-            self._owners[key] = precedence
-        if metric.metric == "grad_scale" and metric.value is not None:
-            self.icefall.see_scale(metric.value)
-            self.non_finite.see_scaled_batch()
-        return True
-
-
-class LogFile:
-    def __init__(self, path: str, state: RunState, precedence: float = 0.0) -> None:
-        self.path = path
-        self.precedence = precedence
-        self.tail = Tail(path)
-        self.identities = {self.tail.identity}  # Of this file, and of those that were rotated away.
-        self.log = TrainLog(state.run, text.label(path), state.icefall.see_line)
-        self.blank = True
-        self.has_tensors = False
-        self._state = state
+    def __init__(self, path: str, state: RunState) -> None:
+        super().__init__(path, state)
+        self._log = TrainLog(state.run, text.label(path), state.icefall.see_line)
+        self._blank = True
+        self._has_tensors = False
         self._line = 1
         self._cut_line = False  # A line without an end was taken as whole.
-        self._work: Iterator[Event | None] | None = None
         self._skimmed = False
+
+    @staticmethod
+    def recognises(head: bytes) -> bool:
+        return True
 
     @property
     def recognised(self) -> bool:
-        return self.log.recognised or self.has_tensors
+        return self._log.recognised or self._has_tensors
 
-    def read(self, events: list[Event], deadline: float, final: bool = False) -> bool:
-        """Whether it got to the end. Raises Rewritten."""
-        while True:
-            resumed = self._work is not None
-            self._work = self._work or self._read_all(final)
-            for event in self._work:
-                precedence = -math.inf if self.log.icefall.trial else self.precedence
-                if event and (not isinstance(event, Metric) or self._state.admit(event, precedence)):
-                    events.append(event)
-                if time.monotonic() > deadline:
-                    return False
-            self._work = None
-            if not (resumed and final):
-                return True
+    @property
+    def form(self) -> Form:
+        return Form.DOCUMENT if self._log.is_document else Form.TEXT if self._log.is_text else Form.ROWS
+
+    @property
+    def trial(self) -> bool:
+        return self._log.icefall.trial
+
+    @property
+    def supervised(self) -> bool:
+        return self._log.trainer.profile.supervised
+
+    def notes(self) -> dict[str, str]:
+        cut = f"{text.label(self.path)} is gzip that is cut short. Its end is missing." * self.tail.cut_short
+        return {**self._log.notes(), LEFT_OUT: cut}
+
+    def problem(self) -> TmonError:
+        name = text.label(self.path)
+        if self._blank and not self.tail.unfinished:
+            return text.empty(self.path)
+        if self._log.json_error:
+            return TmonError(
+                f"{name} is JSON that is cut short or malformed: {self._log.json_error}.",
+                hint="If it is being written, try again.",
+            )
+        return TmonError(
+            f"{name} holds no training numbers in a shape that tmon knows.", hint=f"It reads {KNOWN_SHAPES}."
+        )
 
     def _read_all(self, final: bool) -> Iterator[Event | None]:
-        """Yields None now and then, as a place to pause."""
-        if not self._skimmed and self.tail.regular and self.tail.size > _SKIM_FROM_BYTES:
+        if not self._skimmed and self.tail.size > _SKIM_FROM_BYTES and self.tail.is_plain:
             yield from self._skim()
         self._skimmed = True
         while True:
@@ -93,7 +84,7 @@ class LogFile:
                 yield from self._feed(data)
                 yield None
             successor = self.tail.successor()
-            if successor == "replaced" or (successor and (self.has_tensors or self.log.is_document)):
+            if successor == "replaced" or (successor and (self._has_tensors or self._log.is_document)):
                 raise Rewritten
             yield from self._read_unfinished(final or self.tail.ended or bool(successor))
             if not successor:
@@ -103,13 +94,13 @@ class LogFile:
             self.identities.add(self.tail.identity)
             self._line = 1
         if final or self.tail.ended:
-            yield from self.log.finish()
+            yield from self._log.finish()
 
     def _read_unfinished(self, final: bool) -> Iterator[Event]:
         line = bytes(self.tail.unfinished)
-        if not line:
+        if not line or self.tail.cut_short:
             return
-        if not final and not self.log.completes_json(text.decode(line)):
+        if not final and not self._log.completes_json(text.decode(line)):
             if self.tail.modified is None or time.time() - self.tail.modified < ABANDONED_S:
                 return
             self._cut_line = True
@@ -119,18 +110,20 @@ class LogFile:
 
     def _feed(self, data: bytes) -> Iterator[Event]:
         lines = text.decode(data)
+        if "module=" in lines and "\n" not in lines and lines.count("\r") > 1:  # Saved with CR for line ends.
+            lines = lines.replace("\r", "\n")
         number, self._line = self._line, self._line + lines.count("\n")
-        self.blank = self.blank and not lines.strip()
+        self._blank = self._blank and not lines.strip()
         if "module=" in lines:
             tensors = self._state.tensors
             before = tensors.blocks
             # A chunk that ends between the two bytes of a CRLF has a whole last line all the same.
             yield from tensors.feed(
-                lines + "\n" * lines.endswith("\r"), text.label(self.path), number, self.log.feed
+                lines + "\n" * lines.endswith("\r"), text.label(self.path), number, self._log.feed
             )
-            self.has_tensors |= tensors.blocks > before
+            self._has_tensors |= tensors.blocks > before
         else:
-            yield from self.log.feed(lines, number)
+            yield from self._log.feed(lines, number)
 
     def _skim(self) -> Iterator[Event | None]:
         """Puts a large diagnostics file's violations on the screen before its tensors are read."""

@@ -1,10 +1,11 @@
-"""The bytes of a growing file or a pipe, in whole lines."""
+"""The bytes of a growing file or a pipe, unpacked if they are gzip."""
 
 from __future__ import annotations
 
 import os
 import select
 import stat
+import zlib
 
 from ..errors import TmonError
 from ..formats import text
@@ -17,6 +18,8 @@ class Rewritten(Exception):
 
 
 class Tail:
+    """Reads on from where it left off. `offset` and `size` count the bytes on disk."""
+
     def __init__(self, path: str) -> None:
         self.path = path
         try:
@@ -38,20 +41,30 @@ class Tail:
         self.offset = 0
         self.unfinished = bytearray()  # The last line, while it has no end.
         self._head = self._last = b""
+        self._sniffed = b""
+        self._gzip: zlib._Decompress | None = None
+        self._packed = b""  # Read, and not yet unpacked.
+        self._parked = False
+
+    @property
+    def cut_short(self) -> bool:
+        """Whether it is gzip that stops before its end."""
+        return self._gzip is not None and not self._gzip.eof
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether `peek` gives what `read` does."""
+        return self.regular and self.peek(0, len(text.GZIP)) != text.GZIP
 
     def read(self, size: int, wait: bool = False) -> bytes | None:
         """Whole lines, which may be none. None when there is nothing new."""
-        try:
-            data = self._read_file(size) if self.regular else self._read_pipe(size, wait)
-        except OSError as error:
-            raise text.cannot_read(self.path, error) from None
-        if not data:
+        data = self.read_bytes(size, wait)
+        if data is None:
             return None
-        if self.offset < text.SNIFF_BYTES:
-            text.refuse_binary(data[: text.SNIFF_BYTES - self.offset], self.path)
-        self.offset += len(data)
-        self._head += data[: _MARK_BYTES - len(self._head)]
-        self._last = (self._last + data[-_MARK_BYTES:])[-_MARK_BYTES:]
+        if len(self._sniffed) < text.SNIFF_BYTES:
+            self._sniffed += data[: text.SNIFF_BYTES]
+            text.refuse_binary(self._sniffed, self.path)
+        data = text.shorten_holes(data)
         end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
         if not end:
             self.unfinished += data
@@ -61,16 +74,48 @@ class Tail:
         lines, self.unfinished = bytes(self.unfinished) + data[:end], bytearray(data[end:])
         return lines
 
+    def read_bytes(self, size: int, wait: bool = False) -> bytes | None:
+        """About `size` bytes at most. None when there is nothing new."""
+        if not self._packed:
+            try:
+                data = self._read_file(size) if self.regular else self._read_pipe(size, wait)
+            except OSError as error:
+                raise text.cannot_read(self.path, error) from None
+            if not data:
+                return None
+            if not self.offset and data.startswith(text.GZIP):
+                self._gzip = zlib.decompressobj(wbits=31)
+            self.offset += len(data)
+            self._head += data[: _MARK_BYTES - len(self._head)]
+            self._last = (self._last + data[-_MARK_BYTES:])[-_MARK_BYTES:]
+            if self._gzip is None:
+                return data
+            self._packed = data
+        if self._gzip is None or self._gzip.eof:  # One gzip file may follow another.
+            self._gzip = zlib.decompressobj(wbits=31)
+        try:
+            data = self._gzip.decompress(self._packed, size)
+        except zlib.error as error:
+            raise text.damaged_gzip(self.path, error) from None
+        self._packed = self._gzip.unused_data.lstrip(b"\0") or self._gzip.unconsumed_tail
+        return data
+
+    def park(self) -> None:
+        """Lets go of the descriptor until the file changes, since a process may hold only so many."""
+        self.close()
+        self._parked = True
+
     def peek(self, offset: int, size: int) -> bytes:
         """Any part of a regular file."""
         try:
+            self._unpark()
             return os.pread(self._fd, size, offset)
         except OSError as error:
             raise text.cannot_read(self.path, error) from None
 
     def successor(self) -> str | None:
         """Once another file has this one's path, whether this one was "rotated" or "replaced"."""
-        if not self.regular or self.path == "-":
+        if not self.regular or self.path == "-" or self._parked:
             return None
         try:
             status = os.stat(self.path)
@@ -85,7 +130,19 @@ class Tail:
             os.close(self._fd)
             self._fd = -1
 
+    def _unpark(self) -> None:
+        if self._parked:
+            self._fd, self._parked = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY), False
+
     def _read_file(self, size: int) -> bytes:
+        if self._parked:
+            try:
+                status = os.stat(self.path)
+            except FileNotFoundError:
+                return b""
+            if (status.st_size, status.st_mtime) == (self.offset, self.modified):
+                return b""
+            self._unpark()
         status = os.fstat(self._fd)
         self.size, self.modified = status.st_size, status.st_mtime
         # The size alone would miss a file that was truncated and has since outgrown its old self.

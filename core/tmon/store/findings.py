@@ -5,10 +5,9 @@ from __future__ import annotations
 import dataclasses
 import sys
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from ..events import PHASES, SEVERITIES, Finding
-from ..names import logs_of
 from ..request import Ignore
 from ..wording import listed
 
@@ -34,26 +33,41 @@ class FindingStore:
         self._merged = None
         return True
 
-    def forget(self, run: str) -> None:
-        self._findings = {key: each for key, each in self._findings.items() if key[0] != run}  # type: ignore[index]
+    def forget(self, run: str, only_from_files: bool = False) -> None:
+        for each in self._findings.values():
+            for rank, finding in list(each.items()):
+                if finding.run == run and (finding.from_file or not only_from_files):
+                    del each[rank]
         self._merged = None
 
     def of(self, rank: int | None = None) -> list[Finding]:
         """Worst first. Without a rank, one for all the ranks that share it."""
         if rank is not None:
             own = (each.get(rank) or each.get(None) for each in self._findings.values())
-            return sorted(filter(None, own), key=badness)
+            return sorted(filter(self._is_news(), filter(None, own)), key=badness)
         if self._merged is None:
-            groups = [list(each.values()) for each in self._findings.values() if each]
-            # What the probe has seen begin, the job's own log only repeats.
-            seen = {
-                (logs_of(f.run), f.rule) for group in groups for f in group if f.phase and f.rank is not None
-            }
-            groups = [group for group in groups if (group[0].run, group[0].rule) not in seen]
+            is_news = self._is_news()
+            groups = [
+                news for each in self._findings.values() if (news := list(filter(is_news, each.values())))
+            ]
             origins = [finding for group in groups for finding in group if finding.rule == "non_finite"]
             groups = [group for group in groups if group[0].rule != "non_finite"] + _events(origins)
             self._merged = sorted(map(self._merge, groups), key=badness)
         return self._merged
+
+    def _is_news(self) -> Callable[[Finding], bool]:
+        """A job's own log only repeats what its probe has found by the same rule."""
+        probed = {
+            (finding.run, finding.rule, severity)
+            for each in self._findings.values()
+            for finding in each.values()
+            # Of a NaN that was there before the probe, only the log says when it began.
+            if not finding.from_file and (finding.phase or finding.rule != "non_finite")
+            for severity in SEVERITIES[badness(finding)[0] :]
+        }
+        return lambda finding: (
+            not finding.from_file or (finding.run, finding.rule, finding.severity) not in probed
+        )
 
     def _merge(self, group: list[Finding]) -> Finding:
         worst = min(group, key=badness)

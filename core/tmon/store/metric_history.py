@@ -3,72 +3,139 @@
 from __future__ import annotations
 
 import math
-from bisect import bisect_left
-from itertools import pairwise
-from operator import itemgetter
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
+from itertools import compress, pairwise
+from typing import Any, NamedTuple
 
-from ..events import Metric
-from ..formats.records import MidEpochMetric
+from ..events import WATCHED, Metric
+from ..events.files import BATCH, REDRAW, SO_FAR, MetricColumn, Place
 
-# Epoch (-inf for none), place within it, step, value, source, text. A Metric would take three times the room.
-_Point = tuple[float, float, int | None, float | None, str, str]
-_place = itemgetter(0, 1)
 _BUCKET = 8
+_REDRAWS_TO_JUDGE = 12
+
+
+class Track(NamedTuple):
+    """A metric's values in the order of training, by epoch or by step, as parallel lists."""
+
+    epochs: Sequence[float]  # With `withins`, each value's Place.
+    withins: Sequence[float]
+    steps: Sequence[int | None]
+    values: Sequence[float | None]
+    metric: Callable[[int], Metric]  # One value, with the line that it came from.
+
+
+class _EpochValue(NamedTuple):
+    """What stands for an epoch: one point, or the mean of several, of which `at` is the last."""
+
+    epoch: float
+    at: int
+    value: float | None
+    averaged: int
 
 
 class MetricHistory:
-    """Every epoch's value, and at most `capacity` points between them."""
+    """Every epoch's value, and about `capacity` points at most between them.
 
-    def __init__(self, first: Metric, capacity: int) -> None:
-        self._names = first.run, first.split, first.metric
+    The points are kept in columns, sorted by place, since a log may hold millions.
+    """
+
+    def __init__(self, run: str, split: str, metric: str, capacity: int) -> None:
+        self.names = run, split, metric
+        self.thinned = False
         self._capacity = capacity
-        self._points: list[_Point] = []
-        self.epochs: dict[int, Metric] = {}  # The last to come, so that a restart wins.
-        self.latest = first
+        self._epochs: list[float] = []
+        self._withins: list[float] = []
+        self._steps: list[int | None] = []
+        self._values: list[float | None] = []
+        self._covers: list[str] = []
+        self._sources: list[str] = []
+        self._texts: list[str] = []
+        self._columns: tuple[list[Any], ...] = (
+            *(self._epochs, self._withins, self._steps, self._values),
+            *(self._covers, self._sources, self._texts),
+        )
+        self._thinned_batches: dict[float, tuple[float, int]] = {}  # By epoch: their sum and their count.
+        self._epoch_values: list[_EpochValue] = []  # Of the first epochs. The rest are worked out when asked.
+
+    def __len__(self) -> int:
+        return len(self._values)
 
     def add(self, metric: Metric) -> None:
-        if metric.value is not None or self.latest.value is None:
-            self.latest = metric
-        if metric.epoch is not None:
-            self.epochs[metric.epoch] = metric
-        within = math.inf if metric.fraction is None else metric.fraction
-        point = (
-            -math.inf if metric.epoch is None else metric.epoch,
-            within if metric.step is None else metric.step,
-            metric.step,
-            metric.value,
-            metric.source,
-            metric.text,
-        )
-        points, place = self._points, _place(point)
-        if not points or _place(points[-1]) < place:
-            points.append(point)
-        else:
-            at = bisect_left(points, place, key=_place)
-            points[at : at + (_place(points[at]) == place)] = [point]
-        if len(points) > self._capacity:
-            self._thin()
+        """It replaces the point at its place, unless both are batches that the log does not number."""
+        place = metric.place
+        start = stop = len(self)
+        if start and place <= self._place(-1):
+            start, stop = self._find(place, bisect_left), self._find(place, bisect_right)
+            batches = metric.step is None and stop > start and self._covers[stop - 1] == BATCH
+            if batches and (metric.covers == BATCH or stop - start > 1):
+                start = stop
+            start = max(start, stop - 1)
+        source = "" if metric.source == WATCHED else metric.source
+        point = *place, metric.step, metric.value, metric.covers, source, metric.text
+        for column, item in zip(self._columns, point):
+            column[start:stop] = (item,)
+        self._changed_from(place[0])
 
-    def by_epoch(self) -> list[Metric]:
-        return [self.epochs[epoch] for epoch in sorted(self.epochs)] if self.epochs else self.by_step()
+    def extend(self, new: MetricColumn) -> None:
+        count, first = len(new.values), new.place(0)
+        unnumbered = new.steps[0] is None and new.covers == BATCH
+        if len(self) and (first < self._place(-1) or (first == self._place(-1) and not unnumbered)):
+            for i in range(count):
+                self.add(new.at(i))
+            return
+        epochs = [-math.inf] * count if new.epochs[0] is None else new.epochs
+        withins = new.steps if new.steps[0] is not None else new.fractions or [math.inf] * count
+        parts = epochs, withins, new.steps, new.values, [new.covers] * count, new.sources, new.texts
+        for column, part in zip(self._columns, parts):
+            column += part
+        self._changed_from(first[0])
 
-    def by_step(self) -> list[Metric]:
-        run, split, name = self._names
-        metrics: list[Metric] = []
-        for epoch, within, step, value, source, text in self._distinct():
-            fields = run, None if epoch == -math.inf else int(epoch), step, split, name, value, source, text
-            metrics.append(
-                MidEpochMetric(*fields, fraction=within) if step is None and within < 1 else Metric(*fields)
-            )
-        return metrics
+    def rewind(self, place: Place, inclusive: bool) -> None:
+        """Drops the points beyond a place. Those with epochs and those without are not compared."""
+        start = self._find(place, bisect_left if inclusive else bisect_right)
+        stop = len(self) if place[0] != -math.inf else bisect_right(self._epochs, -math.inf)
+        if start < stop:
+            for column in self._columns:
+                del column[start:stop]
+            if place[0] != -math.inf:
+                self._thinned_batches = {e: kept for e, kept in self._thinned_batches.items() if e < place[0]}
+            self._changed_from(place[0])
+
+    def purge(self, step: int) -> None:
+        """Drops the points from this step on."""
+        at = next((i for i, own in enumerate(self._steps) if own is not None and own >= step), None)
+        if at is not None:
+            self.rewind(self._place(at), inclusive=True)
+
+    def by_epoch(self) -> Track:
+        """By step, for a metric that has no epochs."""
+        rows = self._epoch_values
+        start = bisect_right(self._epochs, rows[-1].epoch if rows else -math.inf)
+        while start < len(self):
+            stop = bisect_right(self._epochs, self._epochs[start], start)
+            rows.append(self._epoch_value(start, stop))
+            start = stop
+        if not rows:
+            return self.by_step()
+        rows = list(rows)
+        epochs, places, values, _ = zip(*rows)
+        steps = [self._steps[at] for at in places]
+        return Track(epochs, [math.inf] * len(rows), steps, values, lambda i: self._epoch_metric(rows[i]))
+
+    def by_step(self) -> Track:
+        loose = bisect_right(self._epochs, -math.inf)
+        if 0 < loose < len(self):  # A Kaldi epoch is one of its iterations, which is not listed twice.
+            steps = set(self._steps[:loose])
+            kept = [at for at, step in enumerate(self._steps) if at < loose or step not in steps]
+            epochs, withins, own_steps, values = ([column[at] for at in kept] for column in self._columns[:4])
+            return Track(epochs, withins, own_steps, values, lambda i: self._metric(kept[i]))
+        return Track(self._epochs, self._withins, self._steps, self._values, self._metric)
 
     def curve(self) -> list[tuple[float, float]]:
-        """Against the step where steps count on through the epochs, and otherwise against the epoch."""
-        points = [
-            (e, within, step, value) for e, within, step, value, _, _ in self._distinct() if value is not None
-        ]
+        points = [point for point in zip(*self.by_step()[:4]) if point[3] is not None]
         stepped = [(float(step), value) for _, _, step, value in points if step is not None]
-        enough = len(stepped) >= max(len(points) / 2, len(self.epochs))
+        enough = len(stepped) >= max(len(points) / 2, len(set(self._epochs)))
         if enough and all(a[0] < b[0] for a, b in pairwise(stepped)):
             return stepped
         longest = max((step for step, _ in stepped), default=0) + 1
@@ -78,23 +145,96 @@ class MetricHistory:
             if epoch != -math.inf
         ]
 
-    def _distinct(self) -> list[_Point]:
-        """A Kaldi epoch is one of its iterations, which is not listed twice."""
-        if not self.epochs or self._points[0][0] != -math.inf:
-            return self._points
-        loose = {point[2] for point in self._points if point[0] == -math.inf}
-        return [point for point in self._points if point[0] == -math.inf or point[2] not in loose]
+    def _place(self, at: int) -> Place:
+        return self._epochs[at], self._withins[at]
+
+    def _find(self, place: Place, search: Callable[..., int]) -> int:
+        start, stop = bisect_left(self._epochs, place[0]), bisect_right(self._epochs, place[0])
+        return search(self._withins, place[1], start, stop)
+
+    def _changed_from(self, epoch: float) -> None:
+        rows = self._epoch_values
+        while rows and rows[-1].epoch >= epoch:
+            rows.pop()
+        if len(self) > self._capacity:
+            self._thin()
+
+    def _metric(self, at: int) -> Metric:
+        run, split, name = self.names
+        epoch, within, step, value, covers, source, text = (column[at] for column in self._columns)
+        fraction = within if step is None and within != math.inf else None
+        epoch = None if epoch == -math.inf else epoch
+        return Metric(run, epoch, step, split, name, value, source, text, covers, fraction)
+
+    def _epoch_metric(self, row: _EpochValue) -> Metric:
+        last = self._metric(row.at)
+        if row.averaged < 2:
+            return last
+        text = f"The mean of the epoch's {row.averaged:,} logged values. The last is from:\n{last.text}"
+        return Metric(last.run, last.epoch, last.step, last.split, last.metric, row.value, last.source, text)
+
+    def _epoch_value(self, start: int, stop: int) -> _EpochValue:
+        """Its last summary or running average; else the mean of its batches; else what its bar showed."""
+        epoch = self._epochs[start]
+        if self._covers[stop - 1] == SO_FAR:
+            return _EpochValue(epoch, stop - 1, self._values[stop - 1], 1)
+        covers = self._covers[start:stop]
+        kind = SO_FAR if SO_FAR in covers else BATCH if BATCH in covers else REDRAW
+        last = stop - 1 - covers[::-1].index(kind)
+        values: list[Any] = self._values[start:stop]
+        if covers.count(kind) < len(covers):
+            values = list(compress(values, map(kind.__eq__, covers)))
+        total, count = self._thinned_batches.get(epoch, (0.0, 0))
+        count += len(values)
+        if kind == SO_FAR or count == 1 or (kind == REDRAW and _settles(values)):
+            return _EpochValue(epoch, last, self._values[last], 1)
+        return _EpochValue(epoch, last, float(f"{sum(values, total) / count:.12g}"), count)
 
     def _thin(self) -> None:
         """Of every few old points, keeps the lowest, the highest and the first that is not finite."""
-        old = len(self._points) // 2
+        self.thinned = True
+        old = len(self) // 2
+        values: list[Any] = self._values
         kept = {0}
         for start in range(0, old, _BUCKET):
-            values = {i: self._points[i][3] for i in range(start, min(start + _BUCKET, old))}
-            finite = [(value, i) for i, value in values.items() if value is not None and math.isfinite(value)]
+            bucket = values[start : min(start + _BUCKET, old)]
+            if None in bucket or not math.isfinite(sum(bucket)):
+                kept.add(
+                    start + next((i for i, v in enumerate(bucket) if v is None or not math.isfinite(v)), 0)
+                )
+                finite = [v for v in bucket if v is not None and math.isfinite(v)]
+            else:
+                finite = bucket
             if finite:
-                kept |= {min(finite)[1], max(finite)[1]}
-            kept.update(
-                [i for i, value in values.items() if value is not None and not math.isfinite(value)][:1]
-            )
-        self._points[:old] = [self._points[i] for i in sorted(kept)]
+                kept.update((start + bucket.index(min(finite)), start + bucket.index(max(finite))))
+        start = bisect_right(self._epochs, -math.inf)
+        while start < old:
+            stop = bisect_right(self._epochs, self._epochs[start], start)
+            row = self._epoch_value(start, stop)
+            kept.add(min(row.at, old - 1))
+            kind = self._covers[row.at]
+            if kind != SO_FAR:
+                lost = [
+                    values[i]
+                    for i in range(start, min(stop, old))
+                    if i not in kept and self._covers[i] == kind
+                ]
+                total, count = self._thinned_batches.get(row.epoch, (0.0, 0))
+                self._thinned_batches[row.epoch] = sum(lost, total), count + len(lost)
+            start = stop
+        order = sorted(kept)
+        for column in self._columns:
+            column[:old] = map(column.__getitem__, order)
+        self._epoch_values.clear()
+        self._capacity = max(self._capacity, len(self) * 5 // 4)  # Each point may be an epoch of its own.
+
+
+def _settles(values: list[float]) -> bool:
+    """Whether a bar shows a running average, which moves less and less, and not each batch's own figure."""
+    if len(values) < _REDRAWS_TO_JUDGE:
+        return True
+    moves = [after - before for before, after in pairwise(values)]
+    jitter = [abs(after - before) for before, after in pairwise(moves)]
+    part = len(jitter) // 4
+    early, late = sum(jitter[:part]), sum(jitter[-part:])
+    return late <= early / 4 or late < part * abs(values[-1]) / 200

@@ -1,188 +1,219 @@
-"""The logged numbers of every run, as epoch tables and curves."""
+"""The logged numbers of every run."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
 
-from ..events import Metric
-from ..events.files import MetricUpdate
-from ..formats.metric_names import higher_is_better, is_learning_rate, is_main_objective, prominence
+from ..events import WATCHED, Metric
+from ..events.files import JudgedBy, MetricColumn, MetricUpdate, Purge, Rewind, Rival
+from ..formats import metric_names as names
+from ..formats.metric_names import higher_is_better
 from .metric_history import MetricHistory
+from .metric_sheet import SPLITS, EpochRow, Sheet, best_of, digits, judged_split
 
-__all__ = ["EpochRow", "MetricStore", "digits", "higher_is_better"]
+__all__ = ["SPLITS", "EpochRow", "MetricStore", "Sheet", "digits", "higher_is_better"]
 
-SPLITS = ("train", "valid", "test")
-_Place = tuple[float, float]
+_Key = tuple[str, str]  # Split and metric.
 
 
-@dataclass(frozen=True)
-class EpochRow:
-    run: str
-    epoch: int | None
-    step: int | None
-    train: Metric | None
-    valid: Metric | None
-    test: Metric | None
-    gap: float | None  # valid - train
-    # These two follow the valid values; without any, repeated test values, or else the train values.
-    change: float | None
-    best: bool
+class _RunMetrics:
+    """One run's histories. A job and its files may give the same metric, so each origin has its own."""
+
+    def __init__(self) -> None:
+        self.watched: dict[_Key, MetricHistory] = {}  # The loss as the probe saw it.
+        self.reported: dict[_Key, MetricHistory] = {}  # What the job's trainer or `tmon.log` told the probe.
+        self.logged: dict[_Key, MetricHistory] = {}  # From files.
+        self.judged_by: JudgedBy | None = None
+        self.is_rival = False
+        self.sheets: dict[tuple[str, bool], Sheet] = {}
+        self.bests: dict[str, Metric | None] = {}
+
+    def changed(self) -> None:
+        self.sheets.clear()
+        self.bests.clear()
+        vars(self).pop("shown", None)
+
+    @cached_property
+    def shown(self) -> dict[_Key, MetricHistory]:
+        """Of a metric's histories, the longest. The watched loss only stands in for one that is logged."""
+        shown: dict[_Key, MetricHistory] = {}
+        for key, history in (*self.reported.items(), *self.logged.items()):
+            if len(history) > len(shown.get(key, ())):
+                shown[key] = history
+        logs_loss = any(split == "train" and names.is_main_objective(metric) for split, metric in shown)
+        return shown if logs_loss else {**self.watched, **shown}
+
+    def history(self, split: str, metric: str) -> MetricHistory | None:
+        """Or that of another name for it, so that `train_loss_epoch` stands beside `val_loss`."""
+        others = [metric, f"{metric}_epoch", f"{metric}_step", *names.synonyms(metric)]
+        if names.is_main_objective(metric) and metric != "objf" and (metric == "loss" or split == "train"):
+            others += [name for _, name in self.shown if names.is_main_objective(name) and name != "objf"]
+        elif metric in ("lr", "learning_rate"):
+            others += [name for _, name in self.shown if names.is_learning_rate(name)]
+        return next((self.shown[split, name] for name in others if (split, name) in self.shown), None)
+
+    def prominence(self, metric: str) -> tuple[bool, int]:
+        if self.judged_by is not None and metric == self.judged_by.metric:
+            return False, -1
+        validated = ("valid", metric) in self.shown or len(self.shown.get(("test", metric), ())) > 1
+        return names.prominence(metric, validated)
 
 
 class MetricStore:
+    """Takes metrics as they come, and gives them back by epoch or by step."""
+
     def __init__(self, capacity: int = 2**17) -> None:
         self.order: Sequence[str] = ()  # Of the runs, whichever is read first.
-        self._capacity = capacity
-        self._runs: dict[str, dict[tuple[str, str], MetricHistory]] = {}
-        self._tables: dict[str, dict[tuple[str, bool], list[EpochRow]]] = {}  # Each run's, until it changes.
+        self.capacity = capacity
+        self._runs: dict[str, _RunMetrics] = {}
 
     def add(self, metric: Metric) -> None:
-        if metric.run not in self._runs:
-            self._runs = {
-                name: self._runs.get(name, {})
-                for name in (*self.order, *self._runs, metric.run)
-                if name in (*self._runs, metric.run)
-            }
-        histories = self._runs[metric.run]
-        key = metric.split, metric.metric
-        if key not in histories:
-            histories[key] = MetricHistory(metric, self._capacity)
-        histories[key].add(metric)
-        self._tables.pop(metric.run, None)
+        run = self._changing(metric.run)
+        origin = run.logged if metric.from_file else run.watched if metric.source == WATCHED else run.reported
+        self._history(origin, metric).add(metric)
 
     def apply(self, update: MetricUpdate) -> None:
-        """No source sends one yet."""
+        run = self._changing(update.run)
+        match update:
+            case MetricColumn():
+                self._history(run.logged, update).extend(update)
+            case Rewind() if history := run.logged.get((update.split, update.metric)):
+                history.rewind(update.place, update.inclusive)
+            case Purge():
+                for history in run.logged.values():
+                    history.purge(update.step)
+            case JudgedBy():
+                run.judged_by = update
+            case Rival():
+                run.is_rival = True
 
-    def forget(self, run: str, only: tuple[str, str] | None = None) -> None:
-        """A whole run, or `only` one split and metric of it."""
-        kept = {key: history for key, history in self._runs.get(run, {}).items() if only not in (None, key)}
-        if kept:
-            self._runs[run] = kept
-        else:
-            self._runs.pop(run, None)
-        self._tables.pop(run, None)
+    def forget(self, run: str) -> None:
+        """All that came from its files."""
+        own = self._changing(run)
+        own.logged, own.judged_by, own.is_rival = {}, None, False
 
     def runs(self) -> list[str]:
-        return list(self._runs)
+        """In the order in which they were given. Those of a folder come last, the best first."""
+        given = [run for run in self._given() if not self._runs[run].is_rival]
+        return given + list(self._ranked([run for run in self._given() if self._runs[run].is_rival], None))
+
+    def ranking(self, metric: str | None = None) -> dict[str, Metric | None]:
+        """Every run with its best value, the best first. By default, of the metric that most are judged by."""
+        return self._ranked(self._given(), metric)
+
+    def best(self, run: str, metric: str) -> Metric | None:
+        """Of every validation, also within epochs. In a run without any, of the epochs' train values."""
+        own = self._runs[run]
+        if metric not in own.bests:
+            tracks = {
+                split: history.by_epoch() if split == "train" else history.by_step()
+                for split in SPLITS
+                if (history := own.history(split, metric))
+            }
+            track = tracks.get(judged_split(tracks))
+            at = best_of(track.values, self.direction(run, metric)) if track else None
+            own.bests[metric] = None if track is None or at is None else track.metric(at)
+        return own.bests[metric]
 
     def metrics(self, run: str | None = None) -> list[str]:
-        """The most objective-like first, and among equals those that were validated."""
-        keys = [key for name, histories in self._runs.items() if run in (None, name) for key in histories]
-        validated = {metric for split, metric in keys if split == "valid"}
-        return sorted(dict.fromkeys(m for _, m in keys), key=lambda m: (prominence(m), m not in validated))
+        """The one that says best which checkpoint to keep comes first."""
+        ranks: dict[str, tuple[bool, int]] = {}
+        for name in self._given() if run is None else [run]:
+            for _, metric in self.histories(name):
+                rank = self._runs[name].prominence(metric)
+                ranks[metric] = min(rank, ranks.get(metric, rank))
+        return sorted(ranks, key=ranks.__getitem__)
 
-    def rows(self, by_step: bool = False) -> list[Metric]:
+    def histories(self, run: str) -> dict[_Key, MetricHistory]:
+        """By split and metric."""
+        return self._runs[run].shown if run in self._runs else {}
+
+    def rows(self, by_step: bool = False, metric: str | None = None) -> list[Metric]:
         """One for each value: by epoch, or by step for a metric that has no epochs."""
         rows = []
-        for run, histories in self._runs.items():
-            order = {metric: i for i, metric in enumerate(self.metrics(run))}
-            placed = [
-                (_place(metric, by_step), _split_order(split), order[name], metric)
-                for (split, name), history in histories.items()
-                for metric in (history.by_step() if by_step else history.by_epoch())
-            ]
-            rows += [entry[3] for entry in sorted(placed, key=lambda entry: entry[:3])]
+        for run in self.runs():
+            order = {name: i for i, name in enumerate(self.metrics(run))}
+            placed = []
+            for (split, name), history in self.histories(run).items():
+                if metric not in (None, name):
+                    continue
+                track = history.by_step() if by_step else history.by_epoch()
+                rank = SPLITS.index(split) if split in SPLITS else len(SPLITS), order[name]
+                placed += [
+                    ((math.inf if epoch == -math.inf else epoch, within, rank), track.metric(i))
+                    for i, (epoch, within) in enumerate(zip(track.epochs, track.withins))
+                ]
+            rows += [row for _, row in sorted(placed, key=lambda entry: entry[0])]
         return rows
+
+    def sheet(self, run: str, metric: str, by_step: bool = False) -> Sheet:
+        own = self._runs[run]
+        if (metric, by_step) not in own.sheets:
+            tracks = {
+                split: history.by_step() if by_step else history.by_epoch()
+                for split in SPLITS
+                if (history := own.history(split, metric))
+            }
+            own.sheets[metric, by_step] = Sheet(run, tracks, self.direction(run, metric))
+        return own.sheets[metric, by_step]
 
     def table(self, metric: str, by_step: bool = False) -> list[EpochRow]:
-        rows = []
-        for run in self._runs:
-            tables = self._tables.setdefault(run, {})
-            if (metric, by_step) not in tables:
-                tables[metric, by_step] = self._table(run, metric, by_step)
-            rows += tables[metric, by_step]
-        return rows
-
-    def curve(self, run: str, split: str, metric: str) -> list[tuple[float, float]]:
-        history = self._history(run, split, metric)
-        return history.curve() if history else []
+        """The rows of every run."""
+        return [row for run in self.runs() for row in self.sheet(run, metric, by_step)]
 
     def latest(self, run: str, split: str, metric: str) -> Metric | None:
-        history = self._history(run, split, metric)
-        return history.latest if history else None
+        history = self._runs[run].history(split, metric) if run in self._runs else None
+        return history.by_step().metric(-1) if history else None
 
-    def _history(self, run: str, split: str, metric: str) -> MetricHistory | None:
-        """Or that of another name for it, so that `train_loss_epoch` stands beside `val_loss`."""
-        histories = self._runs.get(run, {})
-        if history := histories.get((split, metric)):
-            return history
-        others = [f"{metric}_epoch", f"{metric}_step"]
-        if metric == "loss":
-            others += [name for _, name in histories if is_main_objective(name) and name != "objf"]
-        elif metric in ("lr", "learning_rate"):
-            others += [name for _, name in histories if is_learning_rate(name)]
-        return next((histories[split, name] for name in others if (split, name) in histories), None)
+    def curve(self, run: str, split: str, metric: str) -> list[tuple[float, float]]:
+        """Every value, against the step where steps count on through the epochs, and otherwise the epoch."""
+        history = self._runs[run].history(split, metric) if run in self._runs else None
+        return history.curve() if history else []
 
-    def _table(self, run: str, metric: str, by_step: bool) -> list[EpochRow]:
-        cells: dict[_Place, dict[str, Metric]] = {}
-        for split in SPLITS:
-            if history := self._history(run, split, metric):
-                for value in history.by_step() if by_step else history.by_epoch():
-                    cells.setdefault(_place(value, by_step), {})[split] = value
-        ordered = [cells[place] for place in sorted(cells)]
-        columns = {split: [_value(row.get(split)) for row in ordered] for split in SPLITS}
-        # One closing test does not say which epoch was best, but some scripts call validation a test.
-        tested = sum(value is not None for value in columns["test"]) > 1
-        choices = ("valid", "test", "train") if tested else ("valid", "train", "test")
-        judged = next(
-            (columns[s] for s in choices if any(v is not None for v in columns[s])), columns["train"]
-        )
-        best = _best(judged, self._direction(run, metric))
-        rows = []
-        previous = None
-        for i, row in enumerate(ordered):
-            train, valid, current = columns["train"][i], columns["valid"][i], judged[i]
-            rows.append(
-                EpochRow(
-                    run,
-                    next(iter(row.values())).epoch,
-                    max((value.step for value in row.values() if value.step is not None), default=None),
-                    row.get("train"),
-                    row.get("valid"),
-                    row.get("test"),
-                    gap=None if train is None or valid is None else valid - train,
-                    change=None if current is None or previous is None else current - previous,
-                    best=i == best,
-                )
-            )
-            previous = previous if current is None else current
-        return rows
-
-    def _direction(self, run: str, metric: str) -> bool | None:
+    def direction(self, run: str, metric: str) -> bool | None:
+        """Whether higher is better."""
+        own = self._runs[run]
+        if own.judged_by is not None and metric == own.judged_by.metric:
+            return own.judged_by.higher_is_better
         if metric == "xent":  # A log-probability in Kaldi, and a loss everywhere else.
-            return any(name == "objf" for _, name in self._runs[run])
+            return any(name == "objf" for _, name in own.shown)
         return higher_is_better(metric)
 
+    def _given(self) -> list[str]:
+        return [run for run in dict.fromkeys((*self.order, *self._runs)) if self.histories(run)]
 
-def digits(values: Iterable[float | None], least: int = 4, most: int = 8) -> int:
-    """How many significant digits tell each of these values from the next."""
-    finite = [value for value in values if value is not None and math.isfinite(value)]
-    needed = least
-    for a, b in pairwise(finite):
-        if f"{a:.{most}g}" != f"{b:.{most}g}":
-            while f"{a:.{needed}g}" == f"{b:.{needed}g}":
-                needed += 1
-    return needed
+    def _ranked(self, runs: list[str], metric: str | None) -> dict[str, Metric | None]:
+        """Values of different splits or metrics are not compared: each kind is ranked by itself."""
+        defaults = {run: self.metrics(run)[0] for run in runs}
+        counts = Counter(sorted(defaults.values(), key=self.metrics().index) if runs else ())
+        shared = metric or max(counts, key=counts.__getitem__, default="")
+        bests = {run: self.best(run, shared) for run in runs}
+        others = {run: self.best(run, defaults[run]) for run in runs if bests[run] is None and not metric}
+        bests |= others
 
+        def standing(run: str) -> tuple[object, ...]:
+            if (best := bests[run]) is None or best.value is None:
+                return (True,)
+            value = -best.value if self.direction(run, best.metric) else best.value
+            return (
+                False,
+                defaults[run] if run in others else "",
+                ("valid", "test", "train").index(best.split),
+                value,
+            )
 
-def _place(metric: Metric, by_step: bool) -> _Place:
-    within = math.inf if metric.fraction is None else metric.fraction
-    if metric.epoch is not None and not by_step:
-        return metric.epoch, 0
-    return math.inf if metric.epoch is None else metric.epoch, within if metric.step is None else metric.step
+        return {run: bests[run] for run in sorted(runs, key=standing)}
 
+    def _changing(self, name: str) -> _RunMetrics:
+        run = self._runs.get(name) or self._runs.setdefault(name, _RunMetrics())
+        run.changed()
+        return run
 
-def _split_order(split: str) -> int:
-    return SPLITS.index(split) if split in SPLITS else len(SPLITS)
-
-
-def _value(metric: Metric | None) -> float | None:
-    return metric.value if metric else None
-
-
-def _best(values: list[float | None], higher: bool | None) -> int | None:
-    finite = [(-v if higher else v, i) for i, v in enumerate(values) if v is not None and math.isfinite(v)]
-    return min(finite)[1] if finite and higher is not None else None
+    def _history(self, origin: dict[_Key, MetricHistory], of: Metric | MetricColumn) -> MetricHistory:
+        key = of.split, of.metric
+        if key not in origin:
+            origin[key] = MetricHistory(of.run, *key, self.capacity)
+        return origin[key]

@@ -12,7 +12,7 @@ from ..wording import counted, number
 from .table import Column, Row, Table, figure, of_rows
 
 if TYPE_CHECKING:
-    from ..diagnostics_diff import Change
+    from ..diagnostics_diff import TensorChange
 
 _FIELDS = ("step", "index", "op", "module", "status", "max_diff", "num_different")
 _TONES = {"differs": "error", "only_a": "warning", "only_b": "warning"}
@@ -72,7 +72,7 @@ def dumps_table(differences: Sequence[Difference]) -> Table:
     return Table(columns, range(len(differences)), row, fields, label, "Nothing has been compared yet.")
 
 
-def diagnostics_table(changes: Sequence[Change]) -> Table:
+def diagnostics_table(changes: Sequence[TensorChange]) -> Table:
     rows = {
         index: {
             **vars(change),

@@ -11,7 +11,6 @@ from collections.abc import Hashable
 from tmon import verdict
 from tmon.attach.jobs import find_jobs
 from tmon.errors import TmonError
-from tmon.names import logs_of
 from tmon.run import Run
 from tmon.sources.job_logs import JobLogs
 from tmon.sources.live import LiveJob
@@ -49,7 +48,7 @@ def follow(job: LiveJob, ascii_only: bool) -> int:
     run = Run(ignores=job.request.ignores, most_traced_steps=_TRACED_STEPS)
     with contextlib.closing(job):
         run.fold(job.poll())  # Now, so that the probe is on its way while the screens load.
-        logs = JobLogs(job.pids, logs_of(job.name))
+        logs = JobLogs(job.pids, job.name)
         if not sys.stdout.isatty():
             return _print_findings(run, job, logs)
         from ..app import view

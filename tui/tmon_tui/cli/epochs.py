@@ -7,11 +7,13 @@ from argparse import Namespace
 from tmon.errors import TmonError
 from tmon.formats.classic import kaldi_line
 from tmon.run import Run
-from tmon.tables.epochs import epochs_table, values_table
+from tmon.tables.epochs import EpochGrid, best_within_an_epoch, runs_table, values_table
 from tmon.wording import listed
 
 from .printing import print_table, say, show
 from .reading import read, say_caveats
+
+_MOST_SIDE_BY_SIDE = 8
 
 
 def main(args: Namespace) -> int:
@@ -36,15 +38,26 @@ def main(args: Namespace) -> int:
 
 
 def _print_tables(run: Run, metric: str | None, by_step: bool) -> None:
-    for name in run.metrics.runs():
-        facts = [f"{fact}={value}" for (of, fact), value in run.facts.items() if of == name]
-        if facts:
-            show(f"{name}: {'  '.join(facts)}")
+    store, runs = run.metrics, run.metrics.runs()
+    if len(runs) > 1:
+        print_table(runs_table(run, metric), "table")
+        print()
+    elif facts := [f"{fact}={value}" for (of, fact), value in run.facts.items() if of in runs]:
+        show(f"{runs[0]}: {'  '.join(facts)}")
+    if len(runs) > _MOST_SIDE_BY_SIDE:
+        say(
+            f"Of {len(runs):,} runs, the best {_MOST_SIDE_BY_SIDE} are shown by epoch. --format csv has them all."
+        )
+        runs = list(store.ranking(metric))[:_MOST_SIDE_BY_SIDE]
     # Runs that call their objectives by different names get a table each.
-    chosen = [metric] if metric else [run.metrics.metrics(name)[0] for name in run.metrics.runs()]
+    chosen = [metric] if metric else [store.metrics(name)[0] for name in runs]
     for name in dict.fromkeys(chosen):
         show(name)
-        print_table(epochs_table(run.metrics, name, by_step), "table")
+        titles, *lines = EpochGrid(store, name, by_step, runs).lines() or [""]
+        show(titles)
+        print("\n".join(lines))
+    if len(runs) == 1 and not by_step and (better := best_within_an_epoch(store, runs[0], chosen[0])):
+        say(f"{better} --by-step shows it.")
     others = [name for name in run.metrics.metrics() if name not in chosen]
     if others and not metric:
         say(f"With --metric: {listed(others, 12)}.")

@@ -12,7 +12,6 @@ from collections.abc import Callable, Sequence
 from tmon import verdict
 from tmon.errors import TmonError
 from tmon.events import Done
-from tmon.names import logs_of
 from tmon.request import Request
 from tmon.run import Run
 from tmon.sources.base import Source
@@ -96,7 +95,7 @@ def watch(
             from tmon.sources.job_logs import JobLogs
 
             # First, since a job that is about to end takes its list of open files with it.
-            with contextlib.closing(JobLogs(job.pids, logs_of(job.name))) as found:
+            with contextlib.closing(JobLogs(job.pids, job.name)) as found:
                 deadline = time.monotonic() + (math.inf if logs_suffice else _LOGS_S)
                 run.fold(found.poll())
                 while not found.caught_up and time.monotonic() < deadline:

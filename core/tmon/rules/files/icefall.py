@@ -9,7 +9,7 @@ from dataclasses import replace
 from ...events import Finding
 from ...formats.icefall_log import TIME
 from ...formats.numerals import NUMBER
-from .non_finite import NonFinite, Sighting
+from .non_finite import NonFiniteEvidence, Sighting
 
 HEAVY_CLIPPING_PCT = 20.0  # Healthy Zipformers touch 10 now and then.
 SMALL_SCALE = 0.01  # Where icefall starts to warn.
@@ -30,7 +30,7 @@ _CUES = ("whitening: ", "clipping_scale=", "tot_sumsq", "is not finite", "scale 
 class IcefallRules:
     """One for a run, whatever the number of its files."""
 
-    def __init__(self, run: str, non_finite: NonFinite) -> None:
+    def __init__(self, run: str, non_finite: NonFiniteEvidence) -> None:
         self._run = run
         self._non_finite = non_finite
         self._findings: dict[object, Finding] = {}

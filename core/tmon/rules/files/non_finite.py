@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from ...events import Finding, Metric
+from ...events.files import MetricColumn, Purge, Rewind
 from ...formats.diagnostics import FileTensor
-from ...formats.metric_names import is_main_objective
+from ...formats.metric_names import is_loss_term, is_main_objective
+from ...formats.relaunches import place_in_words
 from ...names import natural_key, split_name, tensor_kind
 
 _LISTED = 200
@@ -15,12 +18,12 @@ _FEW_PARAMETERS = 4  # More than these were spoilt by an update, and are the eff
 _PHASES = {"output": "forward", "grad": "backward", "param_grad": "backward"}
 
 
-class Origin(Finding):
+class OriginFinding(Finding):
     """Replaces the earlier one of its run even when better evidence names another tensor."""
 
     @property
-    def key(self) -> tuple[str, str, str | None, str]:
-        return self.run, self.rule, None, self.variant
+    def key(self) -> tuple[str, str, str | None, str, int]:
+        return self.run, self.rule, None, self.variant, self.launch
 
 
 class Sighting(NamedTuple):
@@ -33,17 +36,24 @@ class Sighting(NamedTuple):
     line: str
 
 
-class NonFinite:
+class NonFiniteEvidence:
+    """Gathers what a run's logged values, warnings and tensors say about NaN and Inf."""
+
     def __init__(self, run: str) -> None:
         self._run = run
         self._sighting: Sighting | None = None
         self._survived = False  # Training went on after the sighting.
         self._scaled = False
         self._logged: dict[str, None] = {}
-        self._metric: Metric | None = None
+        self._metrics: dict[Hashable, Metric] = {}  # Each log's first loss that is not finite.
+        self._replaced: Metric | None = None  # The first such loss that a relaunch has replaced.
         self._bad: dict[str, tuple[FileTensor, str]] = {}
         self._clean_outputs: set[str] = set()  # The parents of modules whose output is finite.
         self._changed = False
+
+    @property
+    def _metric(self) -> Metric | None:
+        return next(iter(self._metrics.values()), None)
 
     def see_sighting(self, sighting: Sighting) -> None:
         first = self._sighting
@@ -61,12 +71,24 @@ class NonFinite:
         self._changed |= self._sighting is not None and not self._survived
         self._scaled = self._survived = True
 
-    def see_metric(self, metric: Metric) -> None:
-        # Other columns hold NaN for "not measured", and Inf for "no best yet".
-        if self._metric or metric.value is None or math.isfinite(metric.value):
-            return
-        if metric.split == "train" and is_main_objective(metric.metric):
-            self._metric, self._changed = metric, True
+    def see_metric(self, metric: Metric, log: Hashable = None) -> None:
+        if (
+            metric.value is not None
+            and not math.isfinite(metric.value)
+            and log not in self._metrics
+            and _is_loss(metric)
+        ):
+            self._metrics[log], self._changed = metric, True
+
+    def see_column(self, column: MetricColumn, log: Hashable) -> None:
+        if _is_loss(column) and not math.isfinite(sum(column.values)):
+            at = next((i for i, value in enumerate(column.values) if not math.isfinite(value)), 0)
+            self.see_metric(column.at(at), log)
+
+    def see_relaunch(self, relaunch: Rewind | Purge, log: Hashable) -> None:
+        if (first := self._metrics.get(log)) and relaunch.voids(first):
+            self._replaced, self._changed = self._replaced or first, True
+            del self._metrics[log]
 
     def see_tensor(self, tensor: FileTensor, source: str) -> None:
         if tensor.non_finite:
@@ -83,7 +105,13 @@ class NonFinite:
         if changed and self._bad and not (self._metric and self._only_masks()):
             return [self._from_tensors()]
         if changed and self._metric:
-            return [self._from_metric(self._metric)]
+            return [self._from_metric(self._metric, "error", "The log does not say where that began.")]
+        if changed and self._replaced:
+            return [
+                self._from_metric(
+                    self._replaced, "warning", "Training was then launched again from before it."
+                )
+            ]
         return []
 
     def _is_skipped_step(self) -> bool:
@@ -138,17 +166,11 @@ class NonFinite:
             )
         return self._finding(message, name, source, None, "error")
 
-    def _from_metric(self, metric: Metric) -> Finding:
-        place = ", ".join(
-            f"{k} {v}" for k, v in (("epoch", metric.epoch), ("step", metric.step)) if v is not None
-        )
-        message = (
-            f"The train {metric.metric} is {metric.value} at {place}. The log does not say where that began."
-        )
-        return Origin(
+    def _from_metric(self, metric: Metric, severity: str, sequel: str) -> Finding:
+        return OriginFinding(
             "non_finite",
-            "error",
-            message,
+            severity,
+            f"The train {metric.metric} is {metric.value} at {place_in_words(metric)}. {sequel}",
             step=metric.step,
             run=self._run,
             source=metric.source,
@@ -162,7 +184,7 @@ class NonFinite:
             details += [f"Also not finite ({len(others):,}):", *others[:_LISTED]]
         if len(others) > _LISTED:
             details.append(f"... and {len(others) - _LISTED:,} more.")
-        return Origin(
+        return OriginFinding(
             "non_finite",
             severity,
             message,
@@ -176,6 +198,11 @@ class NonFinite:
             weights_harmed=bool(self._parameters()) if self._bad else None,
             details=tuple(details),
         )
+
+
+def _is_loss(of: Metric | MetricColumn) -> bool:
+    """Other columns hold NaN for "not measured", and Inf for "no best yet"."""
+    return of.split == "train" and (is_main_objective(of.metric) or is_loss_term(of.metric))
 
 
 def _phase(tensor: str) -> str | None:

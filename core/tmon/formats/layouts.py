@@ -1,0 +1,144 @@
+"""Readers for logs that spread one record over several lines."""
+
+from __future__ import annotations
+
+import re
+
+from .numerals import parse_number
+
+Found = tuple[list[tuple[str, object]], str | None]  # A record's fields, and its split.
+
+_BOX_EDGE = re.compile(r"\s*-{10,}\s*")
+_BOX_LINE = re.compile(r"\s*\|( +)([^|]*?)\s*\|\s*([^|]*?)\s*\|\s*")
+_YOLO_ROW = re.compile(r"\s*(\d{1,9})/\d+\s+[\d.]+G?((?:\s+(?:[-+\d.e]+|nan|inf))+)(?::|\s*$)")
+_YOLO_ALL = re.compile(r"(?:^|\s)all((?:\s+(?:[-+\d.e]+|nan))+)\s*$")
+_YOLO_SCORES = re.compile(r"\s*(?:Class\s+Images|classes\s+top1)")
+_YOLO_GROUP = re.compile(r"(Box|Mask|Pose)\(")
+_YOLO_NAMES = {"p": "precision", "r": "recall", "map@.5": "map50", "map@.5:.95": "map50-95"}
+_YOLO_COUNTS = ("labels", "targets", "instances", "images", "img_size", "size")
+_ITERATION = re.compile(r"\biter: (\d{1,15})\s")
+
+
+class Layout:
+    """Is offered every line of one file, in order."""
+
+    def read(self, line: str) -> list[Found] | None:
+        """The records that this line completes. None for a line that is not part of the layout."""
+        raise NotImplementedError
+
+    def ahead_of(self, line: str) -> list[Found]:
+        """Records that were waiting for a line like this one, which is then read as any other."""
+        return []
+
+
+class Boxes(Layout):
+    """`| name | value |` on each line, between two rules, as reinforcement learning libraries print."""
+
+    def __init__(self) -> None:
+        self._fields: list[tuple[str, object]] = []
+        self._section = ""
+
+    def read(self, line: str) -> list[Found] | None:
+        if self._fields and _BOX_EDGE.fullmatch(line):
+            fields, self._fields, self._section = self._fields, [], ""
+            return [(fields, None)]
+        row = _BOX_LINE.fullmatch(line) if "|" in line else None
+        if not row or not row[2][:1].isalpha():
+            return None
+        indent, name, cell = row.groups()
+        if not cell and name.endswith("/"):
+            self._section = name
+        elif (value := parse_number(cell)) is not None:
+            self._fields.append((self._section + name if len(indent) > 1 else name, value))
+        else:
+            return None
+        return []
+
+
+class YoloConsole(Layout):
+    """A header above each progress bar, and a row for `all` classes under the validation's."""
+
+    def __init__(self) -> None:
+        self._losses: list[str] = []
+        self._scores: list[str] = []
+        self._awaits_scores = False  # The closing validation is of the best weights, and is no epoch's.
+
+    def read(self, line: str) -> list[Found] | None:
+        words = line.split()
+        if words[0] == "Epoch" and len(words) > 2 and words[1].lower() == "gpu_mem":
+            self._losses = [
+                name if "loss" in name or name in _YOLO_COUNTS else f"{name}_loss"
+                for name in map(str.lower, words[2:])
+            ]
+            return []
+        if self._losses and (row := _YOLO_ROW.match(line)):
+            self._awaits_scores = True
+            return [([("epoch", int(row[1])), *_named(self._losses, row[2])], "train")]
+        header = _YOLO_SCORES.match(line)
+        if header:
+            self._scores = _score_names(re.split(r":\s|:$", line)[0].split()[1:])
+        if self._awaits_scores and (row := _YOLO_ALL.search(line)):
+            self._awaits_scores = False
+            return [(_named(self._scores, row[1]), "valid")]
+        return [] if header else None
+
+
+def _named(titles: list[str], numbers: str) -> list[tuple[str, object]]:
+    cells = numbers.split()
+    if len(cells) < len(titles):  # Only the last cell can be cut, by the bar that follows it.
+        return []
+    return [(title, parse_number(cell)) for title, cell in zip(titles, cells) if title not in _YOLO_COUNTS]
+
+
+def _score_names(titles: list[str]) -> list[str]:
+    """`Box(P R mAP50)` gives `precision(b)`, `recall(b)` and `map50(b)`, as in results.csv."""
+    found, group = [], ""
+    for title in titles:
+        if opening := _YOLO_GROUP.match(title):
+            group, title = f"({opening[1][0].lower()})", title[opening.end() :]
+        title = title.lower().rstrip(")")
+        found.append(_YOLO_NAMES.get(title, title) + group)
+    return found
+
+
+class CopyPaste(Layout):
+    """Detectron2's results: a task, its metrics' names and their values, on three `copypaste:` lines.
+
+    They come just before the train line of their iteration, except for those that follow training.
+    """
+
+    def __init__(self) -> None:
+        self._first_set = self._prefix = self._task = ""
+        self._names: list[str] = []
+        self._waiting: list[tuple[str, object]] = []
+        self._trained = False
+
+    def read(self, line: str) -> list[Found] | None:
+        if named := re.search(r"Evaluation results for (\S+) in csv format", line):
+            self._first_set = self._first_set or named[1]
+            self._prefix = "" if named[1] == self._first_set else f"{named[1]}/"
+            return []
+        if "Total training time" in line or "Starting training from" in line:
+            self._trained, self._waiting = "Total" in line, []
+            return []
+        _, marker, text = line.partition("copypaste: ")
+        if not marker:
+            return None
+        values = [parse_number(cell) for cell in text.split(",")]
+        if text.startswith("Task: "):
+            self._task = text.removeprefix("Task: ").strip()
+        elif None in values:
+            self._names = text.split(",")
+        else:
+            self._waiting += [
+                (f"{self._prefix}{self._task}/{name}", v) for name, v in zip(self._names, values)
+            ]
+        return self._take([]) if self._trained else []
+
+    def ahead_of(self, line: str) -> list[Found]:
+        step = _ITERATION.search(line) if self._waiting else None
+        return self._take([("iteration", int(step[1]))]) if step else []
+
+    def _take(self, place: list[tuple[str, object]]) -> list[Found]:
+        fields, self._waiting = self._waiting, []
+        return [([*place, *fields], "valid")] if fields else []

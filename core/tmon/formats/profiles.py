@@ -1,0 +1,201 @@
+"""What the numbers in well-known trainers' logs mean. A new trainer is one more entry in PROFILES.
+
+Patterns for names see them in lower case, and must match them whole.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from .layouts import CopyPaste, Layout, YoloConsole
+
+
+@dataclass(frozen=True)
+class LineForm:
+    """One kind of line in a trainer's printed log.
+
+    The pattern's group `pairs` holds `name: value` pairs, and `subset` names the data that is evaluated. Any
+    other named group is one field, such as `epoch` or `step`. A line with no place takes the last train line's.
+    """
+
+    pattern: str
+    split: str | None = None
+    running: bool = False  # Its values are averages over the epoch so far.
+
+
+@dataclass(frozen=True)
+class Profile:
+    """How to know one trainer's log, whether text, table, JSON or TensorBoard file, and how to read it."""
+
+    name: str
+    sign: str  # Is found in a line, a header or a tag that no other trainer writes.
+    lines: tuple[LineForm, ...] = ()
+    layout: type[Layout] | None = None
+    renames: tuple[tuple[str, str], ...] = ()  # An empty new name drops the field.
+    valid: str = ""  # The names that are measured on the validation set and do not say so.
+    train_mark: str = ""  # A row that has no such name is a validation.
+    validation_follows: bool = False  # A validation's own step is not the training's.
+    tensorboard_counts_epochs: bool = False
+    judged_by: tuple[str, ...] = ()  # The first that the log has.
+    names_judge: str = ""  # Finds, in a line, the metric that this run was told to judge by.
+    supervised: bool = True  # Otherwise its loss is not expected to fall.
+
+
+_N = r"[-+]?(?:[\d.]+(?:e[-+]?\d+)?|nan|inf)"
+
+_OPENMMLAB = Profile(
+    "OpenMMLab",
+    sign=r' - mm\w+ - INFO|BasedRunner|"mode": "(?:train|val)", "epoch": \d+, "iter": \d+, "lr"'
+    r'|"data_time": [^{}]*"step": \d+\}|^(?:coco/\w+|accuracy/top1|decode\.loss_ce)$',
+    lines=(
+        LineForm(r"Epoch(?:\(train\))? *\[ *(?P<epoch>\d+)\]\[ *(?P<step>\d+)/\d+\](?P<pairs>.*)", "train"),
+        LineForm(r"Iter(?:\(train\))? *\[ *(?P<step>\d+)/\d+\](?P<pairs>.*)", "train"),
+        LineForm(r"Epoch\(val\) *\[ *(?P<epoch>\d+)\]\[[^\]]*\](?P<pairs>.*)", "valid"),
+        LineForm(r"(?:Epoch|Iter)\(val\) *\[[^\]]*\](?P<pairs>.*)", "valid"),
+        LineForm(r"(?:Epoch|Iter)\(test\) *\[[^\]]*\](?P<pairs>.*)", "test"),
+    ),
+    renames=((r".*copypaste|eta|time|data_time", ""),),
+    valid=r"(?:coco|accuracy|acc|pascal_voc)/.*|aacc|m(?:iou|acc|dice|fscore|precision|recall)|pck|nme",
+    train_mark=r".*(?:loss|lr).*",
+    validation_follows=True,
+    judged_by=(
+        r"(?:.*/)?(?:bbox_|segm_)?map",
+        "miou",
+        r"acc(?:uracy)?[/_]top-?1|top1_acc",
+        "coco/ap|ap",
+        "psnr",
+    ),
+    names_judge=r"save_best='(?!auto)([^']+)'|The best checkpoint with \S+ (\S+) at ",
+)
+
+PROFILES = (
+    Profile(
+        "Ultralytics",
+        sign=r"train/(?:box|obj|dfl)_loss|metrics/(?:accuracy_top1|\w+\([BMP]\))|^\s*Epoch\s+(?:gpu|GPU)_mem\s",
+        layout=YoloConsole,
+        valid=r"metrics/.*",
+        tensorboard_counts_epochs=True,
+        judged_by=(
+            r"(?:metrics/)?map(?:50-95|_0\.5:0\.95)\([mp]\)",
+            r"(?:metrics/)?map(?:50-95|_0\.5:0\.95)(?:\(b\))?",
+            r"metrics/accuracy_top1|top1_acc",
+        ),
+    ),
+    Profile(
+        "YOLOv5 and YOLOv7, in results.txt",
+        sign=rf"^\s*\d+/\d+ +[\d.]+G(?: +{_N}){{13}}\s*$",
+        lines=(
+            LineForm(
+                rf"^\s*(?P<epoch>\d+)/\d+ +[\d.]+G +(?P<box_loss>{_N}) +(?P<obj_loss>{_N}) +(?P<cls_loss>{_N})"
+                rf" +(?P<loss>{_N}) +{_N} +{_N} +(?P<val_precision>{_N}) +(?P<val_recall>{_N})"
+                rf" +(?P<val_map50>{_N}) +(?P<val_map50_95>{_N}) +(?P<val_box_loss>{_N})"
+                rf" +(?P<val_obj_loss>{_N}) +(?P<val_cls_loss>{_N})\s*$"
+            ),
+        ),
+        judged_by=("map50_95",),
+    ),
+    # Its `epoch` counts passes over the data, and says nothing of when it validates.
+    replace(
+        _OPENMMLAB,
+        name="OpenMMLab, by iteration",
+        sign=r'^(?!.*EpochBasedRunner)\{.*(?:IterBasedRunner|"mode": "train".*"decode\.)',
+        renames=(*_OPENMMLAB.renames, ("epoch", "")),
+    ),
+    _OPENMMLAB,
+    Profile(
+        "Detectron2",
+        sign=r'\b(?:d2\.(?:engine|utils|data)[\w.]*|detectron2)(?:\]:| INFO:)|"iteration": \d+, .*"total_loss"'
+        r"|^(?:eta_seconds|fast_rcnn/\w+|bbox/AP)$",
+        lines=(LineForm(r"utils\.events.*\biter: (?P<step>\d+)\s(?P<pairs>.*)", "train"),),
+        layout=CopyPaste,
+        renames=((r"eta_seconds|(?:last_|rank_)?(?:data_)?time|max_mem|.*/(?:ap|iou|acc)-.*", ""),),
+        valid=r"(?:.*/)?(?:bbox|segm|keypoints|sem_seg|panoptic_seg|box_proposals)/.*",
+        judged_by=("bbox/ap", "segm/ap", "panoptic_seg/pq", "sem_seg/miou", r".*/(?:bbox|segm)/ap"),
+    ),
+    Profile(
+        "Stable-Baselines3",
+        sign=r"rollout/ep_(?:rew|len)_mean|total[_ ]timesteps|eval/mean_reward|^time/fps$",
+        renames=((r"(?:time/|misc/)?(?:iterations|episodes|n_?updates|serial_timesteps)", ""),),
+        judged_by=("mean_reward", r"(?:rollout/)?ep_?rew(?:ard)?_?mean"),
+        supervised=False,
+    ),
+    Profile(
+        "fastai",
+        sign=r"^\W*epoch\W+train_loss\W+valid_loss\W(?:.*\W)?time\W*$",
+        valid=r"(?!train_|valid_|epoch$|time$).*",
+    ),
+    Profile(
+        "Flair",
+        sign=r"epoch \d+ - iter \d+/\d+ - loss |EPOCH \d+ done: loss ",
+        lines=(
+            LineForm(rf"epoch (?P<epoch>\d+) - iter (?P<step>\d+)/\d+ - loss (?P<loss>{_N})", "train", True),
+            LineForm(rf"EPOCH (?P<epoch>\d+) done: loss (?P<loss>{_N}) - lr:? (?P<lr>{_N})", "train", True),
+            LineForm(r"\bDEV\s*: (?P<pairs>loss .*)", "valid"),
+            LineForm(r"\bTEST\s*: (?P<pairs>loss .*)", "test"),
+            LineForm(r"\bTRAIN\s*: (?P<pairs>loss .*)", "train", True),
+            # The closing report is on the best model.
+            LineForm(rf"MICRO_AVG: acc (?P<final_acc>{_N}) - f1-score (?P<final_f1>{_N})", "test"),
+            LineForm(rf"^- F1?-score \(micro\) (?P<final_f1>{_N})", "test"),
+            LineForm(rf"^- Accuracy (?P<final_acc>{_N})", "test"),
+        ),
+        judged_by=(r"f1?-score(?: \(micro avg\))?|score",),
+    ),
+    Profile(
+        "BasicSR",
+        sign=r"[\[<]epoch: *[\d,]+, iter: *[\d,]+(?:, lr:|>)",
+        lines=(
+            LineForm(
+                rf"[\[<]epoch: *(?P<epoch>[\d,]+), iter: *(?P<step>[\d,]*\d)(?:, lr:\(?(?P<lr>{_N}))?"
+                r".*[\]>](?P<pairs>[^\]>]*)$"
+            ),
+            LineForm(r"INFO: Validation(?: (?P<subset>[^\s,#]+))?,?\s*(?P<pairs>#.*)?$", "valid"),
+            LineForm(r"^\s*# (?P<pairs>\w+: .*)", "valid"),
+        ),
+        valid=r"psnr|ssim|niqe|lpips|fid",
+        judged_by=("psnr",),
+    ),
+    Profile(
+        "pix2pix and CycleGAN",
+        sign=r"\(epoch: \d+, iters: \d+, time: ",
+        lines=(LineForm(r"\(epoch: (?P<epoch>\d+), iters: (?P<step>\d+), [^)]*\)(?P<pairs>.*)", "train"),),
+        supervised=False,
+    ),
+    Profile(
+        "llm.c",
+        sign=r"^s:\d+ (?:tel|trl|eval):",
+        lines=(LineForm(r"^s:(?P<step>\d+) (?P<pairs>.*)"),),
+        renames=(
+            ("trl", "train_loss"),
+            ("tel", "val_loss"),
+            ("norm", "grad_norm"),
+            ("eval", "val_hellaswag_acc"),
+        ),
+    ),
+    Profile(
+        "build-nanogpt",
+        sign=r"^\d+ (?:train|val|hella) \d+\.\d{4,}$",
+        lines=(LineForm(r"^(?P<step>\d+) (?P<pairs>(?:train|val|hella) \S+)$"),),
+        renames=(("train", "train_loss"), ("val", "val_loss"), ("hella", "val_hellaswag_acc")),
+    ),
+    Profile(
+        "nnU-Net",
+        sign=r"^\d{4}-\d\d-\d\d [\d:]{8}\.\d{6}: (?:train loss : |train_loss |Current learning rate: )",
+        lines=(
+            LineForm(r"^(?:[-\d :.]+: )?[Ee]poch:? +(?P<epoch>\d+)\s*$", "train"),
+            LineForm(rf": train[ _]loss(?: :)? (?P<loss>{_N})", "train", True),
+            LineForm(rf": (?:validation loss:|val_loss) (?P<loss>{_N})", "valid"),
+            LineForm(r": (?:Average global foreground Dice:|Pseudo dice) (?P<dice>\[.*\])", "valid"),
+            LineForm(rf": (?:lr|Current learning rate): (?P<lr>{_N})", "train"),
+            LineForm(rf": Mean Validation Dice: +(?P<final_dice>{_N})", "test"),
+        ),
+        judged_by=("dice",),
+    ),
+    Profile("timm", sign=r"^epoch,.*eval_top1", judged_by=("top1",)),
+    Profile("DeiT and MAE", sign=r'"test_acc1": ', judged_by=("acc1",)),
+    Profile(
+        "DETR",
+        sign=r'"test_coco_eval_\w+": \[',
+        renames=((r"test_coco_eval_(\w+)", r"test_\1_ap"),),  # The first of the list.
+        judged_by=("bbox_ap",),
+    ),
+)

@@ -1,0 +1,98 @@
+"""Settles which file is shown where several files of a run give the same metric."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from ..events import Metric
+from ..events.files import MetricColumn, MetricUpdate, Place, Rewind
+from .followed_file import FollowedFile, Form
+
+
+@dataclass(slots=True)
+class _Span:
+    """The stretch of training for which one file gives one metric."""
+
+    first: Place
+    last: Place
+
+
+class Overlaps:
+    """A file of higher precedence replaces a train metric from its first value on, as a later launch does.
+
+    Of an evaluation it replaces only the values that it repeats, since it may just be a second look at them.
+    """
+
+    def __init__(self) -> None:
+        self.note = ""
+        # By split, metric, and whether the values have epochs.
+        self._spans: dict[tuple[str, str, bool], dict[FollowedFile, _Span]] = {}
+        self._launches: set[tuple[FollowedFile, FollowedFile]] = set()
+
+    def admit(self, event: Metric | MetricColumn | Rewind, file: FollowedFile) -> list[Metric | MetricUpdate]:
+        first, last = (
+            (event.place(0), event.place(-1)) if isinstance(event, MetricColumn) else (event.place,) * 2
+        )
+        spans = self._spans.setdefault((event.split, event.metric, first[0] != -math.inf), {})
+        if file.trial:
+            return [] if spans else [event]
+        if isinstance(event, Rewind):
+            return [] if any(other.precedence > file.precedence for other in spans) else [event]
+        admitted: list[Metric | MetricUpdate] = []
+        if (own := spans.get(file)) is None:
+            admitted += self._take_over(event, first, file, spans)
+            spans[file] = _Span(first, last)
+        else:
+            own.first, own.last = min(own.first, first), last
+        if len(spans) == 1:
+            return [*admitted, event]
+        taken = [
+            (span.first, (math.inf, math.inf) if _replaces_all(other, file, event.split) else span.last)
+            for other, span in spans.items()
+            if other.precedence > file.precedence
+        ]
+        if any(start <= first and last <= stop for start, stop in taken):
+            return admitted
+        if isinstance(event, MetricColumn) and any(start <= last and first <= stop for start, stop in taken):
+            free = (
+                i for i in range(len(event.values)) if not any(a <= event.place(i) <= b for a, b in taken)
+            )
+            return [*admitted, *map(event.at, free)]
+        return [*admitted, event]
+
+    def _take_over(
+        self, event: Metric | MetricColumn, place: Place, file: FollowedFile, spans: dict[FollowedFile, _Span]
+    ) -> list[Rewind]:
+        """For a file's first value of a metric."""
+        lower = [other for other in spans if _replaces_all(file, other, event.split)]
+        if not lower or any(other.precedence > file.precedence for other in spans):
+            return []
+        rewinds = [Rewind(event.run, event.split, event.metric, place, inclusive=True)]
+        for other in lower:
+            if event.split != "train" or (file, other) in self._launches or not _is_later_launch(file, other):
+                continue
+            self._launches.add((file, other))
+            if spans[other].last > place:
+                self.note = (
+                    f"{file.path} is a later launch than {other.path}, and replaces it where they overlap."
+                )
+            if file.form is not Form.TENSORBOARD:  # There, each tag is replaced by itself.
+                rewinds += [
+                    Rewind(event.run, split, metric, place, inclusive=False)
+                    for (split, metric, _), each in self._spans.items()
+                    if other in each and file not in each
+                ]
+        return rewinds
+
+
+def _replaces_all(higher: FollowedFile, lower: FollowedFile, split: str) -> bool:
+    return split == "train" or higher.form is not lower.form or higher.form is Form.TENSORBOARD
+
+
+def _is_later_launch(file: FollowedFile, other: FollowedFile) -> bool:
+    """And not another rank, or another copy of the same output."""
+    new, old = file.survey, other.survey
+    if new is None or old is None or new.form is not old.form or new.rank != old.rank:
+        return False
+    return new.family == old.family or new.continues(old)

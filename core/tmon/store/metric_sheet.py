@@ -1,0 +1,148 @@
+"""One metric of one run, with its splits side by side and its best row marked."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+from ..events import Metric
+from .metric_history import Track
+
+SPLITS = ("train", "valid", "test")
+
+
+@dataclass(frozen=True)
+class EpochRow:
+    """One epoch or step of a sheet."""
+
+    run: str
+    epoch: int | None
+    step: int | None
+    train: Metric | None
+    valid: Metric | None
+    test: Metric | None
+    gap: float | None  # valid - train
+    change: float | None  # Of the split that the run is judged by, since its last value.
+    best: bool
+
+
+class Sheet(Sequence[EpochRow]):
+    """Kept in columns, one item for each place. A row is made only when it is asked for."""
+
+    def __init__(self, run: str, tracks: dict[str, Track], higher_is_better: bool | None) -> None:
+        self.run = run
+        self.higher_is_better = higher_is_better
+        self._tracks = tracks
+        self.places, self._positions = align({split: places_of(track) for split, track in tracks.items()})
+        self.values = {split: self._column(split, track.values) for split, track in tracks.items()}
+        self.epochs = [None if place[0] == -math.inf else int(place[0]) for place in self.places]
+        self.steps: list[int | None] = [None] * len(self.places)
+        for split, track in tracks.items():
+            own = self._column(split, track.steps)
+            self.steps = [a if b is None or (a is not None and a > b) else b for a, b in zip(self.steps, own)]
+        self.judged = judged_split(tracks)
+        self.best = best_of(self.values.get(self.judged, []), higher_is_better)
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, i: Any) -> Any:
+        if isinstance(i, slice):
+            return [self[at] for at in range(len(self))[i]]
+        i = range(len(self))[i]
+        train, valid, test = (self.cell(split, i) for split in SPLITS)
+        figures = self.gaps[i], self.changes[i], i == self.best
+        return EpochRow(self.run, self.epochs[i], self.steps[i], train, valid, test, *figures)
+
+    def cell(self, split: str, i: int) -> Metric | None:
+        at = self._positions[split][i] if split in self._tracks else None
+        return None if at is None else self._tracks[split].metric(at)
+
+    def recent(self, split: str, count: int) -> Sequence[float | None]:
+        return self._tracks[split].values[-count:]
+
+    def has_gaps(self, split: str) -> bool:
+        """Whether some of its values were expected and are absent."""
+        return None in self._tracks[split].values
+
+    @cached_property
+    def gaps(self) -> list[float | None]:
+        if "train" not in self.values or "valid" not in self.values:
+            return [None] * len(self)
+        pairs = zip(self.values["train"], self.values["valid"])
+        return [None if train is None or valid is None else valid - train for train, valid in pairs]
+
+    @cached_property
+    def changes(self) -> list[float | None]:
+        changes: list[float | None] = []
+        previous = None
+        for value in self.values.get(self.judged, ()):
+            changes.append(None if value is None or previous is None else value - previous)
+            previous = previous if value is None else value
+        return changes
+
+    def _column(self, split: str, items: Sequence[Any]) -> list[Any]:
+        return pick(items, self._positions[split])
+
+
+def places_of(track: Track) -> list[tuple[float, ...]]:
+    """All different: lines that share a place are told apart by how many of them follow."""
+    places: list[tuple[float, ...]] = list(zip(track.epochs, track.withins))
+    if None in track.steps and len(set(places)) < len(places):
+        left = Counter(places)
+        for i, place in enumerate(places):
+            left[place] -= 1
+            if left[place]:  # Just before the last of them, which keeps the place.
+                places[i] = place[0], math.nextafter(place[1], -math.inf), -left[place]
+    return places
+
+
+def align(lists: dict[str, Sequence[Any]]) -> tuple[Sequence[Any], dict[str, Sequence[int | None]]]:
+    """The union of some sorted lists; and for each list, where in it each item of the union is."""
+    union = max(lists.values(), key=len, default=[])
+    others = {item for each in lists.values() if each is not union for item in each}
+    if extra := others and others.difference(union):
+        union = sorted([*union, *extra])
+    positions: dict[str, Sequence[int | None]] = {}
+    for name, each in lists.items():
+        whole = len(each) == len(union)
+        positions[name] = (
+            range(len(each)) if whole else list(map(dict(zip(each, range(len(each)))).get, union))
+        )
+    return union, positions
+
+
+def pick(items: Sequence[Any], positions: Sequence[int | None]) -> list[Any]:
+    if isinstance(positions, range):
+        return list(items)
+    return [None if at is None else items[at] for at in positions]
+
+
+def digits(values: Iterable[float | None], least: int = 4, most: int = 8) -> int:
+    """How many significant digits tell each of these values from the next."""
+    finite = [value for value in values if value is not None and math.isfinite(value)]
+    needed = least
+    for a, b in pairwise(finite):
+        while needed < most and f"{a:.{needed}g}" == f"{b:.{needed}g}" and f"{a:.{most}g}" != f"{b:.{most}g}":
+            needed += 1
+    return needed
+
+
+def judged_split(tracks: dict[str, Track]) -> str:
+    """One closing test does not say which epoch was best, but some scripts call validation a test."""
+    counts = {split: len(track.values) - track.values.count(None) for split, track in tracks.items()}
+    choices = ("valid", "test", "train") if counts.get("test", 0) > 1 else ("valid", "train", "test")
+    return next((split for split in choices if counts.get(split)), next(iter(tracks), "train"))
+
+
+def best_of(values: Sequence[float | None], higher_is_better: bool | None) -> int | None:
+    """Where the first of the best finite values is."""
+    finite = [value for value in values if value is not None and math.isfinite(value)]
+    if not finite or higher_is_better is None:
+        return None
+    return values.index(max(finite) if higher_is_better else min(finite))
