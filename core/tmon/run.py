@@ -11,6 +11,7 @@ from . import events as ev
 from .request import Ignore, Watchpoint
 from .rules.viewer.ranks import RankComparison
 from .rules.viewer.replay import Replay
+from .rules.viewer.stalls import StallRule
 from .store.diagnostics import DiagnosticsIndex, DiagnosticsTensors
 from .store.findings import FindingStore
 from .store.launches import LaunchStore
@@ -59,6 +60,7 @@ class Run:
         self._most_steps, self._most_traced_steps = most_steps, most_traced_steps
         self._launches: dict[ev.Launch, LaunchStore] = {}
         self._comparisons: dict[ev.Launch, RankComparison] = defaultdict(RankComparison)
+        self._stalls: dict[ev.Launch, StallRule] = defaultdict(StallRule)
         # The launch on the screens, and the one that the next events are from.
         self._shown = self._speaking = LaunchStore(ev.Launch(""), most_steps)
         self._replay = Replay(watchpoints)
@@ -72,11 +74,15 @@ class Run:
         for event in events:
             if self._take(event) is not False:
                 self.versions.update(type(event).__mro__[:-2])
-            if isinstance(event, ev.Status | ev.Ended):
+            if isinstance(event, ev.Status | ev.Ended | ev.Stack):
                 heard[self._speaking.launch] = self._speaking
         for launch, store in heard.items():
+            stalls = self._stalls[launch]
+            self._report(launch, stalls.judge(store.ranks))
             if len(store.ranks) > 1:
-                self._report(launch, self._comparisons[launch].on_status(store.ranks))
+                self._report(
+                    launch, self._comparisons[launch].on_status(store.ranks, stalls.explains_the_pause)
+                )
 
     def _report(self, launch: ev.Launch, findings: Iterable[ev.Finding]) -> None:
         """Adds what a rule of the viewer has found in a launch."""
@@ -200,6 +206,8 @@ class Run:
                 self._report(launch, filter(None, [self._comparisons[launch].on_fingerprint(event)]))
             case ev.RankState():
                 store.states[type(event)][event.rank, event.part] = event
+                if isinstance(event, ev.Stack):
+                    self._stalls[launch].on_stack(event)
 
     def _take_steps(self, event: ev.Steps, store: LaunchStore) -> None:
         store.add_steps(event.rank, event.steps)

@@ -37,7 +37,7 @@ class Job:
     reason: str
 
 
-def examine(pid: int) -> psutil.Process:
+def examine(pid: int, may_be_stopped: bool = False) -> psutil.Process:
     """The process, if it is one that tmon can say anything about."""
     see_ps = "`tmon ps` lists the torch jobs on this host."
     try:
@@ -45,7 +45,7 @@ def examine(pid: int) -> psutil.Process:
         status, name = process.status(), process.name()
         if status == psutil.STATUS_ZOMBIE:
             raise TmonError(f"Process {pid} has ended, and waits for its parent to collect it.", see_ps)
-        if status == psutil.STATUS_STOPPED:
+        if status == psutil.STATUS_STOPPED and not may_be_stopped:
             raise TmonError(
                 f"Process {pid} is stopped, so it takes no steps.", f"Resume it first: kill -CONT {pid}"
             )
@@ -87,6 +87,18 @@ def descendants(process: psutil.Process) -> list[psutil.Process]:
             with contextlib.suppress(psutil.Error):
                 if not _is_helper(child) and proc.has_torch(child.pid) and not is_launcher(child):
                     found.append(child)
+    return found
+
+
+def family(process: psutil.Process) -> list[psutil.Process]:
+    """It and the processes below it that may be ranks or their workers."""
+    found = []
+    with contextlib.suppress(psutil.Error):
+        for each in (process, *process.children(recursive=True)):
+            with contextlib.suppress(psutil.Error):
+                serves_torch = _HELPER.search(" ".join(each.cmdline()))
+                if proc.has_torch(each.pid) is not False and not serves_torch and not is_launcher(each):
+                    found.append(each)
     return found
 
 

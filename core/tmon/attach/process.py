@@ -82,6 +82,13 @@ def status_field(pid: int | str, name: str) -> str:
     return match[1] if match else ""
 
 
+def own_pid(pid: int) -> int:
+    """The pid that the process knows itself by, which differs inside a container."""
+    with contextlib.suppress(OSError, IndexError):
+        return int(status_field(pid, "NSpid").split()[-1])
+    return pid
+
+
 def has_shadow_stack(pid: int) -> bool:
     return "shstk" in status_field(pid, "x86_Thread_features")
 

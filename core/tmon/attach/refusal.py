@@ -74,6 +74,19 @@ def foreseen_refusal(process: psutil.Process) -> Refusal | None:
     return _by_yama(process) or _by_a_debugger(pid) or _by_files(process) or for_lack_of_memory(process)
 
 
+def ptrace_refusal(process: psutil.Process) -> Refusal | None:
+    """Why we may not read the process's memory, which takes the same right as ptrace."""
+    try:
+        os.close(os.open(f"/proc/{process.pid}/mem", os.O_RDONLY))
+    except PermissionError:
+        ours = proc.has_torch(process.pid) is not None
+        refusal = (_by_yama(process) or forbidden(process.pid)) if ours else of_another_user(process)
+        return Refusal(refusal.message, refusal.hint.replace(" -m tmon attach ", " -m tmon stack "))
+    except OSError:
+        pass  # It has ended.
+    return None
+
+
 def for_lack_of_memory(process: psutil.Process) -> Refusal | None:
     """This also holds for a sleeping probe, which loads most of itself when it is woken."""
     short = shortage(process)

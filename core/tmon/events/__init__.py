@@ -24,7 +24,7 @@ from .findings import SEVERITIES, Check, Finding, Note
 from .ops import Compared, Difference, Layout, Op, Trace
 from .process import Done, Ended, Fingerprint, Hello, Launch, Link, Load
 from .profile import MemorySplit, ModuleCost, Profile
-from .stacks import Pause, Stack, StackFrame, ThreadStack
+from .stacks import Pause, Stack, StackAnswer, StackFrame, ThreadStack
 from .steps import PHASES, OtherUpdate, Status, Step, Steps
 from .tensors import Detail, ModelOutline, Sample, TensorsRead, Unread
 
@@ -70,6 +70,7 @@ __all__ = [
     "Rewind",
     "Sample",
     "Stack",
+    "StackAnswer",
     "StackFrame",
     "Status",
     "Step",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .base import RankState
+from .base import ProbeEvent, RankState
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,8 @@ class Pause:
     still_since: float  # From then on, the training thread has not moved.
     patience_s: float  # After so long without a move, the job counts as stalled.
     step: int | None = None  # The last one, if tmon has seen any.
+    chore: str = ""  # The healthy work that it seems to be at, such as `saving`, which is given more time.
+    on_gpu: bool = False  # Any line may then be waiting for the device, and through it for other ranks.
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class Stack(RankState):
     threads: tuple[ThreadStack, ...] = ()
     worker: bool = False  # The process is a helper of that rank, such as a DataLoader's worker.
     pause: Pause | None = None
+    world: int = 1  # How many ranks the job has, on all its hosts.
+    stopped: bool = False  # By a signal, as after Ctrl-Z.
 
     @property
     def part(self) -> int:
@@ -55,3 +59,11 @@ class Stack(RankState):
         """The training thread's, or in a worker the main thread's."""
         first = self.threads[0].frames if self.worker and self.threads else ()
         return next((thread.frames for thread in self.threads if thread.training), first)
+
+
+@dataclass(frozen=True)
+class StackAnswer(ProbeEvent):
+    """A probe's threads, for the viewer whose request has this id and asks for `stack`."""
+
+    id: str
+    threads: tuple[ThreadStack, ...]

@@ -13,6 +13,7 @@ from .tracing.tracing import Tracing
 from .vitals.gradient_norm import GradientNorm
 from .vitals.logged_terms import LoggedTerms
 from .vitals.losses import Losses
+from .vitals.pause_stacks import PauseStacks
 from .vitals.phases import Phases
 
 
@@ -30,6 +31,7 @@ def observers_for(context: Context) -> list[Observer]:
         NonFiniteCheck(context, faults, gradient_norm.account),
         RestingCheck(context, faults),
         Outline(context),
+        PauseStacks(context),
         tracing,
         Sampling(context, faults, tracing.tasks.diagnostics),
     ]

@@ -19,6 +19,7 @@ from ..request import Request
 from ..wording import size
 from .attribution import attributed
 from .base import Source
+from .outside_stacks import OutsideStacks
 
 _LOOK_BELOW_AFTER_S = 0.3
 _LOOK_BELOW_EVERY_S = 1.0
@@ -59,6 +60,7 @@ class LiveJob(Source):
         self._look_below()
         self._last_hello = 0.0
         self._closed = False
+        self._outside = OutsideStacks(pid)
 
     def pids(self) -> list[int]:
         return [self.pid, *(pid for pid in list(self._members) if pid != self.pid)]
@@ -120,7 +122,7 @@ class LiveJob(Source):
         if link != self._link:
             self._link = link
             events.append(link)
-        return events
+        return events + self._outside.follow(events)
 
     def _look_below(self) -> None:
         root = self._members.get(self.pid)

@@ -15,6 +15,7 @@ from tmon.events import Done
 from tmon.request import Request
 from tmon.run import Run
 from tmon.sources.base import Source
+from tmon.tables.stacks import is_stalled, where_it_waits
 
 from .options import request_from, rules_from
 from .printing import say
@@ -57,6 +58,7 @@ def read(sources: Sequence[str], args: Namespace, logs: bool = False) -> Run:
             args.timeout,
             logs=logs,
             logs_suffice=args.command == "epochs",
+            stall_suffices=args.command == "violations",
         )
     return run
 
@@ -85,6 +87,7 @@ def watch(
     until: str | None = None,
     logs: bool = False,
     logs_suffice: bool = False,
+    stall_suffices: bool = False,
     on_poll: Callable[[], None] | None = None,
 ) -> list[tuple[int, Done]]:
     """Until every rank has served the request, or the task `until`. Returns each one's pid and answer."""
@@ -114,6 +117,8 @@ def watch(
                 raise job.refusal
             if results and all(done for _, done in results) and not job.awaits_ranks:
                 break
+            if stall_suffices and is_stalled(run) and patience.is_overdue:
+                return []
             if over or patience.spent(job.waiting_for, content=until is None and bool(run.tensors)):
                 break
             time.sleep(_POLL_S)
@@ -151,6 +156,12 @@ class _Patience:
         self._since = time.monotonic()
         self._steps = 0
         self._said = False
+        self._said_where = False
+
+    @property
+    def is_overdue(self) -> bool:
+        """Whether `spent` is about to raise, unless the job is busy."""
+        return 0 < self._timeout_s < time.monotonic() - self._since + 1
 
     def spent(self, waiting_for: str, content: bool) -> bool:
         """True to make do with validation passes. Raises once the job has been idle for too long."""
@@ -167,12 +178,16 @@ class _Patience:
         if waited_s > _SAY_WAITING_AFTER_S and not self._said:
             self._said = True
             say(f"Process {self._pid}: waiting for {waiting_for}.")
+        if not self._said_where and (where := where_it_waits(self._run)):
+            self._said_where = True
+            say(f"Process {self._pid} has stopped moving. {where}")
         if content and not steps and not training and waited_s > min(_VALIDATION_PATIENCE_S, self._timeout_s):
             return True
         if self._timeout_s and waited_s > self._timeout_s and not training:
             raise TmonError(
                 f"Process {self._pid} took no step in {self._timeout_s:g} s; tmon was waiting for {waiting_for}.",
-                "It may be blocked, or not training. Raise --timeout to wait longer.",
+                f"{where_it_waits(self._run) or 'It may be blocked, or not training.'} "
+                "Raise --timeout to wait longer.",
             )
         return False
 

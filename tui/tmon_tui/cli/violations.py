@@ -41,6 +41,7 @@ def _classic(args: Namespace) -> int:
 def _findings(args: Namespace) -> int:
     from tmon import verdict
     from tmon.tables.findings import findings_table, grouped_table
+    from tmon.tables.stacks import is_stalled
 
     from .printing import print_table, say, show
     from .reading import read, say_caveats
@@ -59,4 +60,6 @@ def _findings(args: Namespace) -> int:
     failed = any(finding.severity == "error" for finding in findings)
     if args.check and not failed and any(topic == "fault" for _, topic in run.notes):
         raise TmonError("The probe failed, so what came after was not checked.", "Please report this.")
+    if args.check and not failed and run.link is not None and is_stalled(run):
+        raise TmonError("The job is stalled, so the steps that were asked for were not checked.")
     return int(args.check and failed)

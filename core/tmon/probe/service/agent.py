@@ -11,11 +11,12 @@ import threading
 import time
 from typing import TYPE_CHECKING, Any
 
-from ...events import Ended, Note
+from ...events import Ended, Note, StackAnswer
 from ...feed import codec
 from ...feed.channel import ProbeEnd
 from ...request import ENVIRONMENT_VARIABLE, Request
 from ..job.objectives import Objectives, Term
+from ..vitals.own_stack import own_threads
 from .publisher import Publisher
 from .requests import Requests
 
@@ -97,7 +98,7 @@ class Agent:
     def _tick(self) -> bool:
         """False once an injected probe has nobody left to serve."""
         began = time.thread_time()
-        viewers = self._channel.requests()
+        viewers = self._answer_stacks(self._channel.requests())
         requests = tuple(r for r in (self.standing, *viewers) if r and r.id not in self._finished)
         ids = {request.id for request in viewers}
         if ids - self._viewers:
@@ -120,6 +121,13 @@ class Agent:
         if watcher is not None:
             watcher.add_background(time.thread_time() - began)
         return self.sleeps or self.watcher is not None or not self._may_leave()
+
+    def _answer_stacks(self, requests: list[Request]) -> list[Request]:
+        """Returns the other requests. No answer is recorded, so each goes straight to the feed."""
+        for request in requests:
+            if request.stack:
+                self._channel.ring.write(codec.encode(StackAnswer(request.id, own_threads())))
+        return [request for request in requests if not request.stack]
 
     def _watch(self, requests: tuple[Request, ...], from_start: bool) -> None:
         from ..torch_api.internals import between_compilations

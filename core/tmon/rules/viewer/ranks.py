@@ -53,9 +53,10 @@ class RankComparison:
             details=tuple(differing[:100]),
         )
 
-    def on_status(self, ranks: Mapping[int, Rank]) -> Iterator[Finding]:
-        """Raises what holds now, and withdraws what no longer does."""
-        found = {(f.rule, int(f.variant)): f for f in (*_stalled(ranks), *_slow(ranks))}
+    def on_status(self, ranks: Mapping[int, Rank], pause_explained: bool = False) -> Iterator[Finding]:
+        """Raises what holds now, and withdraws what no longer does. Stacks can explain a pause better."""
+        stalled = () if pause_explained else _stalled(ranks)
+        found = {(f.rule, int(f.variant)): f for f in (*stalled, *_slow(ranks))}
         for rule, rank in self._raised - found.keys():
             yield Finding(rule, "info", "", variant=str(rank))
         self._raised = set(found)

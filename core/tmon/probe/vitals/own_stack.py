@@ -1,0 +1,35 @@
+"""The stacks of this process's threads. Reading them runs none of the job's code, and needs no hook."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Iterator
+from types import FrameType
+
+from ...events import StackFrame, ThreadStack
+from ...stacks.meaning import with_training_marked
+
+_DEEPEST = 200
+
+
+def own_threads(training_thread: int | None = None) -> tuple[ThreadStack, ...]:
+    """Of all threads but the calling one. Without `training_thread`, it is guessed which of them trains."""
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    main, ours = threading.main_thread().ident, threading.get_ident()
+    # The frames are let go of at once: they would keep the job's tensors alive.
+    found = {ident: tuple(_calls(frame)) for ident, frame in sys._current_frames().items() if ident != ours}
+    threads = [
+        ThreadStack(names.get(ident, str(ident)), found.get(ident, ()), ident == training_thread)
+        for ident in dict.fromkeys(filter(None, [main, training_thread, *found]))
+    ]
+    return with_training_marked(threads)
+
+
+def _calls(frame: FrameType | None) -> Iterator[StackFrame]:
+    for _ in range(_DEEPEST):
+        if frame is None:
+            return
+        code = frame.f_code
+        yield StackFrame(code.co_filename, frame.f_lineno or 0, getattr(code, "co_qualname", code.co_name))
+        frame = frame.f_back

@@ -1,0 +1,63 @@
+"""What /proc shows of a process's work, which can go on while its stack stays the same."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+_GPU_DEVICE = re.compile(r" /dev/(nvidia|kfd|dxg)")
+
+
+class Work(NamedTuple):
+    """Running totals. What cannot be read is 0."""
+
+    bytes_moved: int  # Read or written, by any thread.
+    bytes_written: int  # By the main thread.
+    page_faults: int  # Of the main thread.
+
+    def went_on_since(self, earlier: Work) -> bool:
+        """The margins are above what a logger, or a wait that wakes now and then, does in a second."""
+        return any(now - then > margin for now, then, margin in zip(self, earlier, (1 << 20, 4096, 256)))
+
+
+def work(pid: int) -> Work:
+    main = f"{pid}/task/{pid}"
+    moved = re.findall(r"[rw]char: (\d+)", _read(f"{pid}/io"))
+    written = re.findall(r"wchar: (\d+)", _read(f"{main}/io"))
+    return Work(*(sum(map(int, numbers)) for numbers in (moved, written, _stat(main)[7:10:2])))
+
+
+def cpu_s(pid: int) -> float:
+    """With that of the children that it has collected."""
+    return sum(map(int, _stat(str(pid))[11:15])) / os.sysconf("SC_CLK_TCK")
+
+
+def main_threads_cpu_s(pid: int) -> float | None:
+    """To the nanosecond, on a kernel that tells."""
+    words = _read(f"{pid}/task/{pid}/schedstat").split()
+    return int(words[0]) / 1e9 or None if words else None
+
+
+def childrens_cpu_s(pid: int) -> float:
+    lists = glob.glob(f"{pid}/task/*/children", root_dir="/proc")
+    children = [int(word) for path in lists for word in _read(path).split()]
+    return sum(cpu_s(child) + childrens_cpu_s(child) for child in children)
+
+
+def uses_a_gpu(pid: int) -> bool:
+    return bool(_GPU_DEVICE.search(_read(f"{pid}/maps")))
+
+
+def _stat(task: str) -> list[str]:
+    """The fields after its name, which may hold spaces."""
+    return _read(f"{task}/stat").rpartition(")")[2].split()
+
+
+def _read(path: str) -> str:
+    with contextlib.suppress(OSError):
+        return Path("/proc", path).read_text(errors="replace")
+    return ""

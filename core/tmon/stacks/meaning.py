@@ -1,0 +1,159 @@
+"""Tells from a stack's files and functions whose code it is in, and what it is doing."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..events import StackFrame, ThreadStack
+
+Frames = Sequence[StackFrame]  # Innermost first.
+
+# By path alone, since the job may run in another environment than ours.
+_STANDARD_LIBRARY = re.compile(r"/lib(64)?/python3[.\d]*t?/(?!(site|dist)-packages/)|^<frozen ")
+_MACHINERY = re.compile(
+    r"/torch/(nn|optim|autograd|distributed|multiprocessing|utils|cuda|amp|serialization|_\w+)[/.]"
+    r"|/tmon/probe/|torchinductor_|^<eval_with_key|/bin/[^/.]+$"
+)
+_INSTALLED = re.compile(r".*/(?:(?:site|dist)-packages|lib(?:64)?/python3[.\d]*t?)/")
+
+_COLLECTIVE = re.compile(
+    r"/torch/(distributed/(?!elastic|launch|checkpoint|run\.)|nn/parallel/distributed\.py|autograd/graph\.py)|/deepspeed/comm/"
+)
+_BLOCKING = re.compile(r"/(threading|queue|selectors|multiprocessing/\w+)\.py$")
+_CHILDREN = re.compile(
+    r"/(utils/data/dataloader|subprocess|multiprocessing/pool|concurrent/futures/\w+)\.py$"
+)
+_COMPUTES = re.compile(r"/torch/(autograd|optim|nn|distributed)/")
+_PROMPT = re.compile(r"/(ipykernel|IPython|_pyrepl|marimo)/|/python3[.\d]*t?/code\.py$")
+_RUNS_A_CELL = {"run_code", "runcode", "execute_cell", "execute_cell_async", "safe_execfile"}
+
+_COMPILING = re.compile(
+    r"/torch/(_dynamo/convert_frame|_inductor/(compile_fx|async_compile)|utils/cpp_extension)\.py$"
+    r"|/triton/(compiler/|runtime/autotuner)|/deepspeed/ops/op_builder/"
+)
+_SAVING = re.compile(r"/torch/(serialization\.py$|distributed/checkpoint/)|/(safetensors|huggingface_hub)/")
+_SAVES = re.compile(
+    r"(^|_)(sav(e|es|ing)|checkpoint(s|ing)?|ckpt|snapshot|upload|export)(_|$)", re.IGNORECASE
+)
+_VALIDATES = re.compile(r"(^|_)(val|valid\w*|eval|evaluat\w+|metrics?)(_|$)", re.IGNORECASE)
+# These hold the whole loop, only decide whether to save, or recompute activations.
+_NO_CHORE = re.compile(r"^_?(maybe_|train|fit|finetune|main)|forward|backward|gradient|activation")
+
+
+class Chore(NamedTuple):
+    """Healthy work that may keep a thread on one line for long."""
+
+    name: str
+    patience: int  # As a multiple of the usual.
+
+
+COMPILATION, SAVING, VALIDATION = Chore("compiling", 60), Chore("saving", 20), Chore("validating", 10)
+HELPED, COMPUTING = Chore("waiting for processes that are busy", 10), Chore("computing", 10)
+
+
+def users_frame(frames: Frames) -> StackFrame | None:
+    """The innermost frame in the user's own code, or else in any package but torch."""
+    theirs = [f for f in frames if not _STANDARD_LIBRARY.search(f.file) and not _MACHINERY.search(f.file)]
+    return next(
+        (frame for frame in theirs if not _INSTALLED.match(frame.file)), theirs[0] if theirs else None
+    )
+
+
+def place(frame: StackFrame) -> str:
+    """`file:line`, without the folder that a library is installed in."""
+    return f"{_INSTALLED.sub('', frame.file)}:{frame.line}"
+
+
+def whereabouts(frames: Frames) -> str:
+    """As in `at train.py:88 (fit), inside Queue.get (queue.py:171)`."""
+    if not frames:
+        return "outside Python"
+    own = users_frame(frames) or frames[0]
+    text = f"at {_brief(own)} ({own.function})"
+    at = frames.index(own)
+    # The insides of a lock or a queue say less than the call that led into them.
+    calls = [
+        frame for frame in frames[:at] if "/tmon/probe/" not in frame.file and short_name(frame) != "wrapper"
+    ]
+    inner = next((frame for frame in calls if not _BLOCKING.search(frame.file)), calls[-1] if calls else None)
+    return f"{text}, inside {inner.function} ({_brief(inner)})" if inner else text
+
+
+def _brief(frame: StackFrame) -> str:
+    return f"{frame.file.rpartition('/')[2]}:{frame.line}"
+
+
+def short_name(frame: StackFrame) -> str:
+    """The function without its class, which only some Pythons give."""
+    return frame.function.rpartition(".")[2]
+
+
+def in_a_collective(frames: Frames) -> bool:
+    """Whether it may be waiting for other ranks. Backward counts, as it waits for their gradients."""
+    innermost = next((frame for frame in frames if "/tmon/probe/" not in frame.file), None)
+    return innermost is not None and bool(_COLLECTIVE.search(innermost.file))
+
+
+def waits_for_children(frames: Frames) -> bool:
+    return any(_CHILDREN.search(frame.file) for frame in frames)
+
+
+def is_blocked(frames: Frames) -> bool:
+    """Whether it waits on one of Python's locks, queues or pipes, and so not for a device or another rank."""
+    return bool(frames) and bool(_BLOCKING.search(frames[0].file))
+
+
+def computes(frames: Frames) -> bool:
+    return any(_COMPUTES.search(frame.file) for frame in frames)
+
+
+def training_frames(threads: Sequence[ThreadStack]) -> Frames:
+    return next((thread.frames for thread in threads if thread.training), ())
+
+
+def awaits_its_user(threads: Sequence[ThreadStack]) -> bool:
+    """Whether it is a notebook between cells, or an interactive Python between commands."""
+    frames = training_frames(threads)
+    if any(short_name(frame) in _RUNS_A_CELL for frame in frames):
+        return False
+    return not frames or any(_PROMPT.search(frame.file) for frame in frames[-8:])
+
+
+def chore(frames: Frames, validating: bool = False) -> Chore | None:
+    """`validating` says that the probe has seen a validation begin, and not end."""
+    if any(_COMPILING.search(frame.file) for frame in frames):
+        return COMPILATION
+    names = [
+        short_name(frame)
+        for frame in frames
+        if not _MACHINERY.search(frame.file) and not _NO_CHORE.search(short_name(frame))
+    ]
+    if any(_SAVING.search(frame.file) for frame in frames) or any(map(_SAVES.search, names)):
+        return SAVING
+    # Validation that waits on a lock or for other ranks is as stuck as training that does.
+    waits = is_blocked(frames) or in_a_collective(frames)
+    return VALIDATION if not waits and (validating or any(map(_VALIDATES.search, names))) else None
+
+
+def with_training_marked(threads: Sequence[ThreadStack]) -> tuple[ThreadStack, ...]:
+    """Guesses which thread trains, where no probe has seen it do so. The main thread comes first in `threads`."""
+    if not threads or any(thread.training for thread in threads):
+        return tuple(threads)
+    main = threads[0]
+    joins = any(
+        f.file.endswith("/threading.py") and short_name(f) in ("join", "_shutdown") for f in main.frames
+    )
+    others = [thread for thread in threads[1:] if _has_own_code(thread)]
+    computing = [thread for thread in others if computes(thread.frames) and not computes(main.frames)]
+    # A loader's threads call torch too, so another thread is chosen only if the main one has left it the work.
+    idle = joins or (bool(computing) and not waits_for_children(main.frames) and not is_blocked(main.frames))
+    chosen = (computing or others)[0] if others and idle else main
+    return tuple(dataclasses.replace(thread, training=thread is chosen) for thread in threads)
+
+
+def _has_own_code(thread: ThreadStack) -> bool:
+    frame = users_frame(thread.frames)
+    return frame is not None and not _INSTALLED.match(frame.file)

@@ -1,0 +1,128 @@
+"""Where a job's threads are, as rows and as lines of text."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from ..events import Stack, StackFrame
+from ..stacks import meaning, pauses
+from ..stacks.groups import StackGroup, grouped, is_at_work
+from ..wording import counted, duration, listed
+from .table import Table, of_rows
+
+if TYPE_CHECKING:
+    from ..run import Run
+
+TonedLine = tuple[str, str]  # Its text, and `heading`, `warning`, `faint` or no tone.
+
+_FIELDS = ("rank", "pid", "thread", "training", "depth", "file", "line", "function", "users_line", "worker")
+_WIDEST_NAME = 36
+
+
+def stacks_table(stacks: Sequence[Stack]) -> Table:
+    """A row for each frame, innermost first."""
+    rows = []
+    for stack in sorted(stacks, key=lambda stack: (stack.rank, stack.worker, stack.pid)):
+        for thread in sorted(stack.threads, key=lambda thread: not thread.training):
+            marked = meaning.users_frame(thread.frames)
+            shared = {"rank": stack.rank, "pid": stack.pid, "worker": stack.worker, "thread": thread.name}
+            rows += [
+                {
+                    **shared,
+                    **vars(frame),
+                    "training": thread.training,
+                    "depth": depth,
+                    "users_line": frame is marked,
+                }
+                for depth, frame in enumerate(thread.frames)
+            ]
+    return of_rows((), dict(enumerate(rows)), _FIELDS)
+
+
+def stack_lines(stacks: Sequence[Stack]) -> list[TonedLine]:
+    """Each group's stack in full, and a line for each of its other threads."""
+    lines: list[TonedLine] = []
+    for group in grouped(stacks):
+        pids = [stack.pid for stack in group.stacks]
+        lines.append((f"{_title(group)} (pid{'s' * (len(pids) > 1)} {listed(pids, 4)})", "heading"))
+        lines += _frame_lines(group.frames, len(group.frames))
+        lines += [*_other_threads(group), ("", "")]
+    return lines[:-1]
+
+
+def stalled_lines(run: Run, most: int = 12) -> list[TonedLine]:
+    """At most so many lines on where the job is. There are none while it takes steps, or is seen to move."""
+    stacks = _still_stacks(run)
+    groups = [group for group in grouped(stacks) if not group.workers or is_at_work(group)]
+    alone = {(stack.rank, stack.world) for stack in stacks} == {(0, 1)}
+    groups = groups[: max(most // 3, 1)]
+    lines: list[TonedLine] = []
+    for left, group in zip(range(len(groups), 0, -1), groups):
+        title, still_s = _title(group, alone), _still_s(group.stacks[0])
+        if still_s >= pauses.onset_s():
+            title += f": here for {duration(still_s)}"
+        if (pause := group.stacks[0].pause) and pause.chore:
+            title += f", {pause.chore}"
+        lines.append((title, "heading"))
+        lines += _frame_lines(group.frames, (most - len(lines) + 1) // left - 1)
+    return lines
+
+
+def where_it_waits(run: Run) -> str:
+    """A sentence on the job's place, or its odd rank's. It is empty when `stalled_lines` is."""
+    lead = next(iter(grouped(_still_stacks(run))), None)
+    if lead is None:
+        return ""
+    who = "It" if lead.stacks[0].world == 1 else lead.name.capitalize()
+    return f"{who} {'is' if len(lead.ranks) == 1 else 'are'} {meaning.whereabouts(lead.frames)}."
+
+
+def is_stalled(run: Run) -> bool:
+    return any(finding.rule == "stalled" and not finding.cleared for finding in run.findings.of())
+
+
+def _still_stacks(run: Run) -> list[Stack]:
+    """Those of all processes that still run, if one of them has stopped moving."""
+    ended = {number for number, rank in run.ranks.items() if rank.ended is not None}
+    stacks = [stack for stack in run.states(Stack) if stack.threads and stack.rank not in ended]
+    return stacks if any(_still_s(stack) >= pauses.onset_s() for stack in stacks) else []
+
+
+def _still_s(stack: Stack) -> float:
+    return stack.time - stack.pause.still_since if stack.pause else 0.0
+
+
+def _title(group: StackGroup, alone: bool = False) -> str:
+    name = "The training thread" if alone and not group.workers else group.name.capitalize()
+    return name + ", not where the others are" * group.odd + ", stopped by a signal" * group.stacks[0].stopped
+
+
+def _frame_lines(frames: Sequence[StackFrame], most: int) -> list[TonedLine]:
+    """Where not all fit: the user's line, the innermost calls, and then the calls just outside that line."""
+    if not frames:
+        return [("    It is running no Python code.", "faint")][:most]
+    marked = meaning.users_frame(frames)
+    at = next((depth for depth, frame in enumerate(frames) if frame is marked), 0)
+    by_interest = dict.fromkeys(
+        [at, 0, max(at - 1, 0), *range(min(at, 3)), *range(at, len(frames)), *range(at)]
+    )
+    shown = sorted(list(by_interest)[: max(most, 0)])
+    width = min(max((len(frames[depth].function) for depth in shown), default=0), _WIDEST_NAME)
+    lines = []
+    for before, depth in zip([-1, *shown], shown):
+        frame = frames[depth]
+        skipped = f"  (through {counted(depth - before - 1, 'more call')})" if depth > before + 1 else ""
+        text = f"{frame.function:<{width}}  {meaning.place(frame)}{skipped}"
+        lines.append((f"  > {text}", "warning") if frame is marked else (f"    {text}", "faint"))
+    return lines
+
+
+def _other_threads(group: StackGroup) -> list[TonedLine]:
+    names: dict[str, dict[str, None]] = defaultdict(dict)
+    for stack in group.stacks:
+        for thread in stack.threads:
+            if thread.frames and thread.frames is not stack.frames:
+                names[meaning.whereabouts(thread.frames)][thread.name] = None
+    return [(f"  Thread {listed(each, 2)}: {where}", "faint") for where, each in names.items()]
