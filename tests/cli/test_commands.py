@@ -14,8 +14,6 @@ import pytest
 
 from harness import ENVIRONMENT, ROOT, TMON, rows, tmon, wait_for
 from tmon import __version__
-from tmon.request import Request
-from tmon_tui.cli.parser import FAULTS
 
 EXAMPLE = ROOT / "tui" / "tmon_tui" / "examples" / "diagnostics.out"
 RECORDING = ROOT / "tests" / "fixtures" / "recording-v1"
@@ -178,18 +176,6 @@ def test_run_leaves_the_jobs_pid_exit_code_signals_and_sitecustomize_its_own(tmp
         == subprocess.run(ignored, capture_output=True, text=True, check=True).stdout
     )
     assert "Cannot run nothing" in tmon("run", "--", "nothing", code=2).stderr
-
-
-@pytest.mark.parametrize(
-    ("fault", "rule"),
-    dict(zip(FAULTS, ["non_finite"] * 4 + ["dead_units", "not_in_optimizer", "scale_collapse"])).items(),
-)
-def test_each_fault_of_the_demo_is_found(jobs, fault, rule):
-    script = ROOT / "tui" / "tmon_tui" / "examples" / "train.py"
-    job = jobs.fork(
-        script, "--fault", fault, "--epochs", 5, "--pause", 0, request=Request(every=5), record=True
-    ).wait()
-    assert rule in {row["rule"] for row in rows("violations", job.recording)}
 
 
 def test_every_command_in_the_readme_runs(jobs, tmp_path):

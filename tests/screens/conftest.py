@@ -102,7 +102,7 @@ class User:
 
 @pytest.fixture
 def look_at(snapshot, monkeypatch):
-    monkeypatch.chdir(ROOT / "tui" / "tmon_tui" / "examples")  # The recording's source lines are in here.
+    monkeypatch.chdir(f"{RECORDING}-source")
     monkeypatch.delenv("NO_COLOR", raising=False)
 
     @contextlib.asynccontextmanager

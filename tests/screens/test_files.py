@@ -18,7 +18,7 @@ FIXTURES = ROOT / "tests" / "fixtures"
 
 @pytest.fixture
 def folder(look_at, tmp_path, monkeypatch):
-    shutil.copy("diagnostics.out", tmp_path)
+    shutil.copy(ROOT / "tui" / "tmon_tui" / "examples" / "diagnostics.out", tmp_path)
     monkeypatch.chdir(tmp_path)
     os.utime("diagnostics.out", (1e9, 1e9))  # So that its last tensor is not taken to be half written.
     return tmp_path
@@ -91,7 +91,7 @@ async def test_a_hung_read_is_reported_and_keys_still_work(look_at, folder, monk
 
 
 async def test_time_travel(look_at):
-    async with look_at("../../../tests/fixtures/recording-v1") as user:
+    async with look_at("../recording-v1") as user:
         assert "ENDED" in user.text
         await user.press(*["left_square_bracket"] * 3)
         assert "PAST 80" in user.text

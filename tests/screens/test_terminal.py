@@ -79,11 +79,11 @@ def terminal():
         each.process.wait()
 
 
-def test_the_demo_shows_live_data_on_all_five_screens_and_ends_its_job(terminal):
-    user = terminal("demo")
+def test_the_demo_shows_live_data_on_every_screen_and_ends_its_job(terminal):
+    user = terminal("demo", "--fault", "broken-limit")
     user.expect(r"sleeping probe  LIVE.* step \d+")
     (job,) = psutil.Process(user.process.pid).children()
-    user.expect(r"\d+/96 .*balancer", after="2")
+    user.expect(r"\d+/256 .*balancer", after="2")
     user.expect(r"embed.weight.param_grad", after="3")
     user.expect(r"(?s)TRACING OPS.*forward  embed", after="4")
     user.expect(r"TRAIN +VALID", after="5")

@@ -16,16 +16,30 @@ from tmon.errors import TmonError
 from tmon.request import Request
 from tmon.sources.live import LiveJob
 
+from ..examples import fault_lines
 from .attach import follow
 from .options import request_from
 from .run import environment_for
 
 _SCRIPT = Path(__file__).resolve().parents[1] / "examples" / "train.py"
 _HUNTED = ("exp-overflow", "zero-length", "bad-batch", "adam-eps")
+_EPOCHS, _LEAK_EPOCHS = 8, 20  # With no terminal: enough for the fault to be found.
 _PR_SET_PDEATHSIG = 1
 
 
 def main(args: Namespace) -> int:
+    if args.list:
+        print(*(text.strip() for text in fault_lines()), sep="\n")
+        return 0
+    code = _run(args)
+    if args.fault is None and sys.stdout.isatty():
+        print(
+            "To see tmon find a fault, try: tmon demo --fault NAME", *fault_lines(), sep="\n", file=sys.stderr
+        )
+    return code
+
+
+def _run(args: Namespace) -> int:
     if importlib.util.find_spec("torch") is None:
         raise TmonError(
             "The demo trains a model, and this environment has no torch.", "Try: pip install torch"
@@ -35,7 +49,11 @@ def main(args: Namespace) -> int:
     with tempfile.TemporaryDirectory(prefix="tmon-demo-") as folder:
         command = [sys.executable, str(_SCRIPT), "--log", f"{folder}/train.log"]
         command += ["--fault", args.fault] if args.fault else []
-        command += [] if sys.stdout.isatty() else ["--epochs", "8"]
+        command += (
+            []
+            if sys.stdout.isatty()
+            else ["--epochs", str(_LEAK_EPOCHS if args.fault == "leak" else _EPOCHS), "--hang-s", "45"]
+        )
         prctl = ctypes.CDLL(None).prctl
         job = subprocess.Popen(
             command,

@@ -6,7 +6,7 @@ import argparse
 
 from tmon import __version__
 
-from ..examples import FAULTS
+from ..examples import FAULTS, fault_lines
 
 TYPE_CHECKING = False  # `typing` would take a third of the time of `tmon --help`.
 if TYPE_CHECKING:
@@ -141,7 +141,9 @@ def build_parser() -> argparse.ArgumentParser:
     _add_rules(sub)
 
     sub = command("demo", "start a small training job and look inside it", "", "--fault exp-overflow")
-    sub.add_argument("--fault", metavar="NAME", choices=FAULTS, help=", ".join(FAULTS))
+    sub.epilog = "\n".join(["faults:", *fault_lines(), "", sub.epilog or ""])
+    sub.add_argument("--fault", metavar="NAME", choices=FAULTS, help="break the job in one of the ways below")
+    sub.add_argument("--list", action="store_true", help="list the faults")
     _add_look(sub)
     _add_job_options(sub, leave, waits=False)
 

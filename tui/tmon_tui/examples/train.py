@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import logging
 import math
+import queue
 import time
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.data import DataLoader, Dataset
 
-CLASSES, FRAMES, FEATURES, WIDTH = 8, 12, 16, 48
+CLASSES, FEATURES, WIDTH, LAYERS = 8, 16, 128, 8
 BATCH, STEPS_PER_EPOCH, FAULT_STEP = 32, 25, 90
 
 
@@ -28,21 +31,14 @@ class Balancer(nn.Module):
         return x
 
 
-class AbsValuePenalizer(nn.Module):
-    def __init__(self, limit: float) -> None:
-        super().__init__()
-        self.limit = limit
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x
-
-
 class Block(nn.Module):
+    """A residual feed-forward layer."""
+
     def __init__(self) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(WIDTH)
         self.up = nn.Linear(WIDTH, 2 * WIDTH)
-        self.balancer = Balancer(0.2, 0.8, 0.2, 1.0)
+        self.balancer = Balancer(0.0, 1.0, 0.05, 4.0)
         self.act = nn.ReLU(inplace=True)
         self.down = nn.Linear(2 * WIDTH, WIDTH)
 
@@ -52,6 +48,8 @@ class Block(nn.Module):
 
 
 class AttentionPool(nn.Module):
+    """A weighted mean over the frames, with a softmax that is written by hand and can overflow."""
+
     def __init__(self) -> None:
         super().__init__()
         self.score = nn.Linear(WIDTH, 1)
@@ -62,34 +60,61 @@ class AttentionPool(nn.Module):
 
 
 class Loudness(nn.Module):
+    """Raises quiet frames."""
+
     def forward(self, x: Tensor) -> Tensor:
         level = (x * x).mean(dim=-1, keepdim=True).sqrt()
         return x / (level.clamp(max=1) + 0.1)
 
 
 class Classifier(nn.Module):
+    """From frames of features to the logits of their pitch."""
+
     def __init__(self) -> None:
         super().__init__()
         self.embed = nn.Linear(FEATURES, WIDTH, bias=False)
         self.loudness = Loudness()
-        self.layers = nn.Sequential(*(Block() for _ in range(3)))
+        self.layers = nn.Sequential(*(Block() for _ in range(LAYERS)))
         self.pool = AttentionPool()
         self.head = nn.Linear(WIDTH, CLASSES)
-        self.logit_limit = AbsValuePenalizer(5.0)
 
     def forward(self, x: Tensor) -> Tensor:
         hidden = self.layers(self.loudness(self.embed(x)))
-        logits: Tensor = self.logit_limit(self.head(self.pool(hidden)))
+        logits: Tensor = self.head(self.pool(hidden))
         return logits
 
 
-def tones(count: int) -> tuple[Tensor, Tensor]:
-    labels = torch.randint(CLASSES, (count,))
-    phase = 2 * math.pi * torch.rand(count, FRAMES, 1)
-    pitch = 0.4 + 0.22 * labels.view(-1, 1, 1)
-    return torch.sin(pitch * torch.arange(FEATURES) + phase) + 1.3 * torch.randn(
-        count, FRAMES, FEATURES
-    ), labels
+class Tones(Dataset[tuple[Tensor, Tensor]]):
+    """Fresh examples each time, so that the model never overfits."""
+
+    def __init__(self, frames: int, decoding_s: float = 0.0) -> None:
+        self.frames, self.decoding_s = frames, decoding_s
+
+    def __len__(self) -> int:
+        return BATCH * STEPS_PER_EPOCH
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        label = torch.randint(CLASSES, ())
+        phase = 2 * math.pi * torch.rand(self.frames, 1)
+        tone = torch.sin((0.4 + 0.22 * label) * torch.arange(FEATURES) + phase)
+        return self.decode(tone + 2 * torch.randn(self.frames, FEATURES)), label
+
+    def decode(self, example: Tensor) -> Tensor:
+        if self.decoding_s:
+            time.sleep(self.decoding_s)
+        return example
+
+
+def build(fault: str | None) -> tuple[Classifier, torch.optim.Optimizer]:
+    model = Classifier()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4)
+    if fault == "dead-relu":
+        model.get_parameter("layers.1.up.bias").data[: WIDTH * 3 // 2] = -30
+    elif fault == "broken-limit":
+        model.get_parameter("layers.5.up.weight").data[:40] *= 30
+    elif fault == "not-in-optimizer":
+        model.head = nn.Linear(WIDTH, CLASSES)
+    return model, optimizer
 
 
 def spoil(x: Tensor, fault: str | None, step: int) -> None:
@@ -100,61 +125,68 @@ def spoil(x: Tensor, fault: str | None, step: int) -> None:
     ):
         x[3, -1] = 0  # A frame of padding.
     elif fault == "bad-batch" and step == FAULT_STEP:
-        x[3, 2, 1] = math.nan
+        x[3, 1, 1] = math.nan
+
+
+def validate(model: Classifier, x: Tensor, y: Tensor) -> tuple[float, float]:
+    """The loss and the accuracy."""
+    model.eval()
+    with torch.no_grad():
+        logits = model(x)
+    model.train()
+    return F.cross_entropy(logits, y).item(), (logits.argmax(dim=1) == y).float().mean().item()
+
+
+def options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--epochs", type=int, default=400)
+    parser.add_argument("--frames", type=int, default=32, help="in each example")
+    parser.add_argument("--fault")
+    parser.add_argument("--hang-s", type=float, default=300, help="after so long, a hang gives up")
+    parser.add_argument("--log")
+    args = parser.parse_args()
+    if args.fault == "leak":
+        args.epochs = min(args.epochs, 40)  # It ends once it has leaked a gigabyte.
+    return args
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=400)
-    parser.add_argument("--fault")
-    parser.add_argument("--log")
-    parser.add_argument("--pause", type=float, default=0.08, help="seconds that loading a batch takes")
-    args = parser.parse_args()
+    args = options()
     logging.basicConfig(filename=args.log, level=logging.INFO, format="%(asctime)s %(message)s")
     torch.set_num_threads(1)
     torch.manual_seed(0)
 
-    model = Classifier()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-4)
+    model, optimizer = build(args.fault)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     scaler = torch.amp.GradScaler("cpu", enabled=args.fault == "scale-collapse")
-    if args.fault == "dead-relu":
-        model.get_parameter("layers.1.up.bias").data[:70] = -30
-    if args.fault == "not-in-optimizer":
-        model.head = nn.Linear(WIDTH, CLASSES)
-    valid_x, valid_y = tones(512)
+    loader = DataLoader(Tones(args.frames, 0.004 if args.fault == "slow-loader" else 0.0), BATCH)
+    valid_x, valid_y = next(iter(DataLoader(Tones(args.frames), 4 * BATCH)))
+    levels: list[Tensor] = []
+    replies: queue.Queue[str] = queue.Queue()
 
     for epoch in range(1, args.epochs + 1):
-        model.train()
         total = 0.0
-        for batch in range(STEPS_PER_EPOCH):
-            step = (epoch - 1) * STEPS_PER_EPOCH + batch
-            x, y = tones(BATCH)
+        for step, (x, y) in enumerate(loader, (epoch - 1) * STEPS_PER_EPOCH):
             spoil(x, args.fault, step)
             if args.fault == "adam-eps" and step == FAULT_STEP:
                 optimizer.param_groups[0]["eps"] = 0.0  # As it is in float16.
                 optimizer.state.clear()
                 model.get_parameter("layers.1.up.bias").data[0] = -30
-            time.sleep(args.pause)
+            if args.fault == "hang" and step == FAULT_STEP:
+                with contextlib.suppress(queue.Empty):
+                    replies.get(timeout=args.hang_s)
             loss = F.cross_entropy(model(x), y)
             optimizer.zero_grad()
             scaler.scale(loss).backward()
             scaler.step(optimizer)
             scaler.update()
             total += loss.item()
+            if args.fault == "leak":
+                levels.append(model.embed(x).relu().add(1).log().mean())  # It lacks .item().
         if epoch < 25:
             schedule.step()
-
-        model.eval()
-        with torch.no_grad():
-            logits = model(valid_x)
-        logging.info(
-            "epoch %d train_loss %.5f valid_loss %.5f valid_accuracy %.4f",
-            epoch,
-            total / STEPS_PER_EPOCH,
-            F.cross_entropy(logits, valid_y).item(),
-            (logits.argmax(dim=1) == valid_y).float().mean().item(),
-        )
+        figures = epoch, total / STEPS_PER_EPOCH, *validate(model, valid_x, valid_y)
+        logging.info("epoch %d train_loss %.5f valid_loss %.5f valid_accuracy %.4f", *figures)
 
 
 if __name__ == "__main__":
