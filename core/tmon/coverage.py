@@ -6,7 +6,7 @@ from collections import Counter
 
 from .events import Check
 from .run import Run
-from .wording import counted, listed
+from .wording import counted, listed, percent
 
 _STATES = ("done", "pending", "blind")
 _LABELS = {"done": "Checked", "pending": "Too early for", "blind": "Cannot check"}
@@ -63,6 +63,21 @@ def how_often(run: Run, rank: int | None) -> str:
     if progress := first_sample(run, rank):
         return f"{nan} {progress}."
     return f"{nan} {counted(count, 'tensor')} sampled {_every(status.period)}." if count else nan
+
+
+def budget(run: Run, rank: int | None) -> str:
+    """What the probe costs, and what it may."""
+    lead = run.rank(rank)
+    status = lead.status if lead is not None else None
+    if status is None or status.cost is None:
+        return ""
+    text = f"tmon takes {percent(status.cost)} of the job's time"
+    if status.check_cost is not None and status.allowance is not None:
+        text += f", and {percent(status.check_cost)} only to follow its steps"
+    text += f". Its budget is {percent(status.budget)}"
+    if status.allowance is not None and status.allowance > 1.05 * status.budget:
+        text += f", but no less than that of a 50 ms step, which makes {percent(status.allowance)} here"
+    return f"{text}. --budget sets it."
 
 
 def _every(steps: int) -> str:

@@ -1,9 +1,11 @@
-"""How fast a rank is going, where its steps' time goes, and when it will be done."""
+"""How fast a rank is going, where its time and memory go, and when it will be done."""
 
 from __future__ import annotations
 
 import statistics
 
+from .events import MemorySplit
+from .run import Run
 from .store.curves import PHASE_FIELDS
 from .store.ranks import Rank
 
@@ -32,3 +34,13 @@ def seconds_left(rank: Rank) -> float | None:
         return None
     pace = seconds.means(2)[-1]
     return None if pace is None else pace * (total - rank.latest.step)
+
+
+def memory_parts(run: Run, rank: int | None) -> dict[str, int]:
+    """Those that were measured, in bytes, on this rank or the lowest."""
+    split = next(iter(run.states(MemorySplit, rank)), None)
+    if split is None:
+        return {}
+    parts = split.weights, split.gradients, split.optimizer_state, split.activations
+    names = "weights", "gradients", "optimizer", "activations"
+    return {name: count for name, count in zip(names, parts) if count is not None}

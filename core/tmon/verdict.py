@@ -8,7 +8,7 @@ from . import coverage
 from .events import Finding
 from .run import Run
 from .store.ranks import Rank
-from .wording import counted, duration, listed, number
+from .wording import counted, duration, listed, percent
 
 _SILENT_S = 4.0
 
@@ -155,9 +155,11 @@ def caveats(run: Run) -> list[str]:
 def _cost_caveat(run: Run) -> list[str]:
     lead = run.rank(None)
     status = lead.status if lead is not None and lead.ended is None else None
-    if status is None or status.check_cost is None or status.check_cost <= status.budget or status.tracing:
+    if status is None or status.check_cost is None or status.allowance is None or status.tracing:
+        return []
+    if status.check_cost <= status.allowance:
         return []
     return [
-        f"Checking each step for NaN takes {number(100 * status.check_cost, 2)}% of the job's time, "
-        f"which is over the budget of {number(100 * status.budget, 2)}%."
+        f"Following each step takes {percent(status.check_cost)} of the job's time, which is over the budget of "
+        f"{percent(status.allowance)}. That part cannot be thinned."
     ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from .text import Line, fitted, line
 _DOTS = ((0x01, 0x08), (0x02, 0x10), (0x04, 0x20), (0x40, 0x80))  # Of a braille cell, by row and column.
 _TONES = ("accent", "second", "best", "warning")
 _MARKS = ("", "o", "x", "+")  # So that curves differ without colour too.
+_FLATTENED = 30  # A peak this many times the median leaves the rest of a linear chart flat.
 
 Cells = dict[tuple[int, int], tuple[str, str]]  # By row and column: a character and its tone.
 
@@ -56,7 +58,9 @@ def told_apart(curves: Sequence[Curve]) -> list[Curve]:
     return [curve._replace(tone=_TONES[i % 4], mark=_MARKS[i % 4]) for i, curve in enumerate(curves)]
 
 
-def chart(curves: Sequence[Curve], width: int, height: int, log: bool, title: str, x_name: str) -> list[Line]:
+def chart(
+    curves: Sequence[Curve], width: int, height: int, log: bool | None, title: str, x_name: str
+) -> list[Line]:
     """Takes `height` lines, with its title and its axis."""
     curves = told_apart([curve for curve in curves if curve.points])
     drawn = plot(curves, width, height - 2, log, x_name)
@@ -72,7 +76,7 @@ def plot(
     curves: Sequence[Curve],
     width: int,
     rows: int,
-    log: bool,
+    log: bool | None,
     x_name: str,
     marks: Sequence[AxisMark] = (),
     unit: Callable[[float], str] | None = None,
@@ -82,7 +86,10 @@ def plot(
     if not points or rows < 2 or width < 20:
         return None
     finite = [y for _, y in points if math.isfinite(y)]
-    log = log and bool(finite) and min(finite) > 0
+    if not finite or min(finite) <= 0:
+        log = False
+    elif log is None:
+        log = max(finite) > _FLATTENED * statistics.median(finite)
     scale = math.log10 if log else lambda y: y / 2  # Halved, so that no span overflows.
     low, high = (scale(min(finite)), scale(max(finite))) if finite else (0.0, 0.0)
     if unit is not None and not log:

@@ -33,4 +33,4 @@ def curves_of(store: MetricStore, metric: str, by_step: bool) -> tuple[list[Curv
                 found[split] = list(zip(series.steps, series.values))
         shown = list(found) if len(names) == 1 else ["valid"] if "valid" in found else list(found)[:1]
         curves += [Curve(split if len(names) == 1 else f"{name} {split}", found[split]) for split in shown]
-    return curves, "epoch" if by_epoch else "step" if rows and counted_on else "entry"
+    return curves, "epoch" if by_epoch else "step" if rows and counted_on else "logged value"

@@ -46,9 +46,9 @@ _BY_TITLE = {
     "VALUES": "The lowest and highest value of the first output, or its NaN and Inf",
     "SOURCE": "The line of your code that ran it",
     "CALLS": "How often it runs in one step",
-    "OUTPUT BYTES": "The memory that its outputs take",
-    "SHARE": "Its part of the total",
-    "TIME": "How long it took",
+    "NEW MEMORY": "The size of the tensors that it made. Views and ops that work in place make none",
+    "SHARE": "Its forward and backward, as a part of those of the whole model",
+    "TIME": "How long it took while traced; on a GPU, the device's time",
     # Time.
     "FORWARD": "Time in its forward pass, with the modules inside it",
     "BACKWARD": "Time in its backward pass, with the modules inside it",

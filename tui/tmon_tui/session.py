@@ -33,7 +33,7 @@ class Session:
         self.job = job
         self.rank: int | None = None  # None merges them.
         self.step: int | None = None  # Where in a recording; None is its end.
-        self.log_scale = False
+        self.log_scale: bool | None = None  # None takes a log scale only for values that are far apart.
         self.clock: Callable[[], float] = time.time
         self.monitor = Monitor(run, sources)
         self._past: Monitor | None = None  # The recording up to `step`.

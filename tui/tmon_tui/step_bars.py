@@ -5,23 +5,20 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from tmon import pace
-from tmon.events import MemorySplit
-from tmon.run import Run
 from tmon.store.curves import PHASE_FIELDS
 from tmon.store.ranks import Rank
-from tmon.tables.spark import BLOCKS
+from tmon.tables.spark import BLOCKS, bar
 from tmon.wording import short_time, size
 
 from .text import Line, fitted, length, line
 
 _TONES = {"data": "second", "forward": "accent", "backward": "blue", "optimizer": "green", "other": "faint"}
 _LETTERS = {"data": "d", "forward": "f", "backward": "b", "optimizer": "o", "other": "."}
-_EIGHTHS = " ▏▎▍▌▋▊▉"
 
 
-def bar(share: float, width: int) -> str:
-    whole, part = divmod(round(max(0.0, min(1.0, share)) * width * 8), 8)
-    return ("█" * whole + _EIGHTHS[part].strip()).ljust(width)
+def _gauge(share: float, width: int, tone: str) -> Line:
+    filled = bar(share, width)
+    return [(filled, tone), ("·" * (width - len(filled)), "faint")]
 
 
 def phases_in_a_line(rank: Rank, width: int) -> Line:
@@ -34,7 +31,7 @@ def phases_in_a_line(rank: Rank, width: int) -> Line:
     head = [("step ", "faint"), (short_time(total), "strong")]
     labels = {phase: [(f"{phase} ", "faint"), (f"{share:.0%}", "")] for phase, share in shares.items()}
     room = min(40, width - length(head) - sum(length(label) + 3 for label in labels.values()))
-    bars = {phase: f" {'█' * int(share * room)}".rstrip() for phase, share in shares.items()}
+    bars = {phase: f" {'■' * int(share * room)}".rstrip() for phase, share in shares.items()}
     items = [[*labels[phase], (bars[phase], _TONES[phase])] for phase in shares]
     return fitted(list(enumerate([head, *items])), width)
 
@@ -54,8 +51,9 @@ def phase_rows(rank: Rank, width: int) -> list[Line]:
         [
             (f"{phase:<10}", "faint"),
             (f"{short_time(seconds):>8} {seconds / total:4.0%} ", ""),
-            (f"{bar(seconds / total, bar_width)} ", _TONES[phase]),
-            ("".join(BLOCKS[min(7, int(value / top * 8))] for value in histories[phase]), _TONES[phase]),
+            *_gauge(seconds / total, bar_width, _TONES[phase]),
+            (" ", ""),
+            ("".join(BLOCKS[min(6, int(value / top * 7))] for value in histories[phase]), _TONES[phase]),
         ]
         for phase, seconds in phases.items()
     ]
@@ -95,23 +93,13 @@ def rank_rows(ranks: Mapping[int, Rank], width: int, most: int) -> list[Line]:
     return rows
 
 
-def memory_parts(run: Run, rank: int | None) -> dict[str, int]:
-    """Those that were measured, in bytes, on this rank or the lowest."""
-    split = next(iter(run.states(MemorySplit, rank)), None)
-    if split is None:
-        return {}
-    parts = split.weights, split.gradients, split.optimizer_state, split.activations
-    names = "weights", "gradients", "optimizer", "activations"
-    return {name: count for name, count in zip(names, parts) if count is not None}
-
-
 def memory_rows(parts: Mapping[str, int], width: int) -> list[Line]:
     total = sum(parts.values()) or 1
     return [
         [
             (f"{name:<12}", "faint"),
             (f"{size(count):>7} {count / total:4.0%} ", ""),
-            (bar(count / total, width - 25), "accent"),
+            *_gauge(count / total, width - 25, "accent"),
         ]
         for name, count in parts.items()
     ]

@@ -73,6 +73,16 @@ def shorten(name: str, width: int) -> str:
     return set_cell_size(name, head) + "…" + set_cell_size(name[::-1], max(0, width - 1 - head))[::-1]
 
 
+def without_wrappers(name: str, width: int) -> str:
+    """A dotted name that loses its first words, up to those that are numbered, before any is abbreviated."""
+    words = name.split(".")
+    for start in range(len(words) - 1):
+        name = "…" * bool(start) + ".".join(words[start:])
+        if cell_len(name) <= width or any(map(str.isdigit, words[start] + words[start + 1])):
+            break
+    return shorten(name, width)
+
+
 def padded(text: str, width: int, right: bool = False) -> str:
     gap = " " * (width - cell_len(text))
     return gap + text if right else text + gap

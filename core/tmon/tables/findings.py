@@ -56,7 +56,9 @@ def _columns(findings: Sequence[Finding]) -> list[Column]:
             *since,
             Column("MESSAGE", "message", 30, grows=1),
         ]
-    trend = Column("TREND", "last_step", 8, lambda row: sparkline(row["trend"], floor=0), optional=1)
+    trend = Column(
+        "TREND", "last_step", 8, lambda row: sparkline(row["trend"], floor=0), optional=1, tone="accent"
+    )
     return [
         _MARK,
         Column(

@@ -10,10 +10,12 @@ from ..store.tensor_set import Tensor, TensorSet
 from ..wording import number
 from .blocks import places_of
 from .short_names import short_names_of
+from .spark import bar
 from .table import Column, Row, Table, of_rows
 from .tensors import name_column
 
-_BAR = 24
+_BAR = 22
+_WIDEST_LINEAR = 30
 _NOTABLE_JUMP, _ALARMING_JUMP = 3, 100
 
 
@@ -36,34 +38,40 @@ def module_class(tensor: Tensor | None) -> str:
 def layers_table(
     tensors: TensorSet, names: Sequence[str], stat: str, value: Callable[[str], float | None]
 ) -> Table:
-    """As bars on a log scale, with each jump from the layer before."""
+    """As bars, with each jump from the layer before. Their scale is logarithmic where the values are far apart."""
     values = {name: size for name in names if (size := value(name)) is not None}
     sizes = [abs(size) for size in values.values() if size and math.isfinite(size)]
-    low, high = math.log10(min(sizes, default=1)), math.log10(max(sizes, default=1))
+    low, high = min(sizes, default=1), max(sizes, default=1)
+    log = high > low * _WIDEST_LINEAR
     rows, before = {}, None
     for name, size in values.items():
         usable = bool(size) and math.isfinite(size)
-        length = 1 + int((math.log10(abs(size)) - low) / max(high - low, 1) * (_BAR - 1)) if usable else 0
+        share = _log_share(abs(size), low, high) if log and usable else abs(size) / high
         ratio = abs(size / before) if usable and before else None
         jump = max(ratio, 1 / ratio) if ratio else None
         rows[name] = {
             "tensor": name,
             stat: size,
-            "bar": "█" * length if math.isfinite(size) else "not finite",
+            "bar": (bar(share, _BAR) or "■" * usable) if math.isfinite(size) else "not finite",
             "jump": jump,
             "ratio": ratio,
             "tone": "error" if not math.isfinite(size) else "warning" if (jump or 0) > _ALARMING_JUMP else "",
             "caption": name,
         }
         before = size if usable else before
-    scale = f"LOG, {number(10**low, 2)} TO {number(10**high, 2)}"
+    scale = f"LOG {number(low, 2)} TO {number(high, 2)}" if log else f"0 TO {number(high)}"
+    short = short_names_of(tuple(tensors.names()))
     columns = (
-        name_column(short_names_of(tuple(tensors.names())), 20),
+        name_column(short, 20, prefix=short.prefix_of(list(rows)) if rows else None),
         Column(stat.upper().replace("_", " ")[:12], stat, max(8, min(len(stat), 12)), right=True),
         Column("JUMP", "jump", 6, _jump, right=True),
-        Column(scale, stat, _BAR, lambda row: row["bar"], help="The same figure as a bar, on a log scale"),
+        Column(scale, stat, _BAR, lambda row: row["bar"], tone="accent", help="Its magnitude as a bar"),
     )
     return of_rows(columns, rows, ("tensor", stat, "ratio"), "No such tensor has this statistic.")
+
+
+def _log_share(size: float, low: float, high: float) -> float:
+    return (math.log(size) - math.log(low)) / (math.log(high) - math.log(low))
 
 
 def _jump(row: Row) -> str:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -14,12 +13,23 @@ from ..events import Layout, Op
 from ..rules.job.origin import describe_non_finite
 from ..store.traces import TracedStep
 from ..summary import WIDTH, Summary, unpack
-from ..wording import counted, number, size
+from ..wording import counted, number, percent, short_time, size
+from .short_names import short_names_of
+from .spark import bar
 from .table import Column, Row, Table, of_rows
+from .tensors import name_column
 
-FIELDS = ("step", "epoch", "index", "phase", "op", "module", "source", "args", "inputs", "outputs", "rank")
+FIELDS = (
+    *("step", "epoch", "index", "phase", "op", "module", "source", "args", "inputs", "outputs", "rank"),
+    *("seconds", "new_bytes"),
+)
 _PHASES = {"forward": "fwd", "backward": "bwd", "optimizer": "optim"}
-NO_MODULE = "(outside any module)"
+_NO_MODULE, _OPTIMIZER = "(outside any module)", "(optimizer)"
+# For traces that do not say how much memory an op took: the ops that return their input, or a view of it.
+_TAKES_NO_MEMORY = re.compile(
+    r"aten\.(\w*[a-z]_|(_unsafe_)?view(_as\w*)?|t|transpose|permute|expand|(un)?squeeze|slice|select|detach|alias"
+    r"|as_strided|(unsafe_)?split(_with_sizes)?|unbind|unfold|diagonal|lift_fresh|_reshape_alias)\."
+)
 
 
 class Stretch(NamedTuple):
@@ -28,6 +38,11 @@ class Stretch(NamedTuple):
     phase: str
     module: str | None
     occurrence: int
+
+
+def owner(phase: str, module: str | None) -> str:
+    """What an op is counted under."""
+    return module or (_OPTIMIZER if phase == "optimizer" else _NO_MODULE)
 
 
 def layout_text(layout: Layout, whole: bool = False) -> str:
@@ -64,17 +79,19 @@ def op_row(traced: TracedStep, op: Op) -> Row:
         "largest": math.inf if bad else summaries[0].abs_max if summaries else None,
         "line": os.path.basename(op.source or ""),
         "tone": "error" if bad else "",
-        "caption": f"{op.phase} in {op.module or NO_MODULE}: {op.op}({', '.join(filter(None, [inputs, op.args]))})",
+        "caption": f"{op.phase} in {owner(op.phase, op.module)}: {op.op}({', '.join(filter(None, [inputs, op.args]))})",
         "the_op": op,
     }
 
 
 _INDEX = Column("OP", "index", 5, right=True)
+_TIME = Column("TIME", "seconds", 8, lambda row: short_time(row["seconds"]), right=True)
 _REST = (
     Column("INPUTS", "in", 24, grows=2, optional=2),
     Column("OUTPUTS", "out", 16, grows=1),
     Column("VALUES", "largest", 17, lambda row: row.get("values", "")),
-    Column("SOURCE", "line", 13, grows=1, is_name=True, optional=1),
+    _TIME,
+    Column("SOURCE", "line", 13, grows=1, is_name=True, optional=1, tone="faint"),
 )
 
 
@@ -85,34 +102,53 @@ def ops_table(traced: TracedStep | None, empty: str = "") -> Table:
         assert traced is not None
         return op_row(traced, ops[index])
 
+    names = short_names_of(tuple(sorted({op.module for op in ops.values() if op.module})))
+    prefix = names.prefix
+    timed = any(op.seconds is not None for op in ops.values())
+    rest = [column for column in _REST if timed or column is not _TIME]
     columns = (
         _INDEX,
         Column("NAME", "name", 14, grows=1),
         Column("PHASE", "phase", 5, lambda row: _PHASES.get(row["phase"], "data")),
-        Column("MODULE", "module", 14, lambda row: row["module"] or "", grows=2, is_name=True),
-        *_REST,
+        Column(
+            "MODULE",
+            "module",
+            14,
+            lambda row: row["module"] or "",
+            grows=3,
+            fit=lambda row, room: names.fit(row["module"], room) if row["module"] else "",
+        ),
+        *rest,
     )
     flat = Table(
-        columns, list(ops), row, FIELDS, lambda i: f"{ops[i].op} {ops[i].module}. {ops[i].phase}", empty
+        columns,
+        list(ops),
+        row,
+        FIELDS,
+        lambda i: f"{ops[i].op} {owner(ops[i].phase, ops[i].module)}. {ops[i].phase}",
+        empty,
     )
     keys: list[Any] = []
     under: dict[int, Stretch] = {}
-    counts: dict[Stretch, int] = {}
+    held: dict[Stretch, list[Op]] = {}
     seen: Counter[tuple[str, str | None]] = Counter()
     for place, members in groupby(ops.values(), lambda op: (op.phase, op.module)):
         stretch, indices = Stretch(*place, seen[place]), [op.number for op in members]
         seen[place] += 1
         keys += [stretch, *indices]
         under.update(dict.fromkeys(indices, stretch))
-        counts[stretch] = len(indices)
+        held[stretch] = [ops[index] for index in indices]
 
     def grouped_row(key: Any) -> Row:
         if not isinstance(key, Stretch):
             return row(key)
-        title = f"{key.phase}  {key.module or NO_MODULE}  ({counted(counts[key], 'op')})"
-        return {"banner": title, "tone": "heading", "caption": title}
+        members = held[key]
+        time = f", {short_time(sum(op.seconds or 0.0 for op in members))}" if timed else ""
+        title = f"{key.phase}  {owner(key.phase, key.module)}  ({counted(len(members), 'op')}{time})"
+        short = title.replace(f"  {prefix}.", "  ", 1) if prefix else title
+        return {"banner": short, "tone": "heading", "caption": title}
 
-    grouped = (_INDEX, Column("NAME", "name", 20, grows=1), *_REST)
+    grouped = (_INDEX, Column("NAME", "name", 12, grows=2), *rest)
     return Table(
         grouped,
         keys,
@@ -125,29 +161,46 @@ def ops_table(traced: TracedStep | None, empty: str = "") -> Table:
 
 
 def totals_table(traced: TracedStep | None, by: str, empty: str = "") -> Table:
-    """Calls, and the bytes of their outputs, by `op` or by `module`."""
-    calls: Counter[str] = Counter()
-    volume: Counter[str] = Counter()
+    """Calls, time and new memory, by `op` or by `module`. Shares are of the time, or failing that of the memory."""
+    groups: dict[str, list[Op]] = defaultdict(list)
     for op in traced.ops if traced else ():
-        name = op.op if by == "op" else op.module or NO_MODULE
-        calls[name] += 1
-        volume[name] += _bytes(op.outputs)
-    everything = sum(volume.values()) or 1
-    rows = {
-        name: {by: name, "calls": calls[name], "bytes": count, "share": count / everything, "caption": name}
-        for name, count in volume.most_common()
+        groups[op.op if by == "op" else owner(op.phase, op.module)].append(op)
+    timed = any(op.seconds is not None for ops in groups.values() for op in ops)
+    rows: dict[str, Row] = {
+        name: {
+            by: name,
+            "calls": len(ops),
+            "seconds": sum(op.seconds or 0.0 for op in ops) if timed else None,
+            "bytes": sum(map(_new_bytes, ops)),
+            "caption": name,
+        }
+        for name, ops in groups.items()
     }
+    measure = "seconds" if timed else "bytes"
+    total = sum(row[measure] for row in rows.values()) or 1
+    rows = {
+        name: {**row, "share": row[measure] / total}
+        for name, row in sorted(rows.items(), key=lambda item: -item[1][measure])
+    }
+    names = short_names_of(tuple(name for name in groups if not name.startswith("(")))
+    meaning = f"Its part of the {'time' if timed else 'new memory'} of all ops"
     columns = (
-        Column(by.upper(), by, 20, grows=1, is_name=True),
-        Column("CALLS", "calls", 7, right=True),
-        Column("OUTPUT BYTES", "bytes", 12, lambda row: size(row["bytes"]), right=True),
-        Column("SHARE", "share", 18, lambda row: f"{row['share']:4.0%} {'█' * round(row['share'] * 13)}"),
+        Column("OP", by, 20, grows=1, is_name=True) if by == "op" else name_column(names, 20, by, "MODULE"),
+        Column("CALLS", "calls", 6, right=True),
+        *([_TIME] if timed else []),
+        Column("NEW MEMORY", "bytes", 10, lambda row: size(row["bytes"]), right=True),
+        Column("SHARE", "share", 6, lambda row: percent(row["share"]), right=True, help=meaning),
+        Column("", "share", 10, lambda row: bar(row["share"], 10), tone="accent"),
     )
-    return of_rows(columns, rows, (by, "calls", "bytes"), empty)
+    return of_rows(columns, rows, (by, "calls", "bytes", "seconds"), empty)
 
 
-def _bytes(layouts: Sequence[Layout]) -> int:
-    bits = (re.search(r"\d+", layout.dtype) for layout in layouts)
-    return sum(
-        math.prod(layout.shape) * (int(found[0]) if found else 8) // 8 for layout, found in zip(layouts, bits)
-    )
+def _new_bytes(op: Op) -> int:
+    if op.new_bytes is not None:
+        return op.new_bytes
+    return 0 if _TAKES_NO_MEMORY.match(op.op) else sum(map(_bytes, op.outputs))
+
+
+def _bytes(layout: Layout) -> int:
+    bits = re.search(r"\d+", layout.dtype)
+    return math.prod(layout.shape) * (int(bits[0]) if bits else 8) // 8

@@ -10,6 +10,7 @@ from ..events import ModuleCost, Profile
 from ..names import TOP_LEVEL, lineage
 from ..wording import amount, number, percent, short_time, size
 from .short_names import short_names_of
+from .spark import bar
 from .table import Column, Row, Table
 from .tensors import name_column
 
@@ -17,7 +18,7 @@ FIELDS = (
     *("module", "type", "calls", "forward_s", "backward_s", "self_s", "share"),
     *("output_bytes", "saved_bytes", "parameters", "trainable"),
 )
-_DEEPEST_INDENT = 8
+_DEEPEST_INDENT = 6
 _BAR = 10
 
 
@@ -33,7 +34,7 @@ _FIGURES = (
     _figure("BACKWARD", "backward_s", short_time, width=9),
     _figure("SELF", "self_s", short_time),
     _figure("SHARE", "share", percent, width=6),
-    Column("", "share", _BAR, lambda row: "█" * round((row["share"] or 0) * _BAR), optional=3),
+    Column("", "share", _BAR, lambda row: bar(row["share"], _BAR), optional=3, tone="accent"),
     _figure("OUTPUT", "output_bytes", size, width=7),
     _figure("SAVED", "saved_bytes", size, width=7),
     _figure("CALLS", "calls", number, 4, 6),
@@ -100,7 +101,7 @@ def profile_tree(profile: Profile | None, empty: str = "") -> Table:
 
     def fit(row: Row, width: int) -> str:
         name = row["module"]
-        indent = " " * min(len(above[name]), _DEEPEST_INDENT)
+        indent = "  " * min(len(above[name]), _DEEPEST_INDENT)
         outer = above[name][-1] if above[name] else ""
         if name == names.prefix or name == TOP_LEVEL:
             return f"{indent}{row['type']}"

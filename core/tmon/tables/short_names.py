@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from ..names import TOP_LEVEL, split_name
 
@@ -50,6 +51,14 @@ class ShortNames:
                 break
             shared = longer
         return shared
+
+    def prefix_of(self, some: Sequence[str]) -> str:
+        """The module that holds all of these names, short of their own module and of any that is numbered."""
+        words = os.path.commonprefix([split_name(name)[0].split(".")[:-1] for name in (min(some), max(some))])
+        numbered = [at for at, word in enumerate(min(some).split(".")) if _NUMBER.search(word)]
+        if numbered:  # A number keeps the word that it counts.
+            words = words[: max(0, numbered[0] - min(some).split(".")[numbered[0]].isdigit())]
+        return max(self.prefix, ".".join(words), key=len)
 
     def fit(self, name: str, width: int, within: str | None = None) -> str:
         """The name inside the module `within`, or inside the shared prefix, in as few more changes as fit it.

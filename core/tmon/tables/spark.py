@@ -7,6 +7,12 @@ from collections.abc import Sequence
 
 BLOCKS = "▁▂▃▄▅▆▇█"
 NOT_FINITE = "!"
+_LEVELS = 7  # Without the full block, which would run into the row above.
+
+
+def bar(share: float | None, width: int) -> str:
+    """Of squares, so that the bars of neighbouring rows stay apart."""
+    return "■" * round(max(0.0, min(1.0, share or 0.0)) * width)
 
 
 def sparkline(values: Sequence[float], width: int = 8, floor: float | None = None) -> str:
@@ -18,6 +24,8 @@ def sparkline(values: Sequence[float], width: int = 8, floor: float | None = Non
     low, high = min(finite, default=0.0) if floor is None else floor, max(finite, default=0.0)
     span = max(high / 2 - low / 2, abs(high) / 20) or 1.0
     return "".join(
-        BLOCKS[max(0, min(7, int((point / 2 - low / 2) / span * 8)))] if math.isfinite(point) else NOT_FINITE
+        BLOCKS[max(0, min(_LEVELS - 1, int((point / 2 - low / 2) / span * _LEVELS)))]
+        if math.isfinite(point)
+        else NOT_FINITE
         for point in points
     )

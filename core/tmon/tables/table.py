@@ -33,6 +33,7 @@ class Column:
     fit: Callable[[Row, int], str] | None = (
         None  # The cell for a given width, where it can do better than that.
     )
+    tone: str = ""  # Of its cells, in a row that has none of its own.
     help: str = ""  # What it means, under `?`. Without it, the glossary's entry for the title.
 
     def cell(self, row: Row) -> str:
@@ -66,6 +67,8 @@ class Table:
     flat: Table | None = field(default=None, repr=False)
     value: Callable[[Key, str], Any] | None = None  # One field, where that is quicker than the whole row.
     ordered_by: str | None = None  # The field that `keys` are already sorted by.
+    # The columns for some of the rows, where those have more in common than all do.
+    columns_for: Callable[[Sequence[Key]], Sequence[Column]] | None = None
     # Given how many rows fit on the screen, the headings that are folded until the user unfolds them.
     starts_folded: Callable[[int], Collection[Hashable]] | None = None
 

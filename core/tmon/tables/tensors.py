@@ -52,8 +52,8 @@ def _remark(row: Row) -> str:
 
 _FIGURES = (
     Column("", "non_finite", 4, _flaw),
-    Column("SHAPE", "count", 14, _shape, optional=4),
-    Column("DTYPE", "dtype", 8, optional=8),
+    Column("SHAPE", "count", 14, _shape, optional=4, tone="faint"),
+    Column("DTYPE", "dtype", 8, optional=8, tone="faint"),
     figure("MIN", "min", 1),
     figure("MAX", "max"),
     figure("MEAN", "mean", 6),
@@ -61,8 +61,8 @@ _FIGURES = (
     Column("ABS MEAN", "abs_mean", 8, _abs_mean, right=True),
     Column("ZEROS", "zero_share", 5, _share("zero_share"), right=True, optional=7),
     Column("IMPORTANCE", "importance", 10, _share("importance"), right=True, optional=5),
-    Column("TREND", "step", 8, lambda row: sparkline(row.get("trend", ())), optional=2),
-    Column("STEP", "step", 7, right=True, optional=9),
+    Column("TREND", "step", 8, lambda row: sparkline(row.get("trend", ())), optional=2, tone="accent"),
+    Column("STEP", "step", 7, right=True, optional=9, tone="faint"),
     Column("TYPE", "type", 16, optional=10),
     Column("REMARK", "remark", 15, optional=10),
 )
@@ -110,15 +110,18 @@ def printed_tensors(run: Run) -> Table:
     return of_rows(_PRINTED, {(name, at): tensor_row(t) for name, at, t in found if t is not None}, FIELDS)
 
 
-def name_column(names: ShortNames, width: int, field: str = "tensor", title: str = "TENSOR") -> Column:
-    """Its title gives the prefix that its rows leave out."""
+def name_column(
+    names: ShortNames, width: int, field: str = "tensor", title: str = "TENSOR", prefix: str | None = None
+) -> Column:
+    """Its title gives the prefix that its rows leave out: that of all the names, unless told another."""
+    prefix = names.prefix if prefix is None else prefix
     return Column(
-        f"{title} in {names.prefix}" if names.prefix else title,
+        f"{title} in {prefix}" if prefix else title,
         field,
         width,
         grows=1,
         is_name=True,
-        fit=lambda row, room: names.fit(row[field], room),
+        fit=lambda row, room: names.fit(row[field], room, prefix),
     )
 
 
@@ -150,6 +153,7 @@ def tensors_table(tensors: TensorSet, kind: str | None, empty: str) -> Table:
     names = short_names_of(tuple(everything))
     columns = [name_column(names, 44), *_figure_columns(tensors)]
     flat = Table(columns, chosen, row, FIELDS, empty=empty, value=value)
+    flat.columns_for = lambda some: [name_column(names, 44, prefix=names.prefix_of(some)), *columns[1:]]
     flat.ordered_by = "tensor" if tensors.in_natural_order else None
     return as_tree(
         flat,

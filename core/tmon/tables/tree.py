@@ -12,7 +12,7 @@ from ..store.tensors import module_of
 from .short_names import ShortNames
 from .table import Row, Table
 
-_DEEPEST_INDENT = 8
+_DEEPEST_INDENT = 5
 _NAME_WIDTH = 36
 
 
@@ -39,7 +39,7 @@ def as_tree(flat: Table, shown: Sequence[str], names: ShortNames, heading: Calla
 
     def fit(row: Row, width: int) -> str:
         key = row["key"]
-        indent = " " * min(len(above[key]), _DEEPEST_INDENT)
+        indent = "  " * min(len(above[key]), _DEEPEST_INDENT)
         within = above[key][-1].path if above[key] else None
         return indent + names.fit(key.path if isinstance(key, Module) else key, width - len(indent), within)
 

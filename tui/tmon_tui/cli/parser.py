@@ -175,8 +175,9 @@ def build_parser() -> argparse.ArgumentParser:
 
     sub = command("profile", "time and memory by module", "4121", "4121 --steps 10 --format csv")
     _path(sub.add_argument("source", metavar="SOURCE", help="a pid or a recording"))
+    sub.add_argument("--rank", metavar="R", type=_number(int, 0), help="(the lowest)")
     _add_format(sub)
-    _add_job_options(sub, "whole steps to profile")
+    _add_job_options(sub, "whole steps to profile (3)")
 
     sub = command("stack", "where each rank's threads are now", "4121", "4121 --format json")
     sub.add_argument("pid", metavar="PID", type=_number(int, 1))

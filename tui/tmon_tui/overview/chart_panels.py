@@ -18,7 +18,7 @@ from tmon.wording import number
 from ..boxes import box
 from ..charts import AxisMark, Curve, plot, told_apart
 from ..epoch_curves import curves_of
-from ..text import Line, fitted, line
+from ..text import Line, fitted, length, line, plain
 from . import facts
 
 _FEW_EPOCHS = 6
@@ -36,19 +36,23 @@ class ChartPanel:
     figure: tuple[str, str] | None = None  # The key in `facts.of_steps` of the figure that its title gives.
     marks: Sequence[AxisMark] = field(default_factory=list)
 
-    def draw(self, width: int, height: int, log: bool) -> list[Line]:
+    def draw(self, width: int, height: int, log: bool | None) -> list[Line]:
         curves, x_name = self.curves()
         name = self.figure[1] if self.figure else ""
         unit = facts.CHARTED[name][1] if name in _WITH_UNITS else None
-        drawn = plot(curves, width - 2, height - 2, log and unit is None, x_name, self.marks, unit)
+        drawn = plot(curves, width - 2, height - 2, log if unit is None else False, x_name, self.marks, unit)
         parts = [*self.title, *(curve.key for curve in curves if curve.name and curve.points)]
         if drawn is not None:
             parts[1:1] = [
                 line(f"{NOT_FINITE} not finite" * drawn.not_finite, "error"),
                 line("log" * drawn.log),
             ]
+        foot = drawn.axis if drawn else None
+        if length(parts[0]) > width - 4 and len(parts[0]) > 2:  # What follows the figure, such as its age.
+            rest = plain(parts[0][2:]).lstrip(", ")
+            parts[0], foot = parts[0][:2], line(f" {rest} ".ljust(width - 2, "─"), "faint")
         title = fitted(list(enumerate(parts)), width - 4)
-        return box(title, drawn.rows if drawn else [], width, height, drawn.axis if drawn else None)
+        return box(title, drawn.rows if drawn else [], width, height, foot)
 
 
 def chart_panels(run: Run, rank: int | None, findings: Sequence[Finding]) -> list[ChartPanel]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Hashable, Sequence
 
-from tmon import coverage, verdict
+from tmon import coverage, pace, verdict
 from tmon.events import DiagnosticsRead, Sample, TensorsRead
 from tmon.finding_groups import grouped
 from tmon.names import tensor_kind
@@ -21,7 +21,7 @@ from .chart_panels import ChartPanel, chart_panels
 from .headline import headline, others
 
 _TALLEST_CHART = 14
-_SMALL_WIDTH, _SMALL_HEIGHT, _LEAST_HEIGHT = 30, 7, 4
+_SMALL_WIDTH, _SMALL_HEIGHT, _LEAST_HEIGHT = 32, 7, 4
 _WIDE = 120
 _MOST_TENSORS_MAPPED = 20_000
 _HEAT_REST = 100  # The heat map is worked out again after this many times as long as it took.
@@ -95,7 +95,7 @@ class Dashboard:
 
     def _text_panels(self, lead: Rank, width: int) -> list[Line]:
         run = self._session.run
-        memory = step_bars.memory_parts(run, self._session.rank)
+        memory = pace.memory_parts(run, self._session.rank)
         panels: list[tuple[str, Callable[[int], list[Line]]]] = [
             ("a step's phases: now, and over the run", lambda room: step_bars.phase_rows(lead, room)),
             ("by rank", lambda room: step_bars.rank_rows(run.ranks, room, 5)),
@@ -117,7 +117,7 @@ class Dashboard:
         oddness = [max(cell.oddness for cell in row if cell) for row in heat.rows]
         rows = sorted(sorted(range(len(oddness)), key=lambda y: -oddness[y])[: height - 3])
         title = [
-            line("layers", "strong"),
+            line("layer by layer", "strong"),
             line("abs mean against the other blocks", "faint"),
             heat_grid.key_line(),
         ]
@@ -139,10 +139,12 @@ class Dashboard:
         return self._heat
 
     def _notes(self, said: str, width: int, most: int) -> list[Line]:
+        # How epochs are counted is told on their own screen.
+        of_epochs = [text for (_, topic), text in self._session.run.notes.items() if topic == "epoch"]
         notes = [
             note
             for note in (*self._session.troubles(), *verdict.caveats(self._session.run))
-            if note not in said
+            if note not in said and note not in of_epochs
         ]
         rows = [row for note in notes for row in wrapped(f"· {note}", width, indent="  ")]
         return rows if len(rows) <= most else [*rows[: most - 1], line("· There is more: press i.", "faint")]
@@ -154,14 +156,14 @@ class _ChartLayout:
     def __init__(self, charts: Sequence[ChartPanel], width: int, room: int) -> None:
         self._width, self._height = width, min(room, _TALLEST_CHART)
         charts = charts if room >= _LEAST_HEIGHT + 1 else []
-        columns = 0 if width < 2 * _SMALL_WIDTH + 10 else 1 if width < _WIDE + _SMALL_WIDTH else 2
+        columns = 0 if width < 2 * _SMALL_WIDTH + 10 else 1 if width < _WIDE + 30 else 2
         self._rows = min(3 if columns == 1 else 2, self._height // _LEAST_HEIGHT)
         beside = 1 + columns * self._rows
         below = width // (_SMALL_WIDTH + 8) if room >= _TALLEST_CHART + _SMALL_HEIGHT else 0
         self._beside, self._below = charts[1:beside], charts[beside : beside + below]
         self.shown = [*charts[:1], *self._beside, *self._below]
 
-    def draw(self, log: bool) -> list[Line]:
+    def draw(self, log: bool | None) -> list[Line]:
         if not self.shown:
             return []
         small = max(_SMALL_WIDTH, self._width // 4)

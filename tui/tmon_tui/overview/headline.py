@@ -10,7 +10,7 @@ from tmon.run import Run
 from tmon.tables.findings import MARKS
 from tmon.wording import number
 
-from ..text import Line, cut, line, shorten, wrapped
+from ..text import Line, cut, line, without_wrappers, wrapped
 
 _MOST_LINES = 4
 
@@ -58,5 +58,5 @@ def _in_brief(group: FindingGroup, width: int) -> Line:
     if len(group.findings) == 1 and finding.tensor and finding.limit is not None and text != finding.message:
         count = f"{finding.count}/{finding.total} " if finding.total else ""
         text = f"{finding.rule[:20]} {count}at {number(finding.worst)}, against {number(finding.limit)}: "
-        text += shorten(finding.tensor, width - 2 - len(text))
+        text += without_wrappers(finding.tensor, width - 2 - len(text))
     return [(f"{MARKS[finding.severity]} ", finding.severity), (text, "")]

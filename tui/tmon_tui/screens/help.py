@@ -49,13 +49,14 @@ def note_lines(session: Session, width: int) -> list[Line]:
     ]
     checks = coverage.checks(run, session.rank)
     entries = [(check.kind, f"{_CHECK_STATES.get(check.state, '')} {check.remark}") for check in checks]
-    entries += [("how often", text) for text in [coverage.how_often(run, session.rank)] if text]
+    pace = {"how often": coverage.how_often(run, session.rank), "cost": coverage.budget(run, session.rank)}
+    entries += [(name, text) for name, text in pace.items() if text]
     lines += [line(), *_entries("Checks", entries, width)] if entries else []
     if lead is not None and lead.hello is not None:
         about = f"Process {lead.hello.pid} on {lead.hello.host}, with torch {lead.hello.torch}: {lead.hello.command}"
         lines += [line(), *wrapped(about, width)]
     if lead is not None and lead.status is not None and lead.status.backend:
-        lines += wrapped(f"Tensors are summarised by tmon's {lead.status.backend} kernels.", width)
+        lines += wrapped(f"The code that summarises its tensors is written in {lead.status.backend}.", width)
     for path in (path for source in session.monitor.sources for path in getattr(source, "paths", ())):
         lines += wrapped(f"Following {path}", width)
     if run.unreadable:

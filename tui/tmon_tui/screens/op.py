@@ -9,8 +9,8 @@ from tmon.request import Task
 from tmon.rules.job.origin import describe_non_finite
 from tmon.store.traces import TracedStep
 from tmon.tables.differences import describe
-from tmon.tables.ops import NO_MODULE, layout_text, summaries_of
-from tmon.wording import number
+from tmon.tables.ops import layout_text, owner, summaries_of
+from tmon.wording import number, short_time, size
 
 from ..session import Session, new_path
 from ..source_code import context
@@ -32,8 +32,12 @@ class OpPage(TextPage):
         op = self._op
         lines = [line(op.op, "strong")]
         lines += wrapped(
-            f"Op {op.number} of step {self._traced.step:,}: {op.phase}, in {op.module or NO_MODULE}", width
+            f"Op {op.number} of step {self._traced.step:,}: {op.phase}, in {owner(op.phase, op.module)}",
+            width,
         )
+        if op.seconds is not None:
+            memory = f", and {size(op.new_bytes)} of new memory" if op.new_bytes else ""
+            lines += wrapped(f"It took {short_time(op.seconds)}{memory}.", width)
         lines += [line(), *wrapped(f"args   {op.args}" if op.args else "", width, indent=" " * 7)]
         lines += [line(f"in {i:<3} {layout_text(layout, whole=True)}") for i, layout in enumerate(op.inputs)]
         summaries = summaries_of(op)

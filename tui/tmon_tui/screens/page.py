@@ -21,6 +21,11 @@ from ..widgets.lines import Lines
 from .navigator import Navigator
 
 _MESSAGE_S = 8.0
+_SCALES = {
+    True: "Log scale, where all values are above 0.",
+    False: "Linear scale.",
+    None: "Log scale where a few values would flatten the rest.",
+}
 
 
 def key(keys: str, action: str, label: str, help: str, shown_as: str | None = None) -> Binding:
@@ -235,8 +240,8 @@ class Page(Screen[None], inherit_bindings=False):
         )
 
     def action_log_scale(self) -> None:
-        self.session.log_scale = not self.session.log_scale
-        self.draw()
+        scale = self.session.log_scale = {None: True, True: False, False: None}[self.session.log_scale]
+        self.tell(_SCALES[scale], "faint")
 
     def action_next_rank(self) -> None:
         self.attempt(self.session.next_rank)

@@ -14,7 +14,7 @@ from tmon.tables.table import Row, Table, is_heading
 from ..cli.printing import Records
 from ..glossary import explain
 from ..session import Session, new_path
-from ..text import Line, fitted, line, shorten, wrapped
+from ..text import Line, fitted, line, without_wrappers, wrapped
 from ..widgets.lines import Lines
 from ..widgets.table_view import TableView
 from .page import Page, key
@@ -81,7 +81,10 @@ class TablePage(Page):
         name, *facts = text.split("  ")
         first = len(facts[0]) + 2 if facts and len(facts[0]) < width // 4 else 0
         return [
-            fitted([(0, line(shorten(name, width - first))), *((1, line(f, "faint")) for f in facts)], width)
+            fitted(
+                [(0, line(without_wrappers(name, width - first))), *((1, line(f, "faint")) for f in facts)],
+                width,
+            )
         ]
 
     def remark(self) -> str:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from textual.widget import Widget
 
 from ..session import Session
-from ..text import Line, line, padded, plain, shorten
+from ..text import Line, line, padded, plain, shorten, without_wrappers
 from ..widgets.lines import Lines
 from .page import Page, key
 
@@ -77,7 +77,7 @@ class TextPage(Page):
         shown = self._lines[self._top : self._top + self._room]
         shown += [line()] * (self._room - len(shown))
         for at, link in enumerate(links):
-            text = f"{'>' if at == self._link else ' '} {link.label:<8}{shorten(link.target, width - 10)}"
+            text = f"{'>' if at == self._link else ' '} {link.label:<8}{(shorten if '/' in link.target else without_wrappers)(link.target, width - 10)}"
             shown.append(line(padded(text, width), "cursor" if at == self._link else "accent"))
         self.text.show(shown)
 

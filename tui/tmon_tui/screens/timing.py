@@ -83,7 +83,7 @@ class TimePage(TablePage):
 
     def _panel_lines(self, width: int, height: int) -> list[Line]:
         run, rank = self.session.run, self.session.rank
-        lead, memory = run.rank(rank), step_bars.memory_parts(run, rank)
+        lead, memory = run.rank(rank), pace.memory_parts(run, rank)
         if lead is None or lead.latest is None:
             return []
         total_s = sum(pace.phase_seconds(lead).values())

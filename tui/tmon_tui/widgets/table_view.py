@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 from tmon.tables.table import Column, Row, Table, is_heading
 from tmon.wording import printable
 
-from ..text import Line, cut, line, padded, shorten, wrapped
+from ..text import Line, cut, exactly, line, padded, plain, shorten, wrapped
 from .lines import Lines
 
 
@@ -23,6 +23,7 @@ class TableView(Lines):
         self.descending = False
         self.note_when_empty = ""
         self._all_keys: Sequence[Hashable] = ()
+        self._columns: Sequence[Column] = ()
         self._folded: set[Hashable] = set()
         self._chosen: dict[Hashable, bool] = {}  # The headings that the user has folded or unfolded.
         self._cursor = 0
@@ -59,6 +60,8 @@ class TableView(Lines):
         """The cursor stays on its row, and at its height on the screen."""
         key, height = self.key, self._cursor - self._top
         self.table, self._all_keys, self._layout = table, keys, (0, [])
+        some = table.columns_for is not None and 0 < len(keys) < len(table.keys)
+        self._columns = table.columns_for(keys) if table.columns_for and some else table.columns
         self.keys = self._unfolded()
         if self._moved and key is not None and key not in self.keys[self._cursor : self._cursor + 1]:
             self._cursor = self.keys.index(key) if key in self.keys else self._cursor
@@ -140,13 +143,13 @@ class TableView(Lines):
         lines = [self._titles(widths)]
         for at, key in enumerate(self.on_screen, self._top):
             spans = self._drawn.get(key) or self._drawn.setdefault(key, self._line(key, widths))
-            lines.append([(">" + spans[0][0][1:], f"{spans[0][1]} cursor")] if at == self._cursor else spans)
+            lines.append(_as_cursor(spans) if at == self._cursor else spans)
         self.show(lines)
 
     def _widths(self) -> list[tuple[Column, int]]:
         if self._layout[0] != self.size.width or not self._layout[1] or len(self._drawn) > 2000:
             self._layout, self._drawn = (
-                (self.size.width, _share_out(self.table.columns, self.size.width - 1)),
+                (self.size.width, _share_out(self._columns, self.size.width - 1)),
                 {},
             )
         return self._layout[1]
@@ -164,14 +167,23 @@ class TableView(Lines):
         row = self.table.row(key)
         arrow = "" if not is_heading(row) else "▸ " if key in self._folded else "▾ "
         arrow = "  " if row.get("indented") else arrow
+        tone = row.get("tone", "")
         if "banner" in row:
-            fit = shorten if row.get("tone") == "heading" else cut  # A module's name, or a sentence.
-            cells = [arrow + fit(printable(row["banner"]), self.size.width - 1 - len(arrow))]
-        else:
-            cells = [
-                _cell(column, width, row, arrow if i == 0 else "") for i, (column, width) in enumerate(widths)
-            ]
-        return line(padded(" " + " ".join(cells), self.size.width), row.get("tone", ""))
+            fit = shorten if tone == "heading" else cut  # A module's name, or a sentence.
+            text = arrow + fit(printable(row["banner"]), self.size.width - 1 - len(arrow))
+            return line(padded(f" {text}", self.size.width), tone)
+        spans = [
+            (
+                f" {_cell(column, width, row, '' if i else arrow)}",
+                (tone != "heading" and tone) or column.tone or tone,
+            )
+            for i, (column, width) in enumerate(widths)
+        ]
+        return exactly(spans, self.size.width)
+
+
+def _as_cursor(spans: Line) -> Line:
+    return line(f">{plain(spans)[1:]}", f"{spans[0][1]} cursor")
 
 
 def _cell(column: Column, width: int, row: Row, arrow: str) -> str:

@@ -1,0 +1,63 @@
+"""`tmon profile`."""
+
+from __future__ import annotations
+
+import dataclasses
+from argparse import Namespace
+
+from tmon import pace
+from tmon.errors import TmonError
+from tmon.events import Profile
+from tmon.run import Run
+from tmon.tables.profile import printed_tree, profile_table
+from tmon.wording import counted, listed, percent, short_time, size
+
+from .options import request_from
+from .printing import print_table, say, show
+from .reading import is_pid, read, say_caveats, watch
+
+_DEFAULT_STEPS = 3
+
+
+def main(args: Namespace) -> None:
+    run = _watch(args) if is_pid(args.source) else read([args.source], args)
+    profile = next(iter(run.states(Profile, args.rank)), None)
+    if profile is None:
+        raise _nothing(args, run)
+    if args.format == "table":
+        for text in _summary(run, profile):
+            show(text)
+    print_table(printed_tree(profile) if args.format == "table" else profile_table(profile), args.format)
+    if args.rank is None and len(run.states(Profile)) > 1:
+        say(f"This is rank {profile.rank}. --rank picks another.")
+    say_caveats(run)
+
+
+def _watch(args: Namespace) -> Run:
+    if args.steps == 0:
+        raise TmonError("A profile is the mean of a fixed number of steps.", "Give --steps above 0.")
+    run, request = Run(), dataclasses.replace(request_from(args, steps=_DEFAULT_STEPS), profile=True)
+    watch(run, int(args.source), request, args.timeout)
+    return run
+
+
+def _nothing(args: Namespace, run: Run) -> TmonError:
+    if ranks := [profile.rank for profile in run.states(Profile)]:
+        return TmonError(f"Rank {args.rank} was not profiled.", f"There are: {listed(ranks, 8)}.")
+    if is_pid(args.source):
+        why = [text for (_, topic), text in run.notes.items() if topic in ("compiled", "threaded")]
+        hint = " ".join(why) or "Try again when it trains, or with more --steps."
+        return TmonError(f"No module of process {args.source} was seen in a training step.", hint)
+    return TmonError(f"{args.source} holds no module profile.", "A running job and its recording have one.")
+
+
+def _summary(run: Run, profile: Profile) -> list[str]:
+    rank = run.rank(profile.rank)
+    phases = pace.phase_seconds(rank) if rank else {}
+    lines = []
+    if total_s := sum(phases.values()):
+        shares = ", ".join(f"{phase} {percent(seconds / total_s)}" for phase, seconds in phases.items())
+        lines.append(f"A step takes {short_time(total_s)}: {shares}.")
+    if parts := pace.memory_parts(run, profile.rank):
+        lines.append(f"Memory: {', '.join(f'{name} {size(count)}' for name, count in parts.items())}.")
+    return [*lines, f"By module, as the mean of {counted(profile.steps, 'step')}:"]
