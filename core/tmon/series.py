@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from operator import mul
 
@@ -84,10 +84,22 @@ class NoisySeries(Series):
         self._counts = array("d")
 
     @classmethod
-    def of(cls, points: Iterable[Point]) -> NoisySeries:
-        series = cls()
-        for step, value in points:
-            series.add(step, value)
+    def of(cls, steps: Sequence[float], values: Sequence[float], stretches: int = 256) -> NoisySeries:
+        """Of points in order. Of each stretch of a long curve, it keeps the extremes and a non-finite value."""
+        series, size = cls(5 * stretches + 1), len(values) // stretches + 1
+        for start in range(0, len(values), size):
+            part = values[start : start + size]
+            finite = part if math.isfinite(sum(part)) else list(filter(math.isfinite, part))
+            kept = {part.index(extreme(finite)) for extreme in (min, max)} if finite else set()
+            kept |= {0} if not start else {len(part) - 1} if start + size >= len(values) else set()
+            if len(finite) < len(part):
+                kept.add(next(at for at, value in enumerate(part) if not math.isfinite(value)))
+            mean = sum(finite) / len(finite) if finite else 0.0
+            for at in sorted(kept):
+                series.steps.append(steps[start + at])
+                series.values.append(part[at])
+                series._means.append(mean)
+                series._counts.append(len(finite) / len(kept))
         return series
 
     def add(self, step: float, value: float) -> None:

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import math
 import os
 import re
 
@@ -13,6 +14,7 @@ from tmon.run import Run
 from tmon.sources.base import Source, drain
 from tmon.sources.opening import open_sources
 from tmon.sources.recording import Recording
+from tmon_tui import paced
 from tmon_tui.app import Viewer
 from tmon_tui.session import Session
 
@@ -103,6 +105,7 @@ class User:
 @pytest.fixture
 def look_at(snapshot, monkeypatch):
     monkeypatch.chdir(f"{RECORDING}-source")
+    monkeypatch.setattr(paced, "QUICK_S", math.inf)  # What is on screen must not depend on the machine.
     monkeypatch.delenv("NO_COLOR", raising=False)
 
     @contextlib.asynccontextmanager

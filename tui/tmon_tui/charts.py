@@ -8,16 +8,17 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from tmon.series import Point
+from tmon.series import NoisySeries, Point
 from tmon.tables.spark import NOT_FINITE
 from tmon.wording import number
 
 from .text import Line, fitted, line
 
 _DOTS = ((0x01, 0x08), (0x02, 0x10), (0x04, 0x20), (0x40, 0x80))  # Of a braille cell, by row and column.
-_TONES = ("accent", "second", "best", "warning")
+_TONES = ("accent", "second", "green", "blue")
 _MARKS = ("", "o", "x", "+")  # So that curves differ without colour too.
 _FLATTENED = 30  # A peak this many times the median leaves the rest of a linear chart flat.
+MOST_CURVES = len(_TONES)
 
 Cells = dict[tuple[int, int], tuple[str, str]]  # By row and column: a character and its tone.
 
@@ -58,16 +59,24 @@ def told_apart(curves: Sequence[Curve]) -> list[Curve]:
     return [curve._replace(tone=_TONES[i % 4], mark=_MARKS[i % 4]) for i, curve in enumerate(curves)]
 
 
+def noisy(series: NoisySeries, name: str = "") -> list[Curve]:
+    """The smoothed curve over its raw values, or the raw curve while it is too short to smooth."""
+    smoothed = series.smoothed()
+    if not smoothed:
+        return [Curve(name, series.points())]
+    return [Curve("", series.points(), "faint", joined=False), Curve(name, smoothed, "accent strong")]
+
+
 def chart(
     curves: Sequence[Curve], width: int, height: int, log: bool | None, title: str, x_name: str
 ) -> list[Line]:
     """Takes `height` lines, with its title and its axis."""
-    curves = told_apart([curve for curve in curves if curve.points])
+    named = [curve for curve in curves if curve.points and curve.name]
     drawn = plot(curves, width, height - 2, log, x_name)
     if drawn is None:
         return []
     heading = [(0, line(title + (", log scale" if drawn.log else ""), "strong"))]
-    heading += [(1, curve.key) for curve in curves if len(curves) > 1]
+    heading += [(1, curve.key) for curve in named if len(named) > 1]
     heading += [(0, line(f"{NOT_FINITE} not finite", "error"))] if drawn.not_finite else []
     return [fitted(heading, width), *drawn.rows, drawn.axis]
 

@@ -1,36 +1,57 @@
-"""The curves of a metric, for each run and split."""
+"""The curves of a logged metric, for each run and split."""
 
 from __future__ import annotations
 
-from tmon.series import Series
-from tmon.store.metrics import SPLITS, MetricStore
+from collections.abc import Sequence
+from itertools import compress, groupby
+
+from tmon.series import NoisySeries
+from tmon.store.metrics import MetricStore, Sheet
 from tmon.tables.epochs import short_names
 
-from .charts import Curve
+from .charts import MOST_CURVES, Curve, noisy, told_apart
+
+_FEWEST_TO_SMOOTH = 50
 
 
-def curves_of(store: MetricStore, metric: str, by_step: bool) -> tuple[list[Curve], str]:
-    """And what their x axis counts. Of several runs, only the split that each is judged by."""
-    rows = store.table(metric, by_step)
-    names = short_names(list(dict.fromkeys(row.run for row in rows)))
-    by_epoch = not by_step and all(row.epoch is not None for row in rows)
+def curves_of(store: MetricStore, runs: Sequence[str], metric: str, by_step: bool) -> tuple[list[Curve], str]:
+    """And what their x axis counts. Of several runs, the first few, each in the split that it is judged by."""
+    sheets = {run: sheet for run in runs if (sheet := store.sheet(run, metric, by_step))}
+    if not sheets:
+        return [], ""
+    if not by_step and any(None in sheet.epochs for sheet in sheets.values()):
+        return curves_of(store, runs, metric, by_step=True)
+    axes = {run: _axis(sheet, by_step) for run, sheet in list(sheets.items())[:MOST_CURVES]}
+    first, (_, x_name) = next(iter(axes.items()))
+    if len(store.runs()) == 1 or len(runs) == 1:
+        series = {split: _series(axes[first][0], values) for split, values in sheets[first].values.items()}
+        curves = told_apart([Curve(split, each.points()) for split, each in series.items()])
+        if len(series.get("train", ())) >= _FEWEST_TO_SMOOTH:
+            curves[:1] = noisy(series["train"], "train")
+        return curves, x_name
+    names, one_split = short_names(store.runs()), len({sheets[run].judged for run in axes}) == 1
     curves = []
-    for run, name in names.items():
-        own = [row for row in rows if row.run == run]
-        steps = [row.step for row in own]
-        # Some trainers count steps from the start of each epoch.
-        counted_on = None not in steps and steps == sorted(steps, key=lambda step: step or 0)
-        found = {}
-        for split in SPLITS:
-            series = Series(2048)
-            for position, row in enumerate(own):
-                cell = getattr(row, split)
-                if cell is not None and cell.value is not None:
-                    series.add(
-                        (row.epoch if by_epoch else row.step if counted_on else position) or 0, cell.value
-                    )
-            if len(series):
-                found[split] = list(zip(series.steps, series.values))
-        shown = list(found) if len(names) == 1 else ["valid"] if "valid" in found else list(found)[:1]
-        curves += [Curve(split if len(names) == 1 else f"{name} {split}", found[split]) for split in shown]
-    return curves, "epoch" if by_epoch else "step" if rows and counted_on else "logged value"
+    for run, (xs, name) in axes.items():
+        sheet = sheets[run]
+        if name == x_name:  # Steps and epochs cannot share an axis.
+            each = _series(xs, sheet.values[sheet.judged])
+            points = (each.smoothed() if len(each) >= _FEWEST_TO_SMOOTH else []) or each.points()
+            curves.append(Curve(names[run] if one_split else f"{names[run]} {sheet.judged}", points))
+    return told_apart(curves), x_name
+
+
+def _axis(sheet: Sheet, by_step: bool) -> tuple[Sequence[float], str]:
+    """Steps where they count on through the epochs. Otherwise epochs, with an epoch's rows spread over it."""
+    steps = [step for step in sheet.steps if step is not None]
+    epochs = [epoch for epoch in sheet.epochs if epoch is not None]
+    if by_step and len(steps) == len(sheet) and steps == sorted(steps):
+        return steps, "step"
+    if len(epochs) < len(sheet):
+        return range(1, len(sheet) + 1), "logged value"
+    sizes = [(epoch, len(list(rows))) for epoch, rows in groupby(epochs)]
+    return [epoch - 1 + row / size for epoch, size in sizes for row in range(1, size + 1)], "epoch"
+
+
+def _series(xs: Sequence[float], values: Sequence[float | None]) -> NoisySeries:
+    known = [value is not None for value in values]
+    return NoisySeries.of(list(compress(xs, known)), [value for value in values if value is not None])

@@ -59,6 +59,10 @@ _BY_TITLE = {
     "TRAINED": "How many of those are trained",
     # Epochs.
     "EPOCH": "The epoch, as the job or its log numbers it",
+    "RUN": "The folder or file, without the part that all runs share",
+    "BEST": "Its best value, of the metric under OF",
+    "AT": "Where in the run that was",
+    "SETTINGS": "Those in which the runs differ",
     "TRAIN": "The metric on training data",
     "VALID": "The metric on validation data",
     "TEST": "The metric on test data",

@@ -11,7 +11,7 @@ from ..events import WATCHED, Metric
 from ..events.files import JudgedBy, MetricColumn, MetricUpdate, Purge, Rewind, Rival
 from ..formats import metric_names as names
 from ..formats.metric_names import higher_is_better
-from .metric_history import MetricHistory
+from .metric_history import MetricHistory, Track
 from .metric_sheet import SPLITS, EpochRow, Sheet, best_of, digits, judged_split
 
 __all__ = ["SPLITS", "EpochRow", "MetricStore", "Sheet", "digits", "higher_is_better"]
@@ -167,6 +167,11 @@ class MetricStore:
     def latest(self, run: str, split: str, metric: str) -> Metric | None:
         history = self._runs[run].history(split, metric) if run in self._runs else None
         return history.by_step().metric(-1) if history else None
+
+    def track(self, run: str, split: str, metric: str) -> Track | None:
+        """Every value of one split, which costs less than a sheet."""
+        history = self._runs[run].history(split, metric)
+        return history.by_step() if history else None
 
     def curve(self, run: str, split: str, metric: str) -> list[tuple[float, float]]:
         """Every value, against the step where steps count on through the epochs, and otherwise the epoch."""

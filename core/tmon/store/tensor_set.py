@@ -124,3 +124,11 @@ class OneOfSeveral(TensorSet):
         tensors = enumerate((file.get(name) for file in self._files), 1)
         values = ((at, math.nan if t.spoilt else getattr(t, stat)) for at, t in tensors if t is not None)
         return [(at, value) for at, value in values if value is not None]
+
+
+def default_stat(tensors: TensorSet) -> str:
+    """The magnitude to show first. TensorBoard's histograms give no mean of absolute values."""
+    some = filter(None, map(tensors.get, tensors.names()[:20]))
+    return next(
+        ("abs_mean" if t.abs_mean is not None else "rms" for t in some if t.rms is not None), "abs_mean"
+    )

@@ -95,8 +95,10 @@ def best_within_an_epoch(store: MetricStore, run: str, metric: str) -> str:
     return f"The best {best.split} {best.metric} of all is {best.value:g}, at {place_in_words(best)}."
 
 
-def epochs_table(store: MetricStore, metric: str, by_step: bool, empty: str = "") -> Table:
-    grid = EpochGrid(store, metric, by_step, store.runs())
+def epochs_table(
+    store: MetricStore, metric: str, by_step: bool, empty: str = "", runs: Sequence[str] | None = None
+) -> Table:
+    grid = EpochGrid(store, metric, by_step, store.runs() if runs is None else runs)
     columns = [each.column for each in grid.columns]
     fields = [column.field for column in columns]
     return Table(columns, grid.places, grid.row, fields, lambda place: f"{place[0]} {place[1]}", empty)

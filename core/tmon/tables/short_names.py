@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -54,11 +53,13 @@ class ShortNames:
 
     def prefix_of(self, some: Sequence[str]) -> str:
         """The module that holds all of these names, short of their own module and of any that is numbered."""
-        words = os.path.commonprefix([split_name(name)[0].split(".")[:-1] for name in (min(some), max(some))])
-        numbered = [at for at, word in enumerate(min(some).split(".")) if _NUMBER.search(word)]
-        if numbered:  # A number keeps the word that it counts.
-            words = words[: max(0, numbered[0] - min(some).split(".")[numbered[0]].isdigit())]
-        return max(self.prefix, ".".join(words), key=len)
+        first, last = (split_name(name)[0].split(".") for name in (min(some), max(some)))
+        shared = []
+        for word, other, inner in zip(first, last[:-1], first[1:]):
+            if word != other or _NUMBER.search(word) or inner.isdigit():
+                break
+            shared.append(word)
+        return max(self.prefix, ".".join(shared), key=len)
 
     def fit(self, name: str, width: int, within: str | None = None) -> str:
         """The name inside the module `within`, or inside the shared prefix, in as few more changes as fit it.

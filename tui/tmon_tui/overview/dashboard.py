@@ -2,29 +2,33 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 
 from tmon import coverage, pace, verdict
-from tmon.events import DiagnosticsRead, Sample, TensorsRead
+from tmon.events import Metric
 from tmon.finding_groups import grouped
 from tmon.names import tensor_kind
 from tmon.store.ranks import Rank
+from tmon.store.tensor_set import default_stat
+from tmon.tables.epochs import runs_table
 from tmon.tables.heat_map import HeatMap, against_parts
+from tmon.tables.table import Table
 
 from .. import heat_grid, step_bars
 from ..boxes import box, shares_of, side_by_side
+from ..paced import Paced
 from ..session import Session
+from ..table_lines import table_lines
 from ..text import Line, fitted, line, plain, wrapped
 from . import facts
-from .chart_panels import ChartPanel, chart_panels
+from .chart_panels import ChartPanel, ChartPanels
 from .headline import headline, others
 
 _TALLEST_CHART = 14
 _SMALL_WIDTH, _SMALL_HEIGHT, _LEAST_HEIGHT = 32, 7, 4
 _WIDE = 120
 _MOST_TENSORS_MAPPED = 20_000
-_HEAT_REST = 100  # The heat map is worked out again after this many times as long as it took.
+_REST = 200
 
 
 class Dashboard:
@@ -32,16 +36,16 @@ class Dashboard:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._heat = HeatMap([], [], [])
-        self._heat_of: tuple[Hashable, Hashable] = None, None
-        self._heat_due = 0.0
+        self._charts = ChartPanels()
+        self._ranking: Paced[Table] = Paced(_REST)
+        self._heat: Paced[HeatMap] = Paced(_REST)
 
     def lines(self, width: int, height: int) -> list[Line]:
         session = self._session
         run, rank = session.run, session.rank
         serious = [group for group in grouped(session.findings()) if group.serious]
         top = headline(run, serious, rank, session.now, width)
-        charts = chart_panels(run, rank, [group.worst for group in serious])
+        charts = self._charts.of(run, rank, [group.worst for group in serious])
         stack = session.stack_lines()
         top += others(serious[1:], max(2, height // (8 if charts or stack else 2)), width)
         notes = self._notes(" ".join(map(plain, top)), width, max(2, height // (6 if charts else 3)))
@@ -59,14 +63,18 @@ class Dashboard:
         lead = lead if lead is not None and lead.latest is not None else None
         roomy = width >= _WIDE and room >= 2 * _TALLEST_CHART
         text_panels = self._text_panels(lead, width) if roomy and lead else []
+        runs = len(session.run.metrics.runs()) if lead is None and len(session.run.metrics.runs()) > 1 else 0
+        for_charts = room - len(text_panels) - (min(runs + 3, max(6, room // 3)) if runs else 0)
         # Figures that get no chart go into a line of text, which in turn takes a row from the charts.
         text: list[Line] = []
         for _ in range(2):
-            layout = _ChartLayout(charts, width, room - len(text_panels) - len(text))
+            layout = _ChartLayout(charts, width, for_charts - len(text))
             text = self._text(lead, layout.shown, has_findings, bool(text_panels), width)
-        layout = _ChartLayout(charts, width, room - len(text_panels) - len(text))
+        layout = _ChartLayout(charts, width, for_charts - len(text))
         drawn = layout.draw(session.log_scale)
-        layers = self._layers(width, room - len(drawn) - len(text_panels) - len(text))
+        spare = room - len(drawn) - len(text_panels) - len(text)
+        layers = [] if runs else self._layers(width, spare)
+        text_panels += self._runs(width, spare) if runs else []
         return [*(drawn or ([] if layers else [line()])), *text_panels, *layers, *text][: max(0, room)]
 
     def _text(
@@ -109,6 +117,16 @@ class Dashboard:
             )
         )
 
+    def _runs(self, width: int, height: int) -> list[Line]:
+        run = self._session.run
+        version = run.version(Metric), len(run.facts)
+        table = self._ranking.get((id(run), run.loading is None), version, lambda: runs_table(run))
+        if height < 4:
+            return []
+        body = table_lines(table, table.keys[: height - 3], width - 2)
+        more = f"  the best {len(body) - 1}; 5 has them all" * (len(table.keys) >= len(body))
+        return box([(f"{len(table.keys):,} runs", "strong"), (more, "faint")], body, width, len(body) + 2)
+
     def _layers(self, width: int, height: int) -> list[Line]:
         """The parts whose outputs and gradients differ most between blocks."""
         heat = self._heat_map() if height >= 6 else None
@@ -118,7 +136,9 @@ class Dashboard:
         rows = sorted(sorted(range(len(oddness)), key=lambda y: -oddness[y])[: height - 3])
         title = [
             line("layer by layer", "strong"),
-            line("abs mean against the other blocks", "faint"),
+            line(
+                f"{default_stat(self._session.tensors).replace('_', ' ')} against the other blocks", "faint"
+            ),
             heat_grid.key_line(),
         ]
         body = heat_grid.grid(heat, rows, width - 2)
@@ -126,17 +146,16 @@ class Dashboard:
 
     def _heat_map(self) -> HeatMap:
         session = self._session
-        choices = id(session.run), session.rank, session.file
-        wanted = choices, session.run.version(Sample, DiagnosticsRead, TensorsRead)
-        began = time.monotonic()
-        if wanted != self._heat_of and (choices != self._heat_of[0] or began >= self._heat_due):
+
+        def make() -> HeatMap:
             tensors = session.tensors
             names = tensors.names() if len(tensors.names()) <= _MOST_TENSORS_MAPPED else []
             # Biases and norms differ from block to block in any healthy model. Checkpoints hold nothing else.
             flowing = [name for name in names if tensor_kind(name) in ("output", "grad", "param_grad")]
-            self._heat, self._heat_of = against_parts(tensors, flowing or names, "abs_mean"), wanted
-            self._heat_due = began + (time.monotonic() - began) * _HEAT_REST
-        return self._heat
+            return against_parts(tensors, flowing or names, default_stat(tensors))
+
+        choices = id(session.run), session.rank, session.file, session.run.loading is None
+        return self._heat.get(choices, session.tensors_version, make)
 
     def _notes(self, said: str, width: int, most: int) -> list[Line]:
         # How epochs are counted is told on their own screen.

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from tmon import pace
 from tmon.events import ModelOutline
+from tmon.formats.relaunches import place_in_words
 from tmon.run import Run
 from tmon.store.metrics import digits
 from tmon.store.ranks import Rank
@@ -93,23 +94,17 @@ def model(run: Run, rank: int | None) -> str:
     return f"{', '.join(filter(None, parts))}."
 
 
-def of_files(run: Run, width: int) -> Iterator[Line]:
+def of_files(run: Run, width: int, every_run: bool = False) -> Iterator[Line]:
+    """Several runs have a table of their own on screen, so they are left out unless `every_run`."""
     runs = run.metrics.runs()
-    for name, short in short_names(runs).items():
-        metric = run.metrics.metrics(name)[0]
-        rows = [row for row in run.metrics.table(metric) if row.run == name]
-        best = next((row for row in rows if row.best), None)
-        value = None if best is None else best.valid or best.test or best.train
-        if best is not None and value is not None and len(rows) > 1:
-            where = (
-                f"step {best.step:,}"
-                if best.epoch is None and best.step is not None
-                else f"epoch {best.epoch}"
-            )
-            precision = digits(cell.value for row in rows[-200:] if (cell := getattr(row, value.split)))
-            text = f"{number(value.value, precision)} at {where}"
-            yield pair(f"{short}: " * (len(runs) > 1) + f"best {value.split} {metric}", text)
-    for name in dict.fromkeys(of for of, _ in run.facts):
+    shown = runs if every_run or len(runs) == 1 else []
+    for name, short in short_names(shown).items():
+        best = run.metrics.best(name, run.metrics.metrics(name)[0])
+        if best is not None and (track := run.metrics.track(name, best.split, best.metric)):
+            text = f"{number(best.value, digits(track.values[-200:]))} at {place_in_words(best)}"
+            label = f"{short}: " * (len(runs) > 1) + f"best {best.split} {best.metric}"
+            yield pair(label, text if len(track.values) > 1 else None)
+    for name in dict.fromkeys(of for of, _ in run.facts if of in shown or of not in runs):
         settings = [pair(fact, value) for (of, fact), value in run.facts.items() if of == name]
         yield fitted(list(enumerate(settings)), width, gap=_GAP)
     for name, tensors in run.tensors.files.items():

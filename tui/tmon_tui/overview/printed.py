@@ -30,5 +30,9 @@ def overview_lines(run: Run, rank: int | None, now: float) -> list[str]:
         lines.append(
             f"{verdict.state(run, rank, now)}  step {lead.latest.step:,}  {''.join(map(plain, figures))}"
         )
-    lines += [facts.model(run, rank), coverage.how_often(run, rank), *map(plain, facts.of_files(run, _WIDTH))]
+    lines += [
+        facts.model(run, rank),
+        coverage.how_often(run, rank),
+        *map(plain, facts.of_files(run, _WIDTH, every_run=True)),
+    ]
     return [*filter(None, lines), *(note for note in verdict.caveats(run) if note not in lines[0])]

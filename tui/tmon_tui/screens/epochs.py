@@ -6,13 +6,14 @@ from collections.abc import Hashable, Iterable
 
 from textual.widget import Widget
 
-from tmon.events import Metric
-from tmon.store.metrics import SPLITS, higher_is_better
-from tmon.tables.epochs import epochs_table
+from tmon.events import Fact, Metric
+from tmon.store.metrics import SPLITS
+from tmon.tables.epochs import best_within_an_epoch, epochs_table, runs_table
 from tmon.tables.table import Row, Table
 
-from ..charts import Curve, chart
+from ..charts import MOST_CURVES, Curve, chart
 from ..epoch_curves import curves_of
+from ..paced import Paced
 from ..session import Session
 from ..text import Line, line, wrapped
 from ..widgets.lines import Lines
@@ -20,71 +21,114 @@ from .page import key
 from .table_page import TablePage
 from .text_page import TextPage
 
+_MOST_SIDE_BY_SIDE = 3  # With more runs than this, the screen opens on their ranking.
+_MOST_COLUMNS = 8
+_DIRECTIONS = {True: ", higher is better", False: ", lower is better", None: ""}
+
 
 class EpochsPage(TablePage):
+    """A chart of one metric, over its values by epoch or over a ranking of the runs. `only` picks one run."""
+
     TAB = 4
     EXPORTED_AS = "epochs"
     BINDINGS = [
-        key("enter", "open", "source", "Show the lines that these numbers came from"),
+        key("enter", "open", "open", "Show the lines that these numbers came from, or this run's epochs"),
+        key("v", "ranking", "runs/epochs", "A ranking of the runs, or the best of them side by side"),
         key("m", "metric(1)", "metric", "The next metric; M for the one before"),
         key("M", "metric(-1)", "", ""),
         key("b", "by_step", "by step", "By epoch, or by step or iteration"),
-        key("L", "log_scale", "log", "Log or linear scale"),
+        key("L", "log_scale", "log", "Log scale, linear scale, or whichever suits"),
     ]
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, only: str | None = None, metric: str | None = None) -> None:
         super().__init__(session)
         self._chart = Lines("chart")
-        self._chosen: str | None = None
-        self._by_step = False
-        self._curves: tuple[list[Curve], str] = [], ""
+        self._only, self._chosen = only, metric
+        self._by_step = self._flipped = False
+        self._curves: Paced[tuple[list[Curve], str]] = Paced(rest=30)
 
     @property
     def _metric(self) -> str:
-        names = self.session.run.metrics.metrics()
+        names = self.session.run.metrics.metrics(self._only)
         return self._chosen if self._chosen in names else names[0] if names else ""
+
+    @property
+    def _runs(self) -> list[str]:
+        return [run for run in self.session.run.metrics.runs() if self._only in (None, run)]
+
+    @property
+    def _ranks_runs(self) -> bool:
+        return len(self._runs) > 1 and (len(self._runs) > _MOST_SIDE_BY_SIDE) != self._flipped
 
     def body(self) -> Iterable[Widget]:
         return self._chart, *super().body()
 
+    def offers(self, action: str) -> bool:
+        return len(self._runs) > 1 if action == "ranking" else super().offers(action)
+
     def choices(self) -> Hashable:
-        return super().choices(), self._metric, self._by_step
+        return super().choices(), self._metric, self._by_step, self._ranks_runs
 
     def data_version(self) -> Hashable:
-        return self.session.run.version(Metric)
+        return self.session.run.version(Metric, Fact)
 
     def build(self) -> Table:
-        store = self.session.run.metrics
-        self._curves = curves_of(store, self._metric, self._by_step)
+        if self._ranks_runs:
+            return runs_table(self.session.run, self._chosen)
         empty = "No objective yet. It comes from a job's loss, from its logs, or from tmon.log."
-        return epochs_table(store, self._metric, self._by_step, empty)
+        store = self.session.run.metrics
+        return epochs_table(store, self._metric, self._by_step, empty, self._runs[:_MOST_COLUMNS])
 
     def draw_body(self) -> None:
         super().draw_body()
-        direction = {True: ", higher is better", False: ", lower is better", None: ""}[
-            higher_is_better(self._metric)
-        ]
-        curves, x_name = self._curves
-        self._chart.show(
-            chart(curves, *self._chart.size, self.session.log_scale, self._metric + direction, x_name)
-        )
+        self._draw_chart()
         if self._chart.display != bool(self.view.table.keys):
             self._chart.display = not self._chart.display
             self.call_after_refresh(self.draw)
 
+    def after_move(self) -> None:
+        super().after_move()
+        if self._ranks_runs:
+            self._draw_chart()
+
+    def _draw_chart(self) -> None:
+        """In a ranking, of the best runs and the one under the cursor."""
+        store, metric, runs = self.session.run.metrics, self._metric, self._runs
+        if self._ranks_runs and self.view.key in runs:
+            best = [run for run in map(str, self.view.table.keys[:MOST_CURVES]) if run in runs]
+            runs = best if self.view.key in best else [*best[:-1], str(self.view.key)]
+        curves, x_name = self._curves.get(
+            (self.choices(), tuple(runs)),
+            self.data_version(),
+            lambda: curves_of(store, runs, metric, self._by_step),
+        )
+        title = metric + _DIRECTIONS[store.direction(runs[0], metric) if runs else None]
+        self._chart.show(chart(curves, *self._chart.size, self.session.log_scale, title, x_name))
+
     def caption(self, row: Row) -> list[Line]:
-        run = self.session.run
-        notes = [f"{name} {value}" for (of, name), value in run.facts.items() if of in row["entries"]][:5]
-        notes += [
-            text for (_, topic), text in run.notes.items() if topic == "epoch" and not _values(row)[0].source
-        ]
-        return wrapped("  ".join(notes), self.size.width, "faint", most=1)
+        if "entries" not in row:
+            return super().caption(row)
+        run, runs = self.session.run, list(row["entries"])
+        notes = [self._only or ""]
+        if len(self._runs) == 1 and not self._by_step:
+            notes.append(best_within_an_epoch(run.metrics, runs[0], self._metric))
+        notes += [f"{name} {value}" for (of, name), value in run.facts.items() if [of] == runs][:5]
+        notes += [text for (_, topic), text in run.notes.items() if topic == "epoch"]
+        return wrapped("  ".join(filter(None, notes)), self.size.width, "faint", most=1)
 
     def open(self, key: Hashable, row: Row) -> None:
-        self.app.push_screen(TextPage(self.session, self.tab, lambda width: _sources(row, width)))
+        if "entries" in row:
+            self.app.push_screen(TextPage(self.session, self.tab, lambda width: _sources(row, width)))
+        else:
+            self.app.push_screen(EpochsPage(self.session, row["run"], self._chosen))
+
+    def action_ranking(self) -> None:
+        self._flipped, self.view.order = not self._flipped, None
+        self.view.rewind()
+        self.draw()
 
     def action_metric(self, by: int) -> None:
-        names = self.session.run.metrics.metrics()
+        names = self.session.run.metrics.metrics(self._only)
         if names:
             self._chosen = names[(names.index(self._metric) + by) % len(names)]
             self.draw()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Hashable, Iterable, Sequence
 
 from textual.widget import Widget
@@ -15,13 +14,14 @@ from tmon.tables.table import matching
 from tmon.tables.tensors import KINDS
 
 from .. import heat_grid
+from ..paced import Paced
 from ..session import Session
 from ..text import Line, line, shorten, wrapped
 from ..widgets.lines import Lines
 from .page import Page, key
 
 _FRAME_LINES = 5  # The title, the block numbers, the key, the oddest cell and the one under the cursor.
-_REST = 30  # The map is worked out again after this many times as long as it took.
+_REST = 60
 
 
 class HeatMapPage(Page):
@@ -52,8 +52,8 @@ class HeatMapPage(Page):
         self._text = Lines("text")
         self._heat = HeatMap([], [], [])
         self._oddest: tuple[int, int] | None = None
-        self._built: tuple[Hashable, Hashable] = None, None
-        self._rebuild_at = 0.0
+        self._paced: Paced[HeatMap] = Paced(_REST)
+        self._choices: Hashable = None
         self._row = self._block = self._top = 0
 
     def body(self) -> Iterable[Widget]:
@@ -94,34 +94,27 @@ class HeatMapPage(Page):
         return " ".join(filter(None, [self._kind, self._words and f"/{self._words}"]))
 
     def _rebuild(self) -> None:
-        session, began = self.session, time.monotonic()
-        choices = (
-            id(session.run),
-            session.rank,
-            session.file,
-            self._stat,
-            self._kind,
-            self._words,
-            self._followed,
-        )
-        wanted = (choices, self._room), session.tensors_version
-        anew = wanted[0] != self._built[0]
-        if wanted == self._built or not (anew or began >= self._rebuild_at):
+        """The cursor starts on the oddest cell, and then keeps to its row as new samples come."""
+        session = self.session
+        source = id(session.run), session.rank, session.file
+        choices = source, self._stat, self._kind, self._words, self._followed, self._room
+        heat = self._paced.get(choices, session.tensors_version, self._build)
+        if heat is self._heat:
             return
-        tensors, label = session.tensors, self._heat.labels[self._row : self._row + 1]
-        names = matching(tensors.names(), self._words)
-        if self._followed is None:
-            names = [name for name in names if self._kind in (None, tensor_kind(name))]
-            self._heat = against_parts(tensors, names, self._stat)
-        else:
-            self._heat = against_time(tensors, self._followed, names, self._stat, self._room)
-        self._built, self._oddest = wanted, self._heat.oddest()
-        self._rebuild_at = began + (time.monotonic() - began) * _REST
-        if anew:
+        label = self._heat.labels[self._row : self._row + 1]
+        self._heat, self._oddest = heat, heat.oddest()
+        if choices != self._choices:
             self._row, self._block = self._oddest or (0, 0)
-            self._top = self._row - self._room // 2
-        elif label and label[0] in self._heat.labels:
-            self._row = self._heat.labels.index(label[0])
+            self._choices, self._top = choices, self._row - self._room // 2
+        elif label and label[0] in heat.labels:
+            self._row = heat.labels.index(label[0])
+
+    def _build(self) -> HeatMap:
+        tensors = self.session.tensors
+        names = matching(tensors.names(), self._words)
+        if self._followed is not None:
+            return against_time(tensors, self._followed, names, self._stat, self._room)
+        return against_parts(tensors, [n for n in names if self._kind in (None, tensor_kind(n))], self._stat)
 
     def draw_body(self) -> None:
         self._rebuild()

@@ -56,7 +56,7 @@ def note_lines(session: Session, width: int) -> list[Line]:
         about = f"Process {lead.hello.pid} on {lead.hello.host}, with torch {lead.hello.torch}: {lead.hello.command}"
         lines += [line(), *wrapped(about, width)]
     if lead is not None and lead.status is not None and lead.status.backend:
-        lines += wrapped(f"The code that summarises its tensors is written in {lead.status.backend}.", width)
+        lines += wrapped(f"Its tensors are summarised by tmon's kernels in {lead.status.backend}.", width)
     for path in (path for source in session.monitor.sources for path in getattr(source, "paths", ())):
         lines += wrapped(f"Following {path}", width)
     if run.unreadable:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 
 from textual.widget import Widget
+
+from tmon.store.tensor_set import default_stat
 
 from ..overview.dashboard import Dashboard
 from ..session import Session
@@ -14,8 +15,6 @@ from .finding import FindingPage
 from .heat_map import HeatMapPage
 from .page import Page, key
 
-_SLOW_S = 0.2
-
 
 class OverviewPage(Page):
     """Shows the dashboard."""
@@ -23,15 +22,13 @@ class OverviewPage(Page):
     BINDINGS = [
         key("enter", "open", "finding", "Open the worst finding"),
         key("v", "heat_map", "heat map", "A heat map of the model's repeated blocks"),
-        key("L", "log_scale", "log", "Log or linear scale"),
+        key("L", "log_scale", "log", "Log scale, linear scale, or whichever suits"),
     ]
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._text = Lines("text")
         self._dashboard = Dashboard(session)
-        self._choices: Hashable = None
-        self._redraw_at = 0.0
 
     def body(self) -> Iterable[Widget]:
         return (self._text,)
@@ -53,20 +50,14 @@ class OverviewPage(Page):
         ]
 
     def draw_body(self) -> None:
-        session, (width, height) = self.session, self._text.size
-        choices = width, height, session.log_scale, session.rank, id(session.run), session.file
-        began = time.monotonic()
-        if not width or (choices == self._choices and began < self._redraw_at):
-            return
-        self._text.show(self._dashboard.lines(width, height))
-        # The chart of a very long log is slow to work out, and is then drawn less often.
-        spent_s = time.monotonic() - began
-        slow = spent_s > _SLOW_S and session.job is None
-        self._choices, self._redraw_at = choices, began + spent_s * 30 * slow
+        if self._text.size.width:
+            self._text.show(self._dashboard.lines(*self._text.size))
 
     def action_open(self) -> None:
         for finding in self.session.findings()[:1]:
             self.app.push_screen(FindingPage(self.session, self.tab, finding))
 
     def action_heat_map(self) -> None:
-        self.app.push_screen(HeatMapPage(self.session, self.tab, "abs_mean", None, ""))
+        self.app.push_screen(
+            HeatMapPage(self.session, self.tab, default_stat(self.session.tensors), None, "")
+        )

@@ -13,6 +13,7 @@ from tmon.tables.table import Row, Table, is_heading
 
 from ..cli.printing import Records
 from ..glossary import explain
+from ..paced import due_again
 from ..session import Session, new_path
 from ..text import Line, fitted, line, without_wrappers, wrapped
 from ..widgets.lines import Lines
@@ -21,6 +22,7 @@ from .page import Page, key
 
 # Past this many cells to work out, sorting is done in a thread so that keys are still answered.
 _SLOW_CELLS = 20_000
+_REST = 30
 
 
 class TablePage(Page):
@@ -104,11 +106,10 @@ class TablePage(Page):
         wanted = self.choices(), self.data_version()
         chosen_anew = self._built is None or wanted[0] != self._built[0]
         if wanted != self._built and (chosen_anew or time.monotonic() >= self._rebuild_at):
-            began = time.monotonic()
+            began = time.thread_time()
             self._built, self._table = wanted, self.build()
             self._select()
-            # A table that is slow to build is rebuilt less often.
-            self._rebuild_at = max(self._rebuild_at, began + (time.monotonic() - began) * 10)
+            self._rebuild_at = max(self._rebuild_at, due_again(began, _REST))
         self._draw_caption()
 
     def _draw_caption(self) -> None:
@@ -141,30 +142,30 @@ class TablePage(Page):
         self._rebuild_at = began + (time.monotonic() - began) * 10
         if selection == self._selections:
             self.view.set_table(flat, keys)
-            self._after_move()
+            self.after_move()
 
-    def _after_move(self) -> None:
+    def after_move(self) -> None:
         self._draw_caption()
         self.draw_footer()
 
     def _reselect(self) -> None:
         self._select()
-        self._after_move()
+        self.after_move()
 
     def action_move(self, rows: int) -> None:
         self.view.move(rows)
-        self._after_move()
+        self.after_move()
 
     def action_page(self, pages: int) -> None:
         self.action_move(pages * self.view.page)
 
     def action_fold(self, closed: bool | None) -> None:
         self.view.fold(closed)
-        self._after_move()
+        self.after_move()
 
     def action_fold_all(self) -> None:
         self.view.fold_all()
-        self._after_move()
+        self.after_move()
 
     def action_open(self) -> None:
         row = self.view.row

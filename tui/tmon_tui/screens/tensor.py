@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from textual.widget import Widget
 
 from tmon.events import Detail
-from tmon.store.tensor_set import Tensor
+from tmon.store.tensor_set import Tensor, default_stat
 from tmon.store.tensors import module_of
 from tmon.summary import CHANNEL_STATS
 from tmon.tables.table import Row, Table, of_rows
@@ -40,7 +40,7 @@ class TensorPage(TablePage):
         key("m", "stat", "statistic", "The next statistic of the channels"),
         key("right", "slide(1)", "values", "Earlier and later raw values", "left right"),
         key("left", "slide(-1)", "", ""),
-        key("L", "log_scale", "", "Log or linear scale"),
+        key("L", "log_scale", "", "Log scale, linear scale, or whichever suits"),
         key("escape", "back", "back", "Go back", "esc"),
     ]
 
@@ -212,7 +212,7 @@ class TensorPage(TablePage):
         row: Row = self.view.row or {}
         session = self.session
         if "stat" not in row:
-            self.app.push_screen(LayersPage(session, self.tab, self._tensor, "abs_mean"))
+            self.app.push_screen(LayersPage(session, self.tab, self._tensor, default_stat(session.tensors)))
             return
         dim = None if row["channels"] else row["dim"]  # Layers differ in which dim holds their channels.
 

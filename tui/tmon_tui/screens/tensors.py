@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 
 from tmon import coverage
 from tmon.errors import TmonError
-from tmon.store.tensor_set import STATS
+from tmon.store.tensor_set import STATS, default_stat
 from tmon.store.tensors import module_of
 from tmon.tables.table import Row, Table
 from tmon.tables.tensors import KINDS, tensors_table
@@ -82,7 +82,11 @@ class TensorsPage(TablePage):
 
     @property
     def _stat(self) -> str:
-        return self.view.order if self.view.order is not None and self.view.order in STATS else STATS[0]
+        return (
+            self.view.order
+            if self.view.order is not None and self.view.order in STATS
+            else default_stat(self.session.tensors)
+        )
 
     def action_chart(self) -> None:
         self.attempt(

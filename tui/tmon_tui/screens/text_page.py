@@ -77,7 +77,8 @@ class TextPage(Page):
         shown = self._lines[self._top : self._top + self._room]
         shown += [line()] * (self._room - len(shown))
         for at, link in enumerate(links):
-            text = f"{'>' if at == self._link else ' '} {link.label:<8}{(shorten if '/' in link.target else without_wrappers)(link.target, width - 10)}"
+            target = (shorten if "/" in link.target else without_wrappers)(link.target, width - 10)
+            text = f"{'>' if at == self._link else ' '} {link.label:<8}{target}"
             shown.append(line(padded(text, width), "cursor" if at == self._link else "accent"))
         self.text.show(shown)
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Hashable, Sequence
 
 from tmon.tables.table import Column, Row, Table, is_heading
-from tmon.wording import printable
 
-from ..text import Line, cut, exactly, line, padded, plain, shorten, wrapped
+from ..table_lines import Widths, row_line, share_out, title_line
+from ..text import Line, line, plain, wrapped
 from .lines import Lines
 
 
@@ -30,7 +29,7 @@ class TableView(Lines):
         self._top = 0
         self._moved = False  # Until then the cursor stays on the first row, whichever that is.
         self._drawn: dict[Hashable, Line] = {}
-        self._layout: tuple[int, list[tuple[Column, int]]] = 0, []
+        self._layout: tuple[int, Widths] = 0, []
 
     @property
     def key(self) -> Hashable | None:
@@ -140,74 +139,23 @@ class TableView(Lines):
             self.show([line(), *wrapped(self.note_when_empty or self.table.empty, self.size.width)])
             return
         widths = self._widths()
-        lines = [self._titles(widths)]
+        lines = [title_line(widths, self.order, self.descending)]
         for at, key in enumerate(self.on_screen, self._top):
             spans = self._drawn.get(key) or self._drawn.setdefault(key, self._line(key, widths))
             lines.append(_as_cursor(spans) if at == self._cursor else spans)
         self.show(lines)
 
-    def _widths(self) -> list[tuple[Column, int]]:
+    def _widths(self) -> Widths:
         if self._layout[0] != self.size.width or not self._layout[1] or len(self._drawn) > 2000:
             self._layout, self._drawn = (
-                (self.size.width, _share_out(self._columns, self.size.width - 1)),
+                (self.size.width, share_out(self._columns, self.size.width - 1)),
                 {},
             )
         return self._layout[1]
 
-    def _titles(self, widths: list[tuple[Column, int]]) -> Line:
-        spans, sorted_marked = [(" ", "")], False
-        for column, width in widths:
-            title = shorten(column.title, width - 1) if column.is_name else column.title
-            if column.field == self.order and not sorted_marked:
-                title, sorted_marked = title[: width - 1] + ("▼" if self.descending else "▲"), True
-            spans += [(padded(cut(title, width), width, column.right), "strong"), (" ", "")]
-        return spans
-
-    def _line(self, key: Hashable, widths: list[tuple[Column, int]]) -> Line:
-        row = self.table.row(key)
-        arrow = "" if not is_heading(row) else "▸ " if key in self._folded else "▾ "
-        arrow = "  " if row.get("indented") else arrow
-        tone = row.get("tone", "")
-        if "banner" in row:
-            fit = shorten if tone == "heading" else cut  # A module's name, or a sentence.
-            text = arrow + fit(printable(row["banner"]), self.size.width - 1 - len(arrow))
-            return line(padded(f" {text}", self.size.width), tone)
-        spans = [
-            (
-                f" {_cell(column, width, row, '' if i else arrow)}",
-                (tone != "heading" and tone) or column.tone or tone,
-            )
-            for i, (column, width) in enumerate(widths)
-        ]
-        return exactly(spans, self.size.width)
+    def _line(self, key: Hashable, widths: Widths) -> Line:
+        return row_line(self.table.row(key), widths, max(1, self.size.width), key in self._folded)
 
 
 def _as_cursor(spans: Line) -> Line:
     return line(f">{plain(spans)[1:]}", f"{spans[0][1]} cursor")
-
-
-def _cell(column: Column, width: int, row: Row, arrow: str) -> str:
-    text = printable(column.cell(row) if column.fit is None else column.fit(row, width - len(arrow)))
-    if arrow:
-        text = text[: len(text) - len(text.lstrip())] + arrow + text.lstrip()
-    if column.right and len(text) > width and isinstance(value := row.get(column.field), int | float):
-        # Fewer digits, and never a number's stump.
-        forms = (re.sub(r"e\+?(-?)0?", r"e\1", f"{value:.{digits}e}") for digits in (2, 1, 0))
-        text = next((form for form in forms if len(form) <= width), "#")
-    if column.fit is not None and len(text) > width:  # Its words are as short as they can be.
-        text = f"{text[: width // 2]}…{text[width // 2 + 1 - width :]}"
-    return padded(shorten(text, width) if column.is_name else cut(text, width), width, column.right)
-
-
-def _share_out(columns: Sequence[Column], width: int) -> list[tuple[Column, int]]:
-    """Optional columns are added, the most wanted first, for as long as the names keep a fair share."""
-
-    def needs(chosen: Sequence[Column]) -> int:
-        return sum(column.width + 1 for column in chosen) - 1
-
-    chosen = list(columns)
-    while needs(chosen) > width and any(column.optional for column in chosen):
-        most = max(column.optional for column in chosen)
-        chosen = [column for column in chosen if column.optional != most]
-    spare, shares = max(0, width - needs(chosen)), sum(column.grows for column in chosen) or 1
-    return [(column, column.width + spare * column.grows // shares) for column in chosen]

@@ -1,0 +1,69 @@
+"""A table's titles and rows, as lines of text of a given width."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable, Sequence
+
+from tmon.tables.table import Column, Row, Table, is_heading
+from tmon.wording import printable
+
+from .text import Line, cut, exactly, line, padded, shorten
+
+Widths = list[tuple[Column, int]]
+
+
+def table_lines(table: Table, keys: Sequence[Hashable], width: int) -> list[Line]:
+    widths = share_out(table.columns, width - 1)
+    return [title_line(widths), *(row_line(table.row(key), widths, width) for key in keys)]
+
+
+def title_line(widths: Widths, order: str | None = None, descending: bool = False) -> Line:
+    spans = [(" ", "")]
+    for column, width in widths:
+        title = shorten(column.title, width - 1) if column.is_name else column.title
+        if column.field == order:
+            title, order = title[: width - 1] + ("▼" if descending else "▲"), None
+        spans += [(padded(cut(title, width), width, column.right), "strong"), (" ", "")]
+    return spans
+
+
+def row_line(row: Row, widths: Widths, width: int, folded: bool = False) -> Line:
+    arrow = "  " if row.get("indented") else "" if not is_heading(row) else "▸ " if folded else "▾ "
+    tone = row.get("tone", "")
+    if "banner" in row:
+        fit = shorten if tone == "heading" else cut  # A module's name, or a sentence.
+        return line(padded(f" {arrow}{fit(printable(row['banner']), width - 1 - len(arrow))}", width), tone)
+    own = tone != "heading" and tone
+    spans = [
+        (f" {_cell(column, room, row, '' if at else arrow)}", own or column.tone or tone)
+        for at, (column, room) in enumerate(widths)
+    ]
+    return exactly(spans, width)
+
+
+def _cell(column: Column, width: int, row: Row, arrow: str) -> str:
+    text = printable(column.cell(row) if column.fit is None else column.fit(row, width - len(arrow)))
+    if arrow:
+        text = text[: len(text) - len(text.lstrip())] + arrow + text.lstrip()
+    if column.right and len(text) > width and isinstance(value := row.get(column.field), int | float):
+        # Fewer digits, and never a number's stump.
+        forms = (re.sub(r"e\+?(-?)0?", r"e\1", f"{value:.{digits}e}") for digits in (2, 1, 0))
+        text = next((form for form in forms if len(form) <= width), "#")
+    if column.fit is not None and len(text) > width:  # Its words are as short as they can be.
+        text = f"{text[: width // 2]}…{text[width // 2 + 1 - width :]}"
+    return padded(shorten(text, width) if column.is_name else cut(text, width), width, column.right)
+
+
+def share_out(columns: Sequence[Column], width: int) -> Widths:
+    """Optional columns are added, the most wanted first, for as long as the names keep a fair share."""
+
+    def needs(chosen: Sequence[Column]) -> int:
+        return sum(column.width + 1 for column in chosen) - 1
+
+    chosen = list(columns)
+    while needs(chosen) > width and any(column.optional for column in chosen):
+        most = max(column.optional for column in chosen)
+        chosen = [column for column in chosen if column.optional != most]
+    spare, shares = max(0, width - needs(chosen)), sum(column.grows for column in chosen) or 1
+    return [(column, column.width + spare * column.grows // shares) for column in chosen]
