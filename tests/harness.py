@@ -139,6 +139,12 @@ class Jobs:
     def recorded(self, script, case, steps, /, **request):
         return self.fork(script, case, "--steps", steps, request=Request(**request), record=True).wait()
 
+    def joined_late(self, script, case, steps, /, at, **request):
+        """Recorded from a point in its course: at 12.5 the probe comes half way through step 12."""
+        order = codec.dumps(Request(record="recording", **request)).decode()
+        arguments = int(at), at % 1, order, JOBS / script, case, "--steps", steps
+        return self.fork("joined_late.py", *arguments).wait()
+
     def unwatched(self, script, case, steps):
         return self.fork(script, case, "--steps", steps).wait().losses()
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..step.records import BY_HAND, IN_BACKWARD, Update
+from ..step.records import BY_HAND, IN_BACKWARD, Resumption, Update
 from ..torch_api import frames
 from ..torch_api.internals import has_compiled
 from .models import Models
@@ -26,7 +26,9 @@ class _Known:
     key: Hashable
     name: str
     place: tuple[int, ...]  # Where each function on the stack had got to, which orders the calls of a loop.
+    in_sight: bool  # The job's variables show it, and so would show any others.
     members: weakref.WeakSet[Optimizer] = field(default_factory=weakref.WeakSet)  # It, and those inside it.
+    called: int = 0  # When it last was, counted in the calls of all.
 
 
 class Optimizers:
@@ -35,7 +37,7 @@ class Optimizers:
     def __init__(self, models: Models) -> None:
         self._models = models
         self._known: weakref.WeakKeyDictionary[Optimizer, _Known] = weakref.WeakKeyDictionary()
-        self._keys = itertools.count()
+        self._keys, self._calls = itertools.count(), itertools.count()
         self._latest: _Known | None = None
         self._examined: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._scans = 0
@@ -56,7 +58,7 @@ class Optimizers:
         known = self._known.get(optimizer)
         if known is None:
             known = self._known[optimizer] = self._meet(optimizer, key)
-        groups, self._latest = optimizer.param_groups, known
+        groups, self._latest, known.called = optimizer.param_groups, known, next(self._calls)
         for tensor in parameters_of(optimizer) if self._grad_versions else ():
             if (
                 id(tensor) in self._grad_versions and tensor.grad is not None
@@ -64,16 +66,16 @@ class Optimizers:
                 self._unplaced.pop(id(tensor), None)
         self._grad_versions = {}
         part, lr = (id(groups[0]), groups[0].get("lr")) if groups else (None, None)
-        return Update(known.key, known.name, part, optimizers=[optimizer], lr=lr)
+        return Update(known.key, known.name, part, optimizers=[optimizer], groups=list(groups), lr=lr)
 
     def add_inner(self, update: Update, optimizer: Optimizer) -> None:
         """An optimizer that steps inside another's step holds the true rate."""
         if optimizer in update.optimizers or self._latest is None:
             return
         if update.optimizers[0] in self._known:
-            update.optimizers = []
+            update.optimizers, update.groups = [], []
             update.lr = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None
-        update.optimizers.append(optimizer)
+        update.add(optimizer)
         self._latest.members.add(optimizer)
         self._models.optimizers.add(optimizer)
 
@@ -81,14 +83,14 @@ class Optimizers:
         self._models.optimizers.add(optimizer)
         name, place = type(optimizer).__name__, tuple(frame.f_lasti for frame in frames.stack())[::-1]
         # The search is slow, and some jobs have an optimizer for each parameter, or a new one for each step.
-        number = next(self._keys)
+        number, in_sight = next(self._keys), False
         if number < 16:
             scope = Scope()
             self._models.meet_optimizers([optimizer, *scope.optimizers], scope)
-            name = scope.names.get(id(optimizer), name)
+            name, in_sight = scope.names.get(id(optimizer), name), optimizer in scope.optimizers
         taken = {known.name for known in self._known.values()}
         name = f"{name} {number + 1}" if name in taken else name
-        return _Known(number if key is None else key, name, place, weakref.WeakSet([optimizer]))
+        return _Known(number if key is None else key, name, place, in_sight, weakref.WeakSet([optimizer]))
 
     # ---- Trained tensors that no module holds ----
 
@@ -123,26 +125,31 @@ class Optimizers:
 
     # ---- After a late attach ----
 
-    def resume(self, keys: Sequence[Hashable], seen_all: bool) -> tuple[Hashable, int | None] | None:
+    def resume(self, keys: Sequence[Hashable], seen_all: bool) -> Resumption | None:
         """The tracker's question: which of these optimizers leads, and how many steps it has taken."""
         by_key = {known.key: known for known in reversed(list(self._known.values()))}
         active = [by_key[key] for key in keys if key in by_key]
         if not active or keys[-1] == BY_HAND:
-            return keys[-1], None
+            return Resumption(keys[-1])
         members = {member for known in active for member in known.members}
         others = [optimizer for optimizer in self._models.optimizers if optimizer not in members]
-        if not (seen_all or keys[-1] == IN_BACKWARD or (not others and self._cover_the_models(members))):
+        alone = not others and active[0].in_sight and self._cover_the_models(members)
+        if not (seen_all or alone or keys[-1] == IN_BACKWARD):
             return None
         counts = {known.key: max(map(_own_count, known.members), default=0) for known in active}
         if all(counts.values()):
             lead = min(active, key=lambda known: (-counts[known.key], known.place))
         else:
             lead = min(active, key=lambda known: known.place)
-        # One that keeps no count can borrow that of another, which has stepped just as often.
-        taken = counts[lead.key] or max(counts.values())
+        # One that keeps no count can borrow that of another, which follows it on each step.
+        lender = max(active, key=lambda known: counts[known.key])
+        taken = counts[lead.key] or (
+            counts[lender.key] and counts[lender.key] + (lender.called < lead.called)
+        )
         held = set().union(*map(parameter_ids, lead.members))
         retired = [other for other in others if keys[-1] != IN_BACKWARD and parameter_ids(other) & held]
-        return lead.key, taken + sum(map(_own_count, retired)) if taken else None
+        rarer = [key for key, count in counts.items() if 0 < count < taken - 1]
+        return Resumption(lead.key, taken + sum(map(_own_count, retired)) if taken else None, rarer)
 
     def _cover_the_models(self, optimizers: set[Optimizer]) -> bool:
         held = set().union(*map(parameter_ids, optimizers))

@@ -11,7 +11,6 @@ from torch import Tensor
 from ..step.records import Update
 from . import deepspeed
 from .models import Models
-from .scope import parameters_of
 
 
 def all_parameters(models: Models) -> list[Tensor]:
@@ -21,7 +20,7 @@ def all_parameters(models: Models) -> list[Tensor]:
 def updated_by(updates: Sequence[Update], models: Models) -> list[Tensor]:
     """The models' parameters that these updates change. An optimizer may hold only copies of them."""
     everything = all_parameters(models)
-    held = {id(p) for update in updates for optimizer in update.optimizers for p in parameters_of(optimizer)}
+    held = {id(p) for update in updates for group in update.groups for p in group["params"]}
     own = [parameter for parameter in everything if id(parameter) in held] or everything
     return [parameter for parameter in own if parameter.requires_grad]
 

@@ -307,7 +307,7 @@ class Sampler:
         return entry
 
     def after_update(self, update: Update) -> None:
-        for group in (group for optimizer in update.optimizers for group in optimizer.param_groups):
+        for group in update.groups:
             lr = group.get("lr")
             known = isinstance(lr, int | float) or (isinstance(lr, Tensor) and lr.is_cpu)
             known &= "line_search_fn" not in group  # LBFGS finds its own step length, and rightly stops.

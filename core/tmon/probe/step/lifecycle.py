@@ -90,7 +90,7 @@ class Lifecycle:
     def end_step(self, step: LoopStep) -> None:
         context = self.context
         self.observers.tell(Observer.end_step, step)
-        done = context.requests.count_step() if step.is_own else []
+        done = context.requests.count_step() if step.is_own and not step.mixed else []
         context.pending.add(step, (), lambda: self._conclude(step, done))
         leaving = not context.requests.remain()
         self.collect(wait=leaving)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
@@ -40,11 +40,24 @@ class Update:
     part: Hashable = None  # Tells apart calls that update different groups of one optimizer.
     number: int | None = None  # The step, if a trainer counts them.
     optimizers: list[Any] = field(default_factory=list)  # The innermost ones, which hold the rates.
+    groups: list[Any] = field(default_factory=list)  # Their `param_groups` at the time, which a job may swap.
     skipped: bool = False  # By a loss scaler, on the host.
     # As the job holds them, which may be as tensors.
     lr: object = None
     found_inf: object = None  # A fused optimizer skips the step by itself if this is not zero.
     norm: object = None  # Of the gradients, where the optimizer works it out.
+
+    def add(self, optimizer: Any) -> None:
+        self.optimizers.append(optimizer)
+        self.groups += optimizer.param_groups
+
+
+class Resumption(NamedTuple):
+    """Where a job's optimizers have got to, after a late attach."""
+
+    lead: Hashable
+    taken: int | None = None  # The lead's count of steps, if it keeps one.
+    rarer: Collection[Hashable] = ()  # Those whose own counts show that they sit some steps out.
 
 
 class _Holder:

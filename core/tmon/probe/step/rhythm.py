@@ -92,12 +92,13 @@ class Rhythms:
         for past in [number for number in self._due if number < step]:
             del self._due[past]
 
-    def resume(self, lead: Hashable, step: int) -> None:
+    def resume(self, lead: Hashable, step: int, rarer: Collection[Hashable]) -> None:
         """Places the turns that were seen after a late attach, given the step of the lead's latest."""
         latest = self._all[lead].order
         for key, rhythm in sorted(self._all.items(), key=lambda item: item[1].order):
-            self._first_step = step - (rhythm.order < latest)
-            self.note_step(key, self._first_step)
+            took_part = step - (rhythm.order < latest)
+            self._first_step = took_part - (key in rarer)  # So that it is not awaited on the next step.
+            self.note_step(key, took_part)
             rhythm.streak = int(rhythm.order > latest)
 
     def expected(self, step: int) -> Collection[Hashable]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Protocol
 
-from .records import BY_HAND, Fate, LoopStep, Phase, Turn, Update
+from .records import BY_HAND, Fate, LoopStep, Phase, Resumption, Turn, Update
 from .rhythm import Rhythms
 
 # An optimizer that has never stepped after this many batches is not what updates the weights.
@@ -19,9 +19,9 @@ _MOST_REPEATS = 3
 # So many new optimizers in a row means a new one for each step.
 _MOST_UNDECIDED = 4
 
-# Given the optimizers that have stepped since a late attach: the lead, and its count of steps if it has one.
-# None while it is too early to tell. The flag says that one has stepped twice, so that all have been seen.
-Resume = Callable[[Sequence[Hashable], bool], tuple[Hashable, int | None] | None]
+# Is given the optimizers that have stepped since a late attach, and answers None while it is too early to tell.
+# The flag says that one has stepped twice, so that all have been seen.
+Resume = Callable[[Sequence[Hashable], bool], Resumption | None]
 
 
 class StepListener(Protocol):
@@ -260,13 +260,12 @@ class StepTracker:
         rhythms, newcomers = self._rhythms, [each.turn.updates[0].key for each in self._undecided]
         if key in newcomers or sum(bool(each.turn.passes) for each in self._undecided) >= _MOST_UNDECIDED:
             self._decide(key)
-        elif key == self._lead:
-            self._decide(None)
         if self._lead in (None, BY_HAND) or (
             step.turn.shares is None and rhythms.takes_over(key, self._lead)
         ):
             self._lead = key
         if key == self._lead:
+            self._decide(None)
             if step.number is not None and len(step.turns) > 1:
                 step = self._split(step)
             if step.number is None or step.continues:
@@ -307,12 +306,12 @@ class StepTracker:
         found = self._resume(self._rhythms.keys(), seen_all or len(self._undecided) > 2 * _MOST_UNDECIDED)
         if found is None:
             return
-        self._lead, taken = found
+        self._lead, taken, rarer = found
         self.counted = taken is not None
         skipped = update.skipped and update.key == self._lead
         self.next_number = 0 if taken is None else taken + skipped
         step.number = self.next_number - 1
-        self._rhythms.resume(self._lead, step.number)
+        self._rhythms.resume(self._lead, step.number, rarer)
         for earlier in self._undecided:
             earlier.number = step.number
         self._undecided = []

@@ -93,9 +93,9 @@ class UpdateCalls:
             return
         if self._in_backward is None:
             self._in_backward = self._context.optimizers.update_of(optimizer, IN_BACKWARD)
-            self._in_backward.optimizers = []
+            self._in_backward.optimizers, self._in_backward.groups = [], []
         if optimizer not in self._in_backward.optimizers[-1:]:  # A subclass runs the hooks twice.
-            self._in_backward.optimizers.append(optimizer)
+            self._in_backward.add(optimizer)
             self._context.models.optimizers.add(optimizer)
             self._lifecycle.tell_of_gradients(tracker.step, parameters_of(optimizer))
 
