@@ -27,7 +27,11 @@ def read_folder(folder: str) -> dict[str, str]:
     for inner in _FOLDERS:
         with contextlib.suppress(OSError):
             for entry in sorted(os.scandir(os.path.join(folder, inner)), key=lambda entry: entry.name):
-                if _FILE.fullmatch(entry.name) and entry.is_file() and entry.stat().st_size < _LARGEST_BYTES:
+                if entry.name == "training_args.bin":
+                    found |= _read_pickled(entry.path)
+                elif (
+                    _FILE.fullmatch(entry.name) and entry.is_file() and entry.stat().st_size < _LARGEST_BYTES
+                ):
                     with open(entry.path, encoding="utf-8-sig", errors="replace") as file:
                         found |= parse(file.read(), is_json=entry.name.endswith(".json"))
     return found
@@ -84,3 +88,10 @@ def _members(value: object, name: str, depth: int) -> Iterator[tuple[str, str]]:
             yield name, f"[{', '.join(map(str, value))}]"
     elif name and (value is None or isinstance(value, str | int | float)):
         yield name, str(value)
+
+
+def _read_pickled(path: str) -> dict[str, str]:
+    """Hugging Face's arguments. None of the file's code runs."""
+    from ..checkpoints.torch_file import read_attributes
+
+    return flatten(read_attributes(path))

@@ -40,7 +40,7 @@ def refuse_binary(head: bytes, path: str) -> None:
     if len(_NULS.findall(head, 0, SNIFF_BYTES)) > _MOST_STRAY_NULS:
         raise TmonError(
             f"{label(path)} is binary, not UTF-8 text.",
-            hint="Give a log, a TensorBoard file or a checkpoint. Pipe a UTF-16 log through "
+            hint="Give a log, a TensorBoard file or a checkpoint's path. Pipe a UTF-16 log through "
             "`iconv -f utf-16`, with - as the path.",
         )
 

@@ -6,11 +6,13 @@ import math
 import os
 import time
 
+from ..checkpoints.opening import checkpoints_in
 from ..errors import TmonError
 from ..events import Event, Fact, Reset
 from ..events.files import LEFT_OUT, Rival
 from ..formats import settings
 from ..formats.train_log import KNOWN_SHAPES
+from ..wording import listed
 from .base import Source
 from .files import POLL_S, changed_notes, waiting_note
 from .found_files import FoundFiles, LookTimer
@@ -24,8 +26,12 @@ _MOST_RUNS_KEPT_OPEN = 16
 class Directory(Source):
     """Finds the logs, sorts them into runs, and follows each run. It does so again as files appear."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(
+        self, path: str, needs_logs: bool = True, unreadable_weights: TmonError | None = None
+    ) -> None:
         self.name = path
+        self._needs_logs = needs_logs
+        self._unreadable_weights = unreadable_weights
         self.modified: float | None = None
         self._surveyor = Surveyor()
         self._timer = LookTimer(1.0)
@@ -64,7 +70,8 @@ class Directory(Source):
                 self._sent_notes = {} if name == self.name else self._sent_notes
         self.caught_up = all(run.caught_up for run in self._runs.values())
         self.modified = max((run.modified for run in self._runs.values() if run.modified), default=None)
-        left_out = f"{self._left_out} {self._surveyor.left_out}".strip()
+        weights = self._unreadable_weights.message if self._unreadable_weights else ""
+        left_out = " ".join(filter(None, (weights, self._left_out, self._surveyor.left_out)))
         sent, self._sent_notes = (
             self._sent_notes,
             {LEFT_OUT: left_out, "shape": waiting_note(self._problem())},
@@ -108,10 +115,13 @@ class Directory(Source):
         return [Rival(run), *facts] if len(self._runs) > 1 else [*facts]
 
     def _problem(self) -> TmonError | None:
-        if self._runs:
+        if self._runs or not self._needs_logs:
             return None
         left_out = f" {self._left_out} {self._surveyor.left_out}".rstrip()
-        return TmonError(
+        saved = checkpoints_in(self.name)
+        return self._unreadable_weights or TmonError(
             f"{self.name} holds no log in a shape that tmon knows.{left_out}",
-            hint=f"It reads {KNOWN_SHAPES}. For a checkpoint, give its own path.",
+            hint=f"For a checkpoint, give its own path: {listed(saved)}."
+            if saved
+            else f"It reads {KNOWN_SHAPES}.",
         )

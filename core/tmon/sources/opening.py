@@ -15,7 +15,7 @@ from .recording import Recording, recording_files
 DEFAULT_EPS = 1e-5
 
 
-def open_sources(paths: Sequence[str]) -> list[Source]:
+def open_sources(paths: Sequence[str], weights: bool = True) -> list[Source]:
     paths = list(dict.fromkeys(paths))
     try:
         dumps = [path for path in paths if dump_folders(path)]
@@ -30,4 +30,6 @@ def open_sources(paths: Sequence[str]) -> list[Source]:
     if len(dumps) == 2:
         sources.append(DumpComparison(dumps[0], dumps[1], DEFAULT_EPS))
     sources += [Recording(path, primary=path == recordings[0]) for path in recordings]
-    return sources + open_paths([path for path in paths if path not in dumps and path not in recordings])
+    return sources + open_paths(
+        [path for path in paths if path not in dumps and path not in recordings], weights
+    )

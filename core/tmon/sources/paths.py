@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
+from ..checkpoints.opening import is_checkpoint, weights_in
 from ..errors import TmonError
 from ..formats import kaldi, text
 from .base import Source
@@ -13,12 +14,12 @@ from .files import OneFile
 from .kaldi import KaldiSource
 
 
-def open_paths(paths: Sequence[str]) -> list[Source]:
-    """Files, directories, pipes, and "-" for standard input. Each is a run, named as it was given."""
+def open_paths(paths: Sequence[str], weights: bool = True) -> list[Source]:
+    """Files, directories, pipes, and "-" for standard input. Without `weights`, a folder gives only its logs."""
     sources: list[Source] = []
     try:
         for path in dict.fromkeys(paths):
-            sources.append(_open(path))
+            sources += _open(path, weights)
     except TmonError:
         for source in sources:
             source.close()
@@ -26,11 +27,25 @@ def open_paths(paths: Sequence[str]) -> list[Source]:
     return sources
 
 
-def _open(path: str) -> Source:
+def _open(path: str, weights: bool) -> list[Source]:
     if path == "-" or not os.path.isdir(path):
-        return OneFile(path)
+        return [_checkpoint(path, whole=False) if is_checkpoint(path) else OneFile(path)]
     try:
         os.scandir(path).close()
     except OSError as error:
         raise text.cannot_read(path, error) from None
-    return KaldiSource(path) if kaldi.is_experiment(path) else Directory(path)
+    if kaldi.is_experiment(path):
+        return [KaldiSource(path)]
+    if not weights or (model := weights_in(path)) is None:
+        return [Directory(path)]
+    try:
+        checkpoint = _checkpoint(model, whole=True)
+    except TmonError as error:  # It may be half saved, and the logs beside it are still worth reading.
+        return [Directory(path, unreadable_weights=error)]
+    return [Directory(path, needs_logs=False), checkpoint]
+
+
+def _checkpoint(path: str, whole: bool) -> Source:
+    from .checkpoint import CheckpointSource
+
+    return CheckpointSource(path, whole)

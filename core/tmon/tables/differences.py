@@ -1,4 +1,4 @@
-"""What differs between two dumps, or two diagnostics files."""
+"""What differs between two dumps, two diagnostics files or two checkpoints."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ..diagnostics_diff import TensorChange
 
 _FIELDS = ("step", "index", "op", "module", "status", "max_diff", "num_different")
+_FILE_FIELDS = (*_FIELDS, "tensor", "stat", "dim", "a", "b", "ratio")
 _TONES = {"differs": "error", "only_a": "warning", "only_b": "warning"}
 
 
@@ -73,7 +74,35 @@ def dumps_table(differences: Sequence[Difference]) -> Table:
 
 
 def diagnostics_table(changes: Sequence[TensorChange]) -> Table:
-    rows = {
+    columns = (
+        Column("TENSOR", "tensor", 0),
+        Column("STATUS", "status", 0),
+        Column("STAT", "stat", 0),
+        *(figure(name.upper(), name) for name in ("dim", "a", "b")),
+        figure("B/A", "ratio"),
+    )
+    return of_rows(columns, _change_rows(changes), _FILE_FIELDS)
+
+
+def checkpoints_table(changes: Sequence[TensorChange]) -> Table:
+    def change(row: Row) -> str:
+        return "-" if row["change"] is None else f"{number(100 * row['change'])}%".replace("inf%", "inf")
+
+    columns = (
+        Column("TENSOR", "tensor", 0),
+        Column("STATUS", "status", 0),
+        Column("CHANGE", "change", 0, change, right=True),
+        figure("MAX DIFF", "max_diff"),
+        figure("ELEMENTS", "num_different"),
+        figure("RMS A", "a"),
+        figure("RMS B", "b"),
+        Column("REMARK", "remark", 0),
+    )
+    return of_rows(columns, _change_rows(changes), (*_FILE_FIELDS, "change", "remark"))
+
+
+def _change_rows(changes: Sequence[TensorChange]) -> dict[int, Row]:
+    return {
         index: {
             **vars(change),
             "step": None,
@@ -83,11 +112,3 @@ def diagnostics_table(changes: Sequence[TensorChange]) -> Table:
         }
         for index, change in enumerate(changes)
     }
-    columns = (
-        Column("TENSOR", "tensor", 0),
-        Column("STATUS", "status", 0),
-        Column("STAT", "stat", 0),
-        *(figure(name.upper(), name) for name in ("dim", "a", "b")),
-        figure("B/A", "ratio"),
-    )
-    return of_rows(columns, rows, (*_FIELDS, "tensor", "stat", "dim", "a", "b", "ratio"))

@@ -3,28 +3,46 @@
 from __future__ import annotations
 
 import os
+import sys
 from argparse import Namespace
 from collections import Counter
 
+from tmon.checkpoints.opening import is_checkpoint, read_contents, weights_in
 from tmon.diagnostics_diff import compare
 from tmon.dumps.index import dump_folders
 from tmon.errors import TmonError
 from tmon.events import Difference
 from tmon.run import Run
 from tmon.sources.dump import DumpComparison
+from tmon.sources.opening import DEFAULT_EPS
 from tmon.sources.paths import open_paths
-from tmon.tables.differences import describe, diagnostics_table, dumps_table, first_parting
+from tmon.tables.differences import checkpoints_table, describe, diagnostics_table, dumps_table, first_parting
 from tmon.wording import counted, listed
 
 from .printing import print_table, say, show
 from .reading import read_all, say_caveats
 
-_HINT = "Give two dumps (--dump DIR), or two diagnostics files."
-_WORDS = {"equal": "equal", "differs": "different", "only_a": "only in A", "only_b": "only in B"}
+_HINT = "Give two dumps (--dump DIR), two checkpoints or two diagnostics files."
+_UNREAD_HINT = "Their rows say why."
+_WORDS = {
+    "equal": "equal",
+    "differs": "different",
+    "only_a": "only in A",
+    "only_b": "only in B",
+    "unread": "unread",
+}
 
 
 def main(args: Namespace) -> int:
     paths = args.a, args.b
+    saved = [_checkpoint_at(path) for path in paths]
+    if saved[0] and saved[1]:
+        return _checkpoints(saved[0], saved[1], args)
+    if any(saved):
+        other = paths[saved.index(None)]
+        raise TmonError(
+            f"{other} {'is not a checkpoint' if os.path.exists(other) else 'does not exist'}.", _HINT
+        )
     if not any(map(os.path.isdir, paths)):
         return _diagnostics(args)
     for path in paths:
@@ -34,7 +52,8 @@ def main(args: Namespace) -> int:
 
 
 def _dumps(args: Namespace) -> int:
-    run, source = Run(), DumpComparison(args.a, args.b, args.eps)
+    eps = DEFAULT_EPS if args.eps is None else args.eps
+    run, source = Run(), DumpComparison(args.a, args.b, eps)
     read_all(run, [source])
     differences = run.differences or []
     first = first_parting(differences)
@@ -48,7 +67,7 @@ def _dumps(args: Namespace) -> int:
             f"{problems} So they cannot be called equal.", "Make the dumps again, with a higher --max-gb."
         )
     if first is None and args.format == "table":
-        show(f"Equal: {counted(len(differences), 'op')}, within {args.eps:g}.")
+        show(f"Equal: {counted(len(differences), 'op')}, within {eps:g}.")
     for problem in source.problems:
         say(problem)
     return int(first is not None)
@@ -69,7 +88,7 @@ def _report(first: Difference, differences: list[Difference]) -> None:
 def _tally(statuses: list[str], noun: str) -> str:
     counts = Counter(statuses)
     parts = (f"{counts[status]:,} {word}" for status, word in _WORDS.items() if counts[status])
-    return f"Of {counted(len(statuses), noun)}: {listed(parts, 4)}."
+    return f"Of {counted(len(statuses), noun)}: {listed(parts, 5)}."
 
 
 def _diagnostics(args: Namespace) -> int:
@@ -89,3 +108,41 @@ def _diagnostics(args: Namespace) -> int:
             "Some lines could not be read, so the files cannot be called equal.", "Mend or remove them."
         )
     return int(bool(unequal))
+
+
+def _checkpoint_at(path: str) -> str | None:
+    return weights_in(path) if os.path.isdir(path) else path if is_checkpoint(path) else None
+
+
+def _checkpoints(a: str, b: str, args: Namespace) -> int:
+    """A small learning rate moves weights by less than any tolerance, so by default every change counts."""
+    from tmon.checkpoints import comparison
+    from tmon.checkpoints.contents import shown
+
+    contents = read_contents(a, whole=a != args.a), read_contents(b, whole=b != args.b)
+    weights = [shown(each) for each in contents]
+    changes = comparison.compare(weights[0], weights[1], args.eps or 0.0, _show_progress)
+    _show_progress(None)
+    equal = [change.tensor for change in changes if change.status == "equal"]
+    if args.format == "table":
+        show(_tally([change.status for change in changes], "tensor"))
+        print_table(checkpoints_table([change for change in changes if change.status != "equal"]), "table")
+        if 0 < len(equal) < len(changes):
+            print("\nUnchanged:")
+            for name in equal:
+                show(f"  {name}")
+    else:
+        print_table(checkpoints_table(changes), args.format)
+    if any(len(some) < len(every) for some, every in zip(weights, contents)):
+        say("Only the weights were compared, and not the optimizer state or other tensors.")
+    statuses = {change.status for change in changes} - {"equal"}
+    if statuses == {"unread"}:
+        raise TmonError(
+            "Some tensors could not be read, so the checkpoints cannot be called equal.", _UNREAD_HINT
+        )
+    return int(bool(statuses))
+
+
+def _show_progress(share: float | None) -> None:
+    if sys.stderr.isatty():
+        print("\r\x1b[K" if share is None else f"\rtmon: {share:4.0%}", end="", file=sys.stderr, flush=True)

@@ -222,12 +222,18 @@ def build_parser() -> argparse.ArgumentParser:
     _add_job_options(sub, "steps to pool (6)")
 
     sub = command(
-        "diff", "compare two dumps, or two diagnostics files", "dump-a dump-b --eps 1e-3", "a.out b.out"
+        "diff",
+        "compare two dumps, checkpoints or diagnostics files",
+        "dump-a dump-b --eps 1e-3",
+        "checkpoint-500 checkpoint-1000",
+        "a.out b.out",
     )
     _path(sub.add_argument("a", metavar="A"))
     _path(sub.add_argument("b", metavar="B"))
     sub.add_argument(
-        "--eps", type=_number(float, 0), default=1e-5, help="equal within eps x max(1, |a|, |b|) (1e-5)"
+        "--eps",
+        type=_number(float, 0),
+        help="equal within eps x max(1, |a|, |b|) (1e-5 for dumps, 0 for checkpoints)",
     )
     _add_format(sub)
 

@@ -49,7 +49,7 @@ def read(sources: Sequence[str], args: Namespace, logs: bool = False) -> Run:
     if paths:
         from tmon.sources.opening import open_sources
 
-        read_all(run, open_sources(paths))
+        read_all(run, open_sources(paths, weights=args.command != "epochs"))
     for pid in pids:
         watch(
             run,

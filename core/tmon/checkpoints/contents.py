@@ -1,0 +1,104 @@
+"""Tells a checkpoint's weights from its other tensors, and names them as a running job does."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from enum import Enum
+from typing import TYPE_CHECKING, NamedTuple
+
+from .stored import StoredTensor
+
+if TYPE_CHECKING:
+    from .torch_file import Path, SavedTensor
+
+_HOLDER = re.compile(
+    r"(?:model|module|net|network)?_?(?:state_?dict|state|dict|weights|params)?", re.IGNORECASE
+)
+_OPTIMIZER = re.compile(r"optim|(?:^|_)opt(?:_|$)", re.IGNORECASE)
+_BOOKKEEPING = re.compile(
+    r"rng|random|callbacks|loops|sched|scaler|sampler|hyper_param|metric|history|best|losses"
+)
+_WRAPPER = re.compile(r"(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_PARAMETER = re.compile(r".*\..*|weight|bias")
+_BUFFER = re.compile(
+    r"(?:.*\.)?(?:running_(?:mean|var)|num_batches_tracked|position_ids|inv_freq|m(?:in|ax)_val)"
+)
+
+
+class Role(Enum):
+    """What a tensor is to the run."""
+
+    WEIGHTS = "weights"
+    OPTIMIZER = "optimizer state"
+    OTHER = "other"  # Such as the best loss so far, or a random generator's state.
+
+
+class NamedTensor(NamedTuple):
+    """One tensor of a checkpoint."""
+
+    name: str
+    stored: StoredTensor
+    role: Role
+
+
+def of_state_dict(tensors: dict[str, StoredTensor]) -> list[NamedTensor]:
+    names = _without_wrappers(tensors)
+    return [
+        NamedTensor(_with_kind(name, each), each, Role.WEIGHTS) for name, each in zip(names, tensors.values())
+    ]
+
+
+def of_saved_object(saved: Sequence[SavedTensor]) -> list[NamedTensor]:
+    """The model's weights lose the keys that lead to them. A second set, such as an average, keeps its own."""
+    holders: dict[tuple[Path, Role], list[SavedTensor]] = {}
+    for each in saved:
+        holders.setdefault((each.holder, _role(each)), []).append(each)
+    models = [holder for holder, role in holders if role is Role.WEIGHTS]
+    found: dict[str, NamedTensor] = {}
+    for (holder, role), tensors in holders.items():
+        prefix = holder if role is not Role.WEIGHTS else () if len(models) == 1 else _telling(holder)
+        names = [".".join((*prefix, key)) for key in _without_wrappers([each.key for each in tensors])]
+        for each, name in zip(tensors, names):
+            name = _with_kind(name, each.stored, each.is_buffer or role is not Role.WEIGHTS)
+            while name in found:
+                name = f"{holder[0] if holder else 'other'}.{name}"
+            found[name] = NamedTensor(name, each.stored, role)
+    return list(found.values())
+
+
+def shown(tensors: Sequence[NamedTensor]) -> list[NamedTensor]:
+    """The weights. In a file without any, such as an optimizer's own, everything."""
+    return [each for each in tensors if each.role is Role.WEIGHTS] or list(tensors)
+
+
+def _role(saved: SavedTensor) -> Role:
+    if saved.in_optimizer or any(map(_OPTIMIZER.search, saved.holder)):
+        return Role.OPTIMIZER
+    named_as_parameter = bool(_PARAMETER.fullmatch(saved.key))
+    if any(_BOOKKEEPING.search(key.lower()) for key in (*saved.holder, saved.key)) and not named_as_parameter:
+        return Role.OTHER
+    sizeable = saved.stored.count > 1 and saved.stored.is_floating
+    in_state_dict = saved.among_tensors and not saved.key.isdigit()
+    return (
+        Role.WEIGHTS if named_as_parameter or sizeable or in_state_dict or saved.stored.unread else Role.OTHER
+    )
+
+
+def _telling(holder: Path) -> Path:
+    return tuple(key for key in holder if not _HOLDER.fullmatch(key))
+
+
+def _without_wrappers(keys: Iterable[str]) -> list[str]:
+    """DistributedDataParallel, torch.compile and FSDP each add a level to the names."""
+    keys = list(keys)
+    names = [_WRAPPER.sub("", key) for key in keys]
+    while names and all(name.startswith("module.") for name in names):
+        names = [name.removeprefix("module.") for name in names]
+    return names if len(set(names)) == len(names) else keys
+
+
+def _with_kind(name: str, stored: StoredTensor, is_buffer: bool = False) -> str:
+    """A state dict does not say which of its tensors are buffers, so that goes by the usual names."""
+    whole_numbers = not (stored.is_floating or stored.unread or name.endswith("weight"))
+    return f"{name}.{'buffer' if is_buffer or whole_numbers or _BUFFER.fullmatch(name) else 'param_value'}"
