@@ -8,6 +8,7 @@ from . import coverage
 from .events import Finding
 from .run import Run
 from .store.ranks import Rank
+from .tables.stacks import is_stalled, where_it_waits
 from .wording import counted, duration, listed, percent
 
 _SILENT_S = 4.0
@@ -17,6 +18,8 @@ def state(run: Run, rank: int | None, now: float) -> str:
     """LIVE, or how it is not."""
     if run.loading is not None and (run.link is None or run.link.refusal):
         return f"LOADING {run.loading:.0%}"
+    if where_it_waits(run) and is_stalled(run):
+        return "STALLED"
     ranks = [
         each for each in ([run.rank(rank)] if rank is not None else run.ranks.values()) if each and each.hello
     ]
@@ -66,15 +69,17 @@ def interruption(run: Run, rank: int | None, now: float | None = None) -> str:
     ended = [each.ended for each in run.ranks.values() if each.ended and not each.ended.detached]
     if ended:
         return " ".join(_endings(run, detached=False))
-    lead = run.rank(rank)
-    if lead is None or lead.ended is not None:
+    lead, where = run.rank(rank), where_it_waits(run)
+    if lead is not None and lead.ended is not None:
         return ""
+    if lead is None or lead.latest is None:
+        return where and f"No step has come since the attach. {where}"
     if now is not None and _is_silent(run, lead, now):
-        return f"Nothing has been heard from the job for {duration(now - lead.heard)}."
+        return f"Nothing has been heard from the job for {duration(now - lead.heard)}. {where}".rstrip()
     now = now if now is not None and run.link else lead.heard
-    if lead.latest is not None and _is_late(lead, now) and not _is_validating(lead):
-        return f"No step has come for {duration(now - lead.latest.time)}."
-    return ""
+    if _is_late(lead, now) and (where or not _is_validating(lead)):
+        return f"No step has come for {duration(now - lead.latest.time)}. {where}".rstrip()
+    return where
 
 
 def nothing_found(run: Run, rank: int | None = None, now: float | None = None) -> str:
@@ -91,7 +96,7 @@ def nothing_found(run: Run, rank: int | None = None, now: float | None = None) -
             f"{opening} error or warning in {watched} and {tensors}. {coverage.checked(run, rank)}".rstrip()
         )
     if stopped:
-        return f"{stopped} No training step was seen."
+        return f"{stopped} Nothing has been checked."
     if run.loading is not None:
         return "Still reading."
     if run.link is not None and not run.link.refusal:

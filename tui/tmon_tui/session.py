@@ -113,9 +113,6 @@ class Session:
     def knows(self, tensor: str | None) -> bool:
         return tensor is not None and self.tensors.get(tensor) is not None
 
-    def stack_lines(self) -> list[tuple[str, str]]:
-        return []
-
     def findings(self) -> list[Finding]:
         """In the order of their groups."""
         made_from = id(self.run), self.run.version(Finding, Hello), self.rank, self.file, len(self.files)

@@ -12,14 +12,16 @@ from tmon.store.ranks import Rank
 from tmon.store.tensor_set import default_stat
 from tmon.tables.epochs import runs_table
 from tmon.tables.heat_map import HeatMap, against_parts
+from tmon.tables.stacks import stalled_lines
 from tmon.tables.table import Table
+from tmon.wording import printable
 
 from .. import heat_grid, step_bars
 from ..boxes import box, shares_of, side_by_side
 from ..paced import Paced
 from ..session import Session
 from ..table_lines import table_lines
-from ..text import Line, fitted, line, plain, wrapped
+from ..text import Line, cut, fitted, line, plain, wrapped
 from . import facts
 from .chart_panels import ChartPanel, ChartPanels
 from .headline import headline, others
@@ -46,11 +48,11 @@ class Dashboard:
         serious = [group for group in grouped(session.findings()) if group.serious]
         top = headline(run, serious, rank, session.now, width)
         charts = self._charts.of(run, rank, [group.worst for group in serious])
-        stack = session.stack_lines()
+        stack = stalled_lines(run, max(4, height // 3))
         top += others(serious[1:], max(2, height // (8 if charts or stack else 2)), width)
         notes = self._notes(" ".join(map(plain, top)), width, max(2, height // (6 if charts else 3)))
         if stack:
-            body = [row for text, tone in stack for row in wrapped(text, width - 2, tone, most=1) or [line()]]
+            body = [line(f" {cut(printable(text), width - 3)}", tone) for text, tone in stack]
             tall = min(len(body) + 2, height - len(top) - 2)
             top += box(line("where it is waiting", "strong"), body, width, tall)
         room = height - len(top) - len(notes)

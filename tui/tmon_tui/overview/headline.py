@@ -31,7 +31,7 @@ def headline(
             verdict.interruption(run, rank, now) if group.worst.rule not in ("stalled", "job_failed") else ""
         )
         lines = _labelled(severity.upper(), severity, text, f"{severity} strong", width)
-        return lines + wrapped(stopped, width, "strong", most=1)
+        return lines + wrapped(stopped, width, "strong", most=2)
     text, lead = verdict.nothing_found(run, rank, now), run.rank(rank)
     if lead is None or lead.latest is None or lead.ended or verdict.interruption(run, rank, now):
         return wrapped(text, width, "strong", most=_MOST_LINES)
