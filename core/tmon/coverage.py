@@ -6,7 +6,7 @@ from collections import Counter
 
 from .events import Check
 from .run import Run
-from .wording import counted, listed, percent
+from .wording import listed, percent
 
 _STATES = ("done", "pending", "blind")
 _LABELS = {"done": "Checked", "pending": "Too early for", "blind": "Cannot check"}
@@ -55,14 +55,13 @@ def how_often(run: Run, rank: int | None) -> str:
     lead = run.rank(rank)
     if lead is None or lead.status is None:
         return ""
-    status, count = lead.status, tensors_checked(run, rank)
+    status, progress = lead.status, first_sample(run, rank)
+    text = "Loss, gradients and weights checked every step"
     if status.check_period > 1:
-        nan = f"NaN check: the loss every step, the rest {_every(status.check_period)}."
-    else:
-        nan = "NaN check every step."
-    if progress := first_sample(run, rank):
-        return f"{nan} {progress}."
-    return f"{nan} {counted(count, 'tensor')} sampled {_every(status.period)}." if count else nan
+        text = f"Loss checked every step, gradients and weights every {status.check_period:,}"
+    if progress or not tensors_checked(run, rank):
+        return f"{text}. {progress}." if progress else f"{text}."
+    return f"{text}, all tensors every {f'{status.period:,}' if status.period > 1 else 'step'}."
 
 
 def budget(run: Run, rank: int | None) -> str:
@@ -78,10 +77,6 @@ def budget(run: Run, rank: int | None) -> str:
     if status.allowance is not None and status.allowance > 1.05 * status.budget:
         text += f", but no less than that of a 50 ms step, which makes {percent(status.allowance)} here"
     return f"{text}. --budget sets it."
-
-
-def _every(steps: int) -> str:
-    return f"every {steps:,} steps" if steps > 1 else "every step"
 
 
 def blind_spots(run: Run) -> list[str]:

@@ -7,11 +7,13 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from itertools import pairwise
-from operator import mul
+from operator import mul, ne
 
 Point = tuple[float, float]
 
 _FEWEST_TO_SMOOTH = 16
+_NOISY = 0.15  # A curve that turns at fewer of its points than this, such as a schedule, is left as it is.
+_OUTLIER = 6  # Median deviations from the median.
 _SMOOTHED_POINTS = 96
 _WINDOWS = 14  # How many windows of smoothing fit side by side into a curve.
 
@@ -151,11 +153,12 @@ class NoisySeries(Series):
         ]
 
     def smoothed(self) -> list[Point]:
-        """A moving average with no lag. Empty where there are too few points to need one.
+        """A moving average with no lag. Empty where the points are too few or too even to need one.
 
         Each point lies on the straight line that best fits its window, so the ends follow a steep curve.
         """
-        if len(self) < _FEWEST_TO_SMOOTH:
+        rises = [b > a for a, b in pairwise(self.values) if a != b]
+        if len(self) < _FEWEST_TO_SMOOTH or sum(map(ne, rises, rises[1:])) < len(self) * _NOISY:
             return []
         steps, reach = self.steps, (self.steps[-1] - self.steps[0]) / _WINDOWS / 2
         count = min(len(self), _SMOOTHED_POINTS)
@@ -176,10 +179,16 @@ def _mean(values: Sequence[float], weights: Sequence[float]) -> float:
 
 
 def _fit(offsets: Sequence[float], values: Sequence[float], weights: Sequence[float]) -> float:
-    """The least-squares line's height at offset 0, kept within the range of the values."""
+    """The least-squares line's height at offset 0, kept within the range of the values.
+
+    Outliers are pulled in first, or one spike would be drawn as a plateau as wide as the window.
+    """
+    counted = sorted(value for value, weight in zip(values, weights) if weight)
+    middle = counted[len(counted) // 2]
+    reach = _OUTLIER * sorted(abs(value - middle) for value in counted)[len(counted) // 2]
+    values = [min(max(value, middle - reach), middle + reach) for value in values]
     centre, level = _mean(offsets, weights), _mean(values, weights)
     leverage = [(offset - centre) * weight for offset, weight in zip(offsets, weights)]
     spread = sum(map(mul, leverage, offsets))
     height = level - centre * sum(map(mul, leverage, values)) / spread if spread > 1e-9 else level
-    counted = [value for value, weight in zip(values, weights) if weight]
-    return min(max(height, min(counted)), max(counted)) if math.isfinite(height) else level
+    return min(max(height, counted[0]), counted[-1]) if math.isfinite(height) else level

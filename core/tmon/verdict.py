@@ -12,6 +12,7 @@ from .tables.stacks import is_stalled, where_it_waits
 from .wording import counted, duration, listed, percent
 
 _SILENT_S = 4.0
+_WELL_OVER = 1.25
 
 
 def state(run: Run, rank: int | None, now: float) -> str:
@@ -117,6 +118,8 @@ def _nothing_in_files(run: Run) -> str:
     )
     if counted_whole:
         return f"No NaN or Inf in {counted(counted_whole, 'tensor')}.{rest}"
+    if any(tensor is not None and tensor.max is not None for tensor in tensors):
+        return f"The logs report no fault, and the histograms of {counted(len(tensors), 'tensor')} hold no NaN or Inf."
     if run.metrics.runs():
         return "The logs report no fault. They hold no tensor's values, so none was checked."
     return "Nothing has been checked: there are no tensors or logs here."
@@ -162,7 +165,7 @@ def _cost_caveat(run: Run) -> list[str]:
     status = lead.status if lead is not None and lead.ended is None else None
     if status is None or status.check_cost is None or status.allowance is None or status.tracing:
         return []
-    if status.check_cost <= status.allowance:
+    if status.check_cost <= _WELL_OVER * status.allowance:
         return []
     return [
         f"Following each step takes {percent(status.check_cost)} of the job's time, which is over the budget of "

@@ -12,7 +12,7 @@ from tmon.series import NoisySeries, Point
 from tmon.tables.spark import NOT_FINITE
 from tmon.wording import number
 
-from .text import Line, fitted, line
+from .text import Line, fitted, in_rows, length, line
 
 _DOTS = ((0x01, 0x08), (0x02, 0x10), (0x04, 0x20), (0x40, 0x80))  # Of a braille cell, by row and column.
 _TONES = ("accent", "second", "green", "blue")
@@ -24,7 +24,7 @@ Cells = dict[tuple[int, int], tuple[str, str]]  # By row and column: a character
 
 
 class Curve(NamedTuple):
-    """A curve that comes later is drawn over those before it."""
+    """Points in a tone. Of joined curves, the first in a chart is drawn over the others."""
 
     name: str
     points: Sequence[Point]
@@ -33,8 +33,12 @@ class Curve(NamedTuple):
     joined: bool = True
 
     @property
+    def sign(self) -> Line:
+        return line(self.mark or "⠒", self.tone)
+
+    @property
     def key(self) -> Line:
-        return line(f"{self.mark or '⠒'} {self.name}", self.tone)
+        return [*self.sign, (f" {self.name}", self.tone)]
 
 
 class AxisMark(NamedTuple):
@@ -71,14 +75,18 @@ def chart(
     curves: Sequence[Curve], width: int, height: int, log: bool | None, title: str, x_name: str
 ) -> list[Line]:
     """Takes `height` lines, with its title and its axis."""
-    named = [curve for curve in curves if curve.points and curve.name]
-    drawn = plot(curves, width, height - 2, log, x_name)
+    keys = [curve.key for curve in curves if curve.points and curve.name]
+    legend = in_rows(keys if len(keys) > 1 else [], width)
+    beside = len(legend) == 1 and len(title) + length(legend[0]) + len("  , log scale") <= width
+    drawn = plot(curves, width, height - 2 - (0 if beside else len(legend)), log, x_name)
     if drawn is None:
         return []
-    heading = [(0, line(title + (", log scale" if drawn.log else ""), "strong"))]
-    heading += [(1, curve.key) for curve in named if len(named) > 1]
-    heading += [(0, line(f"{NOT_FINITE} not finite", "error"))] if drawn.not_finite else []
-    return [fitted(heading, width), *drawn.rows, drawn.axis]
+    heading = [
+        (0, line(title + ", log scale" * drawn.log, "strong")),
+        (1, legend.pop() if beside else []),
+        (2, line(f"{NOT_FINITE} not finite" * drawn.not_finite, "error")),
+    ]
+    return [fitted(heading, width), *legend, *drawn.rows, drawn.axis]
 
 
 def plot(
@@ -117,8 +125,13 @@ def plot(
         return round((high - scale(y)) / (high - low) * (4 * rows - 1)) if high > low else 2 * rows
 
     cells: Cells = {}
-    for curve in curves:
-        _draw(cells, [(across(x), down(y) if math.isfinite(y) else None) for x, y in curve.points], curve)
+    dots = [[(across(x), down(y) if math.isfinite(y) else None) for x, y in curve.points] for curve in curves]
+    for at in sorted(range(len(curves)), key=lambda at: (curves[at].tone != "faint", -at)):
+        _draw(cells, dots[at], curves[at])
+    for at, curve in enumerate(curves):  # Staggered, and over all lines, so that a hidden curve still shows.
+        every = len(curve.points) // max(1, columns // (8 if curve.joined else 2)) + 1
+        marked = dots[at][at % every :: every] if curve.mark else []
+        cells.update({(y // 4, x // 2): (curve.mark, curve.tone) for x, y in marked if y is not None})
     lines = [
         [
             (f"{label:>{margin}}{'┤' if label else '│'}", "faint"),
@@ -152,9 +165,6 @@ def _draw(cells: Cells, dots: list[tuple[int, int | None]], curve: Curve) -> Non
             x, y = x1 + (x0 - x1) * i // count, y1 + ((y1 if y0 is None else y0) - y1) * i // count
             bits[y // 4, x // 2] = bits.get((y // 4, x // 2), 0) | _DOTS[y % 4][x % 2]
     cells.update({place: (chr(0x2800 + pattern), curve.tone) for place, pattern in bits.items()})
-    if curve.mark:
-        marked = dots[:: len(dots) // 24 + 1]
-        cells.update({(y // 4, x // 2): (curve.mark, curve.tone) for x, y in marked if y is not None})
 
 
 def _x_axis(name: str, first: float, last: float, width: int, marks: dict[int, AxisMark]) -> Line:

@@ -16,27 +16,30 @@ _FEWEST_TO_SMOOTH = 50
 
 def curves_of(store: MetricStore, runs: Sequence[str], metric: str, by_step: bool) -> tuple[list[Curve], str]:
     """And what their x axis counts. Of several runs, the first few, each in the split that it is judged by."""
+    runs = runs[:MOST_CURVES]
     sheets = {run: sheet for run in runs if (sheet := store.sheet(run, metric, by_step))}
     if not sheets:
         return [], ""
     if not by_step and any(None in sheet.epochs for sheet in sheets.values()):
         return curves_of(store, runs, metric, by_step=True)
-    axes = {run: _axis(sheet, by_step) for run, sheet in list(sheets.items())[:MOST_CURVES]}
-    first, (_, x_name) = next(iter(axes.items()))
-    if len(store.runs()) == 1 or len(runs) == 1:
-        series = {split: _series(axes[first][0], values) for split, values in sheets[first].values.items()}
+    axes = {run: _axis(sheet, by_step) for run, sheet in sheets.items()}
+    first, (xs, x_name) = next(iter(axes.items()))
+    if len(runs) == 1:
+        series = {split: _series(xs, values) for split, values in sheets[first].values.items()}
         curves = told_apart([Curve(split, each.points()) for split, each in series.items()])
         if len(series.get("train", ())) >= _FEWEST_TO_SMOOTH:
             curves[:1] = noisy(series["train"], "train")
         return curves, x_name
     names, one_split = short_names(store.runs()), len({sheets[run].judged for run in axes}) == 1
     curves = []
-    for run, (xs, name) in axes.items():
-        sheet = sheets[run]
-        if name == x_name:  # Steps and epochs cannot share an axis.
-            each = _series(xs, sheet.values[sheet.judged])
+    for run in runs:  # One that cannot be drawn still takes its colour, so that charts agree.
+        if run in axes and axes[run][1] == x_name:
+            sheet = sheets[run]
+            each = _series(axes[run][0], sheet.values[sheet.judged])
             points = (each.smoothed() if len(each) >= _FEWEST_TO_SMOOTH else []) or each.points()
             curves.append(Curve(names[run] if one_split else f"{names[run]} {sheet.judged}", points))
+        else:
+            curves.append(Curve("", ()))
     return told_apart(curves), x_name
 
 

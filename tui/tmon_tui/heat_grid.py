@@ -15,7 +15,7 @@ from tmon.wording import number
 from .text import Line, Span, cut, line, padded, shorten
 
 _FACTORS = (1.5, 3, 10)
-_HIGHER = (("·", "faint"), ("░", "second"), ("▒", "second"), ("█", "error"))
+_HIGHER = (("·", "faint"), ("░", "second"), ("▒", "second"), ("█", "second strong"))
 _LOWER = (("·", "faint"), ("-", "accent"), ("=", "accent"), ("≡", "blue strong"))
 _WIDEST_CELL = 4
 _NARROWEST_LABEL, _WIDEST_LABEL = 22, 44
@@ -63,24 +63,19 @@ def grid(heat: HeatMap, rows: Sequence[int], width: int, cursor: tuple[int, int]
         chosen = cursor is not None and cursor[0] == y
         spans = [(f"{'>' if chosen else ' '}{padded(label, label_width)}", "strong" if chosen else "")]
         for x in range(0, count, group):
-            letter, tone = _shade(
-                max(filter(None, heat.rows[y][x : x + group]), key=lambda c: c.oddness, default=None)
-            )
-            text = (
-                (letter.center(cell_width - 1) if letter == "·" else letter * (cell_width - 1))
-                if cell_width > 2
-                else letter
-            )
-            under = chosen and cursor is not None and x <= cursor[1] < x + group
-            spans += [
-                (
-                    "▣".center(len(text)) if under else text,
-                    f"{tone} strong".replace("faint", "") if under else tone,
-                ),
-                (" " * (cell_width > 1), ""),
-            ]
+            cells = filter(None, heat.rows[y][x : x + group])
+            under = cursor is not None and chosen and x <= cursor[1] < x + group
+            spans.append(_cell(max(cells, key=lambda cell: cell.oddness, default=None), cell_width, under))
         lines.append(spans)
     return lines
+
+
+def _cell(cell: HeatCell | None, width: int, under_cursor: bool) -> Span:
+    """With a space after it, where there is room."""
+    (letter, tone), room = _shade(cell), max(1, width - 1)
+    if under_cursor:
+        return (f"[{letter}]" if room > 2 else "▣").ljust(width), f"{tone.replace('faint', '')} strong"
+    return (letter.center(room) if letter == "·" else letter * room).ljust(width), tone
 
 
 def _ticks(blocks: Sequence[str], cell_width: int) -> str:
@@ -88,4 +83,6 @@ def _ticks(blocks: Sequence[str], cell_width: int) -> str:
     labels = [".".join(re.findall(r"\d+", block)) or str(at) for at, block in enumerate(blocks)]
     longest = max(map(len, labels), default=1)
     every = next(step for step in (1, 2, 5, 10, 100) if step * cell_width > longest or step == 100)
-    return "".join(label.ljust(every * cell_width) for label in labels[::every]).rstrip()
+    return "".join(
+        label.center(cell_width - 1).ljust(every * cell_width) for label in labels[::every]
+    ).rstrip()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import textwrap
+from collections.abc import Iterable
 
 from rich.cells import cell_len, set_cell_size
 
@@ -94,3 +95,14 @@ def fitted(items: list[tuple[int, Line]], width: int, gap: str = "  ") -> Line:
     while len(kept) > 1 and sum(length(spans) + len(gap) for _, spans in kept) - len(gap) > width:
         kept.remove(max(reversed(kept), key=lambda item: item[0]))
     return [span for i, (_, spans) in enumerate(kept) for span in ([(gap, "")] if i else []) + spans]
+
+
+def in_rows(items: Iterable[Line], width: int, gap: str = "   ") -> list[Line]:
+    """As many to a row as fit."""
+    rows: list[Line] = []
+    for item in filter(None, items):
+        if rows and length(rows[-1]) + len(gap) + length(item) <= width:
+            rows[-1] += [(gap, ""), *item]
+        else:
+            rows.append(list(item))
+    return rows

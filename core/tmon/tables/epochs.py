@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
@@ -80,8 +81,8 @@ def runs_table(run: Run, metric: str | None = None) -> Table:
     columns = [
         Column("RUN", "name", max(3, width("name")), is_name=True),
         Column("BEST", "best", precision + 6, lambda row: _text(row["best metric"], precision), right=True),
-        Column("OF", "metric", max(2, width("metric"))),
-        Column("AT", "at", max(2, width("at")), optional=1),
+        Column("OF", "metric", max(2, width("metric")) + 1),
+        Column("AT", "at", max(2, width("at")) + 1, optional=1),
         *([Column("SETTINGS", "settings", 10, grows=1)] if settings else []),
     ]
     return of_rows(columns, rows, ("run", "metric", "best", "at", "settings"))
@@ -101,7 +102,8 @@ def epochs_table(
     grid = EpochGrid(store, metric, by_step, store.runs() if runs is None else runs)
     columns = [each.column for each in grid.columns]
     fields = [column.field for column in columns]
-    return Table(columns, grid.places, grid.row, fields, lambda place: f"{place[0]} {place[1]}", empty)
+    places = grid.places if by_step else grid.judged_places()
+    return Table(columns, places, grid.row, fields, lambda place: f"{place[0]} {place[1]}", empty)
 
 
 class _GridColumn(NamedTuple):
@@ -132,6 +134,19 @@ class EpochGrid:
         aligns = ("" if each.column.right else "-" for each in self.columns)
         layout = "  ".join(f"%{side}{max(map(len, cells))}s" for side, cells in zip(aligns, columns))
         return list(map(str.rstrip, map(layout.__mod__, zip(*columns))))
+
+    def judged_places(self) -> Sequence[tuple[float, ...]]:
+        """Of several runs, without the steps at which none was judged: a screen has no room for their values."""
+        if not self._several:
+            return self.places
+        columns = [
+            pick(sheet.values[sheet.judged], self._positions[run]) for run, sheet in self._sheets.items()
+        ]
+        return [
+            place
+            for place, *values in zip(self.places, *columns)
+            if place[0] != -math.inf or values.count(None) < len(values)
+        ]
 
     def row(self, place: tuple[float, ...]) -> Row:
         i = self._index[place]

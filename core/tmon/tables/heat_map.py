@@ -7,6 +7,7 @@ import statistics
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from ..store.tensor_set import TensorSet
@@ -43,6 +44,10 @@ class HeatMap:
     blocks: list[str]
     labels: list[str]
     rows: list[list[HeatCell | None]]
+
+    @cached_property
+    def oddness_by_row(self) -> list[float]:
+        return [max((cell.oddness for cell in row if cell), default=0.0) for row in self.rows]
 
     def oddest(self) -> tuple[int, int] | None:
         """The row and the column of the cell that is furthest from what is usual; the last such row."""

@@ -9,7 +9,7 @@ from typing import Any
 from .. import importance
 from ..names import split_name
 from ..run import Run
-from ..store.tensor_set import STATS, Tensor, TensorSet
+from ..store.tensor_set import STATS, Tensor, TensorSet, default_stat
 from ..wording import number, percent, shape_text
 from .short_names import ShortNames, short_names_of
 from .spark import sparkline
@@ -176,4 +176,11 @@ def _figure_columns(tensors: TensorSet) -> list[Column]:
         absent |= {"DTYPE", "ZEROS", "REMARK"}
     if first is not None and first.step is None:
         absent |= {"STEP"} if tensors.history(first.name) else {"STEP", "TREND"}
+    if first is not None and first.shape is None:
+        absent |= {"SHAPE", "TYPE"}
+    if default_stat(tensors) == "rms":
+        absent |= {"IMPORTANCE"}
+        return [
+            figure("RMS", "rms") if c.field == "abs_mean" else c for c in _FIGURES if c.title not in absent
+        ]
     return [column for column in _FIGURES if column.title not in absent]

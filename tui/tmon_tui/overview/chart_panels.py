@@ -37,6 +37,7 @@ class ChartPanel:
     curves: Callable[[], Curves]
     figure: tuple[str, str] | None = None  # The key in `facts.of_steps` of the figure that its title gives.
     marks: Sequence[AxisMark] = ()  # At steps.
+    keyed: bool = True  # Its title names its curves.
 
     def draw(self, width: int, height: int, log: bool | None) -> list[Line]:
         curves, x_name = self.curves()
@@ -44,7 +45,8 @@ class ChartPanel:
         unit = facts.CHARTED[name][1] if name in _WITH_UNITS else None
         marks = self.marks if x_name == "step" else ()
         drawn = plot(curves, width - 2, height - 2, log if unit is None else False, x_name, marks, unit)
-        parts, foot = [*self.title, *(curve.key for curve in curves if curve.name and curve.points)], None
+        keys = [curve.key for curve in curves if curve.name and curve.points]
+        parts, foot = [*self.title, *(keys if self.keyed else ())], None
         if drawn is not None:
             flaw = line(f"{NOT_FINITE} not finite" * drawn.not_finite, "error")
             parts[1:1], foot = [line("log" * drawn.log, "faint"), flaw], drawn.axis
@@ -95,7 +97,10 @@ class ChartPanels:
                 choices, version = (id(run), run.loading is None), run.version(Metric)
                 return self._logged[metric].get(choices, version, lambda: _labelled(run, runs, metric))
 
-            return ChartPanel([line(f"logged {metric}" if run.ranks else metric, "strong")], curves)
+            if len(runs) == 1 or run.ranks:
+                return ChartPanel([line(f"logged {metric}" if run.ranks else metric, "strong")], curves)
+            validated = any(("valid", metric) in store.histories(of) for of in runs)
+            return ChartPanel([line("valid " * validated + metric, "strong")], curves, keyed=False)
 
         long = {name for of in runs for (_, name), history in store.histories(of).items() if len(history) > 1}
         return [panel(metric) for metric in metrics if metric in long][:_MOST_METRICS]
@@ -115,7 +120,7 @@ def _labelled(run: Run, runs: Sequence[str], metric: str) -> Curves:
 def _loss_panel(rank: Rank, figure: Line, logged: LoggedLoss, marks: Sequence[AxisMark]) -> ChartPanel:
     def curves() -> Curves:
         series = rank.curves.of("loss").after(logged.earlier)
-        return [*noisy(series), Curve("", logged.valid, "second", "o", joined=False)], "step"
+        return [Curve("", logged.valid, "second", "o", joined=False), *noisy(series)], "step"
 
     valid = [("o valid ", "second"), (number(logged.valid[-1][1], 4), "")] if logged.valid else []
     return ChartPanel([figure, valid], curves, ("", "loss"), marks)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 from tmon import pace
 from tmon.events import ModelOutline
@@ -13,7 +13,7 @@ from tmon.store.ranks import Rank
 from tmon.tables.epochs import short_names
 from tmon.wording import amount, counted, listed, number, short_time, size
 
-from ..text import Line, fitted, length
+from ..text import Line, fitted
 
 _GAP = "   "
 # Each field of a step that has a chart: its name in words, and how its values are written.
@@ -30,17 +30,6 @@ CHARTED: dict[str, tuple[str, Callable[[float], str]]] = {
 
 def pair(name: str, value: str | None) -> Line:
     return [(f"{name} ", "faint"), (value, "")] if value and value != "-" else []
-
-
-def in_rows(items: Iterable[Line], width: int) -> list[Line]:
-    """As many to a row as fit."""
-    rows: list[Line] = []
-    for item in filter(None, items):
-        if rows and length(rows[-1]) + len(_GAP) + length(item) <= width:
-            rows[-1] += [(_GAP, ""), *item]
-        else:
-            rows.append(list(item))
-    return rows
 
 
 def latest(rank: Rank, field: str, optimizer: str = "") -> Line:

@@ -6,7 +6,7 @@ from tmon import coverage, verdict
 from tmon.finding_groups import grouped
 from tmon.run import Run
 
-from ..text import plain
+from ..text import in_rows, plain
 from . import facts
 
 _MOST_ROWS = 10
@@ -26,7 +26,7 @@ def overview_lines(run: Run, rank: int | None, now: float) -> list[str]:
         lines.append(f"And {len(groups) - _MOST_ROWS:,} more: `tmon violations` lists them.")
     lead = run.rank(rank)
     if lead is not None and lead.latest is not None:
-        figures = facts.in_rows(facts.of_steps(lead).values(), _WIDTH)
+        figures = in_rows(facts.of_steps(lead).values(), _WIDTH)
         lines.append(
             f"{verdict.state(run, rank, now)}  step {lead.latest.step:,}  {''.join(map(plain, figures))}"
         )

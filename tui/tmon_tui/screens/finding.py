@@ -78,7 +78,7 @@ def _facts(finding: Finding) -> list[tuple[str, str]]:
         facts.append(("at", os.path.basename(finding.source)))
     if finding.step is not None and finding.last_step not in (None, finding.step):
         facts.append(("steps", f"{finding.step:,} to {finding.last_step:,}"))
-    if finding.limit is not None:
+    if finding.limit is not None and finding.tensor is not None:
         facts.append(("worst", f"{number(finding.worst, 4)}, against a limit of {number(finding.limit, 4)}"))
     if len(finding.trend) > 1:
         facts.append(("trend", sparkline(finding.trend, 16, floor=0)))

@@ -87,7 +87,7 @@ class HeatMapPage(Page):
             ),
             ("░ ▒ █", "At least 1.5, 3 and 10 times as large"),
             ("- = ≡", "At least 1.5, 3 and 10 times as small"),
-            ("· ! ▣", "About the same; NaN or Inf; the cursor"),
+            ("· !", "About the same; NaN or Inf"),
         ]
 
     def position(self) -> str:
@@ -136,7 +136,8 @@ class HeatMapPage(Page):
         )
         title = f"{self._stat.replace('_', ' ')} by block and {against}, against {self._usual}{count}"
         oddest = heat.rows[self._oddest[0]][self._oddest[1]]
-        foot = [heat_grid.key_line(), self._describe("oddest", oddest), self._describe("cursor", self._cell)]
+        foot = [heat_grid.key_line(), self._describe("oddest", oddest)]
+        foot += [self._describe("cursor", self._cell)] if self._cell is not oddest else []
         self._text.show([line(title, "strong"), *grid, *[line()] * (room - len(rows)), *foot])
 
     def _describe(self, label: str, cell: HeatCell | None) -> Line:

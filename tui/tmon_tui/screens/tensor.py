@@ -225,6 +225,8 @@ class TensorPage(TablePage):
 def _statistics(label: str, tensor: Tensor, width: int) -> Line:
     names = ("min", "max", "mean", "std", "abs_mean")
     pairs = [
-        [(f"{name.replace('_', ' ')} ", "faint"), (number(getattr(tensor, name), 4), "")] for name in names
+        [(f"{name.replace('_', ' ')} ", "faint"), (number(getattr(tensor, name), 4), "")]
+        for name in names
+        if name != "abs_mean" or tensor.abs_mean is not None
     ]
     return fitted([(0, line(label, "faint")), *enumerate(pairs)], width)
