@@ -2,7 +2,8 @@
 
 python pauses.py CASE PATIENCE_S [RANKS]
 
-Each writes the file `paused` as it stops. PATIENCE_S shortens the probe's patience, since a test cannot wait.
+Each writes the file `paused` as it stops, and ends after ten steps unless the file `endless` exists.
+PATIENCE_S shortens the probe's patience, since a test cannot wait.
 """
 
 import code
@@ -12,6 +13,7 @@ import queue
 import sys
 import threading
 import time
+from itertools import count
 from pathlib import Path
 
 import torch
@@ -166,7 +168,7 @@ def train(rank, case, ranks):
         dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=ranks)
         model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters())
-    for step in range(2 * PAUSE_AT):
+    for step in count():
         if step == PAUSE_AT:
             Path("paused").touch()
             globals()[case](model)
@@ -177,7 +179,9 @@ def train(rank, case, ranks):
         optimizer.step()
         if rank == 0:
             os.write(1, f"{step} {loss.item().hex()}\n".encode())
-        time.sleep(0.01)
+        if step == 2 * PAUSE_AT - 1 and not os.path.exists("endless"):
+            break
+        time.sleep(0.01 if step < 2 * PAUSE_AT else 0.2)
     if ranks > 1:
         dist.destroy_process_group()
 

@@ -8,6 +8,7 @@ import json
 import platform
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -46,6 +47,7 @@ class Injection:
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,
             )
+        self._usually_done_at = time.monotonic() + _USUAL_S
 
     def finished(self) -> bool:
         """Raises Refusal if it has failed."""
@@ -53,7 +55,7 @@ class Injection:
         if injector is None:
             return True
         with contextlib.suppress(subprocess.TimeoutExpired):
-            injector.wait(_USUAL_S)
+            injector.wait(max(self._usually_done_at - time.monotonic(), 0))
         if injector.returncode is None:
             return False
         self._injector = None

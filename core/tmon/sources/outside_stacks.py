@@ -24,7 +24,7 @@ from ..events import Ended, Event, Hello, Launch, Link, Stack, Status, Steps
 from ..stacks import activity, meaning, pauses
 
 _SILENT_S = 3.0  # A probe's heart beats once a second.
-_SURVEY_SHARE = 0.02  # Of the time, at most, goes on reading every process of the job.
+_SURVEY_SHARE = 0.05  # Of the time goes on reading every process of the job.
 _AWAKE_CPU_S = 0.001  # Between two looks. A wait that wakes now and then takes less.
 
 
@@ -204,7 +204,8 @@ class _StackReader:
             TmonError, psutil.Error, RuntimeError
         ):  # The last, if the viewer is exiting.
             self._stacks = job_stacks(self._pid)[0]
-        self._survey_at = began + max(pauses.onset_s(), (time.monotonic() - began) / _SURVEY_SHARE)
+        rest_s = min((time.monotonic() - began) / _SURVEY_SHARE, pauses.PATIENCE_S / 2)
+        self._survey_at = time.monotonic() + max(pauses.onset_s(), rest_s)
 
     def _read_again(self, answering: set[int]) -> Iterator[Stack]:
         for stack in self._stacks:

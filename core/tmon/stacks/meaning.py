@@ -119,7 +119,7 @@ def awaits_its_user(threads: Sequence[ThreadStack]) -> bool:
     frames = training_frames(threads)
     if any(short_name(frame) in _RUNS_A_CELL for frame in frames):
         return False
-    return not frames or any(_PROMPT.search(frame.file) for frame in frames[-8:])
+    return not frames or any(_PROMPT.search(frame.file) for frame in frames)
 
 
 def chore(frames: Frames, validating: bool = False) -> Chore | None:
