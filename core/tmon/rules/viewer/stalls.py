@@ -64,7 +64,8 @@ class StallRule:
             return
         spells, pause = self._spells[stack.rank], stack.pause
         last = spells[-1] if spells and spells[-1].end == math.inf else None
-        if spells and stack.time < spells[-1].stack.time:  # Sent again, for a viewer that came later.
+        latest = last.stack.time if last else spells[-1].end if spells else 0.0
+        if stack.time < latest:  # Sent again, for a viewer that came later.
             return
         if last is not None and pause is not None:
             moving = max(last.still_s, stack.time - pause.still_since) < pauses.onset_s()
