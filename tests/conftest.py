@@ -1,13 +1,11 @@
 import contextlib
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import ENVIRONMENT, JOBS, Jobs  # noqa: E402
+from harness import Jobs, started_zygote  # noqa: E402
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -21,10 +19,7 @@ def shared():
 
 @pytest.fixture(scope="session")
 def zygote():
-    command = [sys.executable, str(JOBS / "zygote.py")]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=ENVIRONMENT
-    ) as process:
+    with started_zygote() as process:
         yield process
 
 

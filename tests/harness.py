@@ -24,7 +24,7 @@ ENVIRONMENT = {
     "PYTHONPATH": os.pathsep.join(str(ROOT / folder) for folder in ("core", "tui")),
     "OMP_NUM_THREADS": "1",
     "GLOO_SOCKET_IFNAME": "lo",
-    "HF_HUB_OFFLINE": "1",
+    "DS_ACCELERATOR": "cpu",
 }
 
 
@@ -62,6 +62,14 @@ def serious(source, *options):
 def marked_line(script, case):
     lines = Path(script).read_text().splitlines()
     return f"{script}:{next(i for i, text in enumerate(lines, 1) if text.endswith(f'# origin: {case}'))}"
+
+
+def started_zygote(*modules):
+    """A process that has imported torch and these modules, and forks jobs."""
+    command = [sys.executable, str(JOBS / "zygote.py"), *modules]
+    return subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=ENVIRONMENT
+    )
 
 
 class Job:

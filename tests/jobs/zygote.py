@@ -1,7 +1,9 @@
 """Forks a job for each line of standard input, which spares the tests importing torch a hundred times."""
 
 import atexit
+import contextlib
 import gc
+import importlib
 import json
 import os
 import runpy
@@ -19,6 +21,9 @@ def load_what_jobs_load():
     torch.optim.Adam(model.parameters()).step()
     torch.compiler.reset()
     counters.clear()
+    with contextlib.redirect_stdout(sys.stderr):
+        for name in sys.argv[1:]:
+            importlib.import_module(name)
     gc.collect()
     gc.freeze()
 

@@ -46,9 +46,11 @@ class Optimizers:
         self._grad_versions: dict[int, int | None] = {}
 
     @property
-    def may_be_hidden(self) -> bool:
-        """An optimizer's step runs no hook if torch.compile has compiled it."""
-        return not self._known and has_compiled()
+    def any_in_sight(self) -> bool:
+        """Whether the job has one whose steps we will see. A step that torch.compile has compiled runs no hook."""
+        if self._known or self._models.engines:
+            return True
+        return bool(self._models.optimizers) and not has_compiled()
 
     def has_stepped(self, optimizer: Optimizer) -> bool:
         return any(optimizer in known.members for known in self._known.values())

@@ -65,7 +65,7 @@ class BackwardCalls:
             return
         tracker, witness = context.tracker, lifecycle.witness
         context.optimizers.before_backward()
-        tracker.has_optimizer = bool(context.models.optimizers) and not context.optimizers.may_be_hidden
+        tracker.has_optimizer = context.optimizers.any_in_sight
         fate = Fate.KEPT
         if tracker.step is not None and tracker.step.turn.backwards and not tracker.step.turn.updates:
             fate = witness.fate() if witness or not tracker.by_hand else Fate.DROPPED

@@ -19,6 +19,7 @@ class _Mark(NamedTuple):
     """A parameter, with its own and its gradient's counts of changes in place."""
 
     held: Held
+    identity: int  # FSDP puts another tensor in its place for the passes.
     version: int
     grad_version: int
 
@@ -52,9 +53,11 @@ class Witness:
             self._values = self._read_values() if by_value and self._marks else None
 
     def _choose(self) -> list[Held]:
-        chosen = []
-        for model in self._models.all:
-            trained = [(held, p) for held in model.parameters if _grad(p := held.get()) is not None]
+        """None where a library moves the gradients out of sight between micro-batches."""
+        chosen: list[Held] = []
+        for model in () if self._models.engines else self._models.all:
+            own = (held for held in model.parameters if not held.site.shards)
+            trained = [(held, p) for held in own if _grad(p := held.get()) is not None]
             small = [held for held, p in trained if p is not None and p.numel() <= _SMALL]
             chosen += small[-1:] or [held for held, _ in trained[-1:]]
         return chosen
@@ -70,6 +73,8 @@ class Witness:
     def fate(self) -> Fate:
         marks = self._marks
         parameters = [mark.held.get() for mark in marks]
+        if any(id(p) != mark.identity for p, mark in zip(parameters, marks)):
+            return Fate.KEPT
         if any(p is not None and p._version != mark.version for p, mark in zip(parameters, marks)):
             return Fate.MOVED
         gone = all(_grad(p) is None for p in parameters)
@@ -102,5 +107,5 @@ def _marks_of(candidates: list[Held]) -> list[_Mark]:
         parameter = held.get()
         grad = _grad(parameter)
         if parameter is not None and grad is not None:
-            marks.append(_Mark(held, parameter._version, grad._version))
+            marks.append(_Mark(held, id(parameter), parameter._version, grad._version))
     return marks

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..job import ranks
 from ..job.models import Models
-from ..job.parameters import all_parameters, gradients_of, placements_of, shards_of, updated_by
+from ..job.parameters import all_parameters, gradients_of, shards_of, updated_by
 from ..job.squares import Squares, squares_cost_s
 from ..step.observer import Context, Observer
 from ..step.pending import Number, batches_of, number_of, value_of
@@ -59,7 +59,8 @@ class GradientNorm(Observer):
         super().__init__(context)
         self.account = context.budget.open(whole=0.45, thinned=0.15)
         self._version = -1
-        self._agreed: set[object] = set()  # The optimizers whose clipping gives the whole norm.
+        # The optimizers whose clipping has agreed with us, and whether that is on this rank's shards alone.
+        self._agreed: dict[object, bool] = {}
 
     def begin_step(self, step: LoopStep) -> None:
         context = self.context
@@ -80,8 +81,6 @@ class GradientNorm(Observer):
 
     def before_clipping(self, step: LoopStep, norm: Tensor) -> None:
         step.turn.attached(GradientReadings).clippings.append(number_of(norm))
-        if not all(placement.is_replicate() for placement in placements_of(norm)):
-            step.turn.attached(GradientReadings).clippings.append(None)  # It is of this rank's shards alone.
 
     def after_update(self, step: LoopStep, update: Update) -> None:
         if update.norm is not None:
@@ -105,21 +104,19 @@ class GradientNorm(Observer):
     def _read(self, turn: Turn) -> None:
         readings, figures = turn.attached(GradientReadings), turn.attached(TurnFigures)
         key, jobs_norm = turn.updates[0].key if turn.updates else None, readings.jobs_norm()
-        norm = share = None
-        square = _sum_of_squares(readings)
-        if square is not None and figures.scale != 0:
-            square /= (figures.scale or 1.0) ** 2
-            norm, share = (None, square) if readings.shards else (math.sqrt(square), None)
+        square, sharded = _sum_of_squares(readings), bool(readings.shards)
+        norm = None if square is None or figures.scale == 0 else math.sqrt(square) / (figures.scale or 1.0)
         if norm is not None and jobs_norm is not None and 0 < norm < math.inf:
-            agrees = math.isclose(norm, jobs_norm, rel_tol=_AGREEMENT)
-            (self._agreed.add if agrees else self._agreed.discard)(key)
+            self._agreed.pop(key, None)
+            if math.isclose(norm, jobs_norm, rel_tol=_AGREEMENT):
+                self._agreed[key] = sharded
         if key in self._agreed and jobs_norm is not None:
-            norm = jobs_norm
+            norm, sharded = jobs_norm, self._agreed[key]
         if readings.trainers_norm is not None:
-            norm, share = value_of(readings.trainers_norm), None
+            norm, sharded = value_of(readings.trainers_norm), False
             norm = math.nan if norm == -1 else norm  # DeepSpeed's mark for a norm that is not finite.
-        if not figures.skipped:
-            figures.grad_norm, figures.grad_square_share = norm, share
+        if norm is not None and not figures.skipped:
+            figures.grad_norm, figures.grad_square_share = (None, norm * norm) if sharded else (norm, None)
 
 
 def _sum_of_squares(readings: GradientReadings) -> float | None:
