@@ -48,7 +48,7 @@ def first_sample(run: Run, rank: int | None) -> str:
     if lead is None or lead.status is None or seen is None or seen[0] >= seen[1]:
         return ""
     # After one whole period, the modules that are left are those that never run.
-    return f"{seen[0]:,} of {seen[1]:,} modules sampled so far" if lead.steps <= lead.status.period else ""
+    return f"{seen[0]:,} of {seen[1]:,} modules sampled" if lead.steps <= lead.status.period else ""
 
 
 def how_often(run: Run, rank: int | None) -> str:
@@ -60,7 +60,7 @@ def how_often(run: Run, rank: int | None) -> str:
     if status.check_period > 1:
         text = f"Loss checked every step, gradients and weights every {status.check_period:,}"
     if progress or not tensors_checked(run, rank):
-        return f"{text}. {progress}." if progress else f"{text}."
+        return f"{text}; {progress}." if progress else f"{text}."
     return f"{text}, all tensors every {f'{status.period:,}' if status.period > 1 else 'step'}."
 
 

@@ -12,6 +12,7 @@ from tmon.tables.epochs import short_names
 from .charts import MOST_CURVES, Curve, noisy, told_apart
 
 _FEWEST_TO_SMOOTH = 50
+_FEWEST_EPOCHS = 3  # With fewer, as in most fine-tuning, a chart is by step.
 
 
 def curves_of(store: MetricStore, runs: Sequence[str], metric: str, by_step: bool) -> tuple[list[Curve], str]:
@@ -20,7 +21,8 @@ def curves_of(store: MetricStore, runs: Sequence[str], metric: str, by_step: boo
     sheets = {run: sheet for run in runs if (sheet := store.sheet(run, metric, by_step))}
     if not sheets:
         return [], ""
-    if not by_step and any(None in sheet.epochs for sheet in sheets.values()):
+    few = max(map(len, sheets.values())) < _FEWEST_EPOCHS
+    if not by_step and (few or any(None in sheet.epochs for sheet in sheets.values())):
         return curves_of(store, runs, metric, by_step=True)
     axes = {run: _axis(sheet, by_step) for run, sheet in sheets.items()}
     first, (xs, x_name) = next(iter(axes.items()))

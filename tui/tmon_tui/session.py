@@ -225,7 +225,7 @@ class Session:
         if self.job is not None and self.has_probe:
             visible, profile = (() if self.frozen else tuple(sorted(tensors))), profile and not self.frozen
             if (visible, profile) != (self.job.request.visible, self.job.request.profile):
-                self._ask(visible=visible, profile=profile)
+                self.job.request = dataclasses.replace(self.job.request, visible=visible, profile=profile)
 
     def start_task(self, task: Task, on_done: Callable[[Done], None]) -> None:
         self._ask(tasks=(*(self.job.request.tasks if self.job else ()), task))

@@ -46,10 +46,10 @@ def status_line(session: Session, width: int) -> Line:
         total = status.total_steps if status else None
         left_s = pace.seconds_left(lead) if live else None
         items += [
-            (5, line("" if step.epoch is None else f"epoch {step.epoch}")),
+            (6, line("" if step.epoch is None else f"epoch {step.epoch}")),
             (1, line(f"step {step.step:,}" + (f"/{total:,}" if total else ""))),
             (4, line("" if step.loss is None else f"loss {number(step.loss)}")),
-            (6, line(_pace(lead.step_s) if lead.step_s and live else "")),
+            (5, line(_pace(lead.step_s) if lead.step_s and live else "")),
             (3, line("" if left_s is None else f"about {long_time(left_s)} left")),
         ]
         if status is not None and status.cost is not None and lead.ended is None:

@@ -168,10 +168,11 @@ class MetricStore:
         history = self._runs[run].history(split, metric) if run in self._runs else None
         return history.by_step().metric(-1) if history else None
 
-    def track(self, run: str, split: str, metric: str) -> Track | None:
-        """Every value of one split, which costs less than a sheet."""
-        history = self._runs[run].history(split, metric)
-        return history.by_step() if history else None
+    def tracks(self, run: str, split: str, metric: str) -> list[Track]:
+        """Every value of one split: as it is shown, and then as the job told the probe, if that is another."""
+        own = self._runs[run]
+        histories = dict.fromkeys([own.history(split, metric), own.reported.get((split, metric))])
+        return [history.by_step() for history in histories if history]
 
     def curve(self, run: str, split: str, metric: str) -> list[tuple[float, float]]:
         """Every value, against the step where steps count on through the epochs, and otherwise the epoch."""

@@ -45,6 +45,10 @@ def owner(phase: str, module: str | None) -> str:
     return module or (_OPTIMIZER if phase == "optimizer" else _NO_MODULE)
 
 
+def _short(op: str) -> str:
+    return op.removeprefix("aten.").removesuffix(".default")
+
+
 def layout_text(layout: Layout, whole: bool = False) -> str:
     dtype = layout.dtype if whole else re.sub("^(b?f|u?i)(loat|nt)", r"\1", layout.dtype)
     text = f"{dtype}[{','.join(map(str, layout.shape))}]"
@@ -72,7 +76,7 @@ def op_row(traced: TracedStep, op: Op) -> Row:
         "rank": traced.rank,
         "inputs": [layout._asdict() for layout in op.inputs],
         "outputs": [layout._asdict() for layout in op.outputs],
-        "name": op.op.removeprefix("aten.").removesuffix(".default"),
+        "name": _short(op.op),
         "in": inputs,
         "out": " ".join(map(layout_text, op.outputs[:3])),
         "values": values,
@@ -185,7 +189,9 @@ def totals_table(traced: TracedStep | None, by: str, empty: str = "") -> Table:
     names = short_names_of(tuple(name for name in groups if not name.startswith("(")))
     meaning = f"Its part of the {'time' if timed else 'new memory'} of all ops"
     columns = (
-        Column("OP", by, 20, grows=1, is_name=True) if by == "op" else name_column(names, 20, by, "MODULE"),
+        Column("OP", by, 20, lambda row: _short(row[by]), grows=1)
+        if by == "op"
+        else name_column(names, 20, by, "MODULE"),
         Column("CALLS", "calls", 6, right=True),
         *([_TIME] if timed else []),
         Column("NEW MEMORY", "bytes", 10, lambda row: size(row["bytes"]), right=True),

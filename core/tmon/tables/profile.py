@@ -124,6 +124,7 @@ def profile_tree(profile: Profile | None, empty: str = "") -> Table:
         headings=above.__getitem__,
         flat=flat,
         starts_folded=starts_folded,
+        title_under=lambda name: name.removeprefix(f"{names.prefix}."),
     )
 
 

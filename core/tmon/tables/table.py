@@ -69,6 +69,8 @@ class Table:
     ordered_by: str | None = None  # The field that `keys` are already sorted by.
     # The columns for some of the rows, where those have more in common than all do.
     columns_for: Callable[[Sequence[Key]], Sequence[Column]] | None = None
+    # What to call the first column while this heading, which the top row is under, has scrolled off the screen.
+    title_under: Callable[[Key], str] | None = None
     # Given how many rows fit on the screen, the headings that are folded until the user unfolds them.
     starts_folded: Callable[[int], Collection[Hashable]] | None = None
 

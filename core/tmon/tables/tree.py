@@ -47,7 +47,9 @@ def as_tree(flat: Table, shown: Sequence[str], names: ShortNames, heading: Calla
         dataclasses.replace(column, width=_NAME_WIDTH, fit=fit) if column.field == "tensor" else column
         for column in flat.columns
     ]
-    return Table(columns, keys, row, flat.fields, empty=flat.empty, headings=above.__getitem__, flat=flat)
+    tree = Table(columns, keys, row, flat.fields, empty=flat.empty, headings=above.__getitem__, flat=flat)
+    tree.title_under = lambda module: module.path.removeprefix(f"{names.prefix}.")
+    return tree
 
 
 @functools.lru_cache(maxsize=4)

@@ -89,10 +89,10 @@ def of_files(run: Run, width: int, every_run: bool = False) -> Iterator[Line]:
     shown = runs if every_run or len(runs) == 1 else []
     for name, short in short_names(shown).items():
         best = run.metrics.best(name, run.metrics.metrics(name)[0])
-        if best is not None and (track := run.metrics.track(name, best.split, best.metric)):
-            text = f"{number(best.value, digits(track.values[-200:]))} at {place_in_words(best)}"
+        if best is not None and (tracks := run.metrics.tracks(name, best.split, best.metric)):
+            text = f"{number(best.value, digits(tracks[0].values[-200:]))} at {place_in_words(best)}"
             label = f"{short}: " * (len(runs) > 1) + f"best {best.split} {best.metric}"
-            yield pair(label, text if len(track.values) > 1 else None)
+            yield pair(label, text if len(tracks[0].values) > 1 else None)
     for name in dict.fromkeys(of for of, _ in run.facts if of in shown or of not in runs):
         settings = [pair(fact, value) for (of, fact), value in run.facts.items() if of == name]
         yield fitted(list(enumerate(settings)), width, gap=_GAP)

@@ -15,6 +15,8 @@ from tmon.store.ranks import Rank
 _SAME_QUANTITY = 3.0  # A logged loss within this factor of the watched one is taken to be the same loss.
 _COMPARED = 20
 
+_StepsAndValues = tuple[list[int], list[float]]
+
 
 class LoggedLoss(NamedTuple):
     """The parts of a job's logs that belong on the chart of the loss that the probe watches."""
@@ -28,7 +30,7 @@ def logged_loss(store: MetricStore, rank: Rank) -> LoggedLoss:
     watched = rank.curves.of("loss")
     earlier, validation, fits = NoisySeries(), NoisySeries(), bool(len(watched))
     for run in store.runs() if fits else ():
-        train, valid = (_on_steps(store.track(run, split, "loss"), rank) for split in ("train", "valid"))
+        train, valid = (_placed(store.tracks(run, split, "loss"), rank) for split in ("train", "valid"))
         if train is None or valid is None or not _is_same_loss(*train, watched):
             fits = False
             continue
@@ -38,10 +40,13 @@ def logged_loss(store: MetricStore, rank: Rank) -> LoggedLoss:
     return LoggedLoss(earlier, validation.points(), fits)
 
 
-def _on_steps(track: Track | None, rank: Rank) -> tuple[list[int], list[float]] | None:
+def _placed(tracks: list[Track], rank: Rank) -> _StepsAndValues | None:
+    return next(filter(None, (_on_steps(track, rank) for track in tracks)), None) if tracks else ([], [])
+
+
+def _on_steps(track: Track, rank: Rank) -> _StepsAndValues | None:
     """By their own steps if those count on as the probe's do, or at the ends of their epochs. None if neither."""
-    if track is None or rank.latest is None:
-        return [], []
+    assert rank.latest is not None
     steps = [step for step in track.steps if step is not None]
     if len(steps) < len(track.steps) or steps != sorted(steps) or steps[-1] > rank.latest.step * 1.1 + 50:
         ends = rank.curves.epoch_ends

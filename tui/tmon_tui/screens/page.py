@@ -100,11 +100,14 @@ class Page(Screen[None], inherit_bindings=False):
         """Those whose figures are on screen, which the probe keeps freshest."""
         return ()
 
+    def claim_attention(self) -> None:
+        if self.is_current:
+            self.session.attend_to(self.visible_tensors(), self.SHOWS_PROFILE)
+
     def draw(self) -> None:
         if self.is_mounted and self.size.width:
             self.draw_body()
-            if self.is_current:
-                self.session.attend_to(self.visible_tensors(), self.SHOWS_PROFILE)
+            self.claim_attention()
             width = self.size.width
             self._status.show([status_line(self.session, width), tabs_line(self.session, self.tab, width)])
             self.draw_footer()

@@ -147,6 +147,7 @@ class TablePage(Page):
     def after_move(self) -> None:
         self._draw_caption()
         self.draw_footer()
+        self.claim_attention()
 
     def _reselect(self) -> None:
         self._select()

@@ -70,7 +70,8 @@ class TensorsPage(TablePage):
         return f"{self._kind or ''} {super().position()}".strip()
 
     def remark(self) -> str:
-        return coverage.first_sample(self.session.run, self.session.rank)
+        progress = coverage.first_sample(self.session.run, self.session.rank)
+        return progress and f"{progress} so far"
 
     def open(self, key: Hashable, row: Row) -> None:
         self.navigator.open_tensor(row["tensor"])

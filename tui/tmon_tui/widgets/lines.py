@@ -32,7 +32,7 @@ _TONES = {
     "title": Style(bold=True, underline=True),
 }
 _ASCII = str.maketrans(
-    dict(zip("▁▂▃▄▅▆▇█■…│┤┴─▾▸·▲▼╭╮╰╯░▒≡▣", "_.:-=+*##~|++-v>.^v+++++*v@"))
+    dict(zip("▁▂▃▄▅▆▇█■…│┤┴─▾▸▴·▲▼╭╮╰╯░▒≡▣", "_.:-=+*##~|++-v>^.^v+++++*v@"))
     | {chr(0x2800 + dots): "." if dots.bit_count() < 2 else "*" for dots in range(1, 256)}
 )
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Hashable, Sequence
 
 from tmon.tables.table import Column, Row, Table, is_heading
 
 from ..table_lines import Widths, row_line, share_out, title_line
-from ..text import Line, line, plain, wrapped
+from ..text import Line, line, plain, without_wrappers, wrapped
 from .lines import Lines
 
 
@@ -139,7 +140,7 @@ class TableView(Lines):
             self.show([line(), *wrapped(self.note_when_empty or self.table.empty, self.size.width)])
             return
         widths = self._widths()
-        lines = [title_line(widths, self.order, self.descending)]
+        lines = [title_line(self._titled(widths), self.order, self.descending)]
         for at, key in enumerate(self.on_screen, self._top):
             spans = self._drawn.get(key) or self._drawn.setdefault(key, self._line(key, widths))
             lines.append(_as_cursor(spans) if at == self._cursor else spans)
@@ -152,6 +153,15 @@ class TableView(Lines):
                 {},
             )
         return self._layout[1]
+
+    def _titled(self, widths: Widths) -> Widths:
+        table = self.table
+        above = table.headings(self.keys[self._top]) if table.headings and table.title_under else ()
+        if not above or table.title_under is None:
+            return widths
+        (column, width), title = widths[0], table.title_under(above[-1])
+        title = f"▴ {without_wrappers(title, width - 3)}"
+        return [(dataclasses.replace(column, title=title, is_name=False), width), *widths[1:]]
 
     def _line(self, key: Hashable, widths: Widths) -> Line:
         return row_line(self.table.row(key), widths, max(1, self.size.width), key in self._folded)
