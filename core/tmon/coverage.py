@@ -57,8 +57,8 @@ def how_often(run: Run, rank: int | None) -> str:
         return ""
     status, progress = lead.status, first_sample(run, rank)
     text = "Loss, gradients and weights checked every step"
-    if status.check_period > 1:
-        text = f"Loss checked every step, gradients and weights every {status.check_period:,}"
+    if (period := min(status.check_period, status.period)) > 1:
+        text = f"Loss checked every step, gradients and weights every {period:,}"
     if progress or not tensors_checked(run, rank):
         return f"{text}; {progress}." if progress else f"{text}."
     return f"{text}, all tensors every {f'{status.period:,}' if status.period > 1 else 'step'}."

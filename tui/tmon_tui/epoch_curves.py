@@ -11,7 +11,7 @@ from tmon.tables.epochs import short_names
 
 from .charts import MOST_CURVES, Curve, noisy, told_apart
 
-_FEWEST_TO_SMOOTH = 50
+_FEWEST_TO_SMOOTH = 30
 _FEWEST_EPOCHS = 3  # With fewer, as in most fine-tuning, a chart is by step.
 
 

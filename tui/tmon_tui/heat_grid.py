@@ -45,6 +45,8 @@ def in_words(cell: HeatCell, usual: str) -> str:
         return "holds NaN or Inf"
     if not ratio or math.isinf(ratio):
         return f"is {value}, against {number(cell.usual)} for {usual}"
+    if ratio < 0.5:
+        return f"is {value}, 1/{number(1 / ratio, 2)} of {usual}"
     return f"is {value}, {number(ratio, 2)} times {usual}"
 
 

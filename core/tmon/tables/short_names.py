@@ -13,6 +13,7 @@ _DIGITS = "0123456789"
 _AS_PATTERN = str.maketrans(_DIGITS, "#" * 10)
 _NUMBER = re.compile("[#0-9]+")
 _GAP = "…"
+_FAIR_TAIL = 32  # What follows a numbered module can be cut to about this, if it is longer.
 
 Path = tuple[str, ...]
 
@@ -26,11 +27,14 @@ class ShortNames:
     def __init__(self, names: Iterable[str]) -> None:
         self._children: dict[Path, set[str]] = defaultdict(set)
         self._kinds: set[tuple[Path, str]] = set()
+        self._longest_tails: dict[Path, int] = defaultdict(int)  # Of the names inside each numbered module.
         for pattern in set("\n".join(names).translate(_AS_PATTERN).split("\n")):
             owner, kind = split_name(pattern.replace("[#", "[0"))
             if owner and not owner.startswith("<"):  # As `<top-level>`, which is in no module.
                 path = _pattern(owner)
                 self._kinds.add((path, _NUMBER.sub("#", kind)))
+                block, tail = _block_of(path), ".".join([*path[len(_block_of(path)) :], kind])
+                self._longest_tails[block] = max(self._longest_tails[block], len(tail))
                 for depth, word in enumerate(path):
                     self._children[path[:depth]].add(word)
         self._shared = self._find_shared()
@@ -79,6 +83,14 @@ class ShortNames:
             joined = ".".join([*words[start:], *filter(None, [kind])])
             return re.sub(rf"\.?(?:{_GAP}\.?)+", _GAP, joined)
 
+        # The rows of one numbered module spell it alike, so it is abbreviated for the longest of them.
+        block = _block_of(path)
+        for at in range(start, len(block)):
+            if (
+                len(".".join(words[start : len(block)])) + 1 + min(self._longest_tails[block], _FAIR_TAIL)
+                > width
+            ):
+                words[at] = _abbreviated(words[at], self._children[path[:at]], 0)
         for at in places:
             if len(text()) > width and self._is_implied(path, at, kind) and (at > start or at < places[-1]):
                 words[at] = _GAP
@@ -96,6 +108,11 @@ class ShortNames:
 
 def _pattern(owner: str) -> Path:
     return tuple(_NUMBER.sub("#", owner).split("."))
+
+
+def _block_of(path: Path) -> Path:
+    """Up to its last numbered word."""
+    return path[: max((at + 1 for at, word in enumerate(path) if word == "#"), default=0)]
 
 
 def _forms(stem: str) -> tuple[list[str], list[str]]:

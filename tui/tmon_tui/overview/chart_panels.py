@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tmon.events import Finding, Metric
+from tmon.formats.metric_names import higher_is_better, is_learning_rate
 from tmon.run import Run
 from tmon.store.ranks import Rank
 from tmon.tables.findings import MARKS
@@ -24,6 +26,7 @@ from .logged_loss import LoggedLoss, logged_loss
 _MOST_METRICS = 9
 _WITH_UNITS = ("memory_bytes", "device_memory_bytes", "seconds")
 _ALSO_WATCHED = ("lr", "learning_rate", "grad_norm", "epoch")
+_BOOKKEEPING = re.compile("time|per_sec|flos|^epoch$")
 _REST = 200
 
 Curves = tuple[Sequence[Curve], str]  # And what their x axis counts.
@@ -84,7 +87,9 @@ class ChartPanels:
         # Another optimizer's loss matters as much as the first one's.
         panels.sort(key=lambda panel: panel.figure is None or panel.figure[1] != "loss")
         charted = (*_ALSO_WATCHED, *["loss"] * logged.fits)
-        names = sorted((name for name in run.metrics.metrics() if name not in charted), key="loss".__ne__)
+        names = [
+            name for name in run.metrics.metrics() if name not in charted and not _BOOKKEEPING.search(name)
+        ]
         apart, at = self._of_logs(run, names), 1 if "loss" in names else 4
         return [*panels[:at], *apart[:1], *panels[at:], *apart[1:]]
 
@@ -103,7 +108,21 @@ class ChartPanels:
             return ChartPanel([line("valid " * validated + metric, "strong")], curves, keyed=False)
 
         long = {name for of in runs for (_, name), history in store.histories(of).items() if len(history) > 1}
-        return [panel(metric) for metric in metrics if metric in long][:_MOST_METRICS]
+        ordered = (
+            [*metrics[:1], *sorted(metrics[1:], key=_interest)]
+            if not run.ranks
+            else sorted(metrics, key=_interest)
+        )
+        return [panel(metric) for metric in ordered if metric in long][:_MOST_METRICS]
+
+
+def _interest(metric: str) -> int:
+    """Objectives first, then what drives them, and a trainer's bookkeeping last."""
+    if _BOOKKEEPING.search(metric):
+        return 5
+    if metric == "loss" or higher_is_better(metric) is not None:
+        return int(metric != "loss")
+    return 2 if "grad_norm" in metric else 3 if is_learning_rate(metric) else 4
 
 
 def _labelled(run: Run, runs: Sequence[str], metric: str) -> Curves:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 
 from tmon import pace
@@ -10,10 +11,11 @@ from tmon.formats.relaunches import place_in_words
 from tmon.run import Run
 from tmon.store.metrics import digits
 from tmon.store.ranks import Rank
+from tmon.store.tensor_set import TensorSet
 from tmon.tables.epochs import short_names
 from tmon.wording import amount, counted, listed, number, short_time, size
 
-from ..text import Line, fitted
+from ..text import Line, fitted, shorten
 
 _GAP = "   "
 # Each field of a step that has a chart: its name in words, and how its values are written.
@@ -83,6 +85,19 @@ def model(run: Run, rank: int | None) -> str:
     return f"{', '.join(filter(None, parts))}."
 
 
+def _contents(tensors: TensorSet) -> str:
+    """Of a file whose every value was counted, also how many there are."""
+    names = tensors.names()
+    first = tensors.get(names[0]) if names else None
+    if first is None or first.summary is None:
+        return counted(len(names), "tensor")
+    sizes: Counter[str] = Counter()
+    for tensor in filter(None, map(tensors.get, names)):
+        sizes[tensor.dtype] += tensor.elements or 0
+    dtypes = listed(dtype for dtype, _ in sizes.most_common() if dtype)
+    return f"{counted(len(names), 'tensor')}, {amount(sizes.total())} values, {dtypes}"
+
+
 def of_files(run: Run, width: int, every_run: bool = False) -> Iterator[Line]:
     """Several runs have a table of their own on screen, so they are left out unless `every_run`."""
     runs = run.metrics.runs()
@@ -97,7 +112,8 @@ def of_files(run: Run, width: int, every_run: bool = False) -> Iterator[Line]:
         settings = [pair(fact, value) for (of, fact), value in run.facts.items() if of == name]
         yield fitted(list(enumerate(settings)), width, gap=_GAP)
     for name, tensors in run.tensors.files.items():
-        yield pair(f"{name}:", counted(len(tensors.names()), "tensor"))
+        about = _contents(tensors)
+        yield pair(f"{shorten(name, max(20, width - len(about) - 2))}:", about)
     if run.traces.steps and not run.ranks:
         steps = run.traces.of(None)
         yield pair("ops", f"{sum(len(step.ops) for step in steps):,} in step {listed(s.step for s in steps)}")

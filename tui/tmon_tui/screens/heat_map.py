@@ -8,6 +8,7 @@ from textual.widget import Widget
 
 from tmon.names import tensor_kind
 from tmon.store.tensor_set import STATS
+from tmon.tables.blocks import places_of
 from tmon.tables.heat_map import HeatCell, HeatMap, against_parts, against_time
 from tmon.tables.short_names import short_names_of
 from tmon.tables.table import matching
@@ -67,10 +68,6 @@ class HeatMapPage(Page):
     def _cell(self) -> HeatCell | None:
         return self._heat.rows[self._row][self._block] if self._heat.rows else None
 
-    @property
-    def _usual(self) -> str:
-        return "the blocks' median" if self._followed is None else "its first sample"
-
     def visible_tensors(self) -> Sequence[str]:
         return [cell.tensor for cell in self._heat.rows[self._row] if cell] if self._heat.rows else ()
 
@@ -128,17 +125,22 @@ class HeatMapPage(Page):
             return
         rows = range(self._top, min(len(heat.rows), self._top + room))
         grid = heat_grid.grid(heat, rows, width, (self._row, self._block))
-        against = "part" if self._followed is None else self.session.tensors.history_axis
-        count = (
-            f", {rows.start + 1} to {rows.stop} of {len(heat.rows)} parts"
-            if len(rows) < len(heat.rows)
-            else ""
-        )
-        title = f"{self._stat.replace('_', ' ')} by block and {against}, against {self._usual}{count}"
         oddest = heat.rows[self._oddest[0]][self._oddest[1]]
         foot = [heat_grid.key_line(), self._describe("oddest", oddest)]
         foot += [self._describe("cursor", self._cell)] if self._cell is not oddest else []
-        self._text.show([line(title, "strong"), *grid, *[line()] * (room - len(rows)), *foot])
+        self._text.show([line(self._title(rows), "strong"), *grid, *[line()] * (room - len(rows)), *foot])
+
+    def _title(self, rows: range) -> str:
+        stat, tensors, count = self._stat.replace("_", " "), self.session.tensors, len(self._heat.rows)
+        if self._followed is None:
+            some = f", parts {rows.start + 1} to {rows.stop} of {count}" * (len(rows) < count)
+            return f"{stat} of each part, against the median of all blocks{some}"
+        place = places_of(tuple(tensors.names())).get(self._followed)
+        words = f": {stat} by {tensors.history_axis}, against its first"
+        return (
+            shorten(place.part if place else tensor_kind(self._followed), self.size.width - len(words))
+            + words
+        )
 
     def _describe(self, label: str, cell: HeatCell | None) -> Line:
         if cell is None:
