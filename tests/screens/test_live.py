@@ -3,17 +3,12 @@ import dataclasses
 
 import pytest
 
+from made_up import over_limit
 from tmon.attach.refusal import Refusal
-from tmon.events import Done, Ended, Finding, Hello, Link, Load, Note, Sample, Steps
+from tmon.events import Done, Ended, Hello, Link, Load, Note, Sample, Steps
 from tmon_tui.widgets.lines import Lines
 
 pytestmark = pytest.mark.asyncio
-
-
-def violating(tensor, count):
-    return Finding(
-        "max_abs", "warning", f"{tensor} is out.", tensor, 1, 2, 0, count=count, total=384, size=count
-    )
 
 
 async def test_tour(look_at, job_events):
@@ -141,9 +136,9 @@ async def test_old_numbers_never_look_fresh(look_at, job_events):
 
 
 async def test_freezing_holds_the_view_and_loses_nothing(look_at):
-    async with look_at(events=[Hello(0, 1, 4121, "", "", "", 0.0), violating("a.output", 1)]) as user:
+    async with look_at(events=[Hello(0, 1, 4121, "", "", "", 0.0), over_limit("a.output", 1)]) as user:
         await user.press("2", "space")
-        await user.receive(violating("b.output", 2))
+        await user.receive(over_limit("b.output", 2))
         assert "FROZEN" in user.text
         assert "b.output" not in user.text
         await user.press("space")
@@ -151,15 +146,15 @@ async def test_freezing_holds_the_view_and_loses_nothing(look_at):
 
 
 async def test_the_cursor_stays_on_its_row_when_worse_rows_arrive(look_at):
-    async with look_at(events=[violating("a.output", 9), violating("b.output", 8)]) as user:
+    async with look_at(events=[over_limit("a.output", 9), over_limit("b.output", 8)]) as user:
         await user.press("2", "j", "j")
-        await user.receive(violating("c.output", 300))
+        await user.receive(over_limit("c.output", 300))
         assert "b.output" in user.selected
 
 
 async def test_sorting_filtering_exporting_and_copying(look_at, tmp_path, monkeypatch):
     names = ["x.10.output", "x.2.output", "=y.output"]
-    async with look_at(events=[violating(name, 9 - at) for at, name in enumerate(names)]) as user:
+    async with look_at(events=[over_limit(name, 9 - at) for at, name in enumerate(names)]) as user:
         monkeypatch.chdir(tmp_path)
         await user.press("2", "s", "s", "s")
         assert [name for line in user.text.splitlines()[3:6] for name in names if name in line] == names[::-1]
@@ -170,7 +165,7 @@ async def test_sorting_filtering_exporting_and_copying(look_at, tmp_path, monkey
 
 
 async def test_a_jobs_text_is_shown_and_never_interpreted(look_at):
-    async with look_at(events=[violating("[bold]\x1b[2J\u202e.output", 1)]) as user:
+    async with look_at(events=[over_limit("[bold]\x1b[2J\u202e.output", 1)]) as user:
         for keys in (["1"], ["2"], ["enter"]):
             await user.press(*keys)
             assert r"[bold]\x1b[2J\u202e.output" in user.text

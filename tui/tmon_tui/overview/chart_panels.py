@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tmon.events import Finding, Metric
-from tmon.formats.metric_names import higher_is_better, is_learning_rate
+from tmon.formats.metric_names import higher_is_better, is_grad_norm, is_learning_rate
 from tmon.run import Run
 from tmon.store.ranks import Rank
 from tmon.tables.findings import MARKS
@@ -122,7 +122,7 @@ def _interest(metric: str) -> int:
         return 5
     if metric == "loss" or higher_is_better(metric) is not None:
         return int(metric != "loss")
-    return 2 if "grad_norm" in metric else 3 if is_learning_rate(metric) else 4
+    return 2 if is_grad_norm(metric) else 3 if is_learning_rate(metric) else 4
 
 
 def _labelled(run: Run, runs: Sequence[str], metric: str) -> Curves:
