@@ -10,7 +10,7 @@ from tmon.request import Request
 needs_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="the lagging device needs a C++ compiler")
 
 
-def lagging(jobs, script, case, steps, *options, watched=True, **request):
+def lagging(jobs, script, case, steps, /, *options, watched=True, **request):
     """A finished job, recorded unless it is not `watched`. `options` are the device's, the rest the request's."""
     arguments = (*options, script, case, "--steps", steps)
     asked = Request(**request) if watched else None

@@ -55,7 +55,9 @@ class Step:
     others: tuple[OtherUpdate, ...] = ()
     # Of sharded gradients: this rank's share of the squared norm. The shares of all ranks add up to it.
     grad_square_share: float | None = None
-    before_backward_s: float | None = None  # The part of a step in which ranks do not wait for each other.
+    # From the step's start. Ranks wait for each other in backward, and some in forward too.
+    before_forward_s: float | None = None
+    before_backward_s: float | None = None
     # The phases, which add up to `seconds`.
     data_s: float | None = None
     forward_s: float | None = None

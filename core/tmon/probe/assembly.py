@@ -13,8 +13,10 @@ from .tracing.tracing import Tracing
 from .vitals.gradient_norm import GradientNorm
 from .vitals.logged_terms import LoggedTerms
 from .vitals.losses import Losses
+from .vitals.memory import Memory
 from .vitals.pause_stacks import PauseStacks
 from .vitals.phases import Phases
+from .vitals.profile import Profiling
 
 
 def observers_for(context: Context) -> list[Observer]:
@@ -22,9 +24,11 @@ def observers_for(context: Context) -> list[Observer]:
     faults = Faults()
     gradient_norm = GradientNorm(context)
     tracing = Tracing(context, faults)
+    phases = Phases(context)
     return [
         Fingerprints(context),  # It may set the step's clock, which the others go by.
-        Phases(context),
+        phases,
+        Memory(context, phases),
         Losses(context),
         LoggedTerms(context),
         gradient_norm,
@@ -33,5 +37,6 @@ def observers_for(context: Context) -> list[Observer]:
         Outline(context),
         PauseStacks(context),
         tracing,
+        Profiling(context, phases.device),
         Sampling(context, faults, tracing.tasks.diagnostics),
     ]

@@ -14,11 +14,12 @@ from .transfer import capturing, has_streams, recorded_event, refuse_capture, re
 class Stopwatch:
     """Measures the time between points of a device's work. Other than on CUDA, it reads the host's clock."""
 
-    __slots__ = ("_device", "_marks", "_passed", "on_device")
+    __slots__ = ("_device", "_marks", "_own", "_passed", "on_device")
 
     def __init__(self, like: Tensor) -> None:
         self._marks: list[Any] = []  # CUDA events, or seconds
         self._passed = 0
+        self._own = slice(None)  # The events that no other stopwatch shares, which can be used again.
         self._device = like.device
         self.on_device = has_streams(self._device)
 
@@ -30,6 +31,11 @@ class Stopwatch:
         else:
             self._marks.append(perf_counter())
         return len(self._marks) - 1
+
+    def hand_over(self, following: Stopwatch) -> None:
+        """Makes its last mark the first of a new stopwatch on the same device, so no time falls between them."""
+        following._marks, following._own = self._marks[-1:], slice(1, None)
+        self._own = slice(self._own.start, -1)
 
     def ready(self) -> bool:
         """Whether the device has passed every mark. Never waits."""
@@ -50,7 +56,7 @@ class Stopwatch:
 
     def __del__(self) -> None:
         if self._marks and self.on_device:
-            release_events(self._device, self._marks)
+            release_events(self._device, self._marks[self._own])
 
 
 def device_memory(like: Tensor) -> tuple[int, int, int] | None:

@@ -26,6 +26,7 @@ class Orders:
     selected: tuple[tuple[str, int], ...] = ()
     visible: tuple[str, ...] = ()
     profile: bool = False
+    profile_each_step: bool = False  # For a few steps, whatever that costs.
     directory: str | None = None  # Where a hunt keeps its scripts.
 
     def forces(self, clock: int) -> bool:
@@ -104,5 +105,6 @@ def _merge(requests: list[Request]) -> Orders:
         selected=tuple((r.selected, r.offset) for r in requests if r.selected),
         visible=tuple(name for r in requests for name in r.visible),
         profile=any(r.profile for r in requests),
+        profile_each_step=any(r.profile and r.steps for r in requests),
         directory=next((r.record for r in requests if r.record), None),
     )

@@ -75,7 +75,7 @@ class Rows:
         del self._turns[_MOST_OTHERS + 1 : -1]
         for name, value in values.items():
             known = self._values.get(name)
-            if name == "seconds" or (name.endswith("_s") and name != "before_backward_s"):
+            if name == "seconds" or (name.endswith("_s") and not name.startswith("before_")):
                 self._values[name] = None if known is None or value is None else known + value
 
     def _row(self, number: int, lead: Hashable, main: TurnFigures) -> Step:

@@ -1,0 +1,103 @@
+"""What the profile reads of an autograd graph. It unpacks nothing that a hook holds."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import internals
+
+_SAVED_TENSOR: Any = getattr(torch._C._autograd, "SavedTensor", None)
+SHOWS_SAVED_DATA = internals.SHOWS_UNPACK_HOOKS and hasattr(_SAVED_TENSOR, "data")
+
+
+class Kept(NamedTuple):
+    """What one node keeps for backward."""
+
+    tensors: Sequence[Tensor] = ()
+    checkpoint: Any = None  # The call of `checkpoint` that will compute the rest again.
+
+
+_NOTHING = Kept()
+
+
+def nodes_behind(roots: Iterable[Tensor], since_nr: int) -> list[tuple[int, Any]]:
+    """Each with its sequence number, in the order in which backward runs them. Leaves are left out."""
+    seen = {root.grad_fn for root in roots if root.grad_fn is not None}
+    waiting: list[Any] = list(seen)
+    found, end_nr = [], internals.next_sequence_nr()
+    while waiting:
+        node = waiting.pop()
+        number = node._sequence_nr()
+        if since_nr <= number < end_nr:
+            found.append((number, node))
+            for parent, _ in node.next_functions:
+                if parent is not None and parent not in seen:
+                    seen.add(parent)
+                    waiting.append(parent)
+    return sorted(found, key=lambda pair: -pair[0])
+
+
+@functools.lru_cache(maxsize=4096)
+def _saved_attributes(kind: type) -> tuple[str, ...]:
+    return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
+
+
+def kept_by(node: Any) -> Kept:
+    """Where torch does not show saved data, the caller must know that the job sets no hooks on it."""
+    names = _saved_attributes(type(node))  # type: ignore[arg-type]
+    if not names:
+        return _NOTHING
+    if not SHOWS_SAVED_DATA:
+        return Kept([tensor for _, tensor in internals.saved_tensors(node) or ()])
+    tensors, checkpoint = [], None
+    for name in names:
+        try:
+            raw = getattr(node, name)
+            for part in raw if type(raw) is tuple else (raw,):
+                data = None if part is None else part.data
+                if isinstance(data, Tensor):
+                    tensors.append(data)
+                elif data is not None and checkpoint is None:
+                    checkpoint = _checkpoint_of(part.unpack_hook)
+        except RuntimeError:  # Freed by an earlier backward.
+            continue
+    return Kept(tensors, checkpoint)
+
+
+def _checkpoint_of(unpack_hook: Any) -> Any:
+    cells = (cell.cell_contents for cell in getattr(unpack_hook, "__closure__", None) or ())
+    return next((each for each in cells if type(each).__name__ == "_CheckpointFrame"), None)
+
+
+def inputs_of_checkpoint(checkpoint: Any) -> list[Tensor]:
+    own = vars(checkpoint)
+    saver = getattr(own.get("input_saver"), "grad_fn", None)
+    if saver is not None:
+        return list(kept_by(saver).tensors)
+    saved = (each.data for each in own.get("saved_args", ()) if isinstance(each, _SAVED_TENSOR))
+    return [each for each in saved if isinstance(each, Tensor)]
+
+
+def recomputation_bounds() -> list[tuple[type, str]]:
+    """The methods that are called as a checkpoint's recomputation begins, and as it ends. Empty if unknown."""
+    module = sys.modules.get("torch.utils.checkpoint")
+    bounds = [
+        (getattr(module, "_recomputation_hook", object), "__init__"),
+        (getattr(module, "_CheckpointFrame", object), "check_recomputed_tensors_match"),
+    ]
+    return bounds if all(name in vars(owner) for owner, name in bounds) else []
+
+
+def backward_is_compiled() -> bool:
+    """Compiled autograd would trace a hook on a node, and compile again for it."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    config = sys.modules.get("torch._dynamo.config")
+    return bool(
+        getattr(module, "compiled_autograd_enabled", False) or getattr(config, "compiled_autograd", False)
+    )

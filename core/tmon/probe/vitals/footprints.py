@@ -1,0 +1,44 @@
+"""Counts the bytes that tensors take, each byte once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Footprint(NamedTuple):
+    """Where a tensor's values are."""
+
+    storage: int  # Its address.
+    storage_bytes: int
+    offset: int
+    nbytes: int
+
+
+def footprint_of(tensor: Tensor) -> Footprint | None:
+    """This rank's part of it. None for one with no plain memory of its own, such as a sparse tensor."""
+    if type(tensor) is not Tensor:
+        tensor = vars(tensor).get("_local_tensor", tensor)
+    try:
+        storage = Tensor.untyped_storage(tensor)
+        nbytes = tensor.numel() * tensor.element_size()
+        return Footprint(storage.data_ptr(), storage.nbytes(), int(tensor.storage_offset()), nbytes)
+    except (RuntimeError, NotImplementedError):
+        return None
+
+
+def bytes_of(footprints: Iterable[Footprint]) -> int:
+    """Views of one storage count as its size at most. A slice of a whole dataset counts as the slice."""
+    used: dict[int, int] = {}
+    for storage, storage_bytes, _, nbytes in set(footprints):
+        used[storage] = min(storage_bytes, used.get(storage, 0) + nbytes)
+    return sum(used.values())
+
+
+def bytes_on(tensors: Iterable[object], device: torch.device) -> int:
+    """Of those that are on this kind of device."""
+    there = (t for t in tensors if isinstance(t, Tensor) and t.device.type == device.type)
+    return bytes_of(filter(None, map(footprint_of, there)))

@@ -1,0 +1,97 @@
+"""A step's phases, samples and memory, against what the job is known to do."""
+
+import json
+import statistics
+
+import pytest
+
+from harness import rows
+from lag import lagging, needs_compiler
+
+PHASES = ("data_s", "forward_s", "backward_s", "optimizer_s", "other_s")
+
+
+def with_sleeps(job):
+    """Each whole step's row, with the time that the job really slept on it."""
+    taken = [json.loads(line) for line in (job.folder / "taken.jsonl").read_text().splitlines()]
+    return [(row, taken[row["step"]]) for row in rows("steps", job.recording) if row["seconds"]]
+
+
+def slept(taken, phase):
+    return sum(seconds for name, seconds in taken.items() if name.endswith(phase.removesuffix("_s")))
+
+
+@pytest.mark.parametrize(
+    ("case", "samples"), [("sleeps", 2), ("sleeps_in_a_closure", 2), ("sleeps_with_accumulation", 4)]
+)
+def test_each_phase_holds_its_sleeps_and_they_add_up_to_the_step(jobs, case, samples):
+    steps = with_sleeps(jobs.recorded("timed.py", case, 14))
+    assert len(steps) == 13
+    for phase in PHASES:
+        excess = [row[phase] - slept(taken, phase) for row, taken in steps]
+        assert -0.0005 < min(excess) < 0.005, phase
+    assert all(
+        sum(row[phase] for phase in PHASES) == pytest.approx(row["seconds"], abs=1e-5) for row, _ in steps
+    )
+    assert {row["samples"] for row, _ in steps} == {samples}
+
+
+@pytest.mark.parametrize("case", ["validates_every_third_step", "big_model_validates"])
+def test_validation_and_its_loading_are_in_no_phase(jobs, case):
+    steps = [(row, taken) for row, taken in with_sleeps(jobs.recorded("timed.py", case, 14)) if taken]
+    assert len(steps) == 5
+    assert all(row["other_s"] > taken["validation"] and row["samples"] == 2 for row, taken in steps)
+    assert min(row["data_s"] for row, _ in steps) < 0.005
+
+
+def test_a_teacher_between_the_batch_and_the_student_is_part_of_forward(jobs):
+    steps = with_sleeps(jobs.recorded("timed.py", "with_a_teacher", 8))[2:]
+    assert all(row["forward_s"] > taken["teacher forward"] and row["samples"] == 2 for row, taken in steps)
+
+
+def test_what_was_not_measured_is_null(jobs):
+    first, *later = rows("steps", jobs.recorded("timed.py", "by_hand", 5).recording)
+    assert (first["seconds"], first["data_s"], first["other_s"]) == (None, None, None)
+    for row in later:
+        assert (row["optimizer_s"], row["device_memory_bytes"], row["data_s"]) == (None, None, 0)
+        assert row["forward_s"] > 0 < row["backward_s"]
+        assert row["memory_bytes"] > 50e6
+
+
+def test_samples_follow_the_batches_and_are_not_guessed_from_a_sequences_length(jobs):
+    def samples(case):
+        return [row["samples"] for row in rows("steps", jobs.recorded("timed.py", case, 7).recording)]
+
+    assert samples("uneven_batches") == [4, 4, 2, 4, 4, 2, 4]
+    assert samples("sequence_first") == [None] * 7
+
+
+def test_memory_takes_in_what_workers_hold_and_not_what_they_share(jobs):
+    job = jobs.live("workers_hold_memory", "timed.py", pause=0.02)
+    steps = rows("steps", job.pid, "--steps", 60)
+    job.finish()
+    resident = max(int(file.read_text()) for file in job.folder.glob("resident-*"))
+    assert 190e6 < steps[-1]["memory_bytes"] - resident < 330e6
+
+
+def medians(job):
+    steps = rows("steps", job.recording)[4:]
+    return {name: statistics.median(row[name] for row in steps) for name in ("seconds", *PHASES)}
+
+
+@needs_compiler
+def test_on_a_device_phases_are_its_own_time_and_data_is_the_time_that_it_idles(jobs):
+    found = medians(lagging(jobs, "timed.py", "device_work", 16, "--op-us", 1))
+    expected = {"data_s": 0.004, "forward_s": 0.024, "backward_s": 0.026, "optimizer_s": 0.014}
+    assert {name: found[name] for name in expected} == pytest.approx(expected, abs=0.002)
+    assert 0.006 <= found["other_s"] < 0.009
+
+
+@needs_compiler
+def test_a_host_that_waits_for_data_while_the_device_has_work_queued_loses_no_time(jobs):
+    case = "device_work_and_a_wait_that_it_hides"
+    job = lagging(jobs, "timed.py", case, 40, "--op-us", 1, "--runs-ahead")
+    found = medians(job)
+    assert found["seconds"] == pytest.approx(0.070, abs=0.008)
+    assert found["data_s"] < 0.007
+    assert "data_bound" not in {row["rule"] for row in rows("violations", job.recording)}

@@ -1,0 +1,92 @@
+"""The module profile, against known sleeps and an independent count of bytes."""
+
+import json
+
+import pytest
+
+from harness import rows
+from lag import lagging, needs_compiler
+from tmon.events import MemorySplit, Profile
+from tmon.feed import codec
+from tmon.feed.recording import payload_of
+
+TOP = "<top-level>"
+EVERY_STEP = {"profile": True, "steps": 9}
+
+
+def events(job, kind):
+    (file,) = job.recording.glob("*.jsonl")
+    decoded = (codec.decode(payload_of(line)) for line in file.read_bytes().splitlines()[1:])
+    return [event for event in decoded if isinstance(event, kind)]
+
+
+def profile(job):
+    return {cost.module: cost for cost in events(job, Profile)[-1].modules}
+
+
+def test_each_module_has_its_own_sleeps_and_its_parent_has_them_all(jobs):
+    job = jobs.recorded("timed.py", "sleeps_with_accumulation", 10, **EVERY_STEP)
+    costs, last = profile(job), events(job, Profile)[-1]
+    lines = (job.folder / "taken.jsonl").read_text().splitlines()[last.step + 1 - last.steps : last.step + 1]
+    slept = {
+        name: sum(json.loads(line)[name] for line in lines) / last.steps for name in json.loads(lines[0])
+    }
+    assert list(costs) == [TOP, "blocks", "blocks.0", "blocks.1"]
+    assert [cost.calls for cost in costs.values()] == [2, 0, 2, 2]
+    a, b, top = costs["blocks.0"], costs["blocks.1"], costs[TOP]
+    found = (a.forward_s, a.backward_s, b.forward_s, b.backward_s, top.self_s)
+    for name, seconds in zip(("a forward", "a backward", "b forward", "b backward", "own forward"), found):
+        assert -0.0005 < seconds - slept[name] < 0.008, name
+    assert top.forward_s + top.backward_s == pytest.approx(a.self_s + b.self_s + top.self_s, abs=1e-6)
+    assert (a.output_bytes, a.saved_bytes) == (2 * 8 * 4, 2 * 8 * 4)
+
+
+@needs_compiler
+def test_on_a_device_modules_have_its_time_and_not_the_hosts(jobs):
+    costs = profile(lagging(jobs, "timed.py", "device_work", 10, "--op-us", 1, **EVERY_STEP))
+    a, b = costs["blocks.0"], costs["blocks.1"]
+    found = (a.forward_s, a.backward_s, b.forward_s, b.backward_s, costs[TOP].self_s)
+    assert found == pytest.approx((0.004, 0.020, 0.012, 0.006, 0.008), abs=0.001)
+
+
+def test_a_default_recording_has_the_bytes_that_torchs_own_hooks_count(jobs):
+    job = jobs.recorded("timed.py", "blocks", 6)
+    costs, counted = profile(job), json.loads((job.folder / "saved.json").read_text())
+    assert {name: cost.saved_bytes for name, cost in costs.items() if cost.calls} == counted
+    assert costs["layers.0.up"].output_bytes == 16 * 64 * 4
+    block = 16 + 72 + (8 * 64 + 64) + (32 * 8 + 8)
+    assert (costs["layers"].parameters, costs["head"].parameters, costs["embed"].trainable) == (
+        2 * block,
+        72,
+        64,
+    )
+    weights = 2 * block + 64 + 2 * 8
+    assert (costs[TOP].parameters, costs[TOP].trainable) == (weights, weights - 8)
+    split = events(job, MemorySplit)[-1]
+    assert (split.weights, split.gradients) == (4 * weights, 4 * (weights - 8))
+    assert split.optimizer_state == 2 * split.gradients + 4 * 18  # Each parameter has its count of steps.
+    assert split.activations == counted[TOP] + 16 * 8 * 4  # The loss keeps the output.
+
+
+@pytest.mark.parametrize("case", ["checkpointed", "checkpointed_reentrant"])
+def test_a_checkpointed_block_pays_for_its_recomputation_and_keeps_only_its_input(jobs, case):
+    job = jobs.recorded("timed.py", case, 10, **EVERY_STEP)
+    costs = profile(job)
+    assert costs["layers.0"].backward_s > 0.03 > costs["layers.1"].backward_s
+    inner = costs["layers.0.down"].backward_s
+    assert inner is None if "reentrant" in case else inner < 0.02
+    assert (costs["layers.0"].saved_bytes, costs["layers.0.up"].saved_bytes) == (16 * 8 * 4, 0)
+    assert job.losses() == jobs.unwatched("timed.py", case, 10)
+
+
+def test_a_thousand_modules_are_profiled_once_and_then_only_as_the_budget_allows(jobs):
+    (only,) = events(jobs.recorded("timed.py", "wide", 25), Profile)
+    assert (only.steps, len(only.modules)) == (1, 1001)
+
+
+def test_a_live_job_is_profiled_on_request(jobs):
+    job = jobs.live("blocks", "timed.py")
+    found = {row["module"]: row for row in rows("profile", job.pid)}
+    assert (found["layers.1.act"]["calls"], found["layers.1.act"]["saved_bytes"]) == (1, 16 * 32 * 4)
+    assert found["layers.1"]["backward_s"] > 0
+    job.finish()
