@@ -64,6 +64,7 @@ def test_a_fault_that_recurs_is_hunted_without_being_asked_and_stays_one_finding
     found = the_error(jobs.recorded(FAULTS, "ignored_targets", 40))
     assert (found["step"], found["last_step"], found["exact"]) == (12, 36, True)
     assert found["source"] == marked_line(FAULTS, "ignored_targets")
+    assert "every label in the batch is ignored" in found["message"]
 
 
 def test_a_hunt_finds_a_bad_loss_that_the_job_itself_skips(jobs):

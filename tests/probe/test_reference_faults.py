@@ -23,6 +23,14 @@ EXPECTED = {
     "no-targets": ({"step": 25, "phase": "forward", "weights_harmed": False}, {}, "no-targets"),
     "adam-fp16": ({"step": 0, "phase": "optimizer"}, {}, None),
     "batchnorm-buffer": ({"step": 25, "tensor": "middle.running_var.buffer"}, {}, None),
+    "focal-loss": ({"step": 25, "phase": "backward", "module": None}, {}, "focal-loss"),
+    "before-the-model": ({"step": 25, "module": None}, {}, "before-the-model"),
+    "through-a-collective": (
+        {"step": 25, "module": "middle"},
+        {"op": "aten.exp.default"},
+        "through-a-collective",
+    ),
+    "unseen-kernel": ({"step": 25, "module": "middle", "op": None}, {}, None),
     "scale-collapse": ({"rule": "scale_collapse"}, {}, "zero-length"),
 }
 WARNINGS = {

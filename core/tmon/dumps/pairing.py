@@ -47,7 +47,8 @@ def _pair_ops(step: int, a: list[Op], b: list[Op]) -> Iterator[Pair]:
 def _grouped(ops: list[Op]) -> dict[tuple[str, str | None, str], list[Op]]:
     groups = defaultdict(list)
     for op in ops:
-        groups[op.phase, op.module, op.op].append(op)
+        # Older dumps give an optimizer's ops to modules.
+        groups[op.phase, None if op.phase == "optimizer" else op.module, op.op].append(op)
     return groups
 
 

@@ -45,8 +45,9 @@ class Device:
         self.op_s = op_s  # For each of the job's ops.
         self.clock = Clock()
         self.busy_until = self.clock.now()
+        self.awaited = 0.0  # When the event that was last asked about in vain will complete.
         self.fault = None  # The text of the error that every call raises from now on.
-        self.memory = {"allocated": 0, "reserved": 0, "peak": 0}
+        self.memory = {"allocated": 0, "reserved": 0, "peak": 0, "total": 80 << 30}
         self.steps = []
         self._counts = Counter()
         self._queue = deque(maxlen=QUEUE_DEPTH)
@@ -98,7 +99,10 @@ class Event:
 
     def query(self):
         self._device.check()
-        return self._at is None or self._at <= self._device.clock.now()
+        done = self._at is None or self._at <= self._device.clock.now()
+        if not done:
+            self._device.awaited = self._at
+        return done
 
     def synchronize(self):
         self._device.wait(self._at, by_probe=True)

@@ -22,6 +22,7 @@ from .device import BYTE_S, SMALL_KERNEL_S, Event
 from .triton_stand_ins import StandIns
 
 LOAD_S = 1e-3  # To put a compiled kernel on the device.
+TIMER_SLACK_S = 50e-6  # What Linux adds to a sleep.
 _HOST_ONLY = (
     "empty",
     "new_empty",
@@ -63,8 +64,8 @@ def _caller(depth=2):
 
 
 def _is_probe(module):
-    """The tracer only passes the job's ops on."""
-    return module.startswith(entry.PACKAGE) and not module.endswith(".tracer")
+    """The tracer only passes the job's ops on, as a hook's wrapper does its call of backward."""
+    return module.startswith(entry.PACKAGE) and not module.endswith((".tracer", ".hooks"))
 
 
 @functools.cache
@@ -86,7 +87,7 @@ class Wiring:
         self._kernels = entry.load("probe.kernels")
         self._never_compiled = entry.load("probe.torch_api.internals").never_compiled
         self._simulating = False
-        self._polled_until = None
+        self._polled_for = None
 
     def connect(self):
         self._replace_clocks()
@@ -107,9 +108,11 @@ class Wiring:
                 clock.advance(seconds)
 
         def poll(seconds):
-            again = self._polled_until is not None and clock.now() - self._polled_until < seconds
-            self._device.wait(clock.now() + seconds, by_probe=True, again=again)
-            self._polled_until = clock.now()
+            """Skips the polls that would fail."""
+            awaited = self._device.awaited
+            until = min(max(awaited, clock.now()) + (seconds + TIMER_SLACK_S) / 2, clock.now() + 0.5)
+            self._device.wait(until, by_probe=True, again=awaited == self._polled_for)
+            self._polled_for = awaited
 
         time.perf_counter, time.sleep = clock.now, sleep
         self._kernels.devices.time = SimpleNamespace(monotonic=clock.now, sleep=poll)
@@ -138,6 +141,10 @@ class Wiring:
             "get_device_capability": lambda _: (9, 0),
             "get_device_name": lambda _: "Lagging device",
             "memory_stats_as_nested_dict": memory,
+            "mem_get_info": lambda _: (
+                device.memory["total"] - device.memory["reserved"],
+                device.memory["total"],
+            ),
             "_sleep": lambda cycles: device.launch(cycles * 1e-9, by_probe=False),
         }.items():
             setattr(torch.cuda, name, stand_in)

@@ -69,19 +69,19 @@ class Timeline:
         at = bisect.bisect_right(self.numbers, sequence_nr)
         return self.sites[at - 1] if at else None
 
-    def makers_between(self, start: int, end: int) -> list[str]:
-        """The modules whose own code added to the graph between two marks."""
+    def makers_between(self, start: int, end: int) -> list[Site | None]:
+        """The modules whose own code added to the graph between two marks. None stands for code outside them all."""
         marks = zip(self.sites[start:end], self.numbers[start:end], self.numbers[start + 1 : end + 1])
-        return [site.name for site, first, last in marks if site is not None and last > first]
+        return [site for site, first, last in marks if last > first]
 
-    def graphless_before(self, sequence_nr: int) -> list[str]:
+    def graphless_before(self, sequence_nr: int) -> list[Site]:
         """The innermost modules that ran, and added nothing to the graph, just before this node was made."""
         end = bisect.bisect_right(self.numbers, sequence_nr) - 1
         if end < 0:
             return []
         # The node's own module may have made a view or a cast before it.
         start = bisect.bisect_left(self.numbers, self.numbers[end])
-        return list(dict.fromkeys(site.name for site in self.sites[start:end] if site and site.leaf))
+        return list(dict.fromkeys(site for site in self.sites[start:end] if site and site.leaf))
 
     def clear(self) -> None:
         self.stack, self.numbers, self.sites = [], [], []

@@ -10,10 +10,12 @@ from array import array
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...summary import WIDTH, Summary, unpack
 from . import native, portable
+from .allowlist import readable
 from .device_values import DeviceValues
 from .devices import DeviceWork, Pending
 from .errors import skipping_on_out_of_memory
@@ -253,6 +255,26 @@ def _non_finite_on_cpu(t: Tensor) -> float:
         return library.non_finite(t)
     with skipping_on_out_of_memory():
         return portable.finite([t]).now()[0]
+
+
+def finite_on_host(value: Tensor) -> bool:
+    """True for a tensor that cannot hold a NaN or Inf, or is on the CPU and holds none. It never waits.
+
+    It runs on the results of every op of a hunt, so the common case skips `readable`, as in `sort_values`.
+    """
+    if not value.is_floating_point():
+        return True
+    if not value.is_cpu:
+        return False
+    if library and type(value) is Tensor and value.layout is torch.strided and not value.is_nested:
+        code = native.CODES.get(value.dtype)
+        try:
+            if code is not None and value.is_contiguous() and (address := native.address_of(value)):
+                return not library.non_finite_run(address, code, value.numel())
+        except RuntimeError:
+            pass
+    t = readable(value)
+    return t is None or not _non_finite_on_cpu(t)
 
 
 def all_finite(t: Tensor) -> bool:

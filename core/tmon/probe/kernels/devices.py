@@ -23,7 +23,7 @@ Pending = Callable[[], Sequence[float]]  # gives a result once the work is ready
 
 # Results of more than 8 MB are sent on early, to bound our share of device memory.
 MOST_VALUES = 1 << 20
-_POLL_S = 1e-4
+_POLL_S = 1e-5
 
 
 class DeviceWork:
@@ -91,13 +91,17 @@ class DeviceWork:
                 for transfer in self._transfers:
                     transfer.wait()
             return True
-        # CUDA has no wait with a time limit.
-        deadline = time.monotonic() + timeout_s
-        while not self.ready():
-            if time.monotonic() >= deadline:
-                return False
-            time.sleep(_POLL_S)
-        return True
+        return wait_until(self.ready, timeout_s)
 
     def seconds(self) -> float:
         return sum(transfer.seconds() for transfer in self._transfers)
+
+
+def wait_until(ready: Callable[[], bool], timeout_s: float) -> bool:
+    """Polls, since CUDA has no wait with a time limit."""
+    deadline = time.monotonic() + timeout_s
+    while not ready():
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(_POLL_S)
+    return True

@@ -101,6 +101,12 @@ class Library:
             found = self._for(t).tmon_non_finite(_describe(t))
         return int(found)
 
+    def non_finite_run(self, address: int, code: int, count: int) -> int:
+        """For adjacent elements of the dtype with this code."""
+        library, threads = (self._small, 1) if count < LARGE else (self._large, torch.get_num_threads())
+        found: int = library.tmon_non_finite(_pack_flat(address, code, threads, 1, count, 1))
+        return found
+
     def channels(self, t: Tensor, dim: int) -> array[float]:
         out, address = _doubles(len(CHANNEL_STATS) * t.shape[dim])
         self._for(t).tmon_channels(_describe(t), _pack_index(dim % t.dim()), address)

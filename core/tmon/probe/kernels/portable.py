@@ -224,7 +224,7 @@ def finite(ts: Sequence[Tensor]) -> DeviceValues:
     groups: dict[torch.dtype, list[tuple[int, Tensor]]] = {}
     for position, t in enumerate(ts):
         if t.is_floating_point():
-            for extreme in _extremes(t.detach()):
+            for extreme in extremes(t.detach()):
                 groups.setdefault(extreme.dtype, []).append((position, extreme))
     owners = [position for group in groups.values() for position, _ in group]
 
@@ -239,7 +239,10 @@ def finite(ts: Sequence[Tensor]) -> DeviceValues:
     return DeviceValues([widened(stack) for stack in stacks], finish)
 
 
-def _extremes(t: Tensor) -> Sequence[Tensor]:
+def extremes(t: Tensor) -> Sequence[Tensor]:
+    """Scalars among which are the tensor's minimum and maximum, or a NaN if it holds one."""
+    if t.element_size() > 1 and t.is_contiguous() and t.numel():
+        return torch.aminmax(t)
     if t.element_size() == 1:  # fp8 has no reductions
         return [extreme for chunk in chunks(t, CHUNK) for extreme in torch.aminmax(chunk.float())]
     if not t.is_contiguous():

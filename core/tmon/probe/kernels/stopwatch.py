@@ -10,17 +10,19 @@ from torch import Tensor
 
 from .transfer import capturing, has_streams, recorded_event, refuse_capture, release_events
 
+_SPARE_BYTES_ELSEWHERE = 64 << 20
+
 
 class Stopwatch:
     """Measures the time between points of a device's work. Other than on CUDA, it reads the host's clock."""
 
     __slots__ = ("_device", "_marks", "_own", "_passed", "on_device")
 
-    def __init__(self, like: Tensor) -> None:
+    def __init__(self, like: Tensor | torch.device) -> None:
         self._marks: list[Any] = []  # CUDA events, or seconds
         self._passed = 0
         self._own = slice(None)  # The events that no other stopwatch shares, which can be used again.
-        self._device = like.device
+        self._device = like.device if isinstance(like, Tensor) else like
         self.on_device = has_streams(self._device)
 
     def mark(self) -> int:
@@ -69,3 +71,15 @@ def device_memory(like: Tensor) -> tuple[int, int, int] | None:
     except (KeyError, RuntimeError):  # An allocator of the job's own keeps no statistics.
         return None
     return allocated["current"], reserved["current"], allocated["peak"]
+
+
+def spare_memory_bytes(like: Tensor) -> int:
+    """How much of the device's memory we may hold, beside the job at its peak.
+
+    It is a small share in any case, since the peak of a job that has only begun is not known.
+    """
+    figures = device_memory(like)
+    if figures is None:
+        return _SPARE_BYTES_ELSEWHERE
+    free, total = torch.cuda.mem_get_info(like.device)
+    return max(0, min((free + figures[1] - figures[2]) // 4, total // 64))

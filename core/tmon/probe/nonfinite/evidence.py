@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
@@ -11,6 +12,18 @@ from ...rules.job.origin import Harm, Origin
 from ...wording import listed
 from ..job.models import Site
 from ..job.squares import Squares
+
+if TYPE_CHECKING:
+    from .hunt.hunter import Trail
+
+
+class UpdateReadings(NamedTuple):
+    """The weights and the gradients as an update left them, each with where any hunt saw them come from."""
+
+    weights: Squares
+    weight_trail: Trail | None
+    gradients: Squares
+    gradient_trail: Trail | None
 
 
 @dataclass(slots=True)
@@ -24,12 +37,21 @@ class Evidence:
     gradient_origin: Origin | None = None
     weight_origin: Origin | None = None  # From a hunt.
     earlier: list[int] = field(default_factory=list)  # Weights that were bad before this turn's forward pass.
+    earlier_origin: Origin | None = None
+    # What a hunt has noted, to be asked only if the values turn out not to be finite.
+    loss_trails: list[Trail] = field(default_factory=list)
+    gradient_trail: Trail | None = None
+    updates: list[UpdateReadings] = field(default_factory=list)  # Those that the device has yet to do.
     gradients_applied: bool = False  # Bad ones were.
     gradients_finite: bool = False  # All of them were seen to be.
 
     @property
     def suspicious(self) -> bool:
         return self.loss_origin is not None or self.gradient_origin is not None
+
+    def hunted_loss_origin(self) -> Origin | None:
+        """For a loss that has turned out not to be finite."""
+        return next(filter(None, (trail.origin() for trail in self.loss_trails)), None)
 
     def origin(self, harm: Harm) -> Origin | None:
         """None where it is the update that did the harm, or nothing did."""
@@ -38,7 +60,7 @@ class Evidence:
             return self.loss_origin or Origin("forward", late, placed=True)
         if self.gradient_origin is None or not (harm.parameters or harm.gradients or not harm):
             return None
-        if harm.loss is None and not self.gradient_origin.exact:
+        if harm.loss is None and not self.gradient_origin.hunted:
             what = "a NaN or Inf arose before the update, in a step whose loss never passed through backward"
             return Origin(None, what, placed=True)
         return self.gradient_origin

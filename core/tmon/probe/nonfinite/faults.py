@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .hunter import Hunter
+    from .hunt.hunter import Hunter
 
 
 @dataclass
@@ -15,7 +15,7 @@ class Faults:
 
     harmed: set[int] = field(default_factory=set)  # The ids of trained parameters that are not finite.
     masks: set[str] = field(default_factory=set)  # The names of tensors that hold infinities on purpose.
-    recurring: bool = False  # A fault has spared the weights and has not been pinned down.
+    struck: int | None = None  # The step of a fault that has spared the weights and is not pinned down.
     pinned: bool = False  # A hunt has just found an origin.
     hunter: Hunter | None = None
 

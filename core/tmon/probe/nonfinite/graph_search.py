@@ -17,7 +17,14 @@ from ..job.models import Site
 from ..job.timeline import Timeline
 from ..kernels import all_finite, readable, summarize
 from ..torch_api.internals import SHOWS_UNPACK_HOOKS, saved_tensors
-from .node_evidence import Suspicion, kind_of, suspicion_of
+from ..tracing.places import custom_function
+from .node_evidence import Suspicion, ignores_every_label, kind_of, op_name, suspicion_of
+
+# These can add nothing to the graph even as it is recorded.
+_DO_NOTHING = re.compile("Identity|Flatten|Unflatten|.*Dropout.*|DropPath|StochasticDepth")
+_SAVE_NOTHING = Suspicion.PASSES_ON, Suspicion.UNLIKELY
+UNSEEN_KERNEL = "in a kernel that tmon cannot see"
+_AFTERWARDS = "Worked out afterwards from what the graph had saved. A hunt gives the exact op and line."
 
 
 def in_forward(losses: Sequence[Tensor], inputs: Sequence[tuple[Site, Tensor]], timeline: Timeline) -> Origin:
@@ -26,8 +33,8 @@ def in_forward(losses: Sequence[Tensor], inputs: Sequence[tuple[Site, Tensor]], 
     for site, value in inputs:
         summary = _non_finite(value)
         if summary is not None and summary.spoilt:
-            return data_origin(site.name, summary)
-        masked = masked or (summary and data_origin(site.name, summary))
+            return data_origin(site.name, describe_non_finite(summary))
+        masked = masked or (summary and data_origin(site.name, describe_non_finite(summary)))
     if timeline.may_hold_hooks and not SHOWS_UNPACK_HOOKS:
         return masked or Origin("forward", "a NaN or Inf arose in the data or the forward pass", placed=True)
     search = _Search(timeline)
@@ -39,13 +46,15 @@ def in_forward(losses: Sequence[Tensor], inputs: Sequence[tuple[Site, Tensor]], 
     return search.blame(roots, "made the first NaN or Inf")
 
 
-def data_origin(module: str, summary: Summary, exact: bool = False) -> Origin:
+def data_origin(module: str, counts: str, exact: bool = False) -> Origin:
     where = "the model" if module == TOP_LEVEL else module
-    what = f"the batch already held {describe_non_finite(summary)} when it entered {where}"
+    what = f"the batch already held {counts} when it entered {where}"
     return Origin("data", what, exact, module=module, tensor=f"{module}.input", placed=True)
 
 
 class _Search:
+    """One search of one graph."""
+
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
         self._finite: set[Any] = set()  # Nodes whose result we have seen to be finite.
@@ -54,12 +63,17 @@ class _Search:
         """Nodes come in the order in which they ran, so the first bad value is the nearest to the origin."""
         saved = saved_tensors(node) or []
         # Inputs first: an op that was given a NaN did not make it.
-        for name, tensor in sorted(saved, key=lambda item: item[1].grad_fn is node):
+        for name, tensor in sorted(
+            saved, key=lambda item: item[1].grad_fn is node or item[0].startswith("result")
+        ):
             summary = _non_finite(tensor)
             if summary is None:
                 self._finite.add(tensor.grad_fn if name != "result1" else None)
             elif not summary.spoilt and not kind_of(node).startswith(("Addmm", "Mm", "Convolution")):
                 continue  # A mask, or CTC's table.
+            elif tensor.grad_fn is None and (name.startswith("result") or custom_function(node)):
+                # A by-product of the node's own, such as compiled code saves.
+                return masked_input or self.blame([node], f"made {describe_non_finite(summary)}")
             elif tensor.grad_fn is None:
                 return masked_input or self._from_outside(node, summary)
             else:
@@ -69,14 +83,19 @@ class _Search:
     def _from_outside(self, node: Any, summary: Summary) -> Origin:
         """A value with no history: a target, or the output of frozen layers."""
         site, counts = self._timeline.maker_of(node._sequence_nr()), describe_non_finite(summary)
-        frozen = self._timeline.graphless_before(node._sequence_nr())
-        if frozen:
+        graphless = self._timeline.graphless_before(node._sequence_nr()) if self._timeline.complete else []
+        frozen = [each.name for each in graphless if not _DO_NOTHING.fullmatch(each.type)]
+        if frozen and site is not None:
             module = common_module(frozen)
             what = f"{counts} came out of {listed(frozen)}, which autograd does not record"
             return Origin("forward", what, module=module, tensor=f"{module}.output", placed=True)
-        where = site.name if site else f"{_op_name(node) or 'an op'}, outside the model"
+        outside = ", outside the model" if self._timeline.complete else ""
+        where = site.name if site else f"{op_name(node) or 'an op'}{outside}"
         what = f"a tensor from outside the graph already held {counts} when it entered {where}"
-        return Origin("data", what, module=site.name if site else None, placed=True)
+        details = (f"It may have come out of {listed(frozen)}, which autograd does not record.",) * bool(
+            frozen
+        )
+        return Origin("data", what, module=site.name if site else None, placed=True, details=details)
 
     def blame(self, starts: list[Any], what: str) -> Origin:
         """Walks up from nodes whose result is bad, as far as results that are known to be finite."""
@@ -92,56 +111,46 @@ class _Search:
             by_suspicion[suspicion].append(node)
             waiting += parents if suspicion not in (Suspicion.CLEARED, Suspicion.PROVEN) else ()
         worst = max(by_suspicion, default=Suspicion.CLEARED)
-        return self._origin(by_suspicion[worst] if worst > Suspicion.PASSES_ON else starts, what)
+        suspects = by_suspicion[worst] if worst > Suspicion.PASSES_ON else starts
+        # An operand that has no history, and that no node saved, may have been bad all along.
+        unsaved = [node for level in _SAVE_NOTHING for node in by_suspicion[level] if _takes_a_constant(node)]
+        if unsaved and worst <= Suspicion.UNLIKELY:
+            suspects = list(dict.fromkeys(suspects + unsaved)) if worst > Suspicion.PASSES_ON else unsaved
+            what += ", or was given it in a tensor from outside the graph"
+        return self._origin(suspects, what)
 
     def _origin(self, suspects: list[Any], what: str) -> Origin:
         sites = [self._timeline.maker_of(node._sequence_nr()) for node in suspects]
         names = list(dict.fromkeys(site.name for site in sites if site is not None))
-        ops = list(dict.fromkeys(filter(None, map(_op_name, suspects))))
-        if any(site is not None and site.compiled for site in sites):
-            ops = []
-        details: tuple[str, ...] = (
-            "Worked out afterwards from what the graph had saved. A hunt gives the exact op and line.",
-        )
-        if len(names) > 1 or (names and None in sites):
+        ops = list(dict.fromkeys(op_name(node) or custom_function(node) or "an op" for node in suspects))
+        op = f"aten.{ops[0]}" if len(ops) == 1 and op_name(suspects[0]) else None
+        if "CompiledFunction" in ops or any(site is not None and site.compiled for site in sites):
+            op, subject = None, "an op"
+        elif len(ops) == 1 and custom_function(suspects[0]):
+            subject, what = ops[0], f"{what}, {UNSEEN_KERNEL}"
+        else:
+            subject = ops[0] if len(ops) == 1 else f"one of {listed(ops)}"
+        module = common_module(names) if names and None not in sites else None
+        elsewhere = "outside any module" if self._timeline.complete else "in an unknown module"
+        place = f"in {module}" if module else f"in {listed(names, 2)} or {elsewhere}" if names else elsewhere
+        details: tuple[str, ...] = (_AFTERWARDS,)
+        if len(names) > 1:
             details += (f"It was one of: {listed(ops, 8)}, in {listed(names, 8)}.",)
-        module = None if not names else common_module(names)
-        place = f"in {module}" if module else "after the model"
-        subject = "an op" if not ops else ops[0] if len(ops) == 1 else f"one of {listed(ops)}"
-        return Origin(
-            "forward",
-            f"{subject} {place} {what}",
-            op=f"aten.{ops[0]}" if len(ops) == 1 else None,
-            module=module,
-            tensor=module and f"{module}.output",
-            placed=True,
-            details=details,
-        )
+        if len(suspects) == 1 and any(map(ignores_every_label, _near(suspects[0]))):
+            what += ", because every label in the batch is ignored"
+        tensor = module and f"{module}.output"
+        what = f"{subject} {place} {what}"
+        return Origin("forward", what, op=op, module=module, tensor=tensor, placed=True, details=details)
 
 
-def in_backward(bad: Sequence[Site], good: Sequence[Site], timeline: Timeline) -> Origin:
-    """A bad gradient flows towards the input, so it began just after the last module that it reached."""
-    order: dict[str, int] = {}
-    for at, site in enumerate(timeline.sites):
-        if site is not None:
-            order.setdefault(site.name, at)
-    reached = [site.name for site in bad if site.name in order]
-    details = ("Worked out afterwards from which gradients are finite. A hunt gives the exact op and line.",)
-    if not reached:
-        module = common_module(site.name for site in bad)
-        what = (
-            f"the gradients of {listed(dict.fromkeys(site.name for site in bad))} went non-finite in backward"
-        )
-        return Origin("backward", what, module=module, tensor=f"{module}.grad", placed=True, details=details)
-    last = max(reached, key=order.__getitem__)
-    spared = [site.name for site in good if order.get(site.name, -1) > order[last]]
-    after = min(spared, key=order.__getitem__, default=None)
-    suspects = timeline.makers_between(order[last] + 1, order[after] if after else len(timeline.sites))
-    module = common_module(suspects or [last, after or last])
-    span = f"between {after} and {last}" if after else f"between the loss and {last}"
-    likely = f", most likely in {module}" if module != TOP_LEVEL else ""
-    what = f"the gradient went non-finite in backward, {span}{likely}"
-    return Origin("backward", what, module=module, tensor=f"{module}.grad", placed=True, details=details)
+def _takes_a_constant(node: Any) -> bool:
+    joins = kind_of(node) in ("Add", "Sub", "Cat", "Stack", "Where")
+    return joins and any(parent is None for parent, _ in node.next_functions)
+
+
+def _near(node: Any) -> list[Any]:
+    """The node, and for a division what it divides: a summed loss over a count of labels."""
+    return [node, *(parent for parent, _ in node.next_functions[:1] if parent and kind_of(node) == "Div")]
 
 
 def _ancestors(roots: list[Any]) -> set[Any]:
@@ -159,10 +168,3 @@ def _non_finite(value: Tensor) -> Summary | None:
     if tensor is None or not tensor.is_floating_point() or all_finite(tensor):
         return None
     return summarize(tensor)
-
-
-def _op_name(node: Any) -> str | None:
-    """`NllLossBackward0` is `nll_loss`. A custom Function has no op."""
-    if not re.search(r"Backward\d+$", type(node).__name__):
-        return None
-    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", kind_of(node)).lower()

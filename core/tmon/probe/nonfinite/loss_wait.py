@@ -19,6 +19,9 @@ from ..step.pending import PATIENCE_S
 from ..step.records import LoopStep
 
 _SHARE = 0.5  # Of the budget.
+_MEASURE_EVERY = (
+    16  # While it does not wait, it still does on one step in so many, to see if that has changed.
+)
 _ENGINE_START_S = 60 * HOOK_S
 # A trial times some steps that wait and some that do not. The first of the latter are left out.
 _FIRST_TRIAL, _TRIAL_EVERY, _TRIAL_STEPS, _SETTLING_STEPS = 64, 2048, 8, 2
@@ -43,7 +46,7 @@ class LossWait:
             self._step, self._steps = step, self._steps + 1
             self._begin_step(step, loss)
         waits = self.affordable if self._trial is None else len(self._trial[1]) <= _TRIAL_STEPS
-        if not waits:
+        if not (waits or (self._trial is None and self._steps % _MEASURE_EVERY == 0)):
             return
         watch, budget = Stopwatch(loss), self._context.budget
         first, began = watch.mark(), perf_counter()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import math
 import re
 from collections.abc import Callable
@@ -16,6 +17,8 @@ from ..torch_api.internals import saved_tensors
 
 
 class Suspicion(enum.IntEnum):
+    """In rising order."""
+
     CLEARED = 0  # Its result was finite.
     PASSES_ON = 1  # It only moves or bounds values.
     UNLIKELY = 2  # It takes values near the dtype's limit.
@@ -29,6 +32,8 @@ _PASSES_ON = re.compile(
     r"|Index|IndexSelect|Gather|Embedding|Where|Repeat|Flip|Roll|ConstantPadNd|Copy|CopySlices|Sin|Cos)"
 )
 _UNLIKELY = re.compile("Add|Sub|Rsub|Mul|Sum|Mean|ToCopy|MaskedFill|.*Dropout")
+_LIKELIHOODS = ("NllLoss", "NllLoss2D")
+_MEAN = 1  # torch's code for that reduction.
 _NORMS = re.compile(".*(LayerNorm|BatchNorm|GroupNorm|RmsNorm)")
 # The names of a product's two factors, and their places among the node's inputs.
 _PRODUCTS = {
@@ -40,13 +45,34 @@ _PRODUCTS = {
 _REDONE: dict[str, tuple[tuple[str, ...], Callable[..., Tensor]]] = {
     "Div": (("self", "other"), torch.div),
     "Mul": (("self", "other"), torch.mul),
+    "MseLoss": (("self", "target"), lambda x, target: (x - target).square().mean()),
     "Log": (("self",), torch.log),
     "Log1P": (("self",), torch.log1p),
 }
 
 
 def kind_of(node: Any) -> str:
-    return re.sub(r"Backward\d*$", "", type(node).__name__)
+    return _names(type(node))[0]
+
+
+def op_name(node: Any) -> str | None:
+    """`NllLossBackward0` is `nll_loss`. A custom Function has no op."""
+    return _names(type(node))[1]
+
+
+@functools.lru_cache(1024)
+def _names(node_type: type) -> tuple[str, str | None]:
+    kind = re.sub(r"Backward\d*$", "", node_type.__name__)
+    is_op = re.search(r"Backward\d+$|^CopySlices$|^CopyBackwards$", node_type.__name__)
+    return kind, re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", kind).lower() if is_op else None
+
+
+def ignores_every_label(node: Any) -> bool:
+    """Whether this is a negative log-likelihood that was reduced over no label at all."""
+    if kind_of(node) not in _LIKELIHOODS or not node._saved_reduction:
+        return False
+    weight = readable(dict(saved_tensors(node) or ()).get("total_weight"))
+    return weight is not None and bool(summarize(weight).zero)
 
 
 def suspicion_of(node: Any) -> Suspicion:
@@ -56,6 +82,12 @@ def suspicion_of(node: Any) -> Suspicion:
     }
     if kind in _PRODUCTS:
         return _of_product(node, kind, saved)
+    if kind in _LIKELIHOODS:  # It only picks values and adds them up.
+        return (
+            Suspicion.PROVEN
+            if ignores_every_label(node) and node._saved_reduction == _MEAN
+            else Suspicion.UNLIKELY
+        )
     names, redo = _REDONE.get(kind, (("",), torch.clone))
     if all(name in saved and all_finite(saved[name]) for name in names):
         return Suspicion.CLEARED if all_finite(redo(*map(saved.get, names))) else Suspicion.PROVEN

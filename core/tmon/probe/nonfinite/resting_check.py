@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import weakref
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -21,6 +22,9 @@ from ..step.records import LoopStep
 from ..step.rows import TurnFigures
 from ..torch_api.internals import quiet
 from .faults import Faults
+
+if TYPE_CHECKING:
+    from .hunt.hunter import Trail
 
 
 class RestingCheck(Observer):
@@ -88,7 +92,9 @@ class RestingCheck(Observer):
         faults.harmed = {id(held.get()) for held in parameters}
         name = f"{parameters[0].name}.param_value" if parameters else buffers[0]
         what = f"{name} was already non-finite when tmon began to watch, so its origin is earlier"
-        origin = Origin(None, what, tensor=name, placed=True)
+        origin = Origin(
+            None, what, module=parameters[0].site.name if parameters else None, tensor=name, placed=True
+        )
         harm = Harm(None, parameters=tuple(held.name for held in parameters), buffers=tuple(buffers))
 
         def report() -> None:
@@ -105,14 +111,18 @@ class RestingCheck(Observer):
                 continue
             with account, quiet():
                 held = [each for each in everything if each.name not in masks] if masks else everything
-                squares, hunted = self._squares(held), None
-                if self._faults.hunter is not None and squares.batch.wait(PATIENCE_S) and squares.bad():
-                    hunted = self._faults.hunter.origin_of([held[at].get() for at in squares.bad()])
-            read = functools.partial(self._judge, step, account, held, squares, hunted)
+                squares, hunter, trail = self._squares(held), self._faults.hunter, None
+                if (
+                    hunter is not None
+                    and account is self._buffers
+                    and (not squares.batch.ready() or squares.bad())
+                ):
+                    trail = hunter.trail([each.get() for each in held], range(len(held)))
+            read = functools.partial(self._judge, step, account, held, squares, trail)
             self.context.pending.add(step, [squares.batch], read, account)
 
     def _judge(
-        self, step: LoopStep, account: Account, held: list[Held], squares: Squares, hunted: Origin | None
+        self, step: LoopStep, account: Account, held: list[Held], squares: Squares, trail: Trail | None
     ) -> None:
         number = max(0, step.number or 0)
         since, self._checked_at[account] = self._checked_at[account] + 1 or number, number
@@ -134,10 +144,11 @@ class RestingCheck(Observer):
             what = f"{module} made a NaN or Inf" + (
                 " that the loss does not show" if math.isfinite(loss or 0.0) else ""
             )
+            hunted = trail.origin(map(held.index, news)) if trail is not None else None
             origin = hunted or Origin("forward", what, module=module, placed=True)
             origin.tensor = f"{news[0].name}.buffer"
             harm = Harm(not math.isfinite(loss or 0.0), buffers=tuple(f"{each.name}.buffer" for each in news))
-        self._faults.pinned |= origin.exact
+        self._faults.pinned |= origin.hunted
         self.context.judge.non_finite.report(origin, harm, number, since=min(since, number))
 
     def stop(self) -> bool:

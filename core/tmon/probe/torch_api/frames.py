@@ -17,8 +17,6 @@ _OURS = os.path.abspath(os.path.join(__file__, "..", "..", "..")) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STDLIB = os.path.dirname(os.__file__) + os.sep
 
-_users_files: dict[str, bool] = {}
-
 
 def stack() -> Iterator[FrameType]:
     """The frames that are not ours, innermost first."""
@@ -70,20 +68,6 @@ def attributes(value: object) -> dict[str, Any]:
         return dict(object.__getattribute__(value, "__dict__"))
     except (AttributeError, TypeError):
         return {}
-
-
-def users_line() -> str | None:
-    """`file:line` of the innermost frame outside torch, the standard library and the probe."""
-    frame: FrameType | None = sys._getframe(3)  # Past the tracer's own.
-    while frame is not None:
-        code = frame.f_code
-        theirs = _users_files.get(code.co_filename)
-        if theirs is None:
-            theirs = _users_files[code.co_filename] = is_users_file(code.co_filename)
-        if theirs:
-            return f"{code.co_filename}:{frame.f_lineno}"
-        frame = frame.f_back
-    return None
 
 
 def is_users_file(file: str) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,15 +25,14 @@ class Copy:
     offset: int | None = None  # Given when `values` is the whole storage.
 
 
-def copy_of(tensor: Tensor, source: Tensor | None = None, whole_storage: bool = False) -> Copy:
-    """`source` stands in for the values of a tensor that has since been overwritten."""
+def copy_of(tensor: Tensor, whole_storage: bool = False) -> Copy:
     device = str(tensor.device)
     if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_meta or tensor.is_nested or tensor.is_mkldnn:
         return Copy(None, (), None, device)
     shape = tuple(tensor.shape)
     if tensor.layout != torch.strided or tensor.is_quantized:
         return Copy(tensor.detach().to("cpu", copy=True), shape, None, device)
-    values, stride = (tensor if source is None else source).detach(), tensor.stride()
+    values, stride = tensor.detach(), tensor.stride()
     if values.numel() and not values.untyped_storage().nbytes():
         return Copy(None, (), None, device)
     if whole_storage:
@@ -46,24 +44,25 @@ def copy_of(tensor: Tensor, source: Tensor | None = None, whole_storage: bool = 
 
 
 class Capture:
-    def __init__(self, call: Call, operands: Operands, earlier: Mapping[int, Tensor] | None = None) -> None:
-        """Made before the op runs, or after it with `earlier` copies of what it overwrote."""
+    """The arguments of one op, with a Copy in place of each tensor, and then its results."""
+
+    def __init__(self, call: Call, operands: Operands, ran: bool = False) -> None:
+        """Made before the op runs, unless it `ran` and the operands are copies from before that."""
         self.call = call
-        self._earlier = earlier or {}
         self._copies: dict[int, Copy] = {}
         self.args = [self._copy(value) for value in operands.args]
         self.kwargs = {name: self._copy(value) for name, value in operands.kwargs.items()}
         self.outputs: list[Copy] = []
         self.generator: tuple[str, Tensor] | None = None  # The device, and its generator's state.
-        if call.schema.random and earlier is None:
+        if call.schema.random and not ran:
             self.generator = _generator_state(operands)
-        self._earlier, self._copies = {}, {}
+        self._copies = {}
 
     def _copy(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             if id(value) not in self._copies:
                 whole = self.call.schema.short in _READS_STORAGE
-                self._copies[id(value)] = copy_of(value, self._earlier.get(id(value)), whole)
+                self._copies[id(value)] = copy_of(value, whole)
             return self._copies[id(value)]
         if isinstance(value, torch.Generator):
             return None  # The script gives its state to the default one.

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..job.timeline import Timeline
 from .schema import Schema
 
 
@@ -20,17 +21,25 @@ class Call:
     module: str | None
     source: str | None
     forward: Call | None = None  # For a backward op, the op that it differentiates.
+    host_s: float = 0.0  # Once it has run.
 
 
 @dataclass(slots=True)
 class Operands:
+    """An op's arguments, and the tensors among them."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     inputs: list[Tensor]
 
 
 class Listener:
+    """Is shown each op of a step, on whichever thread runs it."""
+
     interrupted: str | None = None  # Why some of the step's ops went unseen.
+
+    def begin(self, timeline: Timeline) -> None:
+        """Tracing starts, with the step's module calls going into this timeline."""
 
     def before(self, call: Call, operands: Operands) -> Any:
         """Whatever this returns is handed to `after`."""
@@ -52,8 +61,14 @@ class Listener:
 
 
 class Several(Listener):
+    """Shows each op to each of a list."""
+
     def __init__(self, listeners: list[Listener]) -> None:
         self._listeners = listeners
+
+    def begin(self, timeline: Timeline) -> None:
+        for listener in self._listeners:
+            listener.begin(timeline)
 
     def before(self, call: Call, operands: Operands) -> list[Any]:
         return [listener.before(call, operands) for listener in self._listeners]

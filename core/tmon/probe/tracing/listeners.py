@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import tempfile
+from collections import deque
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +26,14 @@ from ..service.publisher import Publisher
 from ..service.requests import Orders
 from .capture import Capture, copy_of
 from .listener import Call, Listener, Operands
+from .listing import Listing, Mark
 from .reproduction import Reproduction
 from .saving import save
 from .schema import tensors_of
 from .unwritten import Unwritten
 
 _OPS_PER_EVENT = 500
+_MOST_UNSENT_STEPS = 4
 _FILE_BYTES = 1500  # What torch.save adds to each tensor.
 
 _PLAIN = frozenset((bool, int, float, complex, str, torch.dtype, torch.layout, torch.memory_format))
@@ -45,32 +48,42 @@ def listener_for(task: Task, orders: Orders, publisher: Publisher) -> Listener:
 
 
 class Lister(Listener):
+    """Publishes each step's ops. On a GPU their times and values come late, and it waits only after its last step."""
+
     def __init__(self, task: Task, orders: Orders, publisher: Publisher) -> None:
         self._task = task
         self._orders = orders
         self._publisher = publisher
-        self._ops: list[Op] = []
         self._layouts: dict[object, Layout] = {}
         self._wants_values = task.summaries
+        self._steps = 0
+        self._listing = Listing()
+        self._unsent: deque[tuple[Listing, int, int | None]] = deque()  # With the step and the epoch.
 
-    def before(self, call: Call, operands: Operands) -> list[Layout] | None:
+    def before(self, call: Call, operands: Operands) -> tuple[list[Layout], Mark | None] | None:
         if self._orders.only and not self._orders.covers(call.module):
             return None
-        return list(map(self._layout, operands.inputs))
+        layouts = list(map(self._layout, operands.inputs))
+        return layouts, None if call.schema.is_view else self._listing.start(operands)
 
     def after(self, call: Call, operands: Operands, outputs: list[Tensor], kept: Any) -> None:
         if kept is None:
             return
+        inputs, mark = kept
+        self._listing.stop(mark)
         summaries, files = self._values(call, outputs) if self._wants_values else (_NONE, _NONE)
-        plain = len(kept) == len(operands.args) and not operands.kwargs and not call.schema.takes_lists
+        plain = len(inputs) == len(operands.args) and not operands.kwargs and not call.schema.takes_lists
         args, layouts = "" if plain else _scalars(call, operands), list(map(self._layout, outputs))
         place = call.index, call.phase, call.schema.name, call.module, call.source
         forward = None if call.forward is None else call.forward.index
-        self._ops.append(Op(*place, args, kept, layouts, forward, summaries, files))
+        costs = _host_seconds(call, operands, outputs), _new_bytes(call, operands, outputs)
+        self._listing.add(Op(*place, args, inputs, layouts, forward, summaries, files, *costs), mark)
 
     def _values(self, call: Call, outputs: list[Tensor]) -> tuple[list[Packed | None], list[str | None]]:
         """Each output's summary, and the file that it is saved in."""
-        return [_summary(output) if call.schema.defines(i) else None for i, output in enumerate(outputs)], []
+        return self._listing.summaries(
+            [o if call.schema.defines(i) else None for i, o in enumerate(outputs)]
+        ), []
 
     def _layout(self, tensor: Tensor) -> Layout:
         try:
@@ -83,27 +96,31 @@ class Lister(Listener):
         return layout
 
     def end_step(self, calls: list[Call], step: int, epoch: int | None) -> str | None:
-        ops, self._ops = self._ops, []
-        # Their phases can have changed since.
-        ops = (
-            [op if op.phase == calls[op.number].phase else op._replace(phase="data") for op in ops]
-            if calls
-            else ops
-        )
+        self._steps += 1
+        self._listing.seal(calls)
+        self._unsent.append((self._listing, step, epoch))
+        self._listing = Listing()
         if len(self._layouts) > 10_000:
             self._layouts = {}
-        for start in range(0, max(1, len(ops)), _OPS_PER_EVENT):
-            last = start + _OPS_PER_EVENT >= len(ops)
-            self._emit(
-                Trace(step, epoch, self._publisher.rank, ops[start : start + _OPS_PER_EVENT], start, last)
-            )
+        waits = self._must_finish() or len(self._unsent) > _MOST_UNSENT_STEPS
+        while self._unsent and (waits or self._unsent[0][0].ready()):
+            listing, number, its_epoch = self._unsent.popleft()
+            ops = listing.finished_ops()
+            for start in range(0, max(1, len(ops)), _OPS_PER_EVENT):
+                part, last = ops[start : start + _OPS_PER_EVENT], start + _OPS_PER_EVENT >= len(ops)
+                self._emit(Trace(number, its_epoch, self._publisher.rank, part, start, last))
         return self.interrupted
+
+    def _must_finish(self) -> bool:
+        return self._steps == self._task.steps or self.interrupted is not None
 
     def _emit(self, event: Event) -> None:
         self._publisher.put(event)
 
 
 class Dumper(Lister):
+    """Saves each op's outputs, and lists the ops in an index beside them."""
+
     def __init__(self, task: Task, orders: Orders, publisher: Publisher) -> None:
         super().__init__(task, orders, publisher)
         rank, world = rank_and_world()
@@ -115,7 +132,6 @@ class Dumper(Lister):
         self._index.write(header_line(FORMAT, VERSION))
         self._unwritten = Unwritten()
         self._wants_values = True
-        self._steps = 0
         self._bytes = 0
 
     def after(self, call: Call, operands: Operands, outputs: list[Tensor], kept: Any) -> None:
@@ -145,12 +161,14 @@ class Dumper(Lister):
         return _summary(values) if defined is values else None, name
 
     def end_step(self, calls: list[Call], step: int, epoch: int | None) -> str | None:
-        self._steps += 1
         self._unwritten = Unwritten()
         try:
             return super().end_step(calls, step, epoch)
         except OSError as error:
             return error.strerror
+
+    def _must_finish(self) -> bool:
+        return True
 
     def _emit(self, event: Event) -> None:
         line = line_of(codec.encode(event))
@@ -165,6 +183,8 @@ class Dumper(Lister):
 
 
 class Scripter(Listener):
+    """Writes the chosen ops as a script."""
+
     def __init__(self, task: Task, orders: Orders, publisher: Publisher) -> None:
         self._task = task
         self._orders = orders
@@ -200,6 +220,25 @@ class Scripter(Listener):
                 return self._script.write(problem)
             self._script.discard()
         return None
+
+
+def _host_seconds(call: Call, operands: Operands, outputs: list[Tensor]) -> float | None:
+    """The op's time if it ran on the CPU. A view takes none of a device's."""
+    if all(tensor.is_cpu for tensor in (*operands.inputs[:2], *outputs[:1])):
+        return call.host_s
+    return 0.0 if call.schema.is_view else None
+
+
+def _new_bytes(call: Call, operands: Operands, outputs: list[Tensor]) -> int:
+    if call.schema.is_view or (call.schema.communicates and call.schema.short.endswith("_")):
+        return 0
+    given = set(map(id, operands.inputs))
+    tensors = (
+        output if type(output) is Tensor else readable(output)
+        for output in outputs
+        if id(output) not in given
+    )
+    return sum(t.nbytes for t in tensors if t is not None and t.layout is torch.strided)
 
 
 def _summary(value: Tensor) -> Packed | None:

@@ -19,6 +19,8 @@ _HEAD = Path(__file__).with_name("script_head.py")
 
 
 class Reproduction:
+    """One script, in a folder of its own with the files of its large tensors."""
+
     def __init__(
         self, directory: str, max_bytes: int = 4 << 30, inline_elements: int = _MOST_INLINE_ELEMENTS
     ) -> None:
@@ -65,7 +67,7 @@ class Reproduction:
 
 
 class _Unsupported(Exception):
-    pass
+    """The op cannot be run by a script. The message says why."""
 
 
 class _Body:

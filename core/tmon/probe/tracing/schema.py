@@ -26,10 +26,21 @@ _SCRATCH = {
 }
 # These update their running statistics, though their schemas do not say so.
 _BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
+_ONLY_PASS_ON = frozenset(
+    "clone cat stack relu relu_ threshold_backward select_backward slice_backward zeros zeros_like "
+    "zero_ ones_like max_pool2d_with_indices index index_select gather".split()
+)
+_FILLS = frozenset(
+    "copy_ fill_ zero_ normal_ uniform_ bernoulli_ random_ _foreach_copy_ _foreach_zero_".split()
+)
+# The other collectives that work in place take their results' memory first, and what they send second.
+_REDUCTIONS_IN_PLACE = ("allreduce", "all_reduce", "reduce_coalesced")
 
 
 @dataclass(frozen=True, slots=True)
 class Schema:
+    """One overload of one op."""
+
     name: str  # aten.addmm.default
     short: str  # addmm
     arguments: tuple[str, ...]
@@ -40,6 +51,10 @@ class Schema:
     scratch: tuple[int, ...]
     communicates: bool
     takes_lists: bool  # Of tensors.
+    tensors_end: int  # No argument from this position on is a tensor.
+    only_passes_on: bool  # Its results hold no NaN or Inf that its inputs did not.
+    ignores_target: bool  # It does not read what it overwrites.
+    ignores_inputs: bool  # It takes only their shapes and types, or makes a tensor of plain data.
 
     def defines(self, position: int) -> bool:
         """Whether this output's values mean anything by the time the op returns."""
@@ -65,6 +80,17 @@ def _read(op: Any) -> Schema | None:
         i for i, argument in enumerate(arguments) if argument.alias_info and argument.alias_info.is_write
     )
     aliases = any(value.alias_info and not value.alias_info.is_write for value in op._schema.returns)
+    communicates = "c10d" in op.namespace
+    if communicates:
+        ignores_target = not short.startswith(_REDUCTIONS_IN_PLACE) and short != "reduce_"
+    else:
+        ignores_target = short in _FILLS or any(argument.is_out for argument in arguments)
+    # A Python number may come as a tensor, and the other way round.
+    takers = [
+        i
+        for i, argument in enumerate(arguments)
+        if "Tensor" in str(argument.type) or "number" in str(argument.type)
+    ]
     return Schema(
         name=str(op),
         short=short,
@@ -74,7 +100,11 @@ def _read(op: Any) -> Schema | None:
         uninitialised=short.startswith(("empty", "new_empty")) or short in ("resize_", "resize_as_"),
         random=torch.Tag.nondeterministic_seeded in op.tags,
         scratch=_SCRATCH.get(short, ()),
-        communicates="c10d" in op.namespace,
+        communicates=communicates,
+        tensors_end=1 + max(takers, default=-1),
+        only_passes_on=short in _ONLY_PASS_ON,
+        ignores_target=ignores_target,
+        ignores_inputs=short.endswith("_like") or short.startswith(("new_", "lift_fresh")),
         takes_lists=any(
             "List" in str(argument.type) and "Tensor" in str(argument.type) for argument in arguments
         ),

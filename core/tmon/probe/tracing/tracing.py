@@ -6,21 +6,19 @@ import time
 from threading import get_ident
 from typing import TYPE_CHECKING
 
+from torch import Tensor
+
 from ..job.timeline import Timeline
 from ..nonfinite.faults import Faults
 from ..step.observer import Backward, Context, Figures, ModelCall, Observer, Passes
 from ..step.records import LoopStep, Update
 from ..torch_api import internals
+from .own_hunts import OwnHunts
 from .tasks import LEFT, Tasks
 
 if TYPE_CHECKING:
     from .listener import Listener
     from .tracer import Tracer
-
-# A hunt that tmon starts by itself ends after whichever of these comes first, and starts only so often.
-_HUNT_STEPS, _HUNT_S, _MOST_HUNTS = 200, 60.0, 3
-# It may spend the budget of this many steps ahead. Sampling then pays that back, before any other hunt.
-_LOAN_STEPS = 300
 
 
 class Tracing(Observer):
@@ -36,24 +34,26 @@ class Tracing(Observer):
         self._traced_at = 0.0
         self._modules_hidden = False
         self._ending = LEFT
-        self._hunts = 0
-        self._hunt_steps, self._hunt_until, self._hunt_spent_s = 0, 0.0, 0.0
+        self._own_hunts = OwnHunts(faults, context.budget)
 
     def begin_step(self, step: LoopStep) -> None:
         context, faults, orders = self.context, self._faults, self.context.requests.orders
-        if faults.recurring or faults.pinned or self._hunt_steps or context.judge.wants_hunt:
-            self._plan_own_hunt()
-        if not (orders.tasks or orders.hunt or self.tasks or self._hunt_steps or context.requests.tracing):
+        self._own_hunts.plan(step.clock, context.judge.wants_hunt)
+        hunting = orders.hunt or self._own_hunts.running
+        if not (orders.tasks or hunting or self.tasks or context.requests.tracing):
             return
         whole = step.whole and not step.mixed
         listeners = self.tasks.begin_step(orders, whole)
         self._listeners, self._reason = [each for _, each in listeners], listeners[0][0] if listeners else ""
         earlier, faults.hunter = faults.hunter, None
-        if whole and not faults.poisoned and (orders.hunt or self._hunt_steps):
-            from ..nonfinite.hunter import Hunter
+        if whole and not faults.poisoned and hunting:
+            from ..nonfinite.hunt.hunter import Hunter
 
             faults.hunter = Hunter(context.models, orders.directory, earlier)
             self._listeners, self._reason = [*self._listeners, faults.hunter], "hunt"
+            if not orders.hunt:
+                moved = "After the fault tmon hunted by itself, which can move the last bits of results."
+                context.publisher.note("hunt", moved)
         if self._listeners or self.tasks:
             passes = step.attached(Passes)
             passes.timeline = passes.timeline or Timeline()
@@ -61,25 +61,6 @@ class Tracing(Observer):
             self._trace(step, "forward" if self._modules_hidden else "data")
         elif not self._listeners and time.monotonic() - self._traced_at > 1.5:
             context.requests.tracing = ""
-
-    def _plan_own_hunt(self) -> None:
-        faults, budget = self._faults, self.context.budget
-        wanted, pinned = faults.recurring or self.context.judge.wants_hunt, faults.pinned
-        faults.recurring = faults.pinned = False
-        if self._hunt_steps:
-            spent = (
-                self._hunt_spent_s > _LOAN_STEPS * budget.allowance_s or time.monotonic() > self._hunt_until
-            )
-            self._hunt_steps = 0 if pinned or spent else self._hunt_steps - 1
-        elif wanted and not pinned and self._hunts < _MOST_HUNTS and not budget.debt_s:
-            self._hunts += 1
-            self._hunt_steps, self._hunt_until, self._hunt_spent_s = (
-                _HUNT_STEPS,
-                time.monotonic() + _HUNT_S,
-                0.0,
-            )
-            moved = "After the fault tmon hunted by itself, which can move the last bits of results."
-            self.context.publisher.note("hunt", moved)
 
     def _trace(self, step: LoopStep, phase: str) -> None:
         from .tracer import Tracer
@@ -89,7 +70,8 @@ class Tracing(Observer):
         refusal = self._tracer.begin(self._listeners, timeline or Timeline(), context.models)
         context.publisher.note("tracing", refusal and f"Ops cannot be traced: {refusal}.")
         if refusal:
-            self._faults.hunter, self._hunt_steps, self._listeners = None, 0, []
+            self._faults.hunter, self._listeners = None, []
+            self._own_hunts.cancel()
             self.tasks.end_those_that_trace(refusal)
         else:
             context.requests.tracing, self._traced_at = self._reason, time.monotonic()
@@ -123,6 +105,10 @@ class Tracing(Observer):
         if tracer := self._active():
             tracer.begin_phase("optimizer")
 
+    def on_gradients(self, step: LoopStep, only: list[Tensor] | None) -> None:
+        if only is not None and (tracer := self._active()):
+            tracer.begin_update_in_backward()
+
     def after_update(self, step: LoopStep, update: Update) -> None:
         if tracer := self._active():
             tracer.note_update()
@@ -139,11 +125,10 @@ class Tracing(Observer):
         calls = self._tracer.end() if self._tracer is not None else []
         spent_s = self._tracer.take_spent_s() if self._tracer is not None else 0.0
         context.budget.add_tracing(spent_s)
-        if self._hunt_steps and not context.requests.orders.hunt:
-            self._hunt_spent_s += spent_s
-            context.budget.debt_s += spent_s
+        if self._own_hunts.running and not context.requests.orders.hunt:
+            self._own_hunts.charge(spent_s)
         if self._faults.hunter is not None:
-            self._faults.hunter.release()
+            context.pending.add(None, [self._faults.hunter.judged()], lambda: None)  # It lets go of tensors.
         self._listeners = []
         if step.is_own and step.number is not None:
             self.tasks.end_step(calls, step.number, step.attached(Figures).values.get("epoch"))

@@ -14,6 +14,8 @@ _PARTIAL_WRITES = ("index_put", "index_copy", "index_fill", "scatter", "masked_"
 
 
 class Unwritten:
+    """Lives for one step."""
+
     def __init__(self) -> None:
         # By storage: a flag for each element, and its values as `empty` left them.
         self._storages: dict[StorageWeakRef, tuple[Tensor, Tensor]] = {}

@@ -26,6 +26,7 @@ class Origin:
     forward_op: str | None = None
     placed: bool = False
     spread: bool = False
+    hunted: bool = False  # A hunt found it, so another would tell no more, exact or not.
     details: tuple[str, ...] = ()
     repro: str | None = None
     save_repro: Callable[[], str] | None = None  # Run only if the value turns out to do harm.
@@ -122,7 +123,7 @@ class NonFiniteFindings:
             variant = f"{origin.phase} {step}"
             event = _Event(origin, harm, step if since is None else since, step, step, tensor, variant)
             self._events.append(event)
-        elif origin.exact and not event.origin.exact:
+        elif (origin.exact, origin.hunted) > (event.origin.exact, event.origin.hunted):
             event.origin, event.pinned = origin, step
         event.count += 1
         when = (

@@ -110,7 +110,7 @@ class ScaleCollapse(Rule):
 
     def on_point(self, point: CurvePoint) -> None:
         self._judge(point, point.skip_cause)
-        self.wants_hunt = self.collapsing and not (self._cause and self._cause.exact)
+        self.wants_hunt = self.collapsing and not (self._cause and self._cause.hunted)
 
     def _judge(self, step: CurvePoint, cause: Origin | None) -> None:
         scale = step.scale
@@ -125,7 +125,7 @@ class ScaleCollapse(Rule):
         self._fall = self._fall or (step.step, scale)
         self._streak += 1
         self._skipped += 1
-        if cause is not None and (self._cause is None or (cause.exact and not self._cause.exact)):
+        if cause is not None and (self._cause is None or (cause.hunted and not self._cause.hunted)):
             self._cause = cause
         if self._good_scale:
             self.collapsing |= self._streak >= 12 or scale < min(1.0, self._good_scale / 2**12)
