@@ -43,12 +43,23 @@ def conv_net():
     return model, torch.randn(32, 3, 32, 32), torch.randint(10, (32,))
 
 
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+def deep():
+    """1,001 modules, all 8 wide. As on a GPU, nearly all of its time is the host's."""
+    blocks = (Residual(nn.LayerNorm(8), nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 8)) for _ in range(200))
+    return nn.Sequential(*blocks), torch.randn(4, 8), torch.randint(8, (4,))
+
+
 def many_modules(count):
     model = nn.Sequential(*(nn.LayerNorm(16) for _ in range(count)))
     return model, torch.randn(4, 16), torch.randint(16, (4,))
 
 
-MODELS = {"transformer": transformer, "conv": conv_net, "gpt2": gpt2}
+MODELS = {"transformer": transformer, "conv": conv_net, "deep": deep, "gpt2": gpt2}
 
 
 def trainer(name, device="cpu"):
@@ -56,7 +67,9 @@ def trainer(name, device="cpu"):
     torch.manual_seed(0)
     model, inputs, targets = many_modules(int(name)) if name.isdigit() else MODELS[name]()
     model, inputs, targets = model.to(device), inputs.to(device), targets.to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=device == "cuda" or None)
+    optimizer = torch.optim.AdamW(
+        model.parameters(), lr=1e-5, fused=device == "cuda" or name == "deep" or None
+    )
 
     def step(forward=model):
         optimizer.zero_grad()
