@@ -71,8 +71,10 @@ class Terminal:
         return 1000 * (time.perf_counter() - began)
 
     def report(self, name, key, times=30):
+        before_s = sum(self.process.cpu_times()[:2])
         each = sorted(self.key_ms(key) for _ in range(times))
-        print(f"  {name}: {statistics.median(each):.1f} ms (slowest {each[-1]:.1f})")
+        cpu_ms = 1000 * (sum(self.process.cpu_times()[:2]) - before_s) / times
+        print(f"  {name}: {statistics.median(each):.1f} ms (slowest {each[-1]:.1f}), {cpu_ms:.1f} ms of CPU")
 
     def close(self):
         print(f"  memory: {self.process.memory_info().rss / 1e6:.0f} MB")
@@ -102,7 +104,7 @@ def rows(folder):
     print(f"  opening the Tensors screen: {user.key_ms('3'):.0f} ms")
     user.report("a key", "j")
     user.report("a page", PAGE_DOWN)
-    print("  sorting, by each column in turn:", *(f"{user.key_ms('s', '▲▼'):.0f}" for _ in range(6)), "ms")
+    print("  sorting, by each column in turn:", *(f"{user.key_ms('s', '▲▼'):.0f}" for _ in range(5)), "ms")
     user.key_ms("/", "/")
     print("  filtering, at each letter:", *(f"{user.key_ms(letter, letter):.0f}" for letter in "part7"), "ms")
     user.close()
@@ -147,9 +149,9 @@ def live(_):
     print("A live job")
     user = Terminal("attach", worker.pid)
     print(
-        f"  first screen in {user.until('Overview'):.2f} s, first figures in {user.until('step time'):.2f} s"
+        f"  first screen in {user.until('Overview'):.2f} s, first figures in {user.until('NaN', 'checked every'):.2f} s"
     )
-    for name, key in (("Overview", "1"), ("Tensors", "3"), ("Ops", "4"), ("frozen", "1 ")):
+    for name, key in (("Overview", "1"), ("Tensors", "3"), ("Ops", "4"), ("Time", "6"), ("frozen", "1 ")):
         os.write(user.fd, key.encode())
         user.read(4)
         user.process.cpu_percent()

@@ -8,11 +8,15 @@ from collections.abc import Iterable
 TOP_LEVEL = "<top-level>"
 
 _NAME = re.compile(r"(.*)\.((?:output|grad)(?:\[.*\])?|param_value|param_grad|buffer|scalar)", re.DOTALL)
+_PLAIN_KINDS = frozenset(("output", "grad", "param_value", "param_grad"))
 _DIGITS = re.compile(r"\d+")
 
 
 def split_name(tensor: str) -> tuple[str, str]:
     """`a.b.output[0]` gives `("a.b", "output[0]")`; a name of no known kind has an empty one."""
+    owner, _, kind = tensor.rpartition(".")
+    if owner and kind in _PLAIN_KINDS:  # Most names, at a fraction of the pattern's cost.
+        return owner, kind
     match = _NAME.fullmatch(tensor)
     return (match[1], match[2]) if match else (tensor, "")
 

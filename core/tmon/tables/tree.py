@@ -57,34 +57,35 @@ def _arranged(names: tuple[str, ...], prefix: str) -> _Arrangement:
     modules = [module_of(name) for name in names]
     owners = set(modules)
     children: dict[str, set[str]] = defaultdict(set)
-    for module in owners:
-        while module:
+    level = owners - {""}
+    while level:
+        parents = set()
+        for module in level:
             parent, _, word = module.rpartition(".")
-            if word in children[parent]:
-                break
             children[parent].add(word)
-            module = parent
+            parents.add(parent)
+        level = parents - {""}
 
     def has_heading(module: str) -> bool:
-        """Not a leaf, nor a mere container: one that holds one module or a numbered list, and no tensor."""
-        words = children.get(module)
-        if not words or f"{prefix}.".startswith(f"{module}."):
+        """Not a mere container: one that holds one module or a numbered list, and no tensor."""
+        words = children[module]
+        if f"{prefix}.".startswith(f"{module}."):
             return False
         return module in owners or (len(words) > 1 and not all(map(str.isdigit, words)))
 
-    @functools.cache
-    def headings(module: str) -> tuple[Module, ...]:
-        outer = headings(module.rpartition(".")[0]) if module else ()
-        return (*outer, Module(module)) if module and has_heading(module) else outer
-
+    chains: dict[str, tuple[Module, ...]] = {"": ()}
+    for module in sorted(children.keys() - {""}, key=len):
+        outer = chains[module.rpartition(".")[0]]
+        chains[module] = (*outer, Module(module)) if has_heading(module) else outer
+    under = [chains[module if module in chains else module.rpartition(".")[0]] for module in modules]
     keys: list[Any] = []
-    above: dict[Any, tuple[Module, ...]] = {}
-    for name, module in zip(names, modules):
-        chain = above[name] = headings(module)
-        if chain and chain[-1] not in above:
-            for depth, key in enumerate(chain):
-                if key not in above:
-                    above[key] = chain[:depth]
-                    keys.append(key)
+    above: dict[Any, tuple[Module, ...]] = dict(zip(names, under))
+    before: tuple[Module, ...] = ()
+    for name, chain in zip(names, under):
+        if chain is not before:
+            new = {key: chain[:depth] for depth, key in enumerate(chain) if key not in above}
+            above.update(new)
+            keys += new
+            before = chain
         keys.append(name)
     return _Arrangement(keys, above)
