@@ -32,6 +32,16 @@ def test_views_take_no_memory_in_a_trace_that_did_not_measure_it():
     assert {name: row["bytes"] for name, row in rows.items() if row["bytes"]} == {"aten.tanh.default": 400}
 
 
+def test_a_second_model_stands_beside_the_first_and_shares_are_of_both():
+    modules = [ModuleCost("<top-level>", "Net", 1, 1, 2, 3, 8, 16, 4, 4)]
+    modules.append(ModuleCost("teacher", "Big", 1, 1, None, 1, 8, 0, 4, 0, apart=True))
+    tree = printed_tree(Profile(0, 9, 3, modules))
+    assert [(tree.columns[0].cell(row), row["share"]) for row in tree.rows()] == [
+        ("Net", 0.75),
+        ("teacher", 0.25),
+    ]
+
+
 def test_a_wrapper_gives_its_place_in_the_tree_to_what_it_holds_but_keeps_its_row_in_json():
     def cost(module, forward_s, self_s):
         return ModuleCost(module, "Net", 1, forward_s, forward_s, self_s, 8, 16, 4, 4)

@@ -21,6 +21,7 @@ class ModuleCost(NamedTuple):
     saved_bytes: int | None
     parameters: int
     trainable: int
+    apart: bool = False  # It is not inside the main model, as a second model or a loss module is not.
 
 
 @dataclass(frozen=True)

@@ -50,18 +50,20 @@ def _seconds(cost: ModuleCost) -> float | None:
 
 def _holders(costs: dict[str, ModuleCost]) -> dict[str, list[str]]:
     """For each module, the profiled modules that it is inside, outermost first."""
-    root = [TOP_LEVEL] if TOP_LEVEL in costs else []
     return {
-        name: [] if name == TOP_LEVEL else [*root, *(path for path in lineage(name)[:-1] if path in costs)]
-        for name in costs
+        name: [
+            path
+            for path in (*[TOP_LEVEL] * (not cost.apart), *lineage(name)[:-1])
+            if path in costs and path != name
+        ]
+        for name, cost in costs.items()
     }
 
 
 def profile_table(profile: Profile | None, empty: str = "") -> Table:
     """A row for each module, under its whole name. `share` is of the time of all modules."""
     costs = {cost.module or TOP_LEVEL: cost for cost in profile.modules} if profile else {}
-    holders = _holders(costs)
-    total_s = sum(_seconds(cost) or 0.0 for name, cost in costs.items() if not holders[name])
+    total_s = sum(cost.self_s or 0.0 for cost in costs.values())
 
     def row(name: str) -> Row:
         cost = costs[name]

@@ -45,8 +45,7 @@ def _nothing(args: Namespace, run: Run) -> TmonError:
     if ranks := [profile.rank for profile in run.states(Profile)]:
         return TmonError(f"Rank {args.rank} was not profiled.", f"There are: {listed(ranks, 8)}.")
     if is_pid(args.source):
-        why = [text for (_, topic), text in run.notes.items() if topic in ("compiled", "threaded")]
-        hint = " ".join(why) or "Try again when it trains, or with more --steps."
+        hint = "Try again when it trains, or with more --steps."
         return TmonError(f"No module of process {args.source} was seen in a training step.", hint)
     return TmonError(f"{args.source} holds no module profile.", "A running job and its recording have one.")
 
@@ -60,4 +59,6 @@ def _summary(run: Run, profile: Profile) -> list[str]:
         lines.append(f"A step takes {short_time(total_s)}: {shares}.")
     if parts := pace.memory_parts(run, profile.rank):
         lines.append(f"Memory: {', '.join(f'{name} {size(count)}' for name, count in parts.items())}.")
+    if not profile.modules:
+        return [*lines, "No module was seen to run."]
     return [*lines, f"By module, as the mean of {counted(profile.steps, 'step')}:"]

@@ -51,6 +51,10 @@ class TimePage(TablePage):
         return self.session.run.version(Profile), self.session.has_probe
 
     def build(self) -> Table:
+        if self._profile is not None:
+            return profile_tree(
+                self._profile, "No module was seen to run. torch.compile hides those inside it."
+            )
         if self.session.has_probe:
             return profile_tree(self._profile, "Waiting for a step to be profiled, module by module.")
         return profile_tree(

@@ -68,6 +68,7 @@ class ModuleTree:
                     round(saved.get(name, 0)) if saves else None,
                     parameters[name],
                     trainable[name],
+                    apart=self.holders(name)[0] != TOP_LEVEL,
                 )
             )
         return rows
