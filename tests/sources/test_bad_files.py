@@ -47,3 +47,44 @@ def test_a_long_line_of_anything_is_passed_over_quickly(tmp_path, piece, length)
     run = read_text(tmp_path, f"epoch 1 loss 0.5\nx module= {piece * (length // len(piece))}\n")
     assert run.values("loss") == {(1, "train"): 0.5}
     assert time.process_time() - started < 1
+
+
+LOG = "".join(f"epoch {epoch} loss 0.{9 - epoch}\n" for epoch in (1, 2, 3))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        gzip.compress(LOG.encode()),
+        gzip.compress(LOG[:17].encode()) + gzip.compress(LOG[17:].encode()),
+        LOG.replace("\n", "\r"),
+        LOG.replace(" ", "\u00a0"),
+        LOG.replace("epoch 2", "\0epoch 2"),
+        LOG.replace("epoch 2", "\0" * 50_000 + "epoch 2"),
+        LOG.replace("\n", "\0\n"),
+        LOG.replace("0.7", "0.7 " + "word " * 9000),
+        LOG.replace("epoch 2", "word, " * 9000 + "epoch 2"),
+    ],
+    ids=["gzip", "two_gzips", "cr", "no_break_spaces", "nul", "hole", "nuls", "long_end", "long_start"],
+)
+def test_a_log_as_crashes_and_other_programs_leave_it_reads_as_the_clean_one(tmp_path, content):
+    assert read_text(tmp_path, content).values("loss") == {
+        (1, "train"): 0.8,
+        (2, "train"): 0.7,
+        (3, "train"): 0.6,
+    }
+
+
+def test_a_number_that_a_hole_cuts_is_not_read_and_is_counted(tmp_path):
+    run = read_text(tmp_path, "epoch 1 loss 0.5\nepoch 2 loss 1" + "\0" * 4096 + "epoch 3 loss 0.3\n")
+    assert (run.values("loss"), len(run.unreadable)) == ({(1, "train"): 0.5, (3, "train"): 0.3}, 1)
+
+
+def test_gzip_that_is_cut_short_gives_what_it_has_and_says_so(tmp_path):
+    run = read_text(tmp_path, gzip.compress(LOG.encode(), 0)[:-10])
+    assert (len(run.values("loss")), "cut short" in run.notes["left out"]) == (2, True)
+
+
+def test_a_table_whose_rows_never_fit_its_header_names_the_line(tmp_path):
+    with pytest.raises(TmonError, match="looks like data is line 2"):
+        read_text(tmp_path, "epoch,loss\n1,0,5\n2,0,4\n")

@@ -18,6 +18,9 @@ WATCHED = "watched"
 # The topic of a Note which says that some of the input could not be read, so that it was not checked.
 LEFT_OUT = "left out"
 
+# The name of a Fact that is no setting: the figure with which Hugging Face's Trainer closes.
+WHOLE_RUN_LOSS = "mean train loss of the whole run"
+
 # A point in training: the epoch, or -inf for none; then the step or the fraction, or inf for the epoch's end.
 Place = tuple[float, float]
 
@@ -82,12 +85,6 @@ class MetricColumn(MetricUpdate):
         names = self.run, self.epochs[i], self.steps[i], self.split, self.metric
         fraction = self.fractions[i] if self.fractions else None
         return Metric(*names, self.values[i], self.sources[i], self.texts[i], self.covers, fraction, True)
-
-    def part(self, start: int, stop: int | None = None) -> MetricColumn:
-        cut = slice(start, stop)
-        places = self.epochs[cut], self.steps[cut], self.fractions and self.fractions[cut]
-        numbers = self.values[cut], self.sources[cut], self.texts[cut]
-        return MetricColumn(self.run, self.split, self.metric, self.covers, *places, *numbers)
 
 
 @dataclass(frozen=True)

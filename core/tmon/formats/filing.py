@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..events import Event, Fact, Metric
-from ..events.files import BATCH, REDRAW, SO_FAR, MetricColumn
+from ..events.files import BATCH, REDRAW, SO_FAR, WHOLE_RUN_LOSS, MetricColumn
 from ..wording import listed
 from . import metric_names as names
 from .records import Record
 from .relaunches import Relaunches
+from .repeats import Bulk
 
 _ROUNDING = 1e-9
 
@@ -31,7 +32,10 @@ class Filer:
 
     def __init__(self, run: str) -> None:
         self.relaunches = Relaunches()
+        self.was_redundant = False  # The last record only repeats the metrics of a lower rank.
         self._run = run
+        # By the metrics of a line: the lowest rank that prints them, how often it has, and where it last did.
+        self._lowest_ranks: dict[object, tuple[int, int, object]] = {}
         self._latest: dict[tuple[str, str], _Latest] = {}
         self._fractional = False  # Epochs come as 0.5, 1.0, 1.5.
         self._trained = False  # Hugging Face has printed its closing summary.
@@ -42,11 +46,13 @@ class Filer:
 
     def file(self, record: Record, source: str, line: str) -> list[Event]:
         self._filed = None
+        if self._repeats_a_lower_rank(record):
+            return []
         if any(entry[:2] == ("train", "runtime") for entry in record.values):
             # Hugging Face closes with a `train_loss` that is no epoch's.
             self._trained = True
             means = [value for split, metric, value in record.values if (split, metric) == ("train", "loss")]
-            return [Fact(self._run, "mean train loss of the whole run", f"{mean:g}") for mean in means]
+            return [Fact(self._run, WHOLE_RUN_LOSS, f"{mean:g}") for mean in means]
         epoch, fraction, remark = self._place(record)
         text = f"{line}\n{remark}" if remark else line
         filed, seen, whole = [], set(), True
@@ -82,33 +88,24 @@ class Filer:
         metrics = [metric for _, metric in filed]
         return [*self.relaunches.see(metrics, record.rank, record.may_be_sorted), *metrics]
 
-    def file_more(
-        self,
-        record: Record,
-        epochs: Sequence[float] | None,
-        steps: Sequence[int] | None,
-        values: dict[int, Sequence[float]],
-        sources: Sequence[str],
-        lines: Sequence[str],
-    ) -> list[MetricColumn] | None:
-        """Files lines of the same form as the record that was just filed. None if each needs its own look.
-
-        `values` has a column for each of the record's values. No `epochs` means that they stay the record's.
-        """
+    def file_more(self, record: Record, bulk: Bulk, sources: Sequence[str]) -> list[MetricColumn] | None:
+        """Files lines of the same form as the record that was just filed. None if each needs its own look."""
+        epochs, steps, values, lines = bulk.epochs, bulk.steps, bulk.values, list(map(str.strip, bulk.lines))
         if not self._filed or (record.repeats_old_values and any(m.split != "train" for _, m in self._filed)):
             return None
         first, count = self._filed[0][1], len(lines)
         whole: list[int | None] = [first.epoch] * count
         fractions = None
         texts = [f"{line}\n{record.remark}" for line in lines] if record.remark else lines
-        if epochs is not None and isinstance(record.epoch, int):
-            if not all(map(float.is_integer, epochs)):
+        if epochs is not None and (isinstance(record.epoch, int) or not self._fractional):
+            if not all(map(float.is_integer, epochs)) or (
+                isinstance(record.epoch, int) and self._fractional and not steps
+            ):
                 return None
             whole = list(map(int, epochs))
         elif epochs is not None:
-            if epochs[0] == 0 or not self._fractional:
-                return None
-            rounded = [math.ceil(epoch - _ROUNDING) for epoch in epochs]
+            least = first.epoch or 0
+            rounded = [math.ceil(epoch - _ROUNDING) or least for epoch in epochs]
             whole = [*rounded]
             fractions = None if steps else [epoch - up + 1 for epoch, up in zip(epochs, rounded)]
             texts = [_with_remark(*each, record.remark) for each in zip(lines, epochs, rounded)]
@@ -128,7 +125,7 @@ class Filer:
                 latest.one_per_epoch = latest.lines + whole.count(first.epoch) == 1
             latest.lines = whole.count(whole[-1]) + latest.lines * (whole[-1] == first.epoch)
             latest.metric = column.at(-1)
-            self.relaunches.see_column(column)
+            self.relaunches.see_column(column, record.rank)
         return columns
 
     @property
@@ -137,6 +134,18 @@ class Filer:
         splits = ("valid", "test")
         doubtful = [name for name in self._unmarked if not any((s, name) in self._latest for s in splits)]
         return unmarked_note(doubtful)
+
+    def _repeats_a_lower_rank(self, record: Record) -> bool:
+        """Of ranks that share a file, the lowest gives the values. Any of them may give a NaN."""
+        metrics, place = tuple(value[:2] for value in record.values), (record.epoch, record.step)
+        rank, lines, last_place = self._lowest_ranks.get(metrics, (record.rank, 0, place))
+        if record.rank <= rank:
+            self._lowest_ranks[metrics] = record.rank, 1 + lines * (record.rank == rank), place
+        repeats = record.rank > rank and all(math.isfinite(value) for _, _, value in record.values)
+        self.was_redundant = (
+            repeats and lines > 1
+        )  # What comes only once may be the line's number, and no rank.
+        return self.was_redundant or (repeats and place == last_place)
 
     def _place(self, record: Record) -> tuple[int | None, float | None, str]:
         """The whole epoch, how far into it a record without a step is, and a remark on that."""

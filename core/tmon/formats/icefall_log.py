@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
-from ..events import Metric
+from ..events import SO_FAR, Metric, MetricColumn
 from .numerals import NUMBER
 from .printed import Garbled
+from .records import Record
+from .repeats import Bulk
 
 TIME = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(?:,\d{3})?")
 
@@ -21,6 +24,7 @@ _PAIR = re.compile(rf"(?<![\w.])(\w+)=({NUMBER})(?=[, ]|$)")
 _SETTING = re.compile(rf"(?<!\w)(lr|cur_lr_\w+|grad_scale): +({NUMBER})(?![\w.])")
 _FRAMES = re.compile(r"over \S+ frames")
 _CHECKPOINT = re.compile(r"loading checkpoint from \S*checkpoint-\d+\.pt")
+_REMARK = "\nThe train value is tot_loss, a decaying average over recent batches."
 _TRIAL = re.compile(r"""print_diagnostics['"]: true""")
 
 
@@ -61,6 +65,16 @@ class IcefallLog:
             return None
         return self._read_validation(head, rest, source, line)
 
+    def read_more(self, record: Record, bulk: Bulk, sources: Sequence[str]) -> list[MetricColumn]:
+        """Batch lines of the same form as the one that was just read."""
+        epochs, texts = list(map(int, bulk.epochs or ())), [line.rstrip() + _REMARK for line in bulk.lines]
+        return [
+            MetricColumn(
+                self._run, "train", name, SO_FAR, epochs, bulk.steps or (), None, values, sources, texts
+            )
+            for (_, name, _), values in zip(record.values, bulk.values)
+        ]
+
     def _read_batch(self, head: re.Match[str], rest: str, source: str, line: str) -> list[Metric]:
         epoch, batch, rank = int(head["epoch"]), int(head["batch"]), head["rank"]
         self.recognised = True
@@ -79,7 +93,7 @@ class IcefallLog:
         values.update({name: float(value) for name, value in _SETTING.findall(rest)})
         if lost := _BATCH_LOSS.search(rest):  # tot_loss leaves such batches out without a word.
             values["batch_loss"] = float(lost[1])
-        text = f"{line}\nThe train value is tot_loss, a decaying average over recent batches."
+        text = line + _REMARK
         return [
             Metric(self._run, epoch, batch, "train", name, value, source, text, from_file=True)
             for name, value in values.items()

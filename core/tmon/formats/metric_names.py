@@ -58,6 +58,8 @@ _AVERAGE = re.compile(r"(?:avg|average|running|smoothed|ema)[ _/].*|.*[ _/](?:av
 _MAIN = re.compile(
     r"(?:(?:total|tot|lm|reduced|avg|average|mean|main|batch|epoch|running)[ _/])?loss(?:_step|_epoch)?|objf"
 )
+_WORD = re.compile(r"[a-z]+\d*")
+_CUE = re.compile(r"^(?:ep|it|l$|f$|r$|top|entropy|match)|step|batch|update|loss|acc")
 _RATE = re.compile(r"(?:^|[^a-z])(?:lr|learning[ _-]?rate)(?![a-z])")
 _NORM = re.compile(r"g(?:rad(?:ient)?)?[ _-]?norm")
 
@@ -176,6 +178,22 @@ def is_running_average(metric: str) -> bool:
 def is_evaluative(metric: str) -> bool:
     """Whether it is usually measured on held-out data."""
     return bool(_tokens(metric) & _EVALUATIVE) and "loss" not in metric
+
+
+def may_be_about_training(line: str) -> bool:
+    """False for a line without one word that could be part of a place, a split or an objective."""
+    return any(map(_is_cue, _WORD.findall(line.lower())))
+
+
+@lru_cache(maxsize=2**14)
+def _is_cue(word: str) -> bool:
+    return bool(_CUE.search(word)) or word in SPLITS or is_objective(word)
+
+
+@lru_cache(maxsize=4096)
+def is_loss(metric: str) -> bool:
+    """The total, or one term of it."""
+    return is_main_objective(metric) or is_loss_term(metric) or ("loss" in metric and is_objective(metric))
 
 
 def is_loss_term(metric: str) -> bool:

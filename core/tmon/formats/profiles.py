@@ -36,6 +36,7 @@ class Profile:
     train_mark: str = ""  # A row that has no such name is a validation.
     validation_follows: bool = False  # A validation's own step is not the training's.
     tensorboard_counts_epochs: bool = False
+    closes_with_best: bool = False  # Its last TensorBoard scalars are of the best weights, and no epoch's.
     judged_by: tuple[str, ...] = ()  # The first that the log has.
     names_judge: str = ""  # Finds, in a line, the metric that this run was told to judge by.
     supervised: bool = True  # Otherwise its loss is not expected to fall.
@@ -75,6 +76,7 @@ PROFILES = (
         layout=YoloConsole,
         valid=r"metrics/.*",
         tensorboard_counts_epochs=True,
+        closes_with_best=True,
         judged_by=(
             r"(?:metrics/)?map(?:50-95|_0\.5:0\.95)\([mp]\)",
             r"(?:metrics/)?map(?:50-95|_0\.5:0\.95)(?:\(b\))?",

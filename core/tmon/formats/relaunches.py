@@ -48,9 +48,10 @@ class Relaunches:
         self.series.update(dict.fromkeys(keys, place))
         return rewinds
 
-    def see_column(self, column: MetricColumn) -> None:
+    def see_column(self, column: MetricColumn, rank: int) -> None:
         self._rows = None
-        self.series[column.split, column.metric] = column.place(-1)
+        if rank <= self._lowest_rank:
+            self.series[column.split, column.metric] = column.place(-1)
 
     @property
     def note(self) -> str:

@@ -10,24 +10,21 @@ from __future__ import annotations
 import operator
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import compress
+from itertools import compress, count, takewhile
 from typing import NamedTuple, Protocol
 
 from ..events import Event
+from .line_forms import LINES_TO_LEARN, Columns, LearntForm, Row, fields_of, kind_of
 from .records import Record
 
-_LINES_TO_LEARN = 6
 _SHORTEST_STRETCH = 4
+_SHORTEST_TO_SPLIT = 24
 _MOST_FORMS = 2000
 _MOST_MISSES = 20
 _LONGEST_LINE = 4000
-_VARYING = b"0123456789.+-eE #"
+_VARYING = b"0123456789.+-eE #"  # Without these, lines of one form have one key.
 
-_VALUE = r"(?:\d+(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?"
-# A number that is part of a word, as in `top5`, is part of the form.
-_NUMERAL = re.compile(rf"((?:(?<![\w.-])-|(?<![\w.@])){_VALUE})")
-_BAR = re.compile(r"(?<=%)\|[^|]*\|")
+_Key = bytes | tuple[bytes, str | None]  # With the line's rank, in a file that has several.
 
 
 class Outcome(NamedTuple):
@@ -36,49 +33,38 @@ class Outcome(NamedTuple):
     events: list[Event]
     record: Record | None = None  # Where the line held one record and nothing else.
     passed_over: bool = False  # No line of this form says anything, whatever its numbers.
+    redundant: bool = False  # A lower rank prints the same metrics.
+
+
+class Bulk(NamedTuple):
+    """Lines of the form of the last record, in columns."""
+
+    epochs: Sequence[float] | None  # None means that they stay the record's.
+    steps: Sequence[int] | None
+    values: Sequence[Sequence[float]]  # A column for each of the record's values.
+    numbers: Sequence[int]
+    lines: Sequence[str]
 
 
 class LineReader(Protocol):
     """The reader that is being sped up."""
 
+    rank_pattern: re.Pattern[str] | None  # Once the lines are known to come from several ranks.
+
+    def says_nothing(self, line: str) -> bool:
+        """A quick test, which spares most lines that are not about training a full reading."""
+
     def read_line(self, line: str, number: int) -> Outcome: ...
 
-    def read_more(
-        self,
-        record: Record,
-        epochs: Sequence[float] | None,
-        steps: Sequence[int] | None,
-        values: dict[int, Sequence[float]],
-        numbers: Sequence[int],
-        lines: Sequence[str],
-    ) -> Sequence[Event] | None:
-        """Files lines of the form of the last record. None if they must be read one by one."""
+    def read_more(self, record: Record, bulk: Bulk) -> Sequence[Event] | None:
+        """None if the lines must be read one by one."""
 
 
-@dataclass(eq=False)
-class _Form:
-    """A kind of line. Its fields are the epoch, the step and each value, in that order."""
+class _Stretch(NamedTuple):
+    """Lines of one form that wait to be filed."""
 
-    pieces: list[str]  # The text between its numbers.
-    kind: tuple[object, ...]
-    # For each field, the numbers of the line that have always been equal to it. None if the line lacks it.
-    slots: list[set[int] | None]
-    metrics: frozenset[tuple[str, str]]
-    lines_seen: int = 1
-    misses: int = 0
-    pattern: re.Pattern[str] | None = None
-    groups: list[list[int]] = field(default_factory=list)  # The slots, as groups of the pattern.
-    takes_epoch: bool = False  # From an earlier line.
-
-    def clashes(self, other: _Form) -> bool:
-        """Whether the order of their lines matters."""
-        sets_epoch = (self.slots[0] is not None, other.slots[0] is not None)
-        takes_epoch = (other.takes_epoch, self.takes_epoch)
-        return bool(self.metrics & other.metrics) or any(map(operator.and_, sets_epoch, takes_epoch))
-
-
-_PASSED_OVER = _Form([], (), [], frozenset())
-_Stretch = tuple[list[int], list[tuple[str, ...]]]  # Lines, by their index, and the groups of each.
+    indices: list[int]
+    rows: list[Row]
 
 
 class Repeats:
@@ -86,71 +72,110 @@ class Repeats:
 
     def __init__(self, reader: LineReader) -> None:
         self._reader = reader
-        self._forms: dict[bytes, _Form] = {}
+        self._forms: dict[_Key, LearntForm] = {}
+        self._passed_over: set[_Key] = set()
+        self._waiting: dict[LearntForm, _Stretch] = {}
         self._lines: Sequence[str] = ()
         self._numbers: Sequence[int] = ()
 
     def forget(self) -> None:
         """For when lines take on another meaning, as under a new header."""
         self._forms.clear()
+        self._passed_over.clear()
 
     def read(self, lines: Sequence[str], numbers: Sequence[int]) -> Iterator[Event]:
         self._lines, self._numbers = lines, numbers
-        keys = "\n".join(lines).encode("ascii", "ignore").translate(None, _VARYING).split(b"\n")
-        waiting: dict[_Form, _Stretch] = {}
-        for i, (line, key) in enumerate(zip(lines, keys)):
-            form = self._forms.get(key)
-            if form is _PASSED_OVER or not line:
-                continue
-            if form is not None and form.pattern is not None and (match := form.pattern.fullmatch(line)):
-                if (stretch := waiting.get(form)) is None:
-                    if any(map(form.clashes, waiting)):
-                        yield from self._read_stretches(waiting)
-                    stretch = waiting[form] = [], []
-                stretch[0].append(i)
-                stretch[1].append(match.groups())
-                continue
-            if waiting:
-                yield from self._read_stretches(waiting)
-            outcome = self._reader.read_line(line, numbers[i])
-            self._learn(key, line, outcome)
-            yield from outcome.events
-        yield from self._read_stretches(waiting)
+        ranks = self._reader.rank_pattern
+        bare = "\n".join(lines).encode("ascii", "ignore").translate(None, _VARYING).split(b"\n")
+        keys: Sequence[_Key] = bare
+        if ranks is not None:
+            keys = [(key, rank[0] if rank else None) for key, rank in zip(bare, map(ranks.search, lines))]
+        i = 0
+        for stop in (*compress(count(1), map(operator.ne, keys, keys[1:])), len(keys)):
+            key, at_once = keys[i], stop - i
+            while i < stop and key not in self._passed_over:
+                form = self._forms.get(key)
+                if (
+                    form is not None
+                    and form.pattern is not None
+                    and (match := form.pattern.fullmatch(lines[i]))
+                ):
+                    if (stretch := self._waiting.get(form)) is None:
+                        yield from self._read_waiting() if any(map(form.clashes, self._waiting)) else ()
+                        stretch = self._waiting[form] = _Stretch([], [])
+                    # The lines with this key that follow are matched in one go, up to the first that differs.
+                    more = map(form.pattern.fullmatch, lines[i + 1 : min(stop, i + at_once)])
+                    rows = [match.groups(), *map(re.Match.groups, takewhile(bool, more))]  # type: ignore[arg-type]
+                    stretch.indices.extend(range(i, i + len(rows)))
+                    stretch.rows.extend(rows)
+                    i, at_once = i + len(rows), 4 * len(rows)
+                    continue
+                if lines[i] and not self._reader.says_nothing(lines[i]):
+                    yield from self._read_waiting()
+                    outcome = self._in_full(i)
+                    yield from outcome.events
+                    if self._reader.rank_pattern is not ranks:
+                        self.forget()
+                        yield from self.read(lines[i + 1 :], numbers[i + 1 :]) if i + 1 < len(lines) else ()
+                        return
+                    self._learn(key, lines[i], outcome)
+                elif lines[i] and len(self._passed_over) < _MOST_FORMS:
+                    self._learn(key, lines[i], Outcome([], passed_over=True))
+                i += 1
+            i = stop
+        yield from self._read_waiting()
 
     def _in_full(self, i: int) -> Outcome:
         return self._reader.read_line(self._lines[i], self._numbers[i])
 
-    def _read_stretches(self, waiting: dict[_Form, _Stretch]) -> Iterator[Event]:
-        left: list[int] = []
+    def _read_waiting(self) -> Iterator[Event]:
+        """Each form's last line is read in the order of the file, since it sets the place for what follows."""
+        waiting, self._waiting = self._waiting, {}
+        last = []
         for form, (indices, rows) in waiting.items():
             form.misses = 0
-            columns = _columns(form, rows) if len(indices) >= _SHORTEST_STRETCH else None
-            if columns is None:
-                left += indices
-                continue
-            first = self._in_full(indices[0])
-            yield from first.events
-            middle = self._read_middle(form, first.record, indices, columns)
-            yield from middle or ()
-            left += indices[1:] if middle is None else indices[-1:]
-        waiting.clear()
-        for i in sorted(left):
+            last += indices if len(indices) < _SHORTEST_STRETCH else indices[-1:]
+            yield from () if len(indices) < _SHORTEST_STRETCH else self._all_but_last(form, indices, rows)
+        for i in sorted(last):
             yield from self._in_full(i).events
 
+    def _all_but_last(self, form: LearntForm, indices: list[int], rows: list[Row]) -> Iterator[Event]:
+        """Where something is amiss, as at a relaunch, it halves the stretch until few lines need their own look."""
+        columns = form.columns(rows)
+        if columns is not None:
+            first = self._in_full(indices[0])
+            yield from first.events
+            if (middle := self._read_middle(form, first.record, indices, columns)) is not None:
+                yield from middle
+                return
+            indices, rows = indices[1:], rows[1:]
+        half = len(indices) // 2
+        if len(indices) >= _SHORTEST_TO_SPLIT:
+            yield from self._all_but_last(form, indices[:half], rows[:half])
+            yield from self._narrowing(form, indices[half - 1], rows[half - 1])
+            yield from self._all_but_last(form, indices[half:], rows[half:])
+            return
+        for i, row in zip(indices[:-1], rows):
+            yield from self._narrowing(form, i, row)
+
+    def _narrowing(self, form: LearntForm, i: int, row: Row) -> list[Event]:
+        outcome = self._in_full(i)
+        if outcome.record is not None and kind_of(outcome.record) == form.kind:
+            form.narrow(row, outcome.record)
+        return outcome.events
+
     def _read_middle(
-        self, form: _Form, first: Record | None, indices: list[int], columns: list[list[float] | None]
+        self, form: LearntForm, first: Record | None, indices: list[int], columns: Columns
     ) -> Sequence[Event] | None:
         expected = [column and column[0] for column in columns]
-        if first is None or _kind(first) != form.kind or _fields(first) != expected:
+        if first is None or kind_of(first) != form.kind or fields_of(first) != expected:
             return None
-        wanted = slice(1, -1)
-        epochs, steps, *values = (column and column[wanted] for column in columns)
-        indices = indices[wanted]
-        if (
-            columns[1] is not None
-        ):  # Of lines with one place the last counts, and a bar at 0 shows old figures.
-            places = list(zip(columns[0], columns[1])) if columns[0] else columns[1]
-            keep = list(map(operator.ne, places[1:-1], places[2:]))  # type: ignore[arg-type]
+        epochs, steps, *values = (column and column[1:-1] for column in columns)
+        indices = indices[1:-1]
+        # Of lines with one place the last counts, and a bar at 0 shows old figures.
+        if columns[1] is not None:
+            places: Sequence[object] = list(zip(columns[0], columns[1])) if columns[0] else columns[1]
+            keep = list(map(operator.ne, places[1:-1], places[2:]))
             keep = list(map(operator.and_, keep, map(bool, steps or ()))) if first.bar else keep
             if not all(keep):
                 indices = list(compress(indices, keep))
@@ -159,97 +184,29 @@ class Repeats:
                 )
         if not indices:
             return []
-        numbers = list(map(self._numbers.__getitem__, indices))
-        lines = list(map(self._lines.__getitem__, indices))
+        if steps is not None and not all(map(float.is_integer, steps)):
+            return None
+        numbers, lines = (list(map(each.__getitem__, indices)) for each in (self._numbers, self._lines))
         whole_steps = None if steps is None else list(map(int, steps))
-        filled: dict[int, Sequence[float]] = {i: column or [] for i, column in enumerate(values)}
-        return self._reader.read_more(first, epochs, whole_steps, filled, numbers, lines)
+        return self._reader.read_more(first, Bulk(epochs, whole_steps, values, numbers, lines))  # type: ignore[arg-type]
 
-    def _learn(self, key: bytes, line: str, outcome: Outcome) -> None:
-        if len(self._forms) > _MOST_FORMS:
+    def _learn(self, key: _Key, line: str, outcome: Outcome) -> None:
+        if len(self._forms) + len(self._passed_over) > 2 * _MOST_FORMS:
             self.forget()
         form, record = self._forms.get(key), outcome.record
-        if outcome.passed_over and form is None and len(key) > 2:
-            self._forms[key] = _PASSED_OVER
+        if outcome.redundant or (outcome.passed_over and form is None and _is_telling(key)):
+            self._passed_over.add(key)
         if record is None or record.step_is_inferred or record.incomplete or len(line) > _LONGEST_LINE:
             return
-        if form is not None and form.lines_seen >= _LINES_TO_LEARN:
+        if form is not None and form.lines_seen >= LINES_TO_LEARN:
             form.misses += 1
             if form.misses < _MOST_MISSES * (1 if form.pattern else 50):
                 return
             form = None
-        parts = _NUMERAL.split(_BAR.sub("|\0|", line))
-        numerals = list(map(float, parts[1::2]))
-        pieces = [" ".join(piece.split()) for piece in parts[::2]]
-        slots = [
-            None if value is None else {i for i, numeral in enumerate(numerals) if numeral == value}
-            for value in _fields(record)
-        ]
-        if form is None or (form.pieces, form.kind) != (pieces, _kind(record)):
-            metrics = frozenset((split or "train", name) for split, name, _ in record.values)
-            self._forms[key] = _Form(
-                pieces, _kind(record), slots, metrics, takes_epoch=record.placed_by_context
-            )
-            return
-        form.slots = [old and new and old & new for old, new in zip(form.slots, slots)]
-        form.lines_seen += 1
-        if form.lines_seen == _LINES_TO_LEARN and set() not in form.slots:
-            _compile(form, parts)
+        if form is None or not form.learn(line, record):
+            self._forms[key] = LearntForm(line, record)
 
 
-def _fields(record: Record) -> list[float | None]:
-    return [
-        None if record.placed_by_context else record.epoch,
-        record.step,
-        *(v for _, _, v in record.values),
-    ]
-
-
-def _kind(record: Record) -> tuple[object, ...]:
-    """All of a record but its numbers."""
-    flags = record.placed_by_context, record.bar, record.running, record.remark
-    return *flags, record.epoch is None, record.step is None, *(value[:2] for value in record.values)
-
-
-def _compile(form: _Form, parts: list[str]) -> None:
-    used = sorted({slot for slots in form.slots for slot in slots or ()})
-    named = " ".join(name for _, name in form.metrics)
-    pattern = ""
-    for slot, (piece, numeral) in enumerate(zip(parts[::2], parts[1::2])):
-        bare = piece.rstrip(" ")
-        # Numbers are padded to a width, but a space must stay between a word or a number and the next.
-        gap = " +" if bare != piece and (bare[-1:].isalnum() or (slot and not bare)) else " *"
-        sign = "" if bare == piece and re.search(r"[\w.-]$", piece) else "-?"
-        if slot in (form.slots[1] or ()):
-            number = r"(\d{1,15})"
-        elif slot in (form.slots[0] or ()):
-            number = r"(\d{1,9}(?:\.\d+)?)"
-        elif slot in used:
-            number = f"({sign}{_VALUE})"
-        else:
-            number = re.escape(numeral) if numeral in named else sign + _VALUE
-        pattern += _literal(bare) + gap + number
-    form.pattern = re.compile(pattern + _literal(parts[-1]), re.ASCII)
-    form.groups = [[used.index(slot) for slot in sorted(slots or ())] for slots in form.slots]
-
-
-def _literal(text: str) -> str:
-    return re.sub(r"(?:\\ )+", " +", re.escape(text)).replace("\0", "[^|]*")
-
-
-def _columns(form: _Form, rows: list[tuple[str, ...]]) -> list[list[float] | None] | None:
-    """Each field of every line. None if the lines go backwards, or show that the form was learnt wrong."""
-    numerals = list(zip(*rows))
-    columns: list[list[float] | None] = []
-    for groups in form.groups:
-        column = list(map(float, numerals[groups[0]])) if groups else None
-        if any(
-            numerals[group] != numerals[groups[0]] and list(map(float, numerals[group])) != column
-            for group in groups[1:]
-        ):
-            form.pattern, form.lines_seen = None, 1
-            return None
-        columns.append(column)
-    epochs, steps = columns[:2]
-    places: Sequence[object] = list(zip(epochs, steps)) if epochs and steps else epochs or steps or ()
-    return columns if all(map(operator.le, places, places[1:])) else None  # type: ignore[arg-type]
+def _is_telling(key: _Key) -> bool:
+    """A shorter key may be that of a table's rows too."""
+    return len(key if isinstance(key, bytes) else key[0]) > 2

@@ -52,6 +52,15 @@ class Scalars:
         held_out = {series[1] for series in self._series.values() if series and series[0] != "train"}
         return [name for name in self._unmarked if name not in held_out]
 
+    def awaits_epoch(self, group: int) -> bool:
+        """Whether the last group's epoch may be still to come. Trainers write it after the other scalars."""
+        tag = self._epoch_tag
+        return group == 1 if tag is None else self.waiting[tag].groups[-1:] != [group]
+
+    @property
+    def _epoch_tag(self) -> str | None:
+        return next((tag for tag in self.waiting if names.is_epoch(names.without_split(tag)[1])), None)
+
     def file(self, before_group: float = math.inf) -> Iterator[Event]:
         """Files what is waiting, but for the last groups, whose epoch may be still to come."""
         for tag in self.waiting.keys() - self._series.keys():
@@ -62,6 +71,8 @@ class Scalars:
             if tag not in self._series:
                 self._series[tag] = self._name(tag)
         epochs = self._epochs(ready)
+        if self.trainer.profile.closes_with_best:
+            self._drop_closing_validation(ready)
         if self.trainer.profile.validation_follows:
             self._move_validations(ready)
         for tag, points in ready.items():
@@ -92,7 +103,7 @@ class Scalars:
 
     def _epochs(self, ready: dict[str, TagPoints]) -> dict[int, int] | None:
         """The epoch of each group, in a file that has a tag for it."""
-        tag = next((tag for tag in self.waiting if names.is_epoch(names.without_split(tag)[1])), None)
+        tag = self._epoch_tag
         named = ready.get(tag or "", TagPoints())
         least = int(
             tag == "train/epoch" and "train/learning_rate" in self.waiting
@@ -110,6 +121,19 @@ class Scalars:
             epochs[group] = epoch = told.get(group, epoch)
         self._epoch = epoch
         return epochs
+
+    def _drop_closing_validation(self, ready: dict[str, TagPoints]) -> None:
+        """It repeats the last epoch's step, or has one that was never trained."""
+        splits = {tag: series[0] for tag in ready if (series := self._series[tag])}
+        trained = [ready[tag].steps[-1] for tag in splits if splits[tag] == "train"]
+        self._train_step = max(trained, default=self._train_step)
+        for tag in (tag for tag in splits if splits[tag] != "train"):
+            points = ready[tag]
+            before = points.steps[-2] if len(points.steps) > 1 else self._last.get(tag, (None,))[0]
+            if before is not None and (points.steps[-1] == before or points.steps[-1] > self._train_step > 0):
+                del points.steps[-1], points.values[-1], points.groups[-1]
+            if not points.steps:
+                del ready[tag]
 
     def _move_validations(self, ready: dict[str, TagPoints]) -> None:
         """Gives each the step of the training before it."""

@@ -34,6 +34,8 @@ class HeadedTable:
     def read(self, line: str, convert: Converter) -> Record | None:
         """None for a line that is no row of this table."""
         cells = _cells(line, self._delimiter)
+        if self._delimiter == "\t" and len(cells) - cells.count("") == len(self._columns):
+            cells = list(filter(None, cells))  # Doubled tabs, as some loggers write.
         for i in self._steps:
             if i < len(cells) and _GROUPED_STEP.fullmatch(cells[i]):
                 cells[i] = re.sub(r"\D", "", cells[i])

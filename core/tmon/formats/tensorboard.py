@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import struct
 from functools import cache
 from typing import Any
@@ -188,6 +189,11 @@ def _holds_events(folder: str) -> bool:
         return any("tfevents" in name for name in os.listdir(folder))
     except OSError:
         return False
+
+
+def is_hparams_folder(folder: str) -> bool:
+    """`add_hparams` writes to a subfolder that is named after the time."""
+    return bool(re.fullmatch(r"\d{10}\.\d+", os.path.basename(folder)))
 
 
 def folder_series(folder: str, tag: str) -> str:

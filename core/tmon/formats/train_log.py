@@ -17,8 +17,8 @@ from .filing import Filer
 from .icefall_log import IcefallLog
 from .pairs import parse_line
 from .printed import Garbled, PrintedLines
-from .records import Record
-from .repeats import Outcome, Repeats
+from .records import Record, Value
+from .repeats import Bulk, Outcome, Repeats
 from .tables import HeadedTable, read_header
 from .text import HOLE
 from .trainers import Trainer
@@ -28,17 +28,22 @@ KNOWN_SHAPES = (
     "header, JSON, JSON lines, and text with an epoch or step and `name value` pairs, such as `epoch 3 loss 0.25`"
 )
 _LONGEST_TEXT = (
-    20_000  # Of a line that is not JSON. The rest of a longer one is a dump of settings or of data.
+    20_000  # Of a line that is not JSON. The middle of a longer one is a dump of settings or of data.
 )
 _OPENING_LINES = 5
 _SHOWN = 2000
 _FIRST_LINE = re.compile(r"(?:[ \t]*[\r\n])*([ \t]*\S[^\r\n]*)")
 _LAUNCHER = re.compile(
-    r"\s*(?:\[(?:rank|default) ?(\d{1,9})\]:? ?|(\d{1,4}): |\[\d+,(\d{1,9})\]<std\w+>: ?)", re.IGNORECASE
+    r"^\s*(?:\[(?:rank|default) ?(\d{1,9})\]:? ?|(\d{1,4}): |\[\d+,(\d{1,9})\]<std\w+>: ?)", re.IGNORECASE
 )
 _JSON_START = re.compile(r'(?:\[\s*)?\{\s*"')
 _JSON_MEMBER = re.compile(r'\s*"[^"]*": ')  # Out of its object, it has no place.
 _ABOUT_TRAINING = re.compile(r"loss|epoch|step|acc", re.IGNORECASE)
+_SIGN_LINES = 30
+_ICEFALL_RANK = re.compile(r"\(\d+/\d+\) ")
+_OTHER_READERS = re.compile(
+    r"[\0{|]|=|finite|scale|ominating|^\W*\[ *\d+[/,]"
+)  # JSON, boxes, icefall, tutorials.
 _LETTERS = re.compile(r"[a-zA-Z]{2}")
 
 
@@ -53,6 +58,7 @@ class TrainLog:
         self.recognised = False
         self.is_document = False
         self.json_error = ""
+        self.first_garbled = 0  # The first line that looks like data and cannot be read.
         self.is_text = False  # And not a table or JSON.
         self.trainer = Trainer()
         self._filer = Filer(run)
@@ -67,12 +73,14 @@ class TrainLog:
         self._cut_lines: list[int] = []
         self._records: list[Record] = []  # Of the line that is being read.
         self._passed_over = False
+        self._sign_lines = _SIGN_LINES  # How many more records a trainer's sign is looked for in.
+        self.rank_pattern: re.Pattern[str] | None = None
 
     def notes(self) -> dict[str, str]:
         """By topic, what a reader of this file's numbers must know."""
         cut = self._cut_lines and (
             f"{counted(len(self._cut_lines), 'line')} ran past tmon's limit of {_LONGEST_TEXT:,} characters, the "
-            f"first at {self._path}:{self._cut_lines[0]}. What lies beyond was not read."
+            f"first at {self._path}:{self._cut_lines[0]}. Only the start and the end were read."
         )
         return {
             "relaunch": self._filer.relaunches.note,
@@ -154,27 +162,41 @@ class TrainLog:
         try:
             events.extend(self._read_shapes(line, source, number) if line else ())
         except Garbled:
+            self.first_garbled = self.first_garbled or number
             return Outcome([*events, Unreadable(self._run, source, line[:_SHOWN])])
-        return Outcome(events, self._records[0] if len(self._records) == 1 else None, self._passed_over)
+        record = self._records[0] if len(self._records) == 1 else None
+        return Outcome(events, record, self._passed_over, record is not None and self._filer.was_redundant)
 
-    def read_more(
-        self,
-        record: Record,
-        epochs: Sequence[float] | None,
-        steps: Sequence[int] | None,
-        values: dict[int, Sequence[float]],
-        numbers: Sequence[int],
-        lines: Sequence[str],
-    ) -> Sequence[Event] | None:
-        sources = [f"{self._path}:{number}" for number in numbers]
-        return self._filer.file_more(record, epochs, steps, values, sources, list(map(str.strip, lines)))
+    def read_more(self, record: Record, bulk: Bulk) -> Sequence[Event] | None:
+        sources = [f"{self._path}:{number}" for number in bulk.numbers]
+        if not self.icefall.recognised:
+            return self._filer.file_more(record, bulk, sources)
+        columns = self.icefall.read_more(record, bulk, sources)
+        for column in () if self.icefall.trial else columns:
+            self._filer.relaunches.see_column(column, record.rank)
+        return columns
+
+    def says_nothing(self, line: str) -> bool:
+        if self._table or self.trainer.profile.name or self.icefall.recognised or self._sign_lines:
+            return False
+        return (
+            not _OTHER_READERS.search(line)
+            and len(line) <= _LONGEST_TEXT
+            and not names.may_be_about_training(line)
+        )
 
     def _read_shapes(self, line: str, source: str, number: int) -> Iterator[Event]:
-        whole, line = line, line if len(line) <= _LONGEST_TEXT else line[:_LONGEST_TEXT].rpartition(" ")[0]
+        whole, line = line, line if len(line) <= _LONGEST_TEXT else _ends_of(line)
         if (metrics := self.icefall.read(line, source)) is not None:
             self.recognised = self.is_text = True
             yield from () if self.icefall.trial else self._filer.relaunches.see(metrics, self.icefall.rank)
             yield from metrics
+            if metrics and metrics[0].split == "train":
+                values: list[Value] = [(each.split, each.metric, each.value or 0.0) for each in metrics]
+                self._records.append(
+                    Record(values, metrics[0].epoch, metrics[0].step, rank=self.icefall.rank)
+                )
+                self.rank_pattern = _ICEFALL_RANK if self.icefall.rank else self.rank_pattern
             return
         if self._claim(line, source, self.icefall.place):
             self.recognised = True
@@ -186,6 +208,7 @@ class TrainLog:
         launcher = _LAUNCHER.match(line)
         cut, rank = (launcher.end(), int(launcher[launcher.lastindex or 0])) if launcher else (0, 0)
         bare = line[cut:]
+        self.rank_pattern = _LAUNCHER if rank else self.rank_pattern
         self._recognise(bare)
         start = json_log.OPENING.match(bare) or _JSON_START.search(bare, 0, 400)
         if start:
@@ -210,11 +233,11 @@ class TrainLog:
                 raise Garbled
         if whole is not line:
             self._passed_over = False
-            if self.recognised and "loss" in whole[len(line) :]:
+            if self.recognised and whole.count("loss") > line.count("loss"):
                 raise Garbled
 
     def _recognise(self, line: str) -> None:
-        if not self.trainer.profile.name:
+        if self._sign_lines and not self.trainer.profile.name:
             self.trainer.recognise(line)
             if self.trainer.profile.name:
                 self._repeats.forget()
@@ -282,9 +305,16 @@ class TrainLog:
                 self._tentative[form] = None
                 events = self._filer.file(held[0], held[1], held[2].strip())
         self._records.append(record)
+        self._sign_lines -= bool(self._sign_lines)
         events += self._filer.file(record, source, line.strip())
         self.recognised |= bool(events)
         return events
+
+
+def _ends_of(line: str) -> str:
+    """Cut at spaces, so that no number is."""
+    half = _LONGEST_TEXT // 2
+    return f"{line[:half].rpartition(' ')[0]} | {line[-half:].partition(' ')[2]}"
 
 
 def _numbered(text: str, first: int) -> tuple[list[str], Sequence[int]]:

@@ -133,6 +133,8 @@ class Trainer:
             fields += _list_fields(name, text) if text.startswith("[") else [(name, text)]
         record = self._from_layout((fields, split))
         record.running = running
+        if split in ("valid", "test"):  # Gauges, such as memory, on the lines that count its batches.
+            record.values = [value for value in record.values if names.is_averaged(value[1])]
         if split == "valid" and self._subset:
             record.values = [(own, self._subset + name, value) for own, name, value in record.values]
         return [record] if record.placed and record.values else []

@@ -97,7 +97,7 @@ class Directory(Source):
         self._runs = {name: self._runs.get(name) or FoundFiles(name, self._surveyor) for name in groups}
         for name, run in self._runs.items():
             run.keeps_files_open = len(groups) <= _MOST_RUNS_KEPT_OPEN
-            run.adopt(groups[name])
+            run.adopt([log for log in groups[name] if not log.only_settings])
             events += self._facts_of(name)
         return events
 

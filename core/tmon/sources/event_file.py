@@ -18,7 +18,7 @@ from .run_state import RunState
 from .tail import Rewritten
 
 _CHUNK_BYTES = 2**19
-_WRITTEN_S = 2.0  # By then, the writer has finished the scalars of a step.
+_WRITTEN_S = 1.0  # By then, the writer has finished the scalars of a step.
 
 
 class EventFile(FollowedFile):
@@ -77,9 +77,11 @@ class EventFile(FollowedFile):
             yield None
         if self.tail.successor():
             raise Rewritten
-        if final or time.time() - (self.tail.modified or 0.0) > _WRITTEN_S:
+        if final or abs(time.time() - (self.tail.modified or 0.0)) > _WRITTEN_S:
             yield from self._read_records(self._splitter.finish())
-        yield from self._scalars.file()
+            yield from self._scalars.file()
+        elif not self._scalars.awaits_epoch(self._group):
+            yield from self._scalars.file()
         for before in self._splitter.damaged[self._reported :]:
             self._reported += 1
             yield Unreadable(self._state.run, f"{self.path}:{before + 1}", "A damaged record was left out.")

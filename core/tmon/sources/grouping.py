@@ -6,11 +6,12 @@ import math
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from decimal import Decimal
 from itertools import product
 
 from ..formats import metric_names as names
-from ..formats.tensorboard import folder_series, folder_split
+from ..formats.tensorboard import folder_series, folder_split, is_hparams_folder
 from ..names import natural_key
 from .followed_file import Form
 from .survey import Survey
@@ -35,10 +36,13 @@ def group_runs(root: str, surveys: Sequence[Survey]) -> dict[str, Logs]:
         folder = os.path.normpath(os.path.dirname(survey.path))
         split_off = survey.form is Form.TENSORBOARD and folder != top and _is_series_folder(folder, survey)
         homes.setdefault(_home(_parent(folder) if split_off else folder, top), []).append(survey)
+    hparams = _take_hparams(homes, top)
     runs = {
         home: _runs_of_one_folder(logs)
         for home, logs in sorted(homes.items(), key=lambda item: natural_key(item[0]))
     }
+    for home, logs in hparams.items():
+        runs[home][-1] += logs
     _join_launches(runs, top)
     _join_evaluations(runs, top)
     found = [(home, logs, len(each)) for home, each in runs.items() for logs in each]
@@ -68,6 +72,24 @@ def _home(folder: str, top: str) -> str:
 def _is_series_folder(folder: str, survey: Survey) -> bool:
     """One that `add_scalars` made, or one of a pair such as `train` and `validation`."""
     return bool(folder_split(folder)) or any(folder_series(folder, tag) for tag in survey.tags[:1])
+
+
+def _take_hparams(homes: dict[str, Logs], top: str) -> dict[str, Logs]:
+    """Takes out the folders of `add_hparams` that belong to the run above them. Several side by side are runs."""
+    under: dict[str, list[str]] = {}
+    for home in homes:
+        if home != top and is_hparams_folder(home):
+            under.setdefault(_home(_parent(home), top), []).append(home)
+    taken = {}
+    for parent, folders in under.items():
+        settings = [log.settings for folder in folders for log in homes[folder]]
+        if parent in homes and (
+            settings.count(settings[0]) == len(settings) or len(homes[parent]) >= len(folders)
+        ):
+            taken[parent] = [
+                replace(log, only_settings=True, points={}) for folder in folders for log in homes.pop(folder)
+            ]
+    return taken
 
 
 def _runs_of_one_folder(logs: Logs) -> list[Logs]:

@@ -13,6 +13,7 @@ import psutil
 
 from ..events import Event, Finding, Note, Reset
 from ..events.files import LEFT_OUT
+from ..formats.tensorboard import is_hparams_folder
 from .found_files import FoundFiles, LookTimer
 from .listing import folders_under
 from .survey import Surveyor
@@ -69,7 +70,11 @@ class JobLogs(FoundFiles):
         for root in roots:
             for folder, names in islice(folders_under(root), _MOST_FOLDERS):
                 for name in names:
-                    match = _EVENT_FILE.search(name) if "tfevents" in name else None
+                    match = (
+                        _EVENT_FILE.search(name)
+                        if "tfevents" in name and not is_hparams_folder(folder)
+                        else None
+                    )
                     if match and int(match[1]) >= starts.get(int(match[2]), float("inf")) - 2:
                         yield os.path.join(folder, name)
 

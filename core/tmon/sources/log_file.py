@@ -68,6 +68,12 @@ class LogFile(FollowedFile):
                 f"{name} is JSON that is cut short or malformed: {self._log.json_error}.",
                 hint="If it is being written, try again.",
             )
+        if self._log.first_garbled:
+            return TmonError(
+                f"None of the numbers in {name} could be read. The first line that looks like data is line "
+                f"{self._log.first_garbled:,}.",
+                hint="A row needs a cell for each column, and a number a point for its decimals.",
+            )
         return TmonError(
             f"{name} holds no training numbers in a shape that tmon knows.", hint=f"It reads {KNOWN_SHAPES}."
         )

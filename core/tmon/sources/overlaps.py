@@ -16,6 +16,7 @@ class _Span:
 
     first: Place
     last: Place
+    stepped: bool
 
 
 class Overlaps:
@@ -41,14 +42,20 @@ class Overlaps:
             return [] if any(other.precedence > file.precedence for other in spans) else [event]
         admitted: list[Metric | MetricUpdate] = []
         if (own := spans.get(file)) is None:
-            admitted += self._take_over(event, first, file, spans)
-            spans[file] = _Span(first, last)
+            own = _Span(
+                first, last, (event.at(0) if isinstance(event, MetricColumn) else event).step is not None
+            )
+            admitted += self._take_over(event, own, file, spans)
+            spans[file] = own
         else:
             own.first, own.last = min(own.first, first), last
         if len(spans) == 1:
             return [*admitted, event]
         taken = [
-            (span.first, (math.inf, math.inf) if _replaces_all(other, file, event.split) else span.last)
+            (
+                _start(span, own, other.form is file.form),
+                (math.inf, math.inf) if _replaces_all(other, file, event.split) else span.last,
+            )
             for other, span in spans.items()
             if other.precedence > file.precedence
         ]
@@ -62,12 +69,13 @@ class Overlaps:
         return [*admitted, event]
 
     def _take_over(
-        self, event: Metric | MetricColumn, place: Place, file: FollowedFile, spans: dict[FollowedFile, _Span]
+        self, event: Metric | MetricColumn, own: _Span, file: FollowedFile, spans: dict[FollowedFile, _Span]
     ) -> list[Rewind]:
         """For a file's first value of a metric."""
         lower = [other for other in spans if _replaces_all(file, other, event.split)]
         if not lower or any(other.precedence > file.precedence for other in spans):
             return []
+        place = min(_start(own, spans[other], other.form is file.form) for other in lower)
         rewinds = [Rewind(event.run, event.split, event.metric, place, inclusive=True)]
         for other in lower:
             if event.split != "train" or (file, other) in self._launches or not _is_later_launch(file, other):
@@ -84,6 +92,11 @@ class Overlaps:
                     if other in each and file not in each
                 ]
         return rewinds
+
+
+def _start(higher: _Span, lower: _Span, same_form: bool) -> Place:
+    """Where one file counts steps and another kind of file does not, only their epochs can be compared."""
+    return higher.first if same_form or higher.stepped == lower.stepped else (higher.first[0], -math.inf)
 
 
 def _replaces_all(higher: FollowedFile, lower: FollowedFile, split: str) -> bool:

@@ -7,11 +7,8 @@ from collections.abc import Sequence
 
 from ..checkpoints.opening import is_checkpoint, weights_in
 from ..errors import TmonError
-from ..formats import kaldi, text
+from ..formats import text
 from .base import Source
-from .directory import Directory
-from .files import OneFile
-from .kaldi import KaldiSource
 
 
 def open_paths(paths: Sequence[str], weights: bool = True) -> list[Source]:
@@ -28,8 +25,21 @@ def open_paths(paths: Sequence[str], weights: bool = True) -> list[Source]:
 
 
 def _open(path: str, weights: bool) -> list[Source]:
-    if path == "-" or not os.path.isdir(path):
-        return [_checkpoint(path, whole=False) if is_checkpoint(path) else OneFile(path)]
+    """Each kind's readers are imported only when they are needed, since that is much of a command's time."""
+    if is_checkpoint(path):
+        return [_checkpoint(path, whole=False)]
+    if path != "-" and os.path.isdir(path):
+        return _open_folder(path, weights)
+    from .files import OneFile
+
+    return [OneFile(path)]
+
+
+def _open_folder(path: str, weights: bool) -> list[Source]:
+    from ..formats import kaldi
+    from .directory import Directory
+    from .kaldi import KaldiSource
+
     try:
         os.scandir(path).close()
     except OSError as error:

@@ -42,11 +42,12 @@ class RunState:
                 self.non_finite.see_relaunch(each, log)
         if isinstance(event, Metric):
             self.non_finite.see_metric(event, log)
-            if event.metric == "grad_scale" and event.value is not None and not file.trial:
-                self.icefall.see_scale(event.value)
-                self.non_finite.see_scaled_batch()
         elif isinstance(event, MetricColumn):
             self.non_finite.see_column(event, log)
+        if isinstance(event, Metric | MetricColumn) and event.metric == "grad_scale" and not file.trial:
+            for scale in event.values if isinstance(event, MetricColumn) else [event.value or 0.0]:
+                self.icefall.see_scale(scale)
+            self.non_finite.see_scaled_batch()
         self._logged.take(admitted, file.supervised)
         return admitted
 

@@ -46,12 +46,13 @@ class Survey:
     points: dict[str, dict[Place, float]]  # The first values of each train metric.
     tags: Sequence[str]
     settings: Mapping[str, str]
+    only_settings: bool = False  # Its numbers merely sum up those of another log.
 
     @cached_property
     def rank(self) -> int:
-        return (
-            int(match[1]) if self.form is not Form.TENSORBOARD and (match := _RANK.search(self.name)) else 0
-        )
+        folder = os.path.basename(os.path.dirname(self.path))
+        match = _RANK.fullmatch(folder) or (self.form is not Form.TENSORBOARD and _RANK.search(self.name))
+        return int(match[1]) if match else 0
 
     @property
     def name(self) -> str:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
-from itertools import compress, pairwise
+from itertools import compress, islice, pairwise
+from operator import lt, ne
 from typing import Any, NamedTuple
 
 from ..events import WATCHED, Metric
@@ -78,8 +79,14 @@ class MetricHistory:
         self._changed_from(place[0])
 
     def extend(self, new: MetricColumn) -> None:
-        count, first = len(new.values), new.place(0)
         unnumbered = new.steps[0] is None and new.covers == BATCH
+        if new.fractions and not unnumbered and len(set(new.fractions)) < len(new.fractions):
+            # Many lines share a rounded epoch, and the last of them counts.
+            places = list(zip(new.epochs, new.fractions))
+            for i in compress(range(len(places)), map(ne, places, [*places[1:], None])):
+                self.add(new.at(i))
+            return
+        count, first = len(new.values), new.place(0)
         if len(self) and (first < self._place(-1) or (first == self._place(-1) and not unnumbered)):
             for i in range(count):
                 self.add(new.at(i))
@@ -110,6 +117,14 @@ class MetricHistory:
 
     def by_epoch(self) -> Track:
         """By step, for a metric that has no epochs."""
+        epochs = self._epochs
+        if (
+            epochs
+            and epochs[0] != -math.inf
+            and not self.thinned
+            and all(map(lt, epochs, islice(epochs, 1, None)))
+        ):
+            return Track(epochs, [math.inf] * len(self), self._steps, self._values, self._metric)
         rows = self._epoch_values
         start = bisect_right(self._epochs, rows[-1].epoch if rows else -math.inf)
         while start < len(self):
@@ -119,15 +134,14 @@ class MetricHistory:
         if not rows:
             return self.by_step()
         rows = list(rows)
-        epochs, places, values, _ = zip(*rows)
+        whole, places, values, _ = zip(*rows)
         steps = [self._steps[at] for at in places]
-        return Track(epochs, [math.inf] * len(rows), steps, values, lambda i: self._epoch_metric(rows[i]))
+        return Track(whole, [math.inf] * len(rows), steps, values, lambda i: self._epoch_metric(rows[i]))
 
     def by_step(self) -> Track:
         loose = bisect_right(self._epochs, -math.inf)
-        if 0 < loose < len(self):  # A Kaldi epoch is one of its iterations, which is not listed twice.
-            steps = set(self._steps[:loose])
-            kept = [at for at, step in enumerate(self._steps) if at < loose or step not in steps]
+        if 0 < loose < len(self):
+            kept = [*range(loose), *self._not_among_steps(loose)]
             epochs, withins, own_steps, values = ([column[at] for at in kept] for column in self._columns[:4])
             return Track(epochs, withins, own_steps, values, lambda i: self._metric(kept[i]))
         return Track(self._epochs, self._withins, self._steps, self._values, self._metric)
@@ -143,6 +157,20 @@ class MetricHistory:
             (epoch - 1 + (min(within, 1.0) if step is None else step / longest), value)
             for epoch, within, step, value in points
             if epoch != -math.inf
+        ]
+
+    def _not_among_steps(self, loose: int) -> list[int]:
+        """Of the points with epochs, those that the first `loose` points, which have none, do not repeat.
+
+        A Kaldi epoch is one of its iterations. Where one file counts only steps, another's epochs say the same.
+        """
+        steps, last = set(self._steps[:loose]), self._withins[loose - 1]
+        own_file = self._sources[loose - 1].rpartition(":")[0] or self._sources[loose - 1]
+        return [
+            at
+            for at, step in enumerate(self._steps[loose:], loose)
+            if step not in steps
+            and (self._sources[at].startswith(own_file) or self._values[at] is None or (step or 0) > last)
         ]
 
     def _place(self, at: int) -> Place:

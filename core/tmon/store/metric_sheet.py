@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from operator import itemgetter
 from typing import Any
 
 from ..events import Metric
@@ -40,11 +42,12 @@ class Sheet(Sequence[EpochRow]):
         self._tracks = tracks
         self.places, self._positions = align({split: places_of(track) for split, track in tracks.items()})
         self.values = {split: self._column(split, track.values) for split, track in tracks.items()}
-        self.epochs = [None if place[0] == -math.inf else int(place[0]) for place in self.places]
-        self.steps: list[int | None] = [None] * len(self.places)
-        for split, track in tracks.items():
-            own = self._column(split, track.steps)
-            self.steps = [a if b is None or (a is not None and a > b) else b for a, b in zip(self.steps, own)]
+        by_epoch = bool(self.places) and self.places[-1][0] != -math.inf
+        self.epochs: list[int | None] = [None] * len(self.places)
+        if by_epoch:
+            self.epochs = [None if place[0] == -math.inf else int(place[0]) for place in self.places]
+        plain = not by_epoch and not any(None in track.steps for track in tracks.values())
+        self.steps: list[int | None] = list(map(itemgetter(1), self.places)) if plain else self._last_steps()
         self.judged = judged_split(tracks)
         self.best = best_of(self.values.get(self.judged, []), higher_is_better)
 
@@ -86,6 +89,13 @@ class Sheet(Sequence[EpochRow]):
             previous = previous if value is None else value
         return changes
 
+    def _last_steps(self) -> list[int | None]:
+        steps: list[int | None] = [None] * len(self)
+        for split, track in self._tracks.items():
+            own = self._column(split, track.steps)
+            steps = [a if b is None or (a is not None and a > b) else b for a, b in zip(steps, own)]
+        return steps
+
     def _column(self, split: str, items: Sequence[Any]) -> list[Any]:
         return pick(items, self._positions[split])
 
@@ -104,17 +114,31 @@ def places_of(track: Track) -> list[tuple[float, ...]]:
 
 def align(lists: dict[str, Sequence[Any]]) -> tuple[Sequence[Any], dict[str, Sequence[int | None]]]:
     """The union of some sorted lists; and for each list, where in it each item of the union is."""
-    union = max(lists.values(), key=len, default=[])
-    others = {item for each in lists.values() if each is not union for item in each}
-    if extra := others and others.difference(union):
-        union = sorted([*union, *extra])
+    longest = max(lists.values(), key=len, default=[])
+    others = {item for each in lists.values() if each is not longest and each != longest for item in each}
+    extra = sorted(item for item in others if not _holds(longest, item))
+    # A validation adds a few rows to very many, so the longest list is copied in slices.
+    cuts = [bisect_left(longest, item) for item in extra]
+    union: list[Any] = []
+    own: list[int | None] = []
+    for start, stop, added in zip([0, *cuts], [*cuts, len(longest)], [*([item] for item in extra), []]):
+        union += [*longest[start:stop], *added]
+        own += [*range(start, stop), *[None] * len(added)] if extra else ()
     positions: dict[str, Sequence[int | None]] = {}
     for name, each in lists.items():
-        whole = len(each) == len(union)
-        positions[name] = (
-            range(len(each)) if whole else list(map(dict(zip(each, range(len(each)))).get, union))
-        )
+        if len(each) == len(union) or each is longest:
+            positions[name] = range(len(each)) if len(each) == len(union) else own
+            continue
+        found: list[int | None] = [None] * len(union)
+        for at, item in enumerate(each):
+            found[bisect_left(union, item)] = at
+        positions[name] = found
     return union, positions
+
+
+def _holds(ordered: Sequence[Any], item: Any) -> bool:
+    at = bisect_left(ordered, item)
+    return at < len(ordered) and ordered[at] == item
 
 
 def pick(items: Sequence[Any], positions: Sequence[int | None]) -> list[Any]:

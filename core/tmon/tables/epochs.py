@@ -10,6 +10,7 @@ from itertools import product, repeat
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..events import Metric
+from ..events.files import WHOLE_RUN_LOSS
 from ..formats.relaunches import place_in_words
 from ..store.metric_sheet import SPLITS, align, digits, pick
 from ..store.metrics import MetricStore
@@ -56,7 +57,8 @@ def runs_table(run: Run, metric: str | None = None) -> Table:
     """A row for each run, the best first, with its settings. Of a folder's runs, those are the ones that differ."""
     settings: dict[str, list[str]] = {}
     for (of, name), value in run.facts.items():
-        settings.setdefault(of, []).append(f"{name}={value}")
+        if name != WHOLE_RUN_LOSS:
+            settings.setdefault(of, []).append(f"{name}={value}")
     ranking = run.metrics.ranking(metric)
     names = short_names(list(ranking))
     precision = digits(best.value for best in ranking.values() if best)

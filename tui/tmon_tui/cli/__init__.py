@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 from importlib import import_module
@@ -10,6 +11,9 @@ from importlib import import_module
 def main(arguments: list[str] | None = None) -> int:
     from .parser import build_parser
 
+    gc.set_threshold(
+        50_000
+    )  # A long log makes many objects and few cycles, and each collection walks them all.
     parser = build_parser()
     args = parser.parse_args(arguments)
     if args.command is None:

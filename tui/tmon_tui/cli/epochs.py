@@ -5,7 +5,6 @@ from __future__ import annotations
 from argparse import Namespace
 
 from tmon.errors import TmonError
-from tmon.formats.classic import kaldi_line
 from tmon.run import Run
 from tmon.tables.epochs import EpochGrid, best_within_an_epoch, runs_table, values_table
 from tmon.wording import listed
@@ -65,6 +64,8 @@ def _print_tables(run: Run, metric: str | None, by_step: bool) -> None:
 
 def _classic(directories: list[str]) -> int:
     """As the Perl script does, it goes on to the next directory after a bad one."""
+    from tmon.formats.classic import kaldi_line
+
     code = 0
     for directory in directories:
         try:

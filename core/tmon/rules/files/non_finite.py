@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ...events import Finding, Metric
 from ...events.files import MetricColumn, Purge, Rewind
 from ...formats.diagnostics import FileTensor
-from ...formats.metric_names import is_loss_term, is_main_objective
+from ...formats.metric_names import is_loss, is_loss_term, is_main_objective
 from ...formats.relaunches import place_in_words
 from ...names import natural_key, split_name, tensor_kind
 
@@ -47,6 +47,7 @@ class NonFiniteEvidence:
         self._logged: dict[str, None] = {}
         self._metrics: dict[Hashable, Metric] = {}  # Each log's first loss that is not finite.
         self._replaced: Metric | None = None  # The first such loss that a relaunch has replaced.
+        self._finite_losses: set[str] = set()
         self._bad: dict[str, tuple[FileTensor, str]] = {}
         self._clean_outputs: set[str] = set()  # The parents of modules whose output is finite.
         self._changed = False
@@ -72,18 +73,24 @@ class NonFiniteEvidence:
         self._scaled = self._survived = True
 
     def see_metric(self, metric: Metric, log: Hashable = None) -> None:
-        if (
-            metric.value is not None
-            and not math.isfinite(metric.value)
-            and log not in self._metrics
-            and _is_loss(metric)
-        ):
+        if metric.value is None or metric.split != "train" or not is_loss(metric.metric):
+            return
+        if math.isfinite(metric.value):
+            self._finite_losses.add(metric.metric)
+        elif log not in self._metrics and self._must_be_finite(metric.metric):
             self._metrics[log], self._changed = metric, True
 
     def see_column(self, column: MetricColumn, log: Hashable) -> None:
-        if _is_loss(column) and not math.isfinite(sum(column.values)):
+        self.see_metric(column.at(0), log)
+        if not math.isfinite(sum(column.values)):
             at = next((i for i, value in enumerate(column.values) if not math.isfinite(value)), 0)
             self.see_metric(column.at(at), log)
+
+    def _must_be_finite(self, loss: str) -> bool:
+        """Beside a total, or from the start, a term's NaN may mean "not measured"."""
+        if is_main_objective(loss) or is_loss_term(loss):
+            return True
+        return loss in self._finite_losses and not any(map(is_main_objective, self._finite_losses))
 
     def see_relaunch(self, relaunch: Rewind | Purge, log: Hashable) -> None:
         if (first := self._metrics.get(log)) and relaunch.voids(first):
@@ -198,11 +205,6 @@ class NonFiniteEvidence:
             weights_harmed=bool(self._parameters()) if self._bad else None,
             details=tuple(details),
         )
-
-
-def _is_loss(of: Metric | MetricColumn) -> bool:
-    """Other columns hold NaN for "not measured", and Inf for "no best yet"."""
-    return of.split == "train" and (is_main_objective(of.metric) or is_loss_term(of.metric))
 
 
 def _phase(tensor: str) -> str | None:
