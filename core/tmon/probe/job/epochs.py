@@ -92,15 +92,15 @@ class Epochs:
         elif batches and step and step % batches == 0:  # Otherwise we cannot know how many came before.
             self._epochs["loader"] = step // batches
 
-    def look(self, step: int | None = None) -> int | None:
-        """Returns the epoch. The training loop's frames must be on the stack. `step` is given in training."""
+    def look(self, stack: list[FrameType], step: int | None = None) -> int | None:
+        """Returns the epoch. The training loop's frames must be in `stack`. `step` is given in training."""
         if step is not None:
             self.on_training(step)
         if self._trainers.epoch is not None:
             self._epochs["trainer"] = self._trainers.epoch
             return self.epoch
         self._epochs.pop("trainer", None)
-        for frame in frames.stack():
+        for frame in stack:
             names = (self._names.get(id(frame.f_code)) or self._classify(frame))[1]
             if names and self._read(frame, names):
                 break

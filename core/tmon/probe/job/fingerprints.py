@@ -33,7 +33,9 @@ class Fingerprints(Observer):
         step.clock = step.clock if self._next_clock is None else self._next_clock
 
     def end_step(self, step: LoopStep) -> None:
-        if not (ranks.built or self.context.models.replicated) or not ranks.is_distributed():
+        if not (self.context.models.replicated or ranks.built):
+            return
+        if not ranks.is_distributed():
             return
         wrappers = list({*ranks.built, *self.context.models.replicated})
         if step.number is None or step.continues or not step.turn.updates:

@@ -76,8 +76,9 @@ class Models:
     def __init__(self) -> None:
         self.sites: dict[int, Site] = {}  # By the id of a living module.
         self.version = 0  # Rises whenever a model is found, changed or dropped.
-        self.replicated: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self.engines: weakref.WeakSet[Any] = weakref.WeakSet()  # DeepSpeed's.
+        # Weak sets, once there is something to hold. Most jobs have none, and every step asks.
+        self.replicated: Collection[nn.Module] = ()
+        self.engines: Collection[Any] = ()  # DeepSpeed's.
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.compiled: list[str] = []
         self.threaded = False
@@ -88,6 +89,7 @@ class Models:
         self._references: dict[int, weakref.ref[nn.Module]] = {}
         self._names: set[str] = set()
         self._held: tuple[int, list[Held]] = -1, []
+        self._places: tuple[list[Any], list[str]] | None = None  # Their tables and keys, if all are dicts.
 
     @property
     def all(self) -> list[Model]:
@@ -101,7 +103,15 @@ class Models:
                 tensor = held.get()
                 first.setdefault(id(held if tensor is None else tensor), held)
             self._held = self.version, list(first.values())
+            tables, keys = [held.table for held in first.values()], [held.key for held in first.values()]
+            self._places = (tables, keys) if all(isinstance(table, dict) for table in tables) else None
         return self._held[1]
+
+    def parameter_tensors(self) -> list[Tensor]:
+        """Those of `parameters`, several times as quickly."""
+        everything = self.held_parameters()
+        found = map(dict.get, *self._places) if self._places else map(Held.get, everything)
+        return [tensor for tensor in found if tensor is not None]
 
     def parameters(self) -> Iterator[tuple[Held, Tensor]]:
         return ((held, tensor) for held in self.held_parameters() if (tensor := held.get()) is not None)
@@ -219,12 +229,12 @@ class Models:
             )
         site.shards = shards
         if deepspeed.is_engine(module):
-            self.engines.add(module)
+            self.engines = weakref.WeakSet([*self.engines, module])
         site.compiled = "OptimizedModule" in classes or vars(module).get("_compiled_call_impl") is not None
         if site.compiled and site.name not in self.compiled:
             self.compiled.append(site.name)
         if "DistributedDataParallel" in classes:
-            self.replicated.add(module)
+            self.replicated = weakref.WeakSet([*self.replicated, module])
         self.threaded |= "DataParallel" in classes and len(vars(module).get("device_ids", ())) > 1
         inner = wrapped_by(module)
         if inner is not None:
@@ -252,7 +262,7 @@ class Models:
             dropped = models.pop(key, None)
             if dropped is not None:
                 dropped.parameters, dropped.buffers = [], []
-                self.version, self._held = self.version + 1, (-1, [])
+                self.version, self._held, self._places = self.version + 1, (-1, []), None
 
         self._names.add(name)
         site = Site(name, type(module).__name__, model, leaf=not _keys(module._modules))
@@ -263,7 +273,7 @@ class Models:
     def clear(self) -> None:
         for collection in (self.sites, self._references, self._models):
             collection.clear()
-        self._held, self.last_pass = (-1, []), None
+        self._held, self._places, self.last_pass = (-1, []), None, None
 
 
 def _keys(table: Any) -> list[str]:

@@ -48,7 +48,7 @@ class Optimizers:
     @property
     def any_in_sight(self) -> bool:
         """Whether the job has one whose steps we will see. A step that torch.compile has compiled runs no hook."""
-        if self._known or self._models.engines:
+        if self._latest or self._models.engines:
             return True
         return bool(self._models.optimizers) and not has_compiled()
 
@@ -98,7 +98,7 @@ class Optimizers:
 
     def before_backward(self) -> None:
         models = self._models
-        if not models.optimizers and self._scans < _MOST_SCANS:
+        if self._latest is None and not models.optimizers and self._scans < _MOST_SCANS:
             self._scans += 1
             scope = Scope()
             models.meet_optimizers(scope.optimizers, scope)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import chain, compress
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Parameter
 
 from ..step.records import Update
 from . import deepspeed
@@ -14,14 +16,16 @@ from .models import Models
 
 
 def all_parameters(models: Models) -> list[Tensor]:
-    return [tensor for held in models.held_parameters() if (tensor := held.get()) is not None]
+    return models.parameter_tensors()
 
 
 def updated_by(updates: Sequence[Update], models: Models) -> list[Tensor]:
-    """The models' parameters that these updates change. An optimizer may hold only copies of them."""
-    everything = all_parameters(models)
-    held = {id(p) for update in updates for group in update.groups for p in group["params"]}
-    own = [parameter for parameter in everything if id(parameter) in held] or everything
+    """The models' parameters that these updates change. With none, or if they hold only copies: all trained ones."""
+    own = models.parameter_tensors()
+    lists = [group["params"] for update in updates for group in update.groups]
+    if len(updates) > 1 or 0 < sum(map(len, lists)) != len(own):
+        held = set(map(id, chain.from_iterable(lists)))
+        own = list(compress(own, map(held.__contains__, map(id, own)))) or own
     return [parameter for parameter in own if parameter.requires_grad]
 
 
@@ -35,7 +39,7 @@ def values_of(parameters: list[Tensor], models: Models) -> Sequence[Tensor | Non
 def gradients_of(parameters: Sequence[Tensor]) -> list[Tensor | None]:
     """Megatron and its like move each gradient to `main_grad`."""
     trained = next((parameter for parameter in reversed(parameters) if parameter.requires_grad), None)
-    grads = [parameter.grad if parameter.is_leaf else None for parameter in parameters]
+    grads = [p.grad if type(p) is Parameter or p.is_leaf else None for p in parameters]
     if hasattr(trained, "main_grad"):
         return [getattr(parameter, "main_grad", grad) for parameter, grad in zip(parameters, grads)]
     return grads

@@ -36,9 +36,9 @@ class Trainers:
         self._history_read = self._history, 0
         self._wraps_lightning = False
 
-    def look(self) -> None:
+    def look(self, stack: list[FrameType]) -> None:
         self.number = self.epoch = self.last_number = None
-        for frame in frames.stack():
+        for frame in stack:
             read = (self._readers.get(id(frame.f_code)) or self._classify(frame))[1]
             if read is not None and read(frames.variables(frame).get("self")):
                 return

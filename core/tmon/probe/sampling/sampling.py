@@ -82,10 +82,10 @@ class Sampling(Observer):
         planned, self._next = self._next, None
         share = planned[1] if planned and planned[0] == orders.ids else self._plan(step.clock, newcomer)
         following = None
-        if self.context.judge.watches.look_back:
+        if orders.watchpoints and self.context.judge.watches.look_back:
             following = self._plan(step.clock + 1, newcomer)
             self._next = orders.ids, following
-        diagnostics = self._diagnostics()
+        diagnostics = self._diagnostics() if orders.tasks else ()
         share = Share(None) if diagnostics else share
         focus = self._due_focus(step_is_sampled=share is not None)
         if share is None and following is None and not focus:

@@ -5,9 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import attrgetter
 
 from ...names import glob_pattern, lineage
 from ...request import DEFAULT_BUDGET_PCT, Ignore, Request, Task, Watchpoint
+
+_ID = attrgetter("id")
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ class Requests:
 
     def remain(self) -> bool:
         """Asked on every step, so that a dead viewer's hooks go at once."""
-        return any(request.id not in self._finished for request in self._requests) and self._leased()
+        return not self._finished.issuperset(map(_ID, self._requests)) and self._leased()
 
     def asks_for(self, task: Task) -> bool:
         """Whether its viewer is still there. Any thread may ask, at any time."""

@@ -41,7 +41,7 @@ class ModuleCalls:
         self._lifecycle = lifecycle
         self._context = context = lifecycle.context
         self._account = context.budget.open(whole=0.25, thinned=0.02)
-        self._timeline = Timeline()
+        self._timeline = self._no_timeline = Timeline()  # The latter stays empty.
         self._passes = Passes()  # Those that the hooks are serving: a step's, or a validation pass.
         self._validating = False
         self._watched: Collection[str] | None = ()  # The names that some watch has; None for all.
@@ -115,10 +115,11 @@ class ModuleCalls:
 
     def _serve(self, passes: Passes, validating: bool) -> None:
         self._passes, self._validating = passes, validating
-        self._timeline = passes.timeline or Timeline()
-        watches = passes.watches
-        self._inputs_watched = any(watch.on_input for watch in watches)
-        if len(watches) == 1 or any(watch.names is None for watch in watches):
+        self._timeline, watches = passes.timeline or self._no_timeline, passes.watches
+        self._inputs_watched = bool(watches) and any(watch.on_input for watch in watches)
+        if not watches:
+            self._watched = ()
+        elif len(watches) == 1 or any(watch.names is None for watch in watches):
             self._watched = watches[0].names if len(watches) == 1 else None
         else:
             self._watched = {name for watch in watches for name in watch.names or ()}

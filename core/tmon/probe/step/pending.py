@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from time import monotonic, perf_counter
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from torch import Tensor
 
@@ -26,11 +26,7 @@ class Late(Protocol):
     def ready(self) -> bool: ...
 
 
-class _Result(NamedTuple):
-    step: LoopStep | None
-    work: Sequence[Late]
-    read: Callable[[], None]
-    account: Account | None
+_Result = tuple[LoopStep | None, Sequence[Late], Callable[[], None], Account | None]
 
 
 class PendingResults:
@@ -48,30 +44,36 @@ class PendingResults:
         account: Account | None = None,
     ) -> None:
         """`read` runs inside `quiet`. Its time, and the device's time on any Batch, are charged to `account`."""
-        self._waiting.append(_Result(step, work, read, account))
+        self._waiting.append((step, work, read, account))
 
     def collect(self, wait: bool = False) -> None:
-        if not self._waiting:
+        waiting = self._waiting
+        if not waiting:
             return
-        deadline = monotonic() + PATIENCE_S if wait or len(self._waiting) > _MOST_WAITING else 0.0
+        deadline = monotonic() + PATIENCE_S if wait or len(waiting) > _MOST_WAITING else 0.0
         with quiet():
-            while self._waiting and (
-                self._waiting[0].step is None or self._waiting[0].step.number is not None
-            ):
-                ready = _ready(self._waiting[0].work, deadline)
+            while waiting:
+                step, work, read, account = waiting[0]
+                if step is not None and step.number is None:
+                    break
+                ready = not work or _ready(work, deadline)
                 if not (ready or deadline):
                     break
-                result = self._waiting.popleft()
-                if ready:
-                    self._read(result)
+                waiting.popleft()
+                if ready and (work or account):
+                    self._read(work, read, account)
+                elif ready:
+                    read()
 
-    def _read(self, result: _Result) -> None:
-        began = perf_counter()
-        result.read()
-        device_s = sum(each.device_seconds() for each in result.work if isinstance(each, Batch))
-        self._budget.add_unseen(device_s)
-        if result.account is not None:
-            result.account.charge(perf_counter() - began + device_s)
+    def _read(self, work: Sequence[Late], read: Callable[[], None], account: Account | None) -> None:
+        began, device_s = perf_counter(), 0.0
+        read()
+        for each in work:
+            device_s += each.device_seconds() if type(each) is Batch else 0.0
+        if device_s:
+            self._budget.add_unseen(device_s)
+        if account is not None:
+            account.charge(perf_counter() - began + device_s)
 
     def clear(self) -> None:
         self._waiting.clear()
@@ -107,6 +109,8 @@ Number = float | Scalars | None
 
 def number_of(value: object) -> Number:
     """A Python number as it is, and a tensor for later."""
+    if value is None or type(value) is float:
+        return value
     if isinstance(value, Tensor):
         with quiet():
             return Scalars([value])
@@ -114,8 +118,8 @@ def number_of(value: object) -> Number:
 
 
 def value_of(number: Number) -> float | None:
-    return next(iter(number.values()), None) if isinstance(number, Scalars) else number
+    return next(iter(number.values()), None) if type(number) is Scalars else number
 
 
 def batches_of(numbers: Iterable[Number]) -> list[Batch]:
-    return [number.batch for number in numbers if isinstance(number, Scalars)]
+    return [number.batch for number in numbers if type(number) is Scalars]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 T = TypeVar("T")
 
@@ -60,21 +60,34 @@ class Resumption(NamedTuple):
     rarer: Collection[Hashable] = ()  # Those whose own counts show that they sit some steps out.
 
 
-class _Holder:
-    """Lets each observer keep state of its own on a step or a turn."""
-
-    __slots__ = ()
-    _attached: dict[type, Any]
-
-    def attached(self, kind: type[T]) -> T:
-        """The one instance of `kind` that belongs to this object. It is made on first use."""
-        found: T | None = self._attached.get(kind)
-        if found is None:
-            found = self._attached[kind] = kind()
+class _Attachments(dict[type, Any]):
+    def __missing__(self, kind: type) -> Any:
+        found = self[kind] = kind()
         return found
 
-    def find(self, kind: type[T]) -> T | None:
-        return self._attached.get(kind)
+
+class _Attached(Protocol):
+    def __call__(self, kind: type[T], /) -> T: ...
+
+
+class _Find(Protocol):
+    def __call__(self, kind: type[T], /) -> T | None: ...
+
+
+class _Holder:
+    """Lets each observer keep state of its own on a step or a turn.
+
+    `attached(kind)` is the one instance of `kind` that belongs to this object, and makes it on first use.
+    `find(kind)` is None until then. They are a dict's own methods, since a step calls them dozens of times.
+    """
+
+    __slots__ = ("attached", "find")
+    attached: _Attached
+    find: _Find
+
+    def __post_init__(self) -> None:
+        attachments = _Attachments()
+        self.attached, self.find = attachments.__getitem__, attachments.get
 
 
 @dataclass(eq=False, slots=True)
@@ -93,7 +106,6 @@ class Turn(_Holder):
     expected_backwards: int = 1
     updates: list[Update] = field(default_factory=list)
     shares: Turn | None = None  # The earlier turn whose gradients this one uses, having no pass of its own.
-    _attached: dict[type, Any] = field(default_factory=dict)
 
     @property
     def source(self) -> Turn:
@@ -117,15 +129,11 @@ class LoopStep(_Holder):
     clock: int  # The number that it is expected to get. Ranks agree on it where they can.
     whole: bool  # We saw it begin.
     turns: list[Turn]
+    turn: Turn  # The last of them.
     number: int | None = None  # Set by the time that its results are read.
     continues: bool = False
     mixed: bool = False  # It ended late, so that some passes of the next step fell inside it.
     lead: Hashable = None  # The key of the optimizer whose turns are the steps.
-    _attached: dict[type, Any] = field(default_factory=dict)
-
-    @property
-    def turn(self) -> Turn:
-        return self.turns[-1]
 
     @property
     def is_own(self) -> bool:

@@ -89,7 +89,7 @@ class Rhythms:
         gap = rhythm.gap or int(step == self._first_step)  # What stepped on the first step may step on all.
         if rhythm.regular and gap > 0:
             self._due.setdefault(step + gap, set()).add(key)
-        for past in [number for number in self._due if number < step]:
+        while self._due and (past := min(self._due)) < step:
             del self._due[past]
 
     def resume(self, lead: Hashable, step: int, rarer: Collection[Hashable]) -> None:
@@ -125,7 +125,7 @@ class Rhythms:
     def takes_over(self, key: Hashable, lead: Hashable) -> bool:
         """Whether a familiar optimizer that has just taken a turn should lead from now on."""
         rhythm = self._all[key]
-        if key == lead or rhythm.step is None:
+        if rhythm.step is None:
             return False
         more_often = rhythm.streak > 1 and rhythm.turns > self.turns_of(lead)
         return more_often or max(rhythm.streak, rhythm.longest_streak) > _LONG_STREAK

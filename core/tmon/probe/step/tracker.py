@@ -67,7 +67,7 @@ class StepTracker:
     @property
     def by_hand(self) -> bool:
         """Whether steps are told from what becomes of the gradients, since no optimizer is seen to step."""
-        return self._lead == BY_HAND or not (self._rhythms or self.has_optimizer or self.in_closure)
+        return self._lead == BY_HAND or not (self.has_optimizer or self._rhythms or self.in_closure)
 
     def expected(self) -> Collection[Hashable]:
         """The optimizers that should take part in the next step."""
@@ -122,7 +122,7 @@ class StepTracker:
             step.turn.shares = self._last.turn.source
         turn = step.turn
         earlier = turn.updates if turn.shares is None else self._rhythms.updates_of(turn.shares)
-        again = any(other.key == update.key for other in earlier)
+        again = bool(earlier) and any(other.key == update.key for other in earlier)
         if turn.passes and not turn.updates:
             self._learn_backwards(turn)
         turn.updates.append(update)
@@ -156,15 +156,16 @@ class StepTracker:
         """Gives up the step under way. It ends with no turns."""
         step, self.step, self._at_boundary = self.step, None, at_boundary
         if step is not None:
-            step.whole, step.turns, step.number = False, [Turn(whole=False)], self.next_number or 0
+            step.turn = Turn(whole=False)
+            step.whole, step.turns, step.number = False, [step.turn], self.next_number or 0
             self._listener.end_step(step)
 
     # ---- Where steps and turns begin and end ----
 
     def _open(self, turn: Turn | None = None) -> LoopStep:
         if self.step is None:
-            whole = self._at_boundary
-            self.step = LoopStep(self.next_number or 0, whole, [turn or self._turn(whole)])
+            turn = turn or self._turn(self._at_boundary)
+            self.step = LoopStep(self.next_number or 0, self._at_boundary, [turn], turn)
             self._listener.begin_step(self.step)
         return self.step
 
@@ -180,7 +181,8 @@ class StepTracker:
 
     def _new_turn(self, step: LoopStep) -> LoopStep:
         if step.turn.updates and step.number is not None and self._rhythms.awaited(step.number, None):
-            step.turns.append(self._turn(whole=True))
+            step.turn = self._turn(whole=True)
+            step.turns.append(step.turn)
         elif step.turn.updates:
             self._end(step)
         return self._open()
@@ -195,8 +197,9 @@ class StepTracker:
 
     def _split(self, step: LoopStep) -> LoopStep:
         """An optimizer that was awaited has not come, so the latest turn is already the next step's."""
-        step.mixed = True
-        self._end(step, carried=step.turns.pop())
+        carried = step.turns.pop()
+        step.mixed, step.turn = True, step.turns[-1]
+        self._end(step, carried)
         following = self._open()
         following.mixed = True
         return following
@@ -257,11 +260,11 @@ class StepTracker:
         return step
 
     def _number_by_turns(self, step: LoopStep, key: Hashable) -> LoopStep:
-        rhythms, newcomers = self._rhythms, [each.turn.updates[0].key for each in self._undecided]
-        if key in newcomers or sum(bool(each.turn.passes) for each in self._undecided) >= _MOST_UNDECIDED:
+        rhythms = self._rhythms
+        if self._undecided and self._has_taken_over(key):
             self._decide(key)
         if self._lead in (None, BY_HAND) or (
-            step.turn.shares is None and rhythms.takes_over(key, self._lead)
+            key != self._lead and step.turn.shares is None and rhythms.takes_over(key, self._lead)
         ):
             self._lead = key
         if key == self._lead:
@@ -278,8 +281,16 @@ class StepTracker:
             rhythms.note_step(key, step.number)
         return step
 
+    def _has_taken_over(self, key: Hashable) -> bool:
+        """Whether a new optimizer has stepped twice, or many have stepped once, with no turn of the lead's."""
+        turns = [step.turn for step in self._undecided]
+        again = any(turn.updates[0].key == key for turn in turns)
+        return again or sum(bool(turn.passes) for turn in turns) >= _MOST_UNDECIDED
+
     def _decide(self, successor: Hashable) -> None:
         """Numbers the turns of new optimizers: as steps if one has taken over, or else as parts of one."""
+        if not self._undecided:
+            return
         steps, self._undecided = self._undecided, []
         # An optimizer that stepped once at the very start has only gone first. It was never the lead.
         went_first = self.next_number == 1

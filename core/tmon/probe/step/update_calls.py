@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from ..job import deepspeed
 from ..job.scope import innermost, parameters_of
 from ..kernels import capturing
+from ..torch_api import frames
 from ..torch_api.hooks import optimizer_depth
 from ..torch_api.internals import graph_task_id
 from .lifecycle import Lifecycle
@@ -39,8 +40,9 @@ class UpdateCalls:
     def look_at_loop(self, step: LoopStep) -> None:
         """Reads the trainer's count and the epoch, while the training loop's frames are on the stack."""
         context, self._looked = self._context, step
-        context.trainers.look()
-        step.attached(Figures).values.setdefault("epoch", context.epochs.look(step.clock))
+        stack = frames.callers()
+        context.trainers.look(stack)
+        step.attached(Figures).values.setdefault("epoch", context.epochs.look(stack, step.clock))
         for engine in context.models.engines:
             if type(engine) not in self._engines:
                 self._engines.add(type(engine))
@@ -77,7 +79,8 @@ class UpdateCalls:
                 self._context.optimizers.add_inner(self._update, optimizer)
         else:
             update, self._update = self._context.optimizers.update_of(optimizer), None
-            if not any(deepspeed.drives(engine, optimizer) for engine in self._context.models.engines):
+            engines = self._context.models.engines
+            if not (engines and any(deepspeed.drives(engine, optimizer) for engine in engines)):
                 self._begin(update, closure=any(map(callable, (*args[1:], *keywords.values()))))
 
     def _after(self, optimizer: Optimizer, *_: object) -> None:

@@ -49,8 +49,7 @@ class Witness:
             self._searches = self._searches + 1 if self._version == self._models.version else 0
             self._version, self._candidates = self._models.version, self._choose()
             self._marks = [mark for mark in _marks_of(self._candidates) if mark not in self._before]
-        with quiet():
-            self._values = self._read_values() if by_value and self._marks else None
+        self._values = self._read_values() if by_value and self._marks else None
 
     def _choose(self) -> list[Held]:
         """None where a library moves the gradients out of sight between micro-batches."""
@@ -64,7 +63,8 @@ class Witness:
 
     def _read_values(self) -> Squares:
         parameters = [mark.held.get() for mark in self._marks]
-        return Squares([*parameters, *map(_grad, parameters)])
+        with quiet():
+            return Squares([*parameters, *map(_grad, parameters)])
 
     def untouched(self) -> bool:
         """Whether the gradients are as backward left them."""
@@ -81,8 +81,7 @@ class Witness:
         if not marks or (self._values is None and (gone or self.untouched())):
             return Fate.DROPPED if marks and gone else Fate.KEPT
         # Changed in place, which may have cleared the gradients or only have scaled them. This is rare.
-        with quiet():
-            now = self._read_values()
+        now = self._read_values()
         if not all(each.batch.wait(PATIENCE_S) for each in (self._values or now, now)):
             return Fate.KEPT
         if str(now.values()[: len(marks)]) != str(

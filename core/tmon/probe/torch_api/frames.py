@@ -27,6 +27,16 @@ def stack() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def callers() -> list[FrameType]:
+    """All frames, ours too, innermost first. It is for every step, where `stack` would be slow."""
+    found: list[FrameType] = []
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        found += (frame,)
+        frame = frame.f_back
+    return found
+
+
 def count_of(code: CodeType) -> int:
     """How many calls of this code the thread is inside."""
     count = 0

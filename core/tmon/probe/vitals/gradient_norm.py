@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..job import ranks
 from ..job.models import Models
-from ..job.parameters import all_parameters, gradients_of, shards_of, updated_by
+from ..job.parameters import gradients_of, shards_of, updated_by
 from ..job.squares import Squares, squares_cost_s
 from ..step.observer import Context, Observer
 from ..step.pending import Number, batches_of, number_of, value_of
@@ -37,7 +37,7 @@ class GradientReadings:
         with quiet():
             grads = gradients_of(parameters)
             self.squares.append(Squares(grads, list(map(id, parameters))))
-        self.absent += sum([grad is None for grad in grads])
+        self.absent += list(map(id, grads)).count(id(None))
         world = ranks.rank_and_world()[1] if ranks.is_distributed() else 1
         if world > 1:
             flat = {id(parameter): held.site.shards for held, parameter in models.parameters()}
@@ -64,20 +64,23 @@ class GradientNorm(Observer):
 
     def begin_step(self, step: LoopStep) -> None:
         context = self.context
-        watched = "grad_norm" in context.judge.watches.run_fields and not self._agreed
-        self.account.due(step.clock, forced=watched or context.requests.orders.forces(step.clock))
+        orders = context.requests.orders
+        watched = (
+            bool(orders.watchpoints) and not self._agreed and "grad_norm" in context.judge.watches.run_fields
+        )
+        self.account.due(step.clock, forced=watched or orders.forces(step.clock))
 
     def on_gradients(self, step: LoopStep, only: list[Tensor] | None) -> None:
-        models, readings = self.context.models, step.turn.attached(GradientReadings)
         if not self.account.running:
             return
+        models, readings = self.context.models, step.turn.attached(GradientReadings)
         if self._version != models.version:
             self._version = models.version
-            self.account.estimate_s = squares_cost_s([p for p in all_parameters(models) if p.requires_grad])
+            self.account.estimate_s = squares_cost_s(updated_by([], models))
         with self.account:
             if only is None:
                 readings.squares, readings.absent = [], 0
-            readings.read(all_parameters(models) if only is None else only, models)
+            readings.read(updated_by([], models) if only is None else only, models)
 
     def before_clipping(self, step: LoopStep, norm: Tensor) -> None:
         step.turn.attached(GradientReadings).clippings.append(number_of(norm))
@@ -90,6 +93,8 @@ class GradientNorm(Observer):
         for turn in step.turns:
             readings = turn.source.find(GradientReadings)
             if readings is None or not turn.updates:
+                continue
+            if not (readings.squares or readings.clippings or readings.trainers_norm is not None):
                 continue
             if readings.squares and not any(update.optimizers for update in turn.updates):
                 readings.updated.update(key for each in readings.squares for key in each.keys)
@@ -121,6 +126,10 @@ class GradientNorm(Observer):
 
 def _sum_of_squares(readings: GradientReadings) -> float | None:
     """Of sharded gradients, this rank's share: what several ranks hold alike is divided among them."""
+    if len(readings.squares) == 1 and not readings.shards:  # As on most steps, and then it must be quick.
+        keys, values = readings.squares[0].keys, readings.squares[0].values()
+        if len(keys) == len(readings.updated) > 0 and -1 not in values:
+            return sum(values)
     pairs = [pair for each in readings.squares for pair in zip(each.keys, each.values())]
     read = [pair for pair in pairs if pair[1] != -1]
     used = [(key, square) for key, square in read if key in readings.updated]

@@ -12,6 +12,7 @@ from ..job.objectives import Term
 from ..step.observer import Context, Observer
 from ..step.pending import Number, batches_of, number_of, value_of
 from ..step.records import Phase
+from ..torch_api import frames
 
 _MOST_TERMS = 256
 
@@ -35,8 +36,9 @@ class LoggedTerms(Observer):
         if epoch is not None:
             epochs.give(epoch)
         elif self.context.tracker.thread == get_ident():
-            self.context.trainers.look()
-            epochs.look()
+            stack = frames.callers()
+            self.context.trainers.look(stack)
+            epochs.look(stack)
         for name, value in metrics.items():
             self._keep(Term(split, name, epochs.epoch if epoch is None else epoch), value)
 
