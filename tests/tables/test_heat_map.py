@@ -29,6 +29,15 @@ def test_the_one_layer_of_80_that_differs_is_the_only_mark_even_where_layers_sha
     assert [letter for letter in text if letter in "░▒█-=≡!"] == ["█"]
 
 
+def test_what_grows_in_every_layer_is_no_fault_of_the_layers_that_were_sampled_last():
+    def share(turn):
+        return {f"layers.{layer}.lora_B.output": 2.0**turn for layer in range(4 * turn, 4 * turn + 4)}
+
+    tensors = tensors_of(*(sample(share(turn), step=10 * turn) for turn in range(10)))
+    (row,) = against_parts(tensors, tensors.names(), "abs_mean").rows
+    assert max(cell.ratio for cell in row) < 1.5
+
+
 def test_a_nan_is_odder_than_any_number():
     tensors = tensors_of(sample(model(_3=math.nan, _57=1e30)))
     heat = against_parts(tensors, tensors.names(), "rms")

@@ -36,7 +36,7 @@ def row_line(row: Row, widths: Widths, width: int, folded: bool = False) -> Line
         return line(padded(f" {arrow}{fit(printable(row['banner']), width - 1 - len(arrow))}", width), tone)
     own = tone != "heading" and tone
     spans = [
-        (f" {_cell(column, room, row, '' if at else arrow)}", own or column.tone or tone)
+        (f" {_cell(column, room, row, '' if at else arrow)}", own or column.tone or tone * (at == 0))
         for at, (column, room) in enumerate(widths)
     ]
     return exactly(spans, width)

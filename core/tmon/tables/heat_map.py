@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -14,6 +14,15 @@ from ..store.tensor_set import TensorSet
 from .blocks import places_of
 from .layers import alike, module_class
 
+_FEWEST_PEERS = 7
+
+
+class _Figure(NamedTuple):
+    """A tensor's statistic, and the step that it is from."""
+
+    value: float
+    step: int
+
 
 class HeatCell(NamedTuple):
     """One tensor's figure, and the one that it is held against."""
@@ -21,7 +30,7 @@ class HeatCell(NamedTuple):
     tensor: str
     value: float
     usual: float
-    step: float | None = None  # When it was sampled, in a map against time.
+    step: float | None = None  # When it was sampled.
 
     @property
     def ratio(self) -> float:
@@ -57,29 +66,28 @@ class HeatMap:
 
 
 def against_parts(tensors: TensorSet, among: Sequence[str], stat: str) -> HeatMap:
-    """Each cell is held against the median of the same part in all blocks of its list."""
+    """Each cell is held against the median of the same part in the blocks of its list."""
     places = places_of(tuple(tensors.names()))
     passed_on = tensors.passed_on()
-    groups: dict[tuple[str, str, str], dict[str, float]] = {}
+    groups: dict[tuple[str, str, str], dict[str, _Figure]] = {}
     for name in among:
         place = places.get(name)
         if place is None or (name in passed_on and "." in place.part):  # A block's own output always shows.
             continue
         tensor = tensors.get(name)
         value = math.nan if tensor and tensor.spoilt else getattr(tensor, stat, None)
-        if value is not None:
-            groups.setdefault((place.part, place.stack, module_class(tensor)), {})[name] = value
+        if tensor is not None and value is not None:
+            group = groups.setdefault((place.part, place.stack, module_class(tensor)), {})
+            group[name] = _Figure(value, tensor.step or 0)
     if all(len(group) == 1 for group in groups.values()):  # No list repeats, so modules of a class are alike.
         lone, groups = groups, {}
         for (part, _, kind), group in lone.items():
             groups.setdefault((part, "", kind), {}).update(group)
     cells: dict[str, dict[str, HeatCell]] = {}
     for (part, _, _), group in groups.items():
-        usual = statistics.median([abs(value) for value in group.values() if math.isfinite(value)] or [0.0])
-        if len(group) > 1:
-            cells.setdefault(part, {}).update(
-                {places[n].block: HeatCell(n, v, usual) for n, v in group.items()}
-            )
+        usual = {step: _usual(group.values(), step) for step in {figure.step for figure in group.values()}}
+        for name, (value, step) in group.items() if len(group) > 1 else ():
+            cells.setdefault(part, {})[places[name].block] = HeatCell(name, value, usual[step], step)
     used = {block for row in cells.values() for block in row}
     blocks = [block for block in dict.fromkeys(place.block for place in places.values()) if block in used]
     # In the order of the block that has most parts: a first block may lack the gradients of frozen inputs.
@@ -91,6 +99,17 @@ def against_parts(tensors: TensorSet, among: Sequence[str], stat: str) -> HeatMa
     }
     parts = sorted(cells, key=lambda part: order.get(part, len(among)))
     return HeatMap(blocks, parts, [[cells[part].get(block) for block in blocks] for part in parts])
+
+
+def _usual(figures: Collection[_Figure], step: int) -> float:
+    """The median magnitude of the figures that were sampled nearest to a step.
+
+    A big model is sampled a few blocks at a time. Against older samples, what has grown in all blocks since then
+    would look like a fault of the blocks that were sampled last.
+    """
+    finite = [figure for figure in figures if math.isfinite(figure.value)]
+    reach = max(sorted(abs(figure.step - step) for figure in finite)[:_FEWEST_PEERS], default=0)
+    return statistics.median([abs(f.value) for f in finite if abs(f.step - step) <= reach] or [0.0])
 
 
 def against_time(tensors: TensorSet, name: str, among: Sequence[str], stat: str, moments: int) -> HeatMap:

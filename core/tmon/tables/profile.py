@@ -40,7 +40,7 @@ _FIGURES = (
     _figure("CALLS", "calls", number, 4, 6),
     _figure("PARAMS", "parameters", amount, 2, 7),
     _figure("TRAINED", "trainable", amount, 5),
-    Column("TYPE", "type", 22, optional=6),
+    Column("TYPE", "type", 22, grows=2, optional=6, tone="faint"),
 )
 
 
@@ -63,7 +63,7 @@ def _holders(costs: dict[str, ModuleCost]) -> dict[str, list[str]]:
 def profile_table(profile: Profile | None, empty: str = "") -> Table:
     """A row for each module, under its whole name. `share` is of the time of all modules."""
     costs = {cost.module or TOP_LEVEL: cost for cost in profile.modules} if profile else {}
-    total_s = sum(cost.self_s or 0.0 for cost in costs.values())
+    total_s = sum(_seconds(costs[name]) or 0.0 for name, outer in _holders(costs).items() if not outer)
 
     def row(name: str) -> Row:
         cost = costs[name]
@@ -79,7 +79,7 @@ def profile_table(profile: Profile | None, empty: str = "") -> Table:
 
 
 def profile_tree(profile: Profile | None, empty: str = "") -> Table:
-    """The same as a tree. A wrapper that holds one module and takes no time of its own gives it its place."""
+    """The same as a tree. A container, or a wrapper that takes no time of its own, gives its place to what it holds."""
     flat = profile_table(profile, empty)
     costs = {cost.module or TOP_LEVEL: cost for cost in profile.modules} if profile else {}
     holders, names = _holders(costs), short_names_of(tuple(costs))
@@ -90,7 +90,8 @@ def profile_tree(profile: Profile | None, empty: str = "") -> Table:
 
     def visit(name: str, chain: tuple[str, ...]) -> None:
         inside, cost = children.get(name, []), costs[name]
-        if not (len(inside) == 1 and (cost.self_s or 0) <= 0.05 * (_seconds(cost) or 0)):
+        wraps = len(inside) == 1 and (cost.self_s or 0) <= 0.05 * (_seconds(cost) or 0)
+        if not (wraps or (inside and not cost.calls and name != TOP_LEVEL)):
             above[name], chain = chain, (*chain, name)
         for child in inside:
             visit(child, chain)

@@ -85,7 +85,7 @@ class ShortNames:
 
         # The rows of one numbered module spell it alike, so it is abbreviated for the longest of them.
         block = _block_of(path)
-        for at in range(start, len(block)):
+        for at in range(start, len(block) if len(path) > len(block) else 0):
             if (
                 len(".".join(words[start : len(block)])) + 1 + min(self._longest_tails[block], _FAIR_TAIL)
                 > width

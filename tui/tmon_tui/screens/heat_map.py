@@ -77,7 +77,10 @@ class HeatMapPage(Page):
                 "columns",
                 "The model's repeated blocks, in order. Where several share a column, the oddest shows",
             ),
-            ("by parts", "Each magnitude is held against the median of the same part in all blocks"),
+            (
+                "by parts",
+                "Each magnitude is held against that part's median in the blocks sampled at about that step",
+            ),
             (
                 "by time",
                 "Each is held against that block's first sample, and stands until it is sampled again",
@@ -134,7 +137,7 @@ class HeatMapPage(Page):
         stat, tensors, count = self._stat.replace("_", " "), self.session.tensors, len(self._heat.rows)
         if self._followed is None:
             some = f", parts {rows.start + 1} to {rows.stop} of {count}" * (len(rows) < count)
-            return f"{stat} of each part, against the median of all blocks{some}"
+            return f"{stat} of each part, against the blocks' median{some}"
         place = places_of(tuple(tensors.names())).get(self._followed)
         words = f": {stat} by {tensors.history_axis}, against its first"
         return (

@@ -11,6 +11,8 @@ from ..step.records import LoopStep
 from ..torch_api import internals
 from .models import Model
 
+_CONTAINERS = ("ModuleDict", "ModuleList", "ParameterDict", "ParameterList")
+
 
 class Outline(Observer):
     """Speaks only when something has changed."""
@@ -61,10 +63,12 @@ class Outline(Observer):
                 count = getattr(parameter, "ds_numel", None) or parameter.numel() * (held.site.shards or 1)
                 by_dtype[str(parameter.dtype).removeprefix("torch.")] += count
                 trained += count * parameter.requires_grad
+        # PEFT leaves three empty containers in each layer that it adapts, which would never be sampled.
+        empty = {site.name for site in list(models.sites.values()) if site.leaf and site.type in _CONTAINERS}
+        empty -= {held.site.name for held in models.held_parameters()}
+        modules = [name for name in models.names() if name not in empty]
         dtype = max(by_dtype, key=by_dtype.__getitem__, default="")
-        publisher.put(
-            ModelOutline(publisher.rank, _type_of(main), by_dtype.total(), trained, dtype, models.names())
-        )
+        publisher.put(ModelOutline(publisher.rank, _type_of(main), by_dtype.total(), trained, dtype, modules))
 
 
 def _type_of(model: Model) -> str:
