@@ -7,7 +7,7 @@ import pytest
 from tmon.events import Hello, Launch, Pause, Stack, StackFrame, Status, ThreadStack
 from tmon.run import Run
 from tmon.stacks import activity, meaning, pauses
-from tmon.tables.stacks import stalled_lines
+from tmon.tables.stacks import stack_lines, stacks_table, stalled_lines
 
 SITE, STANDARD = "/env/lib/python3.12/site-packages", "/usr/lib/python3.12"
 MAIN = StackFrame("/home/ann/train.py", 90, "main")
@@ -147,3 +147,15 @@ def test_reading_or_filling_memory_is_progress_and_a_loggers_trickle_is_not(monk
     rates = [(5_000_000, 0, 0), (0, 0, 1000), (20_000, 100, 3)]
     works = [lambda now, rate=rate: activity.Work(*(now * each for each in rate)) for rate in rates]
     assert [first_stuck_at(ITEM, 0.1, work, monkeypatch=monkeypatch) for work in works] == [None, None, 30]
+
+
+def test_the_text_leaves_out_torchs_wrappers_and_the_rows_keep_them():
+    module = f"{SITE}/torch/nn/modules/module.py"
+    wrappers = [
+        StackFrame(module, 1, f"Module.{name}") for name in ("_call_impl.<locals>.inner", "_call_impl")
+    ]
+    stack = stuck(
+        0, (StackFrame(f"{SITE}/torch/nn/modules/linear.py", 5, "Linear.forward"), *wrappers, MAIN), 0
+    )
+    assert [text.split()[-2] for text, _ in stack_lines([stack])[1:]] == ["Linear.forward", "main"]
+    assert len(list(stacks_table([stack]).rows())) == 4

@@ -18,6 +18,8 @@ _MACHINERY = re.compile(
     r"|/tmon/probe/|torchinductor_|^<eval_with_key|/bin/[^/.]+$"
 )
 _INSTALLED = re.compile(r".*/(?:(?:site|dist)-packages|lib(?:64)?/python3[.\d]*t?)/")
+_PASSES_ON = re.compile(r"_call_impl|_wrapped_call_impl|inner|wrapper|wrapped_f(n|unc)|decorate_context")
+WIDEST_NAME = 32
 
 _COLLECTIVE = re.compile(
     r"/torch/(distributed/(?!elastic|launch|checkpoint|run\.)|nn/parallel/distributed\.py|autograd/graph\.py)|/deepspeed/comm/"
@@ -71,15 +73,33 @@ def whereabouts(frames: Frames) -> str:
     """As in `at train.py:88 (fit), inside Queue.get (queue.py:171)`."""
     if not frames:
         return "outside Python"
-    own = users_frame(frames) or frames[0]
-    text = f"at {_brief(own)} ({own.function})"
-    at = frames.index(own)
-    # The insides of a lock or a queue say less than the call that led into them.
-    calls = [
-        frame for frame in frames[:at] if "/tmon/probe/" not in frame.file and short_name(frame) != "wrapper"
-    ]
-    inner = next((frame for frame in calls if not _BLOCKING.search(frame.file)), calls[-1] if calls else None)
-    return f"{text}, inside {inner.function} ({_brief(inner)})" if inner else text
+    own, inner = users_frame(frames) or frames[0], telling_call(frames)
+    text = f"at {_brief(own)} ({shown_name(own)})"
+    return f"{text}, inside {shown_name(inner)} ({_brief(inner)})" if inner else text
+
+
+def telling_call(frames: Frames) -> StackFrame | None:
+    """Of the calls below the user's line, the one that says most. The insides of a lock or a queue say little."""
+    own = users_frame(frames)
+    calls = [frame for frame in frames[: frames.index(own) if own else 0] if not _is_plumbing(frame)]
+    return next((frame for frame in calls if not _BLOCKING.search(frame.file)), calls[-1] if calls else None)
+
+
+def without_plumbing(frames: Frames) -> Frames:
+    """Leaves out the calls that only pass a call on, of which torch puts three around each module."""
+    own = users_frame(frames)
+    return [f for depth, f in enumerate(frames) if not depth or f is own or not _is_plumbing(f)]
+
+
+def _is_plumbing(frame: StackFrame) -> bool:
+    passes_on = _PASSES_ON.fullmatch(short_name(frame)) and _INSTALLED.match(frame.file)
+    return bool(passes_on) or "/tmon/probe/" in frame.file
+
+
+def shown_name(frame: StackFrame) -> str:
+    """The function, with its class where that is short."""
+    name = frame.function.rpartition("<locals>.")[2]
+    return name if len(name) <= WIDEST_NAME else short_name(frame)
 
 
 def _brief(frame: StackFrame) -> str:

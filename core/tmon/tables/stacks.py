@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 TonedLine = tuple[str, str]  # Its text, and `heading`, `warning`, `faint` or no tone.
 
 _FIELDS = ("rank", "pid", "thread", "training", "depth", "file", "line", "function", "users_line", "worker")
-_WIDEST_NAME = 36
 
 
 def stacks_table(stacks: Sequence[Stack]) -> Table:
@@ -100,22 +99,21 @@ def _title(group: StackGroup, alone: bool = False) -> str:
 
 
 def _frame_lines(frames: Sequence[StackFrame], most: int) -> list[TonedLine]:
-    """Where not all fit: the user's line, the innermost calls, and then the calls just outside that line."""
+    """Where not all fit: the user's line, the call that says most, the innermost, and those around them."""
     if not frames:
         return [("    It is running no Python code.", "faint")][:most]
-    marked = meaning.users_frame(frames)
-    at = next((depth for depth, frame in enumerate(frames) if frame is marked), 0)
-    by_interest = dict.fromkeys(
-        [at, 0, max(at - 1, 0), *range(min(at, 3)), *range(at, len(frames)), *range(at)]
-    )
+    frames = meaning.without_plumbing(frames)
+    marked, telling = meaning.users_frame(frames), meaning.telling_call(frames)
+    at, inner = (frames.index(frame) if frame else 0 for frame in (marked, telling))
+    by_interest = dict.fromkeys([at, inner, 0, max(at - 1, 0), *range(at, len(frames)), *range(at)])
     shown = sorted(list(by_interest)[: max(most, 0)])
-    width = min(max((len(frames[depth].function) for depth in shown), default=0), _WIDEST_NAME)
+    names = {depth: meaning.shown_name(frames[depth]) for depth in shown}
+    width = min(max(map(len, names.values()), default=0), meaning.WIDEST_NAME)
     lines = []
     for before, depth in zip([-1, *shown], shown):
-        frame = frames[depth]
         skipped = f"  (through {counted(depth - before - 1, 'more call')})" if depth > before + 1 else ""
-        text = f"{frame.function:<{width}}  {meaning.place(frame)}{skipped}"
-        lines.append((f"  > {text}", "warning") if frame is marked else (f"    {text}", "faint"))
+        text = f"{names[depth]:<{width}}  {meaning.place(frames[depth])}{skipped}"
+        lines.append((f"  > {text}", "warning") if marked and depth == at else (f"    {text}", "faint"))
     return lines
 
 

@@ -193,7 +193,7 @@ def _advice(lead: StackGroup, groups: list[StackGroup], seen: int, world: int) -
     if meaning.in_a_collective(lead.frames) and len(groups) > 1:
         return "Every rank must make the same collective calls, in the same order."
     if meaning.waits_for_children(lead.frames):
-        return "`tmon stack` shows where its workers are."
+        return "`tmon stack` shows where each of its workers is."
     return "`tmon stack` shows where its other threads are."
 
 
@@ -201,6 +201,6 @@ def _details(groups: list[StackGroup]) -> Iterator[str]:
     for group in groups:
         marked = meaning.users_frame(group.frames)
         yield f"{group.name.capitalize()}:"
-        for depth, frame in enumerate(group.frames):
+        for depth, frame in enumerate(meaning.without_plumbing(group.frames)):
             if depth < _DETAILED_FRAMES or frame is marked:
-                yield f"{'>' if frame is marked else ' '} {frame.function}  {meaning.place(frame)}"
+                yield f"{'>' if frame is marked else ' '} {meaning.shown_name(frame)}  {meaning.place(frame)}"
