@@ -62,6 +62,19 @@ def test_ranks_with_one_stack_are_grouped_after_the_odd_one(jobs):
     ]
 
 
+def test_a_rank_has_the_same_stack_with_the_probes_wrappers_in_it_as_without(jobs):
+    started = [paused(jobs, "one_rank", 2, record=watched) for watched in (True, False)]
+
+    def calls(job):
+        return [
+            (row["file"], row["line"])
+            for row in rows("stack", job.pid)
+            if row["training"] and not row["rank"]
+        ]
+
+    wait_for(lambda: calls(started[0]) == calls(started[1]))
+
+
 def test_a_loaders_workers_are_shown_with_their_rank_and_without_their_parents_calls(jobs):
     job = paused(jobs, "in_a_worker")
     wait_for(lambda: users_lines(job.pid) == at((0, "waits_for_a_worker"), (0, "in_a_worker")))

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _RIVAL_PAUSES_S = (0.002, 0.01, 0.05, 0.2, 0.5)
 _MOST_TRIES, _MOVES = 200, 5
 _EAGER_S = 10.0
-_EAGER_POLL_S, _POLL_S = 0.0002, 0.001
+_EAGER_POLL_S, _POLL_S, _RETRY_S = 0.0002, 0.01, 0.001
 
 
 class InjectorOrder(NamedTuple):
@@ -56,7 +56,7 @@ def carry_out(order: InjectorOrder) -> None:
         if not (may_hold_it and tries_left and len(seen) < _MOVES):
             break
         thread.detach()
-        time.sleep(_POLL_S)
+        time.sleep(_RETRY_S)
     _divert(thread, order, _woken(thread, stopped, unwinder))
 
 

@@ -18,7 +18,7 @@ from ..events import Stack, StackAnswer, StackFrame, ThreadStack
 from ..feed import codec
 from ..feed.channel import ViewerEnd
 from ..request import Request
-from ..stacks.meaning import with_training_marked
+from ..stacks.meaning import with_training_marked, without_our_wrappers
 from . import jobs, roles
 from . import process as proc
 from .refusal import ptrace_refusal
@@ -98,7 +98,9 @@ def _parsed(dump: bytes, pid: int) -> Threads:
     found = [
         ThreadStack(
             each["thread_name"] or str(each["thread_id"]),
-            tuple(StackFrame(frame["filename"], frame["line"], frame["name"]) for frame in each["frames"]),
+            without_our_wrappers(
+                StackFrame(frame["filename"], frame["line"], frame["name"]) for frame in each["frames"]
+            ),
         )
         for each in threads
         if each["thread_name"] != "tmon"

@@ -53,7 +53,7 @@ class OutsideStacks:
     def __init__(self, pid: int) -> None:
         self._reader = _StackReader(pid)
         self._ranks: dict[int, _ProbedRank] = {}
-        self._began = self._looked_at = time.time()
+        self._began, self._looked_at = time.time(), 0.0
         self._refused = False
         self._watches: dict[int, pauses.PauseWatch] = {}  # These three are by pid.
         self._sent: dict[int, Stack] = {}
@@ -65,9 +65,13 @@ class OutsideStacks:
             self._hear(event, now)
         if not self._must_look(now):
             self._reader.forget()
+            self._looked_at = 0.0
             return self._withdraw(self._sent.keys() | self._watches.keys(), now)
         stacks = self._reader.take()
-        if now - self._looked_at >= pauses.look_every_s():
+        undecided = any(watch.undecided for watch in self._watches.values())
+        if stacks is None and now - self._looked_at >= (
+            pauses.look_every_s() if undecided else pauses.onset_s()
+        ):
             self._looked_at = now
             self._reader.start({rank.hello.pid for rank in self._ranks.values() if not rank.is_silent(now)})
         return [] if stacks is None else self._judge(stacks, now)

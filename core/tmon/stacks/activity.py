@@ -19,9 +19,10 @@ class Work(NamedTuple):
     bytes_written: int  # By the main thread.
     page_faults: int  # Of the main thread.
 
-    def went_on_since(self, earlier: Work) -> bool:
+    def went_on_since(self, earlier: Work, seconds: float) -> bool:
         """The margins are above what a logger, or a wait that wakes now and then, does in a second."""
-        return any(now - then > margin for now, then, margin in zip(self, earlier, (1 << 20, 4096, 256)))
+        margins = (max(seconds, 1.0) * margin for margin in (1 << 20, 4096, 256))
+        return any(now - then > margin for now, then, margin in zip(self, earlier, margins))
 
 
 def work(pid: int) -> Work:

@@ -77,4 +77,6 @@ def _usualness(group: StackGroup) -> tuple[bool, bool, int, bool]:
 
 def _own_part(stack: Stack) -> tuple[tuple[str, int], ...]:
     """Its places, whichever host's folders they are in and whoever read them."""
-    return tuple((frame.file.rpartition("/")[2], frame.line) for frame in stack.frames)
+    return tuple(
+        (frame.file.rpartition("/")[2], frame.line) for frame in meaning.without_plumbing(stack.frames)
+    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ..events import StackFrame, ThreadStack
@@ -30,6 +30,7 @@ _CHILDREN = re.compile(
 )
 _COMPUTES = re.compile(r"/torch/(autograd|optim|nn|distributed)/")
 _PROMPT = re.compile(r"/(ipykernel|IPython|_pyrepl|marimo)/|/python3[.\d]*t?/code\.py$")
+_CELL = re.compile(r"/ipykernel_\d+/|^<ipython-input-")
 _RUNS_A_CELL = {"run_code", "runcode", "execute_cell", "execute_cell_async", "safe_execfile"}
 
 _COMPILING = re.compile(
@@ -54,6 +55,11 @@ class Chore(NamedTuple):
 
 COMPILATION, SAVING, VALIDATION = Chore("compiling", 60), Chore("saving", 20), Chore("validating", 10)
 HELPED, COMPUTING = Chore("waiting for processes that are busy", 10), Chore("computing", 10)
+
+
+def without_our_wrappers(frames: Iterable[StackFrame]) -> tuple[StackFrame, ...]:
+    """So that a job has the same stack whether it is watched or not. The probe's own work is not hidden."""
+    return tuple(frame for frame in frames if not frame.file.endswith("/tmon/probe/torch_api/hooks.py"))
 
 
 def users_frame(frames: Frames) -> StackFrame | None:
@@ -103,7 +109,10 @@ def shown_name(frame: StackFrame) -> str:
 
 
 def _brief(frame: StackFrame) -> str:
-    return f"{frame.file.rpartition('/')[2]}:{frame.line}"
+    if _CELL.search(frame.file):
+        return f"line {frame.line} of a cell"
+    parts = frame.file.split("/")
+    return f"{'/'.join(parts[-2 if parts[-1] == '__init__.py' else -1 :])}:{frame.line}"
 
 
 def short_name(frame: StackFrame) -> str:

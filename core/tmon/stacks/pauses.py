@@ -13,7 +13,7 @@ _PATIENCE_STEPS, _ONSET_STEPS = 10, 3
 
 # Shares of one core. Idle DataLoader workers take far less than the first.
 _BUSY_CHILDREN, _BUSY_PROCESS = 0.02, 0.1
-_LONGEST_GAP_S = 10.0
+_LONGEST_GAP_S = 20.0
 
 
 def onset_s() -> float:
@@ -61,6 +61,11 @@ class PauseWatch:
         """Whether a viewer has heard of the pause, and so must hear of its end."""
         return self._told is not None
 
+    @property
+    def undecided(self) -> bool:
+        """Whether it has stopped moving only lately, which is when it must be looked at most often."""
+        return 0 < self._looked_at - self._still_since < PATIENCE_S
+
     def look(
         self, now: float, frames: meaning.Frames, progress: Hashable = None, validating: bool = False
     ) -> Pause | None:
@@ -70,7 +75,7 @@ class PauseWatch:
             self._still_since = max(self._since, now - 2 * look_every_s())
         elif (
             (frames, progress) != self._place
-            or work.went_on_since(self._work)
+            or work.went_on_since(self._work, now - self._looked_at)
             or now - self._looked_at > _LONGEST_GAP_S  # What it did while we were stopped is unknown.
         ):
             self._still_since = now

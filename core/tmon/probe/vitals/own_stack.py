@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from types import FrameType
 
 from ...events import StackFrame, ThreadStack
-from ...stacks.meaning import with_training_marked
+from ...stacks.meaning import with_training_marked, without_our_wrappers
 
 _DEEPEST = 200
 
@@ -18,7 +18,11 @@ def own_threads(training_thread: int | None = None) -> tuple[ThreadStack, ...]:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     main, ours = threading.main_thread().ident, threading.get_ident()
     # The frames are let go of at once: they would keep the job's tensors alive.
-    found = {ident: tuple(_calls(frame)) for ident, frame in sys._current_frames().items() if ident != ours}
+    found = {
+        ident: without_our_wrappers(_calls(frame))
+        for ident, frame in sys._current_frames().items()
+        if ident != ours
+    }
     threads = [
         ThreadStack(names.get(ident, str(ident)), found.get(ident, ()), ident == training_thread)
         for ident in dict.fromkeys(filter(None, [main, training_thread, *found]))
