@@ -44,6 +44,7 @@ gpu-check:
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install -q torch==2.13.0
 	$(BIN)/pip install -q -e .
+	$(BIN)/python -m compileall -q core tui
 	touch $@
 
 .venv/dev-installed: .venv/installed

@@ -9,6 +9,7 @@ counts. It exits with 1 if a target is missed. It needs the `dev` packages, and 
 from __future__ import annotations
 
 import argparse
+import compileall
 import json
 import math
 import os
@@ -175,6 +176,8 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
+    for package in ("core", "tui"):  # As pip does when it installs them.
+        compileall.compile_dir(ROOT / package, quiet=1)
     print(f"{'':58}tmon_s  other_s  ratio  target  cpu_ratio  peak_MB")
     missed = False
     for part in options.only:

@@ -27,7 +27,7 @@ def record_spans(data):
 
 @pytest.mark.parametrize("style", [{}, {"new_style": True}, {"new_style": True, "double_precision": True}])
 def test_scalars_are_those_that_tensorboard_shows(tmp_path, style):
-    points = [*losses(range(30)), ("Loss/val", 0.0, 9), ("Loss/val", 0.25, 19), ("lr", 0.1, None)]
+    points = [*losses(range(100)), ("Loss/val", 0.0, 9), ("Loss/val", 0.25, 19), ("lr", 0.1, None)]
     write_scalars(tmp_path, points, **style)
     shown, run = as_tensorboard_shows(tmp_path), read(tmp_path)
     assert by_step(run) == {

@@ -47,6 +47,12 @@ _MESSAGES = {
     },
     "Metadata": {1: "plugin_data PluginData"},
     "PluginData": {1: "plugin_name bytes", 2: "content bytes"},
+    # Events that are parsed as one message: protobuf merges them, and so gives each field as a column.
+    "Events": {2: "step *int64", 5: "summary Summaries", 7: "session_log SessionLog"},
+    "Summaries": {1: "value Values"},
+    "Values": {1: "tag *bytes", 2: "simple_value *float", 8: "tensor Tensor", 9: "metadata Metadatas"},
+    "Metadatas": {1: "plugin_data PluginNames"},
+    "PluginNames": {1: "plugin_name *bytes"},
     # What `add_hparams` writes as a plugin's content.
     "HParams": {3: "session_start_info SessionStart"},
     "SessionStart": {1: "hparams *HParam"},
@@ -161,6 +167,23 @@ def _next_candidate(data: bytes, at: int) -> int:
     """Where a record may start: the high half of its length is zero."""
     zeros = data.find(b"\0\0\0\0", at + 4)
     return zeros - 4 if zeros >= 0 else max(at, len(data) - 7)
+
+
+def scalar_columns(records: list[bytes]) -> tuple[list[int], list[bytes], list[float]] | None:
+    """The steps, tags and numbers of records that each hold one scalar and its step. None for any others."""
+    from google.protobuf.message import DecodeError
+
+    try:
+        events = message_class("Events").FromString(b"".join(records))
+    except DecodeError:
+        return None
+    value, count = events.summary.value, len(records)
+    numbers = value.simple_value
+    if not numbers and list(value.metadata.plugin_data.plugin_name) == [b"scalars"] * count:
+        numbers = value.tensor.float_val or value.tensor.double_val
+    if events.HasField("session_log") or not len(events.step) == len(value.tag) == len(numbers) == count:
+        return None
+    return list(events.step), list(value.tag), list(numbers)
 
 
 def scalar_of(tensor: Any) -> float | None:

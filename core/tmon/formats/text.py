@@ -6,6 +6,10 @@ import re
 
 from ..errors import TmonError
 
+KNOWN_SHAPES = (
+    "TensorBoard files, checkpoints, icefall diagnostics and train logs, Kaldi nnet3 directories, CSV with a "
+    "header, JSON, JSON lines, and text with an epoch or step and `name value` pairs, such as `epoch 3 loss 0.25`"
+)
 MAX_LINE_BYTES = 16 * 2**20  # A whole JSON history may stand on one line.
 MAX_JSON_BYTES = 256 * 2**20
 MAX_JSON_DEPTH = 64

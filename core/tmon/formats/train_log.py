@@ -23,10 +23,6 @@ from .tables import HeadedTable, read_header
 from .text import HOLE
 from .trainers import Trainer
 
-KNOWN_SHAPES = (
-    "TensorBoard files, checkpoints, icefall diagnostics and train logs, Kaldi nnet3 directories, CSV with a "
-    "header, JSON, JSON lines, and text with an epoch or step and `name value` pairs, such as `epoch 3 loss 0.25`"
-)
 _LONGEST_TEXT = (
     20_000  # Of a line that is not JSON. The middle of a longer one is a dump of settings or of data.
 )

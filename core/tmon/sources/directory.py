@@ -11,7 +11,7 @@ from ..errors import TmonError
 from ..events import Event, Fact, Reset
 from ..events.files import LEFT_OUT, Rival
 from ..formats import settings
-from ..formats.train_log import KNOWN_SHAPES
+from ..formats.text import KNOWN_SHAPES
 from ..wording import listed
 from .base import Source
 from .files import POLL_S, changed_notes, waiting_note

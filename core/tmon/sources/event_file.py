@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterator
+from itertools import accumulate
+from operator import ne
 from typing import Any
 
 from ..errors import TmonError
@@ -18,6 +20,8 @@ from .run_state import RunState
 from .tail import Rewritten
 
 _CHUNK_BYTES = 2**19
+_FEWEST_IN_COLUMNS = 16
+_LONGEST_SCALAR = 400
 _WRITTEN_S = 1.0  # By then, the writer has finished the scalars of a step.
 
 
@@ -87,8 +91,28 @@ class EventFile(FollowedFile):
             yield Unreadable(self._state.run, f"{self.path}:{before + 1}", "A damaged record was left out.")
 
     def _read_records(self, records: list[bytes]) -> Iterator[Event]:
-        if not records:
-            return
+        """Runs of plain scalars are read in columns. It halves the records until it finds such runs."""
+        if len(records) < _FEWEST_IN_COLUMNS:
+            yield from self._read_each(records) if records else ()
+        elif max(map(len, records)) < _LONGEST_SCALAR and (columns := tensorboard.scalar_columns(records)):
+            self._add_columns(*columns)
+        else:
+            yield from self._read_records(records[: len(records) // 2])
+            yield from self._read_records(records[len(records) // 2 :])
+
+    def _add_columns(self, steps: list[int], tags: list[bytes], numbers: list[float]) -> None:
+        groups = list(accumulate(map(ne, steps, [self._step, *steps]), initial=self._group))[1:]
+        self._step, self._group = steps[-1], groups[-1]
+        places: dict[bytes, list[int]] = {tag: [] for tag in dict.fromkeys(tags)}
+        for at, tag in enumerate(tags):
+            places[tag].append(at)
+        for tag, own in places.items():
+            points = self._points.get(tag) or self._new_tag(tag)
+            points.steps += map(steps.__getitem__, own)
+            points.values += map(numbers.__getitem__, own)
+            points.groups += map(groups.__getitem__, own)
+
+    def _read_each(self, records: list[bytes]) -> Iterator[Event]:
         from google.protobuf.message import DecodeError
 
         parse, known = tensorboard.message_class("Event").FromString, self._points

@@ -9,7 +9,6 @@ from ..errors import TmonError
 from ..events import Event
 from ..events.files import LEFT_OUT
 from ..formats import text
-from ..formats.train_log import KNOWN_SHAPES, TrainLog
 from .diagnostics_text import skim
 from .followed_file import FollowedFile, Form
 from .run_state import RunState
@@ -27,6 +26,8 @@ class LogFile(FollowedFile):
     """Text of any kind: a printed log, a table, JSON or icefall's diagnostics."""
 
     def __init__(self, path: str, state: RunState) -> None:
+        from ..formats.train_log import TrainLog  # Late, since a folder may hold only TensorBoard files.
+
         super().__init__(path, state)
         self._log = TrainLog(state.run, text.label(path), state.icefall.see_line)
         self._blank = True
@@ -75,7 +76,8 @@ class LogFile(FollowedFile):
                 hint="A row needs a cell for each column, and a number a point for its decimals.",
             )
         return TmonError(
-            f"{name} holds no training numbers in a shape that tmon knows.", hint=f"It reads {KNOWN_SHAPES}."
+            f"{name} holds no training numbers in a shape that tmon knows.",
+            hint=f"It reads {text.KNOWN_SHAPES}.",
         )
 
     def _read_all(self, final: bool) -> Iterator[Event | None]:
