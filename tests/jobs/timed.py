@@ -378,7 +378,7 @@ def slow_validation_and_checkpoints():
 
 def backward_slows_down():
     model = Slow("a", 0, 0.01)
-    return fit(noise(), model, lambda step: setattr(model, "backward_s", 0.01 if step < 60 else 0.08))
+    return fit(noise(), model, lambda step: setattr(model, "backward_s", 0.01 if step < 70 else 0.08))
 
 
 # ---- Compiling ----

@@ -17,6 +17,7 @@ from .vitals.memory import Memory
 from .vitals.pause_stacks import PauseStacks
 from .vitals.phases import Phases
 from .vitals.profile import Profiling
+from .vitals.speed import Speed
 
 
 def observers_for(context: Context) -> list[Observer]:
@@ -28,6 +29,7 @@ def observers_for(context: Context) -> list[Observer]:
     return [
         Fingerprints(context),  # It may set the step's clock, which the others go by.
         phases,
+        Speed(context, phases.loaders),
         Memory(context, phases),
         Losses(context),
         LoggedTerms(context),

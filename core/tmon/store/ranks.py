@@ -73,9 +73,3 @@ class Rank:
     def step_s(self) -> float | None:
         seconds = [step.seconds for step in self.recent if step.seconds]
         return statistics.median(seconds) if seconds else None
-
-    @property
-    def forward_s(self) -> float | None:
-        """The usual time from a step's start to its backward."""
-        seconds = [step.before_backward_s for step in self.recent if step.before_backward_s and step.seconds]
-        return statistics.median(seconds) if len(seconds) >= 10 else None

@@ -140,6 +140,7 @@ class Wiring:
             "synchronize": lambda _=None: device.wait(device.busy_until, _is_probe(_caller())),
             "get_device_capability": lambda _: (9, 0),
             "get_device_name": lambda _: "Lagging device",
+            "get_device_properties": lambda _: SimpleNamespace(total_memory=80 * 10**9),
             "memory_stats_as_nested_dict": memory,
             "mem_get_info": lambda _: (
                 device.memory["total"] - device.memory["reserved"],

@@ -30,6 +30,7 @@ class StepTimes:
     phases: list[float] = field(default_factory=list)
     input_size: int = 0  # Elements, in the first input of each micro-batch.
     wait: LoaderWait | None = None  # The longest.
+    disturbed: bool = False  # The job compiled, or its ops were traced.
 
 
 @dataclass(slots=True)

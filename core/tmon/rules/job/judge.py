@@ -24,6 +24,7 @@ BUILT_IN_RULES = (
     *(name for rule in RULES for name in rule.NAMES),
     # Those that an observer, the viewer or a file's reader judges.
     *("non_finite", "ranks_differ", "rank_stalled", "rank_slow", "clipping", "stalled", "job_failed"),
+    *("data_bound", "slowdown", "recompiling", "memory_growth"),
 )
 
 

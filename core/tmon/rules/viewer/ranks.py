@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import statistics
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from ...events import Finding, Fingerprint
 from ...store.ranks import Rank
-from ...wording import duration, listed, number
+from ...wording import duration, listed
+from .slow_ranks import slow_ranks
 
 _MOST_CLOCKS = 4000
 _STALLED_S, _STALLED_STEPS = 10.0, 20
@@ -56,7 +56,7 @@ class RankComparison:
     def on_status(self, ranks: Mapping[int, Rank], pause_explained: bool = False) -> Iterator[Finding]:
         """Raises what holds now, and withdraws what no longer does. Stacks can explain a pause better."""
         stalled = () if pause_explained else _stalled(ranks)
-        found = {(f.rule, int(f.variant)): f for f in (*stalled, *_slow(ranks))}
+        found = {(f.rule, int(f.variant)): f for f in (*stalled, *slow_ranks(ranks))}
         for rule, rank in self._raised - found.keys():
             yield Finding(rule, "info", "", variant=str(rank))
         self._raised = set(found)
@@ -100,26 +100,3 @@ def _stalled(ranks: Mapping[int, Rank]) -> Iterator[Finding]:
             variant=str(n),
             size=5,
         )
-
-
-def _slow(ranks: Mapping[int, Rank]) -> Iterator[Finding]:
-    """Ranks keep in step with each other, so a slow one shows in the time that it takes to reach backward."""
-    times = {n: seconds for n, rank in ranks.items() if (seconds := rank.forward_s) is not None}
-    if len(times) < 2:
-        return
-    typical = statistics.median_low(times.values())
-    for n, seconds in times.items():
-        latest, step_s = ranks[n].latest, ranks[n].step_s or 0.0
-        if seconds > 2 * typical and seconds - typical > max(0.3 * step_s, 0.02) and latest is not None:
-            yield Finding(
-                "rank_slow",
-                "warning",
-                f"Rank {n} takes {number(seconds * 1000)} ms to load a batch and run forward, against "
-                f"{number(typical * 1000)} ms on the others, which wait for it. Look at its data and its host.",
-                step=ranks[n].recent[0].step,
-                last_step=latest.step,
-                variant=str(n),
-                worst=seconds,
-                limit=typical,
-                size=1,
-            )
