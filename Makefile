@@ -40,7 +40,7 @@ gpu-check:
 		--only 'sleeping probe' default every hunt 'anomaly mode'
 
 # torch goes first and by itself, so that nothing else chooses another build of it.
-.venv/installed: pyproject.toml $(wildcard $(KERNEL)/*.c $(KERNEL)/*.h)
+.venv/installed: pyproject.toml $(wildcard core/tmon/probe/*/*.c $(KERNEL)/*.h)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install -q torch==2.13.0
 	$(BIN)/pip install -q -e .

@@ -4,10 +4,37 @@ from __future__ import annotations
 
 import sys
 
+from .errors import TmonError
+
+TYPE_CHECKING = False  # `typing` is slow to import, and `tmon --help` imports this.
+if TYPE_CHECKING:
+    import os
+    from collections.abc import Sequence
+
+    from .api import OpenedRun
+
 __version__ = "0.1.0"
-__all__ = ["enable", "log"]
+__all__ = ["TmonError", "enable", "log"]  # Not `open`, which `import *` would put over the built-in.
 
 _SPLITS = {"train": "train", "valid": "valid", "val": "valid", "eval": "valid", "test": "test"}
+
+
+def open(
+    source: int | str | os.PathLike[str],
+    *,
+    steps: int | None = None,
+    only: str | Sequence[str] = (),
+    watch: str | Sequence[str] = (),
+    timeout_s: float = 60,
+) -> OpenedRun:
+    """Reads a path, or watches the job of a pid for `steps` whole steps (1). The options are the commands'.
+
+    Its `findings()`, `steps()`, `tensors()`, `epochs()` and `ops()` are lists of dicts, ready for
+    `pandas.DataFrame`. It raises TmonError for a source that cannot be used.
+    """
+    from .api import OpenedRun
+
+    return OpenedRun(source, steps, only, watch, timeout_s)
 
 
 def enable(*, record: str | None = None, hunt: bool = False, every: int | None = None) -> None:

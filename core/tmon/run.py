@@ -3,25 +3,37 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from . import events as ev
 from .request import Ignore, Watchpoint
+from .rules.viewer.launch_rules import LaunchRules
 from .rules.viewer.ranks import RankComparison
 from .rules.viewer.replay import Replay
-from .rules.viewer.stalls import StallRule
+from .rules.watch_syntax import RUN, Watch
 from .store.diagnostics import DiagnosticsIndex, DiagnosticsTensors
 from .store.findings import FindingStore
 from .store.launches import LaunchStore
 from .store.metrics import MetricStore
 from .store.ranks import Rank
+from .store.selection import Selection
 from .store.tensors import TensorStore
 from .store.traces import TraceStore
 
 _MOST_UNREADABLE = 1000
 _MOST_DONE = 64
+_CONTENT = (
+    ev.Finding,
+    ev.Metric,
+    ev.Hello,
+    ev.Link,
+    ev.Trace,
+    ev.Compared,
+    ev.DiagnosticsRead,
+    ev.TensorsRead,
+)
 
 S = TypeVar("S", bound=ev.RankState)
 
@@ -30,7 +42,7 @@ class Run:
     """What the sources have said, and what the viewer's own rules make of it.
 
     `watchpoints` are judged here on stored data, and in a live job on what its probes cannot see.
-    `most_steps` bounds the table of steps, for a viewer that stays for weeks.
+    `most_steps` bounds the table of steps, for a viewer that stays for weeks. `only` selects modules.
     """
 
     def __init__(
@@ -39,11 +51,13 @@ class Run:
         ignores: Sequence[Ignore] = (),
         most_traced_steps: int | None = None,
         most_steps: int | None = None,
+        only: Sequence[str] = (),
     ) -> None:
+        self.selection = Selection(only)
         self.ignores = ignores
         self.tensors = TensorStore()
         self.findings = FindingStore(ignores)
-        self.traces = TraceStore(most_traced_steps)
+        self.traces = TraceStore(most_traced_steps, self.selection)
         self.metrics = MetricStore()
         self.diagnostics: dict[str, DiagnosticsIndex] = {}
         self.differences: list[ev.Difference] | None = None
@@ -53,58 +67,71 @@ class Run:
         self.unreadable_counts: Counter[str] = Counter()
         self.progress: dict[str, ev.Progress] = {}
         self.done: dict[str, ev.Done] = {}
+        self.jobs: dict[str, ev.JobState] = {}
         self.link: ev.Link | None = None
         self.load: ev.Load | None = None
         # How often each kind of event has changed something, so that a table is rebuilt only when it must be.
         self.versions: Counter[type] = Counter()
         self._most_steps, self._most_traced_steps = most_steps, most_traced_steps
         self._launches: dict[ev.Launch, LaunchStore] = {}
-        self._comparisons: dict[ev.Launch, RankComparison] = defaultdict(RankComparison)
-        self._stalls: dict[ev.Launch, StallRule] = defaultdict(StallRule)
+        self._rules: dict[ev.Launch, LaunchRules] = {}
         # The launch on the screens, and the one that the next events are from.
         self._shown = self._speaking = LaunchStore(ev.Launch(""), most_steps)
         self._replay = Replay(watchpoints)
-        self._unjudged: set[str] = set()
-        self._log_notes: set[tuple[str, str]] = (
-            set()
-        )  # The keys of those `notes` that are about a job's logs.
+        self._unjudged: set[str] = set()  # The runs whose files of tensors the watchpoints have yet to see.
+        self._log_notes: set[tuple[str, str]] = set()  # The keys of the `notes` on a job's logs.
 
     def fold(self, events: Iterable[ev.Event]) -> None:
-        heard: dict[ev.Launch, LaunchStore] = {}
-        for event in events:
+        """A probe's events are of the launch on the screens, until a Launch among them names another."""
+        self._speaking, heard = self._shown, {}
+        for event in filter(None, map(self.selection.of_event, events)) if self.selection else events:
             if self._take(event) is not False:
                 self.versions.update(type(event).__mro__[:-2])
             if isinstance(event, ev.Status | ev.Ended | ev.Stack):
                 heard[self._speaking.launch] = self._speaking
-        for launch, store in heard.items():
-            stalls = self._stalls[launch]
-            self._report(launch, stalls.judge(store.ranks))
-            if len(store.ranks) > 1:
-                self._report(
-                    launch, self._comparisons[launch].on_status(store.ranks, stalls.explains_the_pause)
-                )
+        for store in heard.values():
+            self._report(self._rules_of(store).judge())
 
-    def _report(self, launch: ev.Launch, findings: Iterable[ev.Finding]) -> None:
-        """Adds what a rule of the viewer has found in a launch."""
-        self.fold([dataclasses.replace(finding, run=launch.run) for finding in findings])
+    def _rules_of(self, store: LaunchStore) -> LaunchRules:
+        if store.launch not in self._rules:
+            self._rules[store.launch] = LaunchRules(store)
+        return self._rules[store.launch]
+
+    def _report(self, findings: Iterable[ev.Finding]) -> None:
+        """Adds what a rule of the viewer has found."""
+        self.versions[ev.Finding] += sum(map(self.findings.add, filter(self.selection.of_event, findings)))
 
     def settle(self) -> None:
         """For when the sources have been read to their ends, for now."""
-        if self._replay.watchpoints and not self.loading:
-            while self._unjudged:
-                run = self._unjudged.pop()
+        if not self._replay.watchpoints or self.loading:
+            return
+        while self._unjudged:
+            run = self._unjudged.pop()
+            if run in self.diagnostics:
                 self._replay.on_diagnostics(run, self.diagnostics[run])
-            self.fold(self._replay.take_findings())
+            else:
+                self._replay.on_tensors(run, self.tensors.files[run])
+        self._report(self._replay.take_findings())
+        self.versions[ev.Finding] += self.findings.drop_unchecked(self._replay.has_checked)
 
     @property
     def watchpoints(self) -> tuple[Watchpoint, ...]:
         return self._replay.watchpoints
 
     def add_watchpoint(self, watchpoint: Watchpoint) -> None:
-        """It applies to the diagnostics files, and to samples from now on."""
+        """It applies to all that files have given, and to a job's samples and steps from now on."""
         self._replay.watchpoints += (watchpoint,)
-        self._unjudged.update(self.diagnostics)
+        self._unjudged.update(self.tensors.files)
+        for launch in self._launches:
+            self._replay.on_launch(launch)
+        if Watch(watchpoint).glob == RUN:
+            for metric in self.metrics.rows(by_step=True):
+                self._replay.on_metrics(dataclasses.replace(metric, from_file=bool(metric.source)))
         self.settle()
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(self.versions[kind] for kind in _CONTENT)
 
     def version(self, *kinds: type[ev.Event]) -> tuple[int, ...]:
         return tuple(self.versions[kind] for kind in (*kinds, ev.Reset))
@@ -128,7 +155,7 @@ class Run:
 
     @property
     def comparison(self) -> RankComparison:
-        return self._comparisons[self._shown.launch]
+        return self._rules_of(self._shown).comparison
 
     @property
     def world(self) -> int:
@@ -154,13 +181,19 @@ class Run:
                 if (event.source, event.epoch) == (ev.WATCHED, None):
                     return False
                 self.metrics.add(event)
+                if self._replay.watchpoints:
+                    self._replay.on_metrics(event, 1 if event.from_file else self._speaking.launch.number)
             case ev.MetricUpdate():
                 self.metrics.apply(event)
                 self.versions[ev.Metric] += 1
+                if self._replay.watchpoints and isinstance(event, ev.MetricColumn):
+                    self._replay.on_metrics(event)
             case ev.Launch():
                 self._turn_to(event)
             case ev.Done():
                 self.done = dict([*self.done.items(), (event.id, event)][-_MOST_DONE:])
+            case ev.JobState():
+                self.jobs[event.run] = event
             case ev.Link():
                 self.link = event
             case ev.Load():
@@ -175,6 +208,8 @@ class Run:
     def _turn_to(self, launch: ev.Launch) -> None:
         if launch not in self._launches:
             self._launches[launch] = LaunchStore(launch, self._most_steps)
+            self._replay.on_launch(launch)
+            self.findings.count_launch(launch)
             if launch.primary:
                 self._put_on_screens(self._launches[launch])
         self._speaking = self._launches[launch]
@@ -182,41 +217,45 @@ class Run:
     def _put_on_screens(self, store: LaunchStore) -> None:
         if self._shown.ranks:
             files = self.tensors.files
-            self.tensors, self.traces = TensorStore(), TraceStore(self._most_traced_steps)
+            self.tensors, self.traces = TensorStore(), TraceStore(self._most_traced_steps, self.selection)
             self.tensors.files.update(files)
             self.versions[ev.Reset] += 1
         self._shown = store
 
     def _take_from_rank(self, event: ev.ProbeEvent, store: LaunchStore) -> None:
-        launch = store.launch
+        if self._replay.watchpoints:
+            self._replay.on_probe_event(store.launch, event)
         match event:
-            case ev.Sample() if self._replay.watchpoints and event.training:
-                self._replay.on_sample(event)
             case ev.Steps():
-                self._take_steps(event, store)
+                pooled = store.add_steps(event.rank, event.steps)
+                self._replay.on_pooled_norms(store.launch, pooled if self._replay.watchpoints else ())
+                self._take_losses(store, event.rank, event.steps)
+            case ev.EpochsWithdrawn():
+                rank = store.rank(event.rank)
+                rank.withdraw_epochs()
+                if event.rank == min(store.ranks):
+                    self.metrics.forget_probed(store.launch.run, only_by_epoch=True)
+                    self.versions.update((ev.Metric, ev.Steps))
+                    self._take_losses(store, event.rank, (step for log in rank.logs for step in log))
             case ev.Hello():
                 store.greet(event)
                 self.findings.several_ranks |= len(store.ranks) > 1
             case ev.Status():
-                rank = store.rank(event.rank)
-                rank.status, rank.heard = event, max(rank.heard, event.time)
+                store.rank(event.rank).hear(event)
             case ev.Ended():
-                store.rank(event.rank).ended = event
-            case ev.Fingerprint():
-                self._report(launch, filter(None, [self._comparisons[launch].on_fingerprint(event)]))
+                rank = store.rank(event.rank)
+                rank.ended = event.after(rank.ended)
             case ev.RankState():
                 store.states[type(event)][event.rank, event.part] = event
-                if isinstance(event, ev.Stack):
-                    self._stalls[launch].on_stack(event)
+        self._report(self._rules_of(store).on_event(event))
 
-    def _take_steps(self, event: ev.Steps, store: LaunchStore) -> None:
-        store.add_steps(event.rank, event.steps)
-        if event.rank != min(store.ranks):
-            return
-        for step in event.steps:
+    def _take_losses(self, store: LaunchStore, rank: int, steps: Iterable[ev.Step]) -> None:
+        """The lowest rank's steps that have no epoch are the run's curve of the loss."""
+        for step in steps if rank == min(store.ranks) else ():
             if step.epoch is None and step.loss is not None:
-                loss = ev.Metric(store.launch.run, None, step.step, "train", "loss", step.loss, ev.WATCHED)
-                self.metrics.add(loss)
+                self.metrics.add(
+                    ev.Metric(store.launch.run, None, step.step, "train", "loss", step.loss, ev.WATCHED)
+                )
                 self.versions[ev.Metric] += 1
 
     def _show(self, event: ev.ProbeEvent) -> bool:
@@ -236,10 +275,11 @@ class Run:
         match event:
             case ev.DiagnosticsRead():
                 self.diagnostics[event.run] = event.index
-                self.tensors.files[event.run] = DiagnosticsTensors(event.index)
+                self.tensors.files[event.run] = self.selection.of_tensors(DiagnosticsTensors(event.index))
                 self._unjudged.add(event.run)
             case ev.TensorsRead():
-                self.tensors.files[event.run] = event.tensors
+                self.tensors.files[event.run] = self.selection.of_tensors(event.tensors)
+                self._unjudged.add(event.run)
             case ev.Compared():
                 self.differences = [*(self.differences or ()), *event.differences]
             case ev.Fact():
@@ -260,6 +300,9 @@ class Run:
     def _forget(self, run: str, beside_job: bool) -> None:
         self.findings.forget(run, only_from_files=beside_job)
         self.metrics.forget(run)
+        self._replay.forget(run)
+        if not beside_job:
+            self._forget_launches(run)
         self.diagnostics.pop(run, None)
         self.tensors.files.pop(run, None)
         self.unreadable_counts.pop(run, None)
@@ -268,3 +311,10 @@ class Run:
         self.facts = {key: value for key, value in self.facts.items() if key[0] != run}
         void = self._log_notes if beside_job else self.notes
         self.notes = {key: text for key, text in self.notes.items() if key[0] != run or key not in void}
+
+    def _forget_launches(self, run: str) -> None:
+        for launch in [launch for launch in self._launches if launch.run == run]:
+            self._rules.pop(launch, None)
+            self.metrics.forget_probed(run)
+            if self._launches.pop(launch) is self._shown:
+                self._put_on_screens(LaunchStore(ev.Launch(""), self._most_steps))

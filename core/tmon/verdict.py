@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from . import coverage
-from .events import Finding
+from .events import Ending, Finding
 from .run import Run
 from .store.ranks import Rank
 from .tables.stacks import is_stalled, where_it_waits
@@ -130,7 +130,7 @@ def _endings(run: Run, detached: bool) -> list[str]:
     endings: dict[str, list[int]] = {}
     for number_, rank in sorted(run.ranks.items()):
         ended = rank.ended
-        if ended is not None and (not ended.detached or (detached and not ended.how.endswith("watched"))):
+        if ended is not None and (not ended.detached or (detached and ended.cause is not Ending.RELEASED)):
             endings.setdefault(ended.how, []).append(number_)
     return [
         f"{'The job' if len(ranks) == len(run.ranks) else f'Rank {listed(ranks)}'} {how}."
@@ -138,22 +138,22 @@ def _endings(run: Run, detached: bool) -> list[str]:
     ]
 
 
-def caveats(run: Run) -> list[str]:
-    """All that a reader must know besides the findings."""
+def caveats(run: Run, passing: bool = True) -> list[str]:
+    """All that a reader must know besides the findings. Without `passing`, not what time may well mend."""
     lines = [run.link.refusal] if run.link is not None and run.link.refusal else []
     lines += [*_endings(run, detached=True), *coverage.blind_spots(run)]
     several = len({name for name, _ in run.notes} | set(run.tensors.files)) > 1 and run.link is None
     lines += [f"{name}: {text}" if several else text for (name, _), text in run.notes.items()]
-    lines += dict.fromkeys(done.error for done in run.done.values() if done.error and done.id != "*")
-    if run.link is not None and run.loading is not None:
+    lines += dict.fromkeys(done.error for done in run.done.values() if done.error)
+    if passing and run.link is not None and run.loading is not None:
         lines.append(f"Only {run.loading:.0%} of the job's logs has been read.")
     for name, count in run.unreadable_counts.items():
         first = next((line.source for line in run.unreadable if line.run == name), name)
         lines.append(f"{counted(count, 'line')} could not be read, the first at {first}.")
     world = run.world
-    if world > len(run.ranks) > 0:
+    if passing and world > len(run.ranks) > 0:
         lines.append(f"Only {len(run.ranks)} of the job's {world} ranks are seen here.")
-    if len(run.ranks) > 1 and world > 1 and not run.comparison.compared:
+    if passing and len(run.ranks) > 1 and world > 1 and not run.comparison.compared:
         lines.append(
             "The ranks' parameters have not been compared: that takes DistributedDataParallel, and up to 25 steps."
         )

@@ -68,9 +68,8 @@ def test_a_suspended_viewer_never_holds_the_job_up_and_loses_no_finding(jobs):
     job = jobs.fork("faults.py", "forgotten_head", "--until", "stop").steps()
     run = Run()
     with closing(LiveJob(job.pid, Request(every=1, tasks=(Task("trace", 0, summaries=True),)))) as viewer:
-        wait_for(lambda: run.fold(viewer.poll()) or viewer.trainers)
-        ring = viewer.trainers[0].connection.end.ring
-        run = Run()
+        wait_for(lambda: run.fold(viewer.poll()) or run.ranks)
+        ring = viewer._processes[job.pid].connection.end.feed.bulk
         wait_for(lambda: ring._bounds()[1] > ring._position + ring.capacity)
         run.fold(viewer.poll())
     assert "was missed" in run.notes[viewer.name, "gap"]

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import math
 import shutil
@@ -6,31 +7,28 @@ from collections import Counter
 import pytest
 
 from harness import ROOT, rows, tmon, wait_for
-from tmon.events import Ended, Finding, Hello, Sample, Step, Steps
+from recordings import HELLO, add, opened, record, sample, step
+from tmon.events import (
+    WATCHED,
+    Ended,
+    Ending,
+    EpochsWithdrawn,
+    Finding,
+    Fingerprint,
+    Metric,
+    Sample,
+    Steps,
+    Unread,
+)
 from tmon.feed import codec, recording
-from tmon.feed.recording import Recorder
-from tmon.request import Request
+from tmon.request import Request, Watchpoint
 from tmon.run import Run
 from tmon.sources.base import drain
 from tmon.sources.recording import Recording
 
 VERSION_1 = ROOT / "tests" / "fixtures" / "recording-v1"
-HELLO = Hello(0, 1, 7, "a/b", "train", "2", 0.0)
-
-
-def step(number, loss=1.0):
-    return Step(number, 0.0, loss=loss)
-
-
-def sample(number):
-    return Sample(0, number, 0.0, True, ["a.output"], ["A"], [(1,)], ["float32"], [""], bytes(96))
-
-
-def record(folder, *events):
-    recorder = Recorder(str(folder), HELLO)
-    for event in (HELLO, *events):
-        recorder.add(codec.encode(event), event)
-    recorder.close()
+RELEASED = VERSION_1.with_name("release-0.1.0")
+EXITED = Ended(0, 9.0, Ending.EXITED, 0)
 
 
 @pytest.fixture
@@ -67,6 +65,140 @@ def test_a_dump_of_format_version_1_opens_whole():
     assert tmon("diff", dump, dump).stdout.startswith("Equal: ")
 
 
+@pytest.mark.parametrize(("command", "then"), json.loads((RELEASED / "printed.json").read_text()).items())
+def test_what_the_first_release_wrote_gives_the_rows_that_it_printed(command, then, monkeypatch):
+    monkeypatch.chdir(RELEASED)
+    now = [row for row in rows(*command.split()) if row.get("rule") != "job_failed"]
+    same = [name for name in then[0] if name != "run"]
+    assert sorted(str([row[name] for name in same]) for row in now) == sorted(
+        str([row[name] for name in same]) for row in then
+    )
+
+
+def test_what_format_1_said_in_english_becomes_fields():
+    run = opened(RELEASED / "crashed")
+    assert not run.unreadable
+    assert [(f.rule, f.unchecked) for f in run.findings.of()] == [
+        ("job_failed", False),
+        ("2.output: abs_max > 0.1", False),
+        ("nothing.output: nan > 0", True),
+    ]
+    ended = run.rank(0).ended
+    assert (ended.cause, ended.error.type, ended.error.message) == (
+        Ending.RAISED,
+        "RuntimeError",
+        "the data ran out",
+    )
+    assert [[f.spread for f in opened(RELEASED / "ranks").findings.of(rank)] for rank in (0, 1)] == [
+        [True],
+        [False],
+    ]
+    assert any(finding.cleared for finding in opened(VERSION_1).findings.of())
+    assert opened(VERSION_1).rank(0).ended.code == 0
+
+
+@pytest.mark.parametrize("header_damaged", [False, True])
+def test_the_forward_time_of_format_1_was_all_the_time_before_backward(copy, header_damaged):
+    copy.write_bytes(copy.read_bytes().replace(b"{", b"?", header_damaged))
+    assert opened(copy).rank(0).logs[0].get(2).before_backward_s == pytest.approx(0.0904819)
+    assert {row["forward_s"] for row in rows("steps", copy)} == {None}
+
+
+def test_a_dump_of_the_first_release_compares_with_itself():
+    assert {row["status"] for row in rows("diff", RELEASED / "dump", RELEASED / "dump")} == {"equal"}
+
+
+def test_a_field_that_may_be_none_has_no_other_default():
+    """The codec leaves such a field out."""
+    for kind in filter(dataclasses.is_dataclass, (*codec._EVENTS.values(), Request, type(step(0)))):
+        for field in dataclasses.fields(kind):
+            if field.type.endswith("| None"):
+                assert field.default in (None, dataclasses.MISSING), (kind, field.name)
+
+
+def test_epochs_by_step_gives_each_step_of_a_recording_that_has_no_epochs(jobs):
+    job = jobs.fork("endings.py", "steps", "--steps", 12, record=True).wait()
+    found = rows("epochs", job.recording, "--by-step")
+    assert [(row["step"], row["value"].hex()) for row in found] == list(enumerate(job.losses()))
+
+
+def test_withdrawn_epochs_leave_steps_with_none_and_a_loss_for_each(tmp_path):
+    steps = [step(number, number / 10, epoch=number // 2) for number in range(4)]
+    means = [
+        Metric("", epoch, 2 * epoch + 1, "train", "loss", 9.0, WATCHED, running=True) for epoch in (0, 1)
+    ]
+    record(tmp_path, Steps(0, steps), *means, EpochsWithdrawn(0), Steps(0, [step(4, 0.4)]), EXITED)
+    assert {row["epoch"] for row in rows("steps", tmp_path)} == {None}
+    assert [(row["epoch"], row["step"], row["value"]) for row in rows("epochs", tmp_path)] == [
+        (None, number, number / 10) for number in range(5)
+    ]
+
+
+def test_a_step_that_is_sent_again_is_one_row_with_the_later_figures(tmp_path):
+    record(tmp_path, Steps(0, [step(0), step(1)]), Steps(0, [step(1, lr=0.5), step(2)]), EXITED)
+    assert [(row["step"], row["lr"]) for row in rows("steps", tmp_path)] == [(0, None), (1, 0.5), (2, None)]
+
+
+def launch_of_two(folder, pid, started, sums, ranks=(0, 1)):
+    for rank in ranks:
+        hello = dataclasses.replace(
+            HELLO, rank=rank, world=2, pid=pid + rank, started=started, attempt=str(pid)
+        )
+        fingerprint = Fingerprint(rank, 0, 0, "g", ["w"], [sums])
+        record(
+            folder,
+            Steps(rank, [step(0, sums)]),
+            fingerprint,
+            dataclasses.replace(EXITED, rank=rank),
+            hello=hello,
+        )
+
+
+@pytest.mark.parametrize("first_ranks", [(0, 1), (1,)])
+def test_two_launches_in_one_folder_are_never_compared(tmp_path, first_ranks):
+    launch_of_two(tmp_path, 10, 1.0, 111, first_ranks)
+    launch_of_two(tmp_path, 20, 5.0, 222)
+    assert rows("violations", tmp_path, "--check") == []
+    assert [(row["launch"], row["rank"], row["loss"]) for row in rows("steps", tmp_path)] == [
+        *((1, rank, 111) for rank in first_ranks),
+        (2, 0, 222),
+        (2, 1, 222),
+    ]
+
+
+def test_a_finding_of_an_earlier_launch_says_so(tmp_path):
+    record(tmp_path, Finding("dead_units", "warning", "Dead.", "a.output", rank=0), EXITED)
+    record(tmp_path, EXITED, hello=dataclasses.replace(HELLO, pid=8, started=2.0))
+    assert [(row["launch"], row["message"]) for row in rows("violations", tmp_path)] == [
+        (1, "In launch 1 of 2: Dead.")
+    ]
+
+
+def test_a_watchpoint_on_a_recorded_tensor_that_could_not_be_read_says_so(tmp_path):
+    record(tmp_path, Unread(0, "it is offloaded", ["b.weight.param_grad"]), sample(0), EXITED)
+    (found,) = opened(tmp_path, [Watchpoint("*.param_grad: nan > 0")]).findings.of()
+    assert (found.tensor, found.unchecked) == ("b.weight.param_grad", True)
+    assert "it is offloaded" in found.message
+
+
+def test_a_file_that_cannot_be_read_for_a_while_is_said_to_be_left_out_and_loses_nothing(
+    tmp_path, monkeypatch
+):
+    recorder, source, run = record(tmp_path, Steps(0, [step(0)])), Recording(str(tmp_path)), Run()
+    run.fold(source.poll())
+    add(recorder, Steps(0, [step(1)]))
+
+    def stale(*_, **__):
+        raise OSError(116, "Stale file handle")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(type(tmp_path), "open", stale)
+        run.fold(drain(source))
+    assert "Stale file handle" in run.notes[str(tmp_path), "left out"]
+    run.fold(drain(source))
+    assert (run.rank(0).steps, run.notes) == (2, {})
+
+
 def test_non_finite_numbers_survive_as_strict_json(tmp_path):
     record(tmp_path, Steps(0, [step(0, math.nan), step(1, -math.inf)]))
     for line in next(tmp_path.iterdir()).read_text().splitlines():
@@ -100,8 +232,8 @@ def test_what_is_whole_is_read_and_the_gaps_are_shown(copy):
 
 
 def test_a_newer_format_gets_a_message_that_says_so(copy):
-    copy.write_bytes(copy.read_bytes().replace(b'"version":1', b'"version":2', 1))
-    assert "format version 2" in tmon("open", copy.parent, code=2).stderr
+    copy.write_bytes(copy.read_bytes().replace(b'"version":1', b'"version":3', 1))
+    assert "format version 3" in tmon("open", copy.parent, code=2).stderr
 
 
 def test_a_recording_is_followed_through_half_written_lines(copy):
@@ -121,7 +253,7 @@ def test_past_its_allowance_a_recording_is_thinned_but_keeps_its_findings_and_it
 ):
     monkeypatch.setattr(recording, "_ALLOWANCES", dict.fromkeys(recording._ALLOWANCES, (2000, 0)))
     findings = [Finding("rule", "warning", f"Seen {i}.", f"tensor{i % 50}", 0, i, 0) for i in range(500)]
-    record(tmp_path, *map(sample, range(1000)), *findings, Ended(0, 0.0, "exited"))
+    record(tmp_path, *map(sample, range(1000)), *findings, EXITED)
     run = Run()
     run.fold(drain(Recording(str(tmp_path))))
     assert run.tensors.samples < 20

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness import ROOT
-from tmon import monitor
+from tmon import reader
 from tmon.sources.files import Files
 
 pytestmark = pytest.mark.asyncio
@@ -80,7 +80,7 @@ async def test_a_hung_read_is_reported_and_keys_still_work(look_at, folder, monk
     log("a.log", (1, 2.0, 2.1))
     async with look_at("a.log") as user:
         release = threading.Event()
-        monkeypatch.setattr(monitor, "_HUNG_S", 0.05)
+        monkeypatch.setattr(reader, "_HUNG_S", 0.05)
         monkeypatch.setattr(Files, "poll", lambda self: release.wait() and [])
         while not user.session.monitor.hung():
             await asyncio.sleep(0.01)

@@ -5,7 +5,7 @@ import pytest
 
 from made_up import over_limit
 from tmon.attach.refusal import Refusal
-from tmon.events import Done, Ended, Hello, Link, Load, Note, Sample, Steps
+from tmon.events import Done, Ended, Ending, Hello, Link, Load, Note, Sample, Steps
 from tmon_tui.widgets.lines import Lines
 
 pytestmark = pytest.mark.asyncio
@@ -95,7 +95,7 @@ async def test_refused(look_at):
 
 
 async def test_ended(look_at, job_events):
-    ending = [Note("pid 4121", "fault", "The probe unhooked itself."), Ended(0, 0.0, "was killed by SIGKILL")]
+    ending = [Note("pid 4121", "fault", "The probe unhooked itself."), Ended(0, 0.0, Ending.KILLED, signal=9)]
     async with look_at(events=job_events(85)) as user:
         user.session.job.over = True
         await user.receive(*ending)

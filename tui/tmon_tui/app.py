@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from tmon.alerts import Alerts
 from tmon.errors import TmonError
 from tmon.run import Run
 from tmon.sources.base import Source
@@ -43,16 +44,20 @@ _REDRAW_S, _EAGER_REDRAW_S, _EAGER_FOR_S = 1.0, 0.25, 3.0
 
 
 def view(
-    run: Run, sources: Sequence[Source], title: str, ascii_only: bool, job: LiveJob | None = None
+    run: Run,
+    sources: Sequence[Source],
+    title: str,
+    ascii_only: bool,
+    job: LiveJob | None = None,
+    on_finding: str | None = None,
 ) -> int:
-    viewer = Viewer(Session(run, sources, title, job))
+    viewer = Viewer(Session(run, sources, title, job, None if on_finding is None else Alerts(on_finding)))
     try:
         viewer.take_over(ascii_only)
     finally:
         viewer.session.stop()
-    errors = viewer.session.monitor.errors
-    if len(errors) == len(sources):
-        raise errors[0]
+    if error := viewer.session.monitor.hopeless:
+        raise error
     return viewer.return_code or 0
 
 
@@ -86,7 +91,7 @@ class Viewer(TerminalApp[None]):
         """Once a second is enough to read by. Just after a key, someone is waiting for what it asked."""
         if self.session.has_new_error():
             self.bell()
-        if len(self.session.monitor.errors) == len(self.session.monitor.sources):
+        if self.session.monitor.hopeless:
             self.exit()
         elif not self._redraw_due and (
             time.monotonic() < self._eager_until or self.session.run.loading is not None

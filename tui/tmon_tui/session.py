@@ -9,8 +9,20 @@ import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from tmon.alerts import Alerts
 from tmon.errors import TmonError
-from tmon.events import DiagnosticsRead, Done, Finding, Hello, ModelOutline, Sample, TensorsRead, Unread
+from tmon.events import (
+    DiagnosticsRead,
+    Done,
+    Finding,
+    Hello,
+    ModelOutline,
+    Progress,
+    Reset,
+    Sample,
+    TensorsRead,
+    Unread,
+)
 from tmon.finding_groups import grouped
 from tmon.monitor import Monitor
 from tmon.request import Task, Watchpoint
@@ -28,7 +40,15 @@ if TYPE_CHECKING:
 class Session:
     """One for all screens, so that the rank, the file and the step that were chosen hold on each."""
 
-    def __init__(self, run: Run, sources: Sequence[Source], title: str, job: LiveJob | None = None) -> None:
+    def __init__(
+        self,
+        run: Run,
+        sources: Sequence[Source],
+        title: str,
+        job: LiveJob | None = None,
+        alerts: Alerts | None = None,
+    ) -> None:
+        self.alerts = alerts
         self.title = title
         self.job = job
         self.rank: int | None = None  # None merges them.
@@ -53,8 +73,12 @@ class Session:
     def stop(self) -> None:
         for monitor in filter(None, (self._past, self.monitor)):
             monitor.stop()
+        if self.alerts is not None:
+            self.alerts.close()
 
     def _changed(self) -> None:
+        if self.alerts is not None:
+            self.alerts.look(self.monitor.run)
         if self._past is not None and self._past.caught_up:
             self._shown = self._past.run
         for key in [key for key in self._tasks if key in self.monitor.run.done]:
@@ -65,7 +89,7 @@ class Session:
 
     @property
     def run(self) -> Run:
-        return self._shown
+        return self.monitor.still if self.monitor.still and self._past is None else self._shown
 
     @property
     def frozen(self) -> bool:
@@ -76,7 +100,8 @@ class Session:
         return self._past is not None and self._shown is not self._past.run
 
     def troubles(self) -> list[str]:
-        return [f"Reading {name} has hung for {duration(seconds)}." for name, seconds in self.monitor.hung()]
+        hung = [f"Reading {name} has hung for {duration(seconds)}." for name, seconds in self.monitor.hung()]
+        return [*hung, *(self.alerts.troubles if self.alerts else ())]
 
     # ---- Files and time ----
 
@@ -183,7 +208,9 @@ class Session:
         if step is None:
             self._shown = whole
         else:
-            self._past = Monitor(Run(whole.watchpoints, whole.ignores), [self._recording.at(step)])
+            self._past = Monitor(
+                Run(whole.watchpoints, whole.ignores, only=whole.selection.globs), [self._recording.at(step)]
+            )
             self._past.start(self._changed)
 
     def next_rank(self) -> None:
@@ -241,15 +268,14 @@ class Session:
         watch_syntax.parse(text)
         if self.job is not None:
             self._ask(watchpoints=(*self.job.request.watchpoints, Watchpoint(text)))
-        elif self._recording is None:
-            self.run.add_watchpoint(Watchpoint(text))
-        else:  # Its samples have gone by, so it is read again.
-            self.stop()
-            old = self.monitor.run
-            sources = [Recording(s.name, s.primary) for s in self.monitor.sources if isinstance(s, Recording)]
-            self._shown = Run((*old.watchpoints, Watchpoint(text)), old.ignores)
-            self.monitor, self._past, self.step = Monitor(self._shown, sources), None, None
-            self.monitor.start(self._changed)
+        run = self.monitor.run
+        # A recording's samples and steps have gone by, so it is read again.
+        for source in [source for source in self.monitor.sources if isinstance(source, Recording)]:
+            run.fold([Reset(source.name), Progress(source.name, 0, 1)])
+            self.monitor.replace(source, source.at(None))
+        run.add_watchpoint(Watchpoint(text))
+        if self._past is not None:
+            self._seek(None)
 
     def save_recording(self) -> str:
         if self.job is None:

@@ -40,11 +40,12 @@ class Connection:
             return "its next step"
         return "its main thread to wake" if self._injections else "it to import torch"
 
-    def poll(self, request: Request) -> list[bytes]:
+    def poll(self, request: Request | None) -> list[bytes]:
+        """With no request it only listens, to a probe that comes by itself."""
         alive = proc.is_alive(self.process)
         if self.end is None and alive and self.refusal is None:
             try:
-                self._connect()
+                (self._listen if request is None else self._connect)()
             except PermissionError:
                 self.refusal = of_another_user(self.process)
             except Refusal as refusal:
@@ -56,10 +57,13 @@ class Connection:
         if self.end is None:
             return []
         self.deserted = self.end.closed  # Before the read, which then takes the probe's last words.
-        if request != self._sent:
+        if request is not None and request != self._sent:
             self.end.send(request)
             self._sent = request
-        return self.end.ring.read()
+        return self.end.read()
+
+    def _listen(self) -> None:
+        self.end = ViewerEnd.connect(self.process.pid, even_closed=True)
 
     def _connect(self) -> None:
         if feed_path(self.process.pid) is not None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import signal
 import stat
 from pathlib import Path
 from typing import NamedTuple
@@ -98,16 +97,6 @@ def is_alive(process: psutil.Process) -> bool:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return False
-
-
-def how_it_ended(process: psutil.Process) -> str | None:
-    """Known only until its parent has collected it."""
-    with contextlib.suppress(OSError, psutil.Error, ValueError):
-        if process.is_running():
-            status = int(Path(f"/proc/{process.pid}/stat").read_bytes().split()[-1])
-            code = os.waitstatus_to_exitcode(status)
-            return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-    return None
 
 
 def take_file(pid: int, path: str, remove: bool) -> bytes:

@@ -112,7 +112,7 @@ def _by_the_probe(pid: int, end: ViewerEnd, failure: TmonError) -> Threads:
     request, deadline = Request(stack=True), time.monotonic() + _PROBE_S
     end.send(request)
     while time.monotonic() < deadline:
-        for payload in end.ring.read():
+        for payload in end.read():
             with contextlib.suppress(ValueError):
                 event = codec.decode(payload)
                 if isinstance(event, StackAnswer) and event.id == request.id:

@@ -4,6 +4,7 @@
 """
 
 from .base import Event, ProbeEvent, RankState
+from .endings import Ended, Ending, Holding, JobError
 from .files import (
     BATCH,
     REDRAW,
@@ -20,17 +21,19 @@ from .files import (
     Rewind,
     Unreadable,
 )
-from .findings import SEVERITIES, Check, Finding, Note
+from .findings import FAULT, RECORDING, SEVERITIES, Check, Finding, Note
 from .ops import Compared, Difference, Layout, Op, Trace
-from .process import Done, Ended, Fingerprint, Hello, Launch, Link, Load
+from .process import Done, Fingerprint, Hello, JobState, Launch, Link, Load, Trainee
 from .profile import MemorySplit, ModuleCost, Profile
 from .stacks import Pause, Stack, StackAnswer, StackFrame, ThreadStack
-from .steps import PHASES, OtherUpdate, Status, Step, Steps
+from .steps import PHASES, EpochsWithdrawn, OtherUpdate, Status, Step, Steps
 from .tensors import Detail, ModelOutline, Sample, TensorsRead, Unread
 
 __all__ = [
     "BATCH",
+    "FAULT",
     "PHASES",
+    "RECORDING",
     "REDRAW",
     "SEVERITIES",
     "SO_FAR",
@@ -42,11 +45,16 @@ __all__ = [
     "Difference",
     "Done",
     "Ended",
+    "Ending",
+    "EpochsWithdrawn",
     "Event",
     "Fact",
     "Finding",
     "Fingerprint",
     "Hello",
+    "Holding",
+    "JobError",
+    "JobState",
     "JudgedBy",
     "Launch",
     "Layout",
@@ -78,6 +86,7 @@ __all__ = [
     "TensorsRead",
     "ThreadStack",
     "Trace",
+    "Trainee",
     "Unread",
     "Unreadable",
 ]

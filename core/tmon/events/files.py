@@ -51,6 +51,7 @@ class Metric(ProbeEvent):
     covers: str = SO_FAR
     fraction: float | None = None  # How far into its epoch it is, in a log that gives that and no step.
     from_file: bool = False  # And not from the probe.
+    running: bool = False  # The mean of its epoch so far, which the next one makes needless.
 
     @property
     def place(self) -> Place:

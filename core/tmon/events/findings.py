@@ -8,6 +8,10 @@ from .base import ProbeEvent, RankState
 
 SEVERITIES = ("error", "warning", "info")
 
+# Topics of notes that code acts on.
+FAULT = "fault"  # The probe has failed, so what came after was not checked.
+RECORDING = "recording"  # A recording could not be written.
+
 
 @dataclass(frozen=True)
 class Finding(ProbeEvent):

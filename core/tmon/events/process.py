@@ -17,7 +17,9 @@ class Hello(ProbeEvent):
     host: str
     command: str
     torch: str
-    started: float  # When the probe began to watch. A later launch of the same rank replaces an earlier one.
+    started: float  # When the probe began to watch.
+    process: str = ""  # Tells it from other processes with its pid: see feed/process_identity.py.
+    attempt: str = ""  # On one host, ranks that differ in this are of different launches.
 
 
 @dataclass(frozen=True)
@@ -53,11 +55,26 @@ class Done(ProbeEvent):
 
 
 @dataclass(frozen=True)
-class Ended(ProbeEvent):
+class Trainee:
+    """A process of a live job that has said hello."""
+
+    pid: int
     rank: int
-    time: float
-    how: str
-    detached: bool = False  # The job goes on, unwatched.
+    answers: tuple[Done, ...] = ()  # To this viewer's request and tasks.
+    fault: str = ""  # What its probe said as it failed.
+
+    def answer(self, id: str) -> Done | None:
+        return next((done for done in self.answers if done.id == id), None)
+
+
+@dataclass(frozen=True)
+class JobState(Event):
+    """How far a live job has got with the viewer's request. It follows the events that it sums up."""
+
+    run: str
+    trainees: tuple[Trainee, ...] = ()  # Of the latest launch, the lowest rank first.
+    awaits_ranks: bool = False  # Those that have spoken know of others, which have yet to.
+    over: bool = False  # Nothing more will come: the job has ended, or we have left it.
 
 
 @dataclass(frozen=True)

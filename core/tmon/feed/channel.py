@@ -1,4 +1,4 @@
-"""The shared memory between a probe and its viewers: a header, a request slot for each viewer, and a ring.
+"""The shared memory between a probe and its viewers: a header, a request slot for each viewer, and lanes.
 
 It is an anonymous file (memfd) that viewers open through /proc/PID/fd. So it has no name that could go
 stale or be planted, the kernel keeps other users out, and it takes none of the job's /dev/shm.
@@ -17,9 +17,9 @@ import zlib
 from ..errors import TmonError
 from ..request import Request
 from . import codec
-from .ring import RingReader, RingWriter
+from .lanes import FeedReader, FeedWriter
 
-VERSION = 2
+VERSION = 3
 NAME = "tmon-feed"
 SLOTS = 8
 
@@ -28,8 +28,8 @@ _MAGIC = b"tmon"
 _SLOT_HEADER = struct.Struct("<II")  # Length and checksum.
 _SLOT_BYTES = 64 << 10
 _SLOTS_AT = 4096
-_RING_AT = _SLOTS_AT + SLOTS * _SLOT_BYTES
-_RING_BYTES = 4 << 20
+_LANES_AT = _SLOTS_AT + SLOTS * _SLOT_BYTES
+LAST_WORD_AT, _LAST_WORD_BYTES = 1024, 128  # A line as in a recording, written as the process ends.
 
 _FLOCK = struct.Struct("hhqqi4x")
 _F_OFD_GETLK, _F_OFD_SETLK = 36, 37
@@ -49,6 +49,8 @@ def _lock(fd: int, slot: int, count: int = 1) -> bool:
 
 
 class ProbeEnd:
+    """Makes the shared memory, reads the viewers' requests, and writes events through `feed`."""
+
     def __init__(self, sleeps: bool) -> None:
         # Through ctypes, since conda's Pythons are built without os.memfd_create.
         self._fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(NAME.encode(), _MFD_CLOEXEC)
@@ -59,11 +61,15 @@ class ProbeEnd:
         try:
             os.fchmod(self._fd, 0o600)
             self._inode = os.fstat(self._fd).st_ino
-            self.ring = RingWriter(self._fd, _RING_AT, _RING_BYTES)
+            self.feed = FeedWriter(self._fd, _LANES_AT)
             self._write_header(closed=False)
         except OSError:
             os.close(self._fd)
             raise
+
+    @property
+    def fd(self) -> int:
+        return self._fd
 
     def _write_header(self, closed: bool) -> None:
         os.pwrite(self._fd, _HEADER.pack(_MAGIC, VERSION, self._sleeps, closed), 0)
@@ -99,11 +105,13 @@ class ProbeEnd:
         """Takes every slot, if no viewer holds one, so that none can arrive while the probe leaves."""
         return _lock(self._fd, 0, SLOTS)
 
-    def close(self) -> None:
+    def close(self, exiting: bool = False) -> None:
+        """A process that is `exiting` keeps the descriptor, for its last word."""
         if self.intact():
             with contextlib.suppress(OSError):
                 self._write_header(closed=True)
-            os.close(self._fd)
+            if not exiting:
+                os.close(self._fd)
 
     def abandon(self) -> None:
         """For a forked child, which shares the file with its parent."""
@@ -129,15 +137,17 @@ def _is_the_probes(path: str) -> bool:
 
 
 class ViewerEnd:
+    """One viewer's lease on a probe: it sends a request, and reads events."""
+
     def __init__(self, fd: int, slot: int, sleeps: bool) -> None:
         self._fd = fd
         self._at = _SLOTS_AT + slot * _SLOT_BYTES
         self.sleeps = sleeps
-        self.ring = RingReader(fd, _RING_AT, _RING_BYTES)
+        self.feed = FeedReader(fd, _LANES_AT)
 
     @classmethod
-    def connect(cls, pid: int) -> ViewerEnd | None:
-        """None while the process has no probe that takes viewers."""
+    def connect(cls, pid: int, even_closed: bool = False) -> ViewerEnd | None:
+        """None while the process has no probe that takes viewers. One that is exiting has closed its feed."""
         path = feed_path(pid)
         if path is None:
             return None
@@ -151,7 +161,7 @@ class ViewerEnd:
             if os.readlink(f"/proc/self/fd/{fd}") != f"/memfd:{NAME} (deleted)":
                 return None
             magic, version, sleeps, closed = _header(fd)
-            if magic != _MAGIC or closed:
+            if magic != _MAGIC or (closed and not even_closed):
                 return None
             if version != VERSION:
                 raise TmonError(
@@ -159,7 +169,8 @@ class ViewerEnd:
                     hint="Attach with the tmon that started the job.",
                 )
             slot = next((slot for slot in range(SLOTS) if _lock(fd, slot)), None)
-            if slot is None and _held_as_one(fd):
+            # The probe may be leaving, or have left since we looked.
+            if (slot is None and _held_as_one(fd)) or (_header(fd)[3] and not even_closed):
                 return None
             if slot is None:
                 raise TmonError(f"Process {pid} already has {SLOTS} viewers.", hint="Quit one of them.")
@@ -169,6 +180,14 @@ class ViewerEnd:
     @property
     def closed(self) -> bool:
         return _header(self._fd)[3]
+
+    def read(self) -> list[bytes]:
+        """The encoded events that are new."""
+        return self.feed.read()
+
+    def last_word(self) -> bytes:
+        """Empty until the process has ended, and if it had no chance to write one."""
+        return os.pread(self._fd, _LAST_WORD_BYTES, LAST_WORD_AT).rstrip(b"\0")
 
     def send(self, request: Request) -> None:
         body = codec.dumps(request)

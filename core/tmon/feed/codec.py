@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import dataclasses
+import enum
 import functools
 import json
 import math
@@ -17,6 +18,7 @@ from .. import events
 from ..summary import WIDTH
 
 T = TypeVar("T")
+Migration = Callable[[dict[str, Any]], dict[str, Any]]  # From the members of an older format to today's.
 
 
 def _subclasses(kind: type[events.Event]) -> Iterator[type[events.Event]]:
@@ -28,7 +30,7 @@ _EVENTS = {kind.__name__.lower(): kind for kind in _subclasses(events.ProbeEvent
 
 
 def dumps(value: object) -> bytes:
-    """Non-finite numbers become the strings "nan", "inf" and "-inf", and bytes become base64."""
+    """Non-finite numbers become "nan", "inf" and "-inf", bytes become base64, and None fields are left out."""
     try:
         return _ENCODER.encode(value).encode()
     except ValueError:
@@ -41,29 +43,35 @@ def strict(value: object) -> object:
     if isinstance(value, list | tuple):
         return [strict(item) for item in value]
     if dataclasses.is_dataclass(value):
-        value = vars(value)
+        value = _members(value)
     if isinstance(value, dict):
         return {key: strict(item) for key, item in value.items()}
     return value
 
 
 def _plain(value: object) -> object:
-    return base64.b64encode(value).decode() if isinstance(value, bytes) else vars(value)
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else _members(value)
+
+
+def _members(value: object) -> dict[str, Any]:
+    """A field that may be None has no other default, so that leaving it out loses nothing."""
+    return {name: item for name, item in vars(value).items() if item is not None}
 
 
 _ENCODER = json.JSONEncoder(allow_nan=False, check_circular=False, separators=(",", ":"), default=_plain)
 
 
-def loads(kind: type[T], data: bytes | str) -> T:
+def loads(kind: type[T], data: bytes | str, migrate: Migration | None = None) -> T:
     """Raises ValueError for anything but a well-formed `kind`."""
     try:
-        return typing.cast(T, _reader(typing.cast(Any, kind))(json.loads(data)))
-    except (TypeError, AttributeError, OverflowError, RecursionError) as error:
+        members = json.loads(data)
+        return typing.cast(T, _reader(typing.cast(Any, kind))(migrate(members) if migrate else members))
+    except (TypeError, AttributeError, KeyError, OverflowError, RecursionError) as error:
         raise ValueError(f"not a {kind.__name__}: {error}") from error
 
 
 def encode(event: events.Event) -> bytes:
-    return dumps({"event": type(event).__name__.lower(), **vars(event)})
+    return dumps({"event": type(event).__name__.lower(), **_members(event)})
 
 
 def kind_of(payload: bytes) -> str:
@@ -71,11 +79,11 @@ def kind_of(payload: bytes) -> str:
     return payload[:40].removeprefix(b'{"event":"').partition(b'"')[0].decode(errors="replace")
 
 
-def decode(payload: bytes) -> events.Event:
+def decode(payload: bytes, migrate: Migration | None = None) -> events.Event:
     kind = _EVENTS.get(kind_of(payload))
     if kind is None:
         raise ValueError("not an event")
-    event = loads(kind, payload)
+    event = loads(kind, payload, migrate)
     if isinstance(event, events.Sample):
         columns = (event.names, event.types, event.shapes, event.dtypes, event.remarks)
         if any(len(column) * WIDTH * 8 != len(event.rows) for column in columns):
@@ -100,8 +108,14 @@ def _reader(hint: Any) -> Callable[[Any], Any]:
         readers = list(map(_reader, typing.get_type_hints(hint).values()))
         return lambda value: hint(*[read(item) for read, item in zip(readers, value)])
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
-        fields = {name: _reader(kind) for name, kind in typing.get_type_hints(hint).items()}
-        return lambda value: hint(**{key: fields[key](item) for key, item in value.items() if key in fields})
+        hints = typing.get_type_hints(hint)
+        fields = {name: _reader(kind) for name, kind in hints.items()}
+        absent = {name: None for name, kind in hints.items() if types.NoneType in typing.get_args(kind)}
+        return lambda value: hint(
+            **absent | {key: fields[key](item) for key, item in value.items() if key in fields}
+        )
+    if isinstance(hint, type) and issubclass(hint, enum.Enum):
+        return hint
     scalars: dict[Any, Callable[[Any], Any]] = {
         str: sys.intern,
         int: int,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import json
 import math
 import os
@@ -9,13 +11,15 @@ import time
 import zlib
 from collections.abc import Hashable
 from pathlib import Path
+from typing import Any
 
 from ..errors import TmonError
-from ..events import Ended, Event, Finding, Hello, Metric, Note, Sample, Steps, Trace
+from ..events import Ended, Event, Finding, Hello, Metric, Note, RankState, Sample, Stack, Steps, Trace
 from . import codec
+from .retention import state_key
 
 FORMAT = "tmon-recording"
-VERSION = 1
+VERSION = 2
 
 # Bytes that each kind of event may take at once, and then per second. All other kinds are always kept.
 _ALLOWANCES = {
@@ -27,28 +31,41 @@ _ALLOWANCES = {
     "status": (4 << 20, 100),
     "fingerprint": (16 << 20, 200),
     "update": (16 << 20, 500),
+    "state": (16 << 20, 300),
 }
 _THINNED = "This recording outgrew its allowance, so it holds only some of its later steps and samples."
 _PREFIX_BYTES = len(b'{"crc":"00000000",')
 
 
+def stopped_recording(error: OSError) -> str:
+    return f"The recording stopped: {error.strerror}. The job goes on."
+
+
 class Recorder:
-    def __init__(self, directory: str, hello: Hello) -> None:
+    """Writes one process's file, which begins with its hello.
+
+    With `promises_last_word` the job itself writes it, so a file that just stops means that the job has died.
+    """
+
+    def __init__(self, directory: str, hello: Hello, promises_last_word: bool = False) -> None:
         os.makedirs(directory, exist_ok=True)
         host = "".join(letter if letter.isalnum() else "-" for letter in hello.host)
         name = f"rank{hello.rank}-{time.strftime('%Y%m%d-%H%M%S')}-{host}-{hello.pid}-{os.urandom(2).hex()}"
-        # Unbuffered, so that a forked child holds no copy of unwritten lines.
-        self._file = open(Path(directory, f"{name}.jsonl"), "xb", buffering=0)  # noqa: SIM115
-        self._lines = [header_line(FORMAT, VERSION)]
+        # No file object, which Python would close before the last word is written.
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
+        self.fd = os.open(Path(directory, f"{name}.jsonl"), flags, 0o666)
+        self._file = _identity_of(self.fd)
+        self._lines = [_header(promises_last_word), line_of(codec.encode(hello))]
         self._credit = {kind: float(burst) for kind, (burst, _) in _ALLOWANCES.items()}
         self._refilled = time.monotonic()
+        self._ended = False
         self._seen: set[Hashable] = set()
         self._step: tuple[int, bool] | None = None  # The latest sample's, and whether it is being kept.
         self._held_back: dict[Hashable, bytes] = {}  # The newest of what was thinned, for the end.
 
     def add(self, payload: bytes, event: Event) -> None:
         kind, key = _class_of(event)
-        if key is not None and kind == "update" and key not in self._seen:
+        if key is not None and kind in ("update", "state") and key not in self._seen:
             self._seen.add(key)
             kind = ""
         kept = self._credit.get(kind, 1) > 0
@@ -57,6 +74,7 @@ class Recorder:
                 self._step = hash((kind, event.step)), kept
             kept = self._step[1]
         if isinstance(event, Ended):
+            self._ended = True
             self._keep_held_back()
         if kept:
             if kind in self._credit:
@@ -84,13 +102,45 @@ class Recorder:
             self._credit[kind] = min(burst, self._credit[kind] + rate * (now - self._refilled))
         self._refilled = now
         rest, self._lines = memoryview(b"".join(self._lines)), []
-        while rest:
-            rest = rest[self._file.write(rest) :]
+        if rest and _identity_of(self.fd) != self._file:
+            raise OSError(0, "the job has closed its file")
+        try:
+            while rest:
+                rest = rest[os.write(self.fd, rest) :]
+        except OSError:
+            self._take_back_promise()
+            raise
+
+    def _take_back_promise(self) -> None:
+        """In place, which works on a full disk too. Otherwise a reader would take the job for dead."""
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(self.fd, fcntl.F_SETFL, 0)
+            os.pwrite(self.fd, _header(promises_last_word=False), 0)
+            fcntl.fcntl(self.fd, fcntl.F_SETFL, os.O_APPEND)
 
     def close(self) -> None:
-        with self._file:
+        try:
             self._keep_held_back()
             self.flush()
+        finally:
+            if _identity_of(self.fd) == self._file:
+                if not self._ended:
+                    self._take_back_promise()
+                os.close(self.fd)
+
+
+def _identity_of(fd: int) -> tuple[int, int] | None:
+    try:
+        status = os.fstat(fd)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
+def _header(promises_last_word: bool) -> bytes:
+    """Of the same length either way."""
+    promise = b"true " if promises_last_word else b"false"
+    return header_line(FORMAT, VERSION).removesuffix(b"}\n") + b',"promises_last_word":%b}\n' % promise
 
 
 def _class_of(event: Event) -> tuple[str, Hashable | None]:
@@ -98,11 +148,12 @@ def _class_of(event: Event) -> tuple[str, Hashable | None]:
     if isinstance(event, Finding):
         return "update", (event.key, event.severity, event.exact, bool(event.message))
     if isinstance(event, Metric):
-        return (
-            ("steps", None)
-            if event.epoch is None
-            else ("update", (event.source, event.epoch, event.split, event.metric))
-        )
+        if event.split != "train" and not event.running:
+            return "update", state_key(event)
+        key = event.source, event.epoch, event.split, event.metric
+        return ("steps", None) if event.epoch is None else ("update", key)
+    if isinstance(event, RankState) and not isinstance(event, Stack):
+        return "state", state_key(event)
     if isinstance(event, Steps):
         finite = all(step.loss is None or math.isfinite(step.loss) for step in event.steps)
         return "steps" if finite else "non-finite steps", "steps"
@@ -128,20 +179,24 @@ def payload_of(line: bytes) -> bytes:
 
 
 def has_format(path: Path, name: str = FORMAT, version: int = VERSION) -> bool:
-    """Raises TmonError for what a newer tmon wrote."""
+    return read_header(path, name, version) is not None
+
+
+def read_header(path: Path, name: str = FORMAT, version: int = VERSION) -> dict[str, Any] | None:
+    """None for a file of another kind, and empty where it is damaged. Raises TmonError for a newer format."""
     if path.suffix != ".jsonl" or not path.is_file():
-        return False
+        return None
     with path.open("rb") as file:
         first, second = file.readline(4096), file.readline(64)
     try:
         header = json.loads(first)
     except (ValueError, RecursionError):
-        return second.startswith(b'{"crc":"')  # Only the header is damaged.
+        return {} if second.startswith(b'{"crc":"') else None
     if not isinstance(header, dict) or header.get("format") != name:
-        return False
-    if header.get("version") != version:
+        return None
+    if header.get("version") not in range(1, version + 1):
         raise TmonError(
-            f"{path} has format version {header.get('version')}, and this tmon reads version {version}.",
+            f"{path} has format version {header.get('version')}, and this tmon reads up to version {version}.",
             hint="Upgrade tmon.",
         )
-    return True
+    return header

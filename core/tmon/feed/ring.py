@@ -28,6 +28,8 @@ class _Ring:
 
 
 class RingWriter(_Ring):
+    """Takes `size` bytes of a file, from `offset` on."""
+
     def __init__(self, fd: int, offset: int, size: int) -> None:
         super().__init__(fd, offset, size)
         self.head = 0

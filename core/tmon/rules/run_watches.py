@@ -40,13 +40,13 @@ def _names_of(split: str, metric: str) -> set[str]:
 class RunWatches:
     """A hit is one finding for each watchpoint, with the worst value so far."""
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, seen: set[tuple[str, Condition]]) -> None:
         self.fields: frozenset[str] = frozenset()  # Those of a Step that are watched.
         self._ledger = ledger
         self._conditions: list[tuple[Watch, Condition, str]] = []
         self._of_steps: list[tuple[Watch, Condition, str]] = []
         self._of_metrics: dict[tuple[str, str], list[tuple[Watch, Condition]]] = {}
-        self._seen: set[tuple[str, Condition]] = set()
+        self._seen = seen  # The conditions that have had a value, each with its watchpoint.
 
     def set(self, watches: Iterable[Watch]) -> None:
         self._conditions = [(w, c, _spelling(c.quantity)) for w in watches for c in w.conditions]
@@ -55,8 +55,11 @@ class RunWatches:
         self.fields = frozenset(field for _, _, field in self._of_steps)
         self._of_metrics = {}
 
-    def judge_step(self, step: Step) -> None:
+    def judge_step(self, step: Step, only: str | None = None) -> None:
+        """All its fields, or `only` one."""
         for watch, condition, field in self._of_steps:
+            if only not in (None, field):
+                continue
             value = getattr(step, field)
             if value is not None:
                 self._judge(watch, condition, float(value), step.step, None)
@@ -64,7 +67,7 @@ class RunWatches:
                 reason = (
                     "the gradients are sharded, so their norm is judged where the ranks are seen together"
                 )
-                self._cannot_check(watch, step.step, reason, f"sharded {watch.watchpoint.text}")
+                self._cannot_check(watch, step.step, reason, _sharded(watch))
                 self._see(watch, condition)
 
     def wants(self, split: str, metric: str) -> list[tuple[Watch, Condition]]:
@@ -123,10 +126,24 @@ class RunWatches:
         """Says which quantities have had no value so far. The row goes when one comes."""
         logged = sorted({f"{split}_{metric}" for split, metric in self._of_metrics})
         for watch, condition, _ in self._conditions:
-            if (watch.watchpoint.text, condition) not in self._seen:
+            if (watch.watchpoint.text, condition) in self._seen:
+                self._ledger.withdraw(watch.rule, None, _unmatched(watch, condition))
+            else:
                 reason = f"{condition.quantity} has been neither measured nor logged so far"
                 reason += f". The metrics are {listed(logged, 8)}" if logged else ""
                 self._cannot_check(watch, None, reason, _unmatched(watch, condition))
+
+    def has_checked(self, variant: str) -> bool:
+        """Whether the values have come whose lack a finding of this variant reports."""
+        return any(
+            variant == _unmatched(watch, condition) or (variant == _sharded(watch) and name == "grad_norm")
+            for watch, condition, name in self._conditions
+            if (watch.watchpoint.text, condition) in self._seen
+        )
+
+
+def _sharded(watch: Watch) -> str:
+    return f"sharded {watch.watchpoint.text}"
 
 
 def _unmatched(watch: Watch, condition: Condition) -> str:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 
 from ..events import Metric, Step
 from ..request import Watchpoint
@@ -17,16 +19,25 @@ _NO_FINITE = "no finite values"
 Measure = Callable[[Condition], float | str]  # The quantity, or why it is not known.
 
 
+@dataclass
+class Matches:
+    """The watchpoints that have had something to judge. The Watches of one run share it."""
+
+    on_tensors: set[Watchpoint] = field(default_factory=set)
+    on_run: set[tuple[str, Condition]] = field(default_factory=set)
+
+
 class Watches:
     """The watchpoints of one process or file. It is true if any is on tensors."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self.on_run = RunWatches(ledger)
+    def __init__(self, ledger: Ledger, matches: Matches | None = None) -> None:
+        matches = matches or Matches()
+        self.on_run = RunWatches(ledger, matches.on_run)
         self._ledger = ledger
         self._watchpoints: tuple[Watchpoint, ...] = ()
         self._watches: list[Watch] = []
         self._by_name: dict[str, list[Watch]] = {}
-        self._matched: set[Watchpoint] = set()
+        self._matched = matches.on_tensors
 
     def __bool__(self) -> bool:
         return bool(self._watches)
@@ -68,10 +79,10 @@ class Watches:
         wanted = ("unchanged", "update_ratio")
         return list({c.arguments or DEFAULT_TOLERANCE for c in conditions if c.quantity in wanted})
 
-    def judge(self, measurements: Iterable[Measurement], step: int) -> None:
+    def judge(self, measurements: Iterable[Measurement], step: int, stepless: bool = False) -> None:
         for measurement in measurements:
             if self.on(measurement.name):
-                self.judge_one(measurement.name, step, lambda c, r=measurement: measure(r, c))  # type: ignore[misc]
+                self.judge_one(measurement.name, step, functools.partial(measure, measurement), stepless)
 
     def judge_run(self, step: Step) -> None:
         self.on_run.judge_step(step)
@@ -129,6 +140,9 @@ class Watches:
     def report_unmatched(self, step: int) -> None:
         """For when every tensor has been seen once."""
         self.on_run.report_unmatched()
+        self.report_unmatched_tensors(step)
+
+    def report_unmatched_tensors(self, step: int) -> None:
         for watch in self._watches:
             variant = f"unmatched {watch.watchpoint.text}"
             if watch.watchpoint in self._matched:

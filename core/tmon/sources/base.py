@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from ..events import Event
 
 
@@ -11,6 +13,7 @@ class Source:
     name: str
     # False while more is already there to be read, so the next poll should follow at once.
     caught_up: bool = True
+    over: bool = False  # It knows that nothing more will come, as when its job has ended.
 
     def poll(self) -> list[Event]:
         """What is new, after a bounded amount of work. Raises TmonError for input that cannot be used."""
@@ -24,9 +27,13 @@ class Source:
         """Lets go of files and processes."""
 
 
-def drain(source: Source) -> list[Event]:
-    """Everything that a source holds now."""
-    events = source.poll()
+def backlog(source: Source) -> Iterator[list[Event]]:
+    """Everything that a source holds now, a poll at a time."""
+    yield source.poll()
     while not source.caught_up:
-        events += source.poll()
-    return events + source.finish()
+        yield source.poll()
+    yield source.finish()
+
+
+def drain(source: Source) -> list[Event]:
+    return [event for events in backlog(source) for event in events]

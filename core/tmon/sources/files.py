@@ -68,6 +68,7 @@ class Files(Source):
             done = sum(file.tail.offset for file in self._files)
             events.append(Progress(self.name, total if self.caught_up else min(done, total - 1), total))
         self._loading = not self.caught_up
+        self.over = self.caught_up and bool(self._files) and all(file.tail.ended for file in self._files)
         return events
 
     def _look(self, final: bool) -> None:

@@ -7,7 +7,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 
-from ..events import PHASES, SEVERITIES, Finding
+from ..events import PHASES, SEVERITIES, Finding, Launch
 from ..request import Ignore
 from ..wording import listed
 
@@ -16,14 +16,28 @@ class FindingStore:
     def __init__(self, ignores: Sequence[Ignore] = ()) -> None:
         self._ignores = ignores
         self._findings: dict[Hashable, dict[int | None, Finding]] = {}
+        self._of_the_run: list[dict[int | None, Finding]] = []  # Those of `_findings` with no tensor.
         self._merged: list[Finding] | None = None
+        self._launches: dict[str, int] = {}  # The number of each run's latest.
         self.several_ranks = False
+
+    def count_launch(self, launch: Launch) -> None:
+        self._launches[launch.run] = max(launch.number, self._launches.get(launch.run, 1))
+        self._merged = None
+
+    def drop_unchecked(self, has_been_checked: Callable[[Finding], bool]) -> bool:
+        """Of the findings on the run as a whole. Whether anything changed."""
+        stale = [f for each in self._of_the_run for f in each.values() if has_been_checked(f)]
+        return any([self.add(dataclasses.replace(finding, message="")) for finding in stale])  # noqa: C419
 
     def add(self, finding: Finding) -> bool:
         """Whether anything changed. A finding without a message withdraws the one of its key."""
         if any(ignore.covers(finding.rule, finding.tensor) for ignore in self._ignores):
             return False
-        by_rank = self._findings.setdefault(finding.key, {})
+        if finding.key not in self._findings:
+            self._findings[finding.key] = {}
+            self._of_the_run += [self._findings[finding.key]] if finding.tensor is None else []
+        by_rank = self._findings[finding.key]
         if by_rank.get(finding.rank) == (finding if finding.message else None):
             return False
         if finding.message:
@@ -44,7 +58,7 @@ class FindingStore:
         """Worst first. Without a rank, one for all the ranks that share it."""
         if rank is not None:
             own = (each.get(rank) or each.get(None) for each in self._findings.values())
-            return sorted(filter(self._is_news(), filter(None, own)), key=badness)
+            return sorted(map(self._dated, filter(self._is_news(), filter(None, own))), key=badness)
         if self._merged is None:
             is_news = self._is_news()
             groups = [
@@ -52,7 +66,7 @@ class FindingStore:
             ]
             origins = [finding for group in groups for finding in group if finding.rule == "non_finite"]
             groups = [group for group in groups if group[0].rule != "non_finite"] + _events(origins)
-            self._merged = sorted(map(self._merge, groups), key=badness)
+            self._merged = sorted(map(self._dated, map(self._merge, groups)), key=badness)
         return self._merged
 
     def _is_news(self) -> Callable[[Finding], bool]:
@@ -67,6 +81,15 @@ class FindingStore:
         }
         return lambda finding: (
             not finding.from_file or (finding.run, finding.rule, finding.severity) not in probed
+        )
+
+    def _dated(self, finding: Finding) -> Finding:
+        """Says so if it is about a launch that is over."""
+        latest = self._launches.get(finding.run, 1)
+        if finding.launch >= latest or finding.from_file or (finding.unchecked and finding.rank is None):
+            return finding
+        return dataclasses.replace(
+            finding, message=f"In launch {finding.launch} of {latest}: {finding.message}"
         )
 
     def _merge(self, group: list[Finding]) -> Finding:
@@ -91,11 +114,11 @@ def badness(finding: Finding) -> tuple[int, int, float, int, str]:
 
 def _events(findings: list[Finding]) -> list[list[Finding]]:
     """Of each event, the findings of the ranks on which it began, and not of those that it spread to."""
-    by_step: dict[tuple[str, int], list[Finding]] = defaultdict(list)
+    by_step: dict[tuple[str, int, int], list[Finding]] = defaultdict(list)
     for finding in findings:
-        by_step[finding.run, finding.step or 0].append(finding)
+        by_step[finding.run, finding.launch, finding.step or 0].append(finding)
     events: list[list[Finding]] = []
-    for (run, _), together in sorted(by_step.items()):
+    for (run, launch, _), together in sorted(by_step.items()):
         if len({finding.rank for finding in together}) == 1 and not together[0].spread:
             events += [[finding] for finding in together]
             continue
@@ -105,7 +128,9 @@ def _events(findings: list[Finding]) -> list[list[Finding]]:
         elsewhere = [
             f
             for f in findings
-            if f.run == run and not f.spread and abs((f.step or 0) - (began[0].step or 0)) < 4
+            if (f.run, f.launch) == (run, launch)
+            and not f.spread
+            and abs((f.step or 0) - (began[0].step or 0)) < 4
         ]
         if not (began[0].spread and elsewhere):
             events.append(began)

@@ -32,8 +32,11 @@ class LaunchStore:
 
     def greet(self, hello: Hello) -> None:
         """A probe that has begun to watch anew may number its steps anew, so its rank starts afresh."""
-        if self.rank(hello.rank).hello not in (None, hello):
+        earlier = self.rank(hello.rank)
+        if earlier.hello not in (None, hello):
             self.ranks[hello.rank] = Rank(self._most_steps)
+            if self._most_steps is None:  # Its earlier steps stay in the table of steps.
+                self.ranks[hello.rank].logs[:0] = filter(None, earlier.logs)
         rank = self.ranks[hello.rank]
         rank.hello, rank.ended, rank.heard = hello, None, max(rank.heard, hello.started)
 

@@ -95,6 +95,14 @@ class MetricStore:
         own = self._changing(run)
         own.logged, own.judged_by, own.is_rival = {}, None, False
 
+    def forget_probed(self, run: str, only_by_epoch: bool = False) -> None:
+        """What its probes have given."""
+        own = self._changing(run)
+        for origin in (own.watched, own.reported):
+            for key, history in list(origin.items()):
+                if not only_by_epoch or max(history.by_step().epochs) > -math.inf:
+                    del origin[key]
+
     def runs(self) -> list[str]:
         """In the order in which they were given. Those of a folder come last, the best first."""
         given = [run for run in self._given() if not self._runs[run].is_rival]

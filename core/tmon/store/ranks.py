@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import statistics
 from collections import deque
 
-from ..events import Ended, Hello, Status, Step
+from ..events import Ended, Ending, Hello, Status, Step
 from ..series import Series
 from .curves import StepCurves
 from .steps import StepLog
@@ -57,6 +58,20 @@ class Rank:
         if step.grad_norm is not None and step.step >= (self.grad_norm_step or 0):
             self.grad_norm, self.grad_norm_step = step.grad_norm, step.step
         self.heard = max(self.heard, step.time)
+
+    def hear(self, status: Status) -> None:
+        self.status, self.heard = status, max(self.heard, status.time)
+        if self.ended is not None and self.ended.cause in (Ending.SILENT, Ending.UNRECORDED):
+            self.ended = None  # It was only frozen, or cut off.
+
+    def withdraw_epochs(self) -> None:
+        """No step so far had an epoch after all."""
+        for at, old in enumerate(self.logs):
+            self.logs[at] = StepLog(self._most_steps)
+            for step in old:
+                self.logs[at].put(dataclasses.replace(step, epoch=None))
+        self.recent = deque((dataclasses.replace(step, epoch=None) for step in self.recent), _RECENT_STEPS)
+        self.curves.epoch_ends.clear()
 
     def _count_again(self) -> None:
         if self._most_steps is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ..events import Op, Trace
+from .selection import Selection
 
 _MOST_OPS = 200_000
 
@@ -18,7 +19,8 @@ class TracedStep:
 
 
 class TraceStore:
-    def __init__(self, most_steps: int | None = None) -> None:
+    def __init__(self, most_steps: int | None = None, selection: Selection | None = None) -> None:
+        self._selection = selection
         self.steps: list[TracedStep] = []
         self.lost = 0  # Steps of which only some parts came.
         self._most_steps = most_steps
@@ -34,6 +36,8 @@ class TraceStore:
         if not trace.last:
             self._partial[trace.rank] = ops
             return False
+        if self._selection:
+            ops = [op for op in ops if self._selection.covers(op.module)]
         self.steps = [known for known in self.steps if (known.step, known.rank) != (trace.step, trace.rank)]
         self.steps.append(TracedStep(trace.step, trace.epoch, trace.rank, ops))
         if self._most_steps is not None:

@@ -16,7 +16,19 @@ from .tensors import name_column
 
 FIELDS = (
     *("rule", "severity", "tensor", "step", "rank", "message", "dim", "count", "total", "worst", "limit"),
-    *("phase", "op", "module", "source", "exact", "repro", "weights_harmed", "last_step", "run", "cause"),
+    *(
+        "phase",
+        "op",
+        "module",
+        "source",
+        "exact",
+        "repro",
+        "weights_harmed",
+        "last_step",
+        "run",
+        "launch",
+        "cause",
+    ),
 )
 MARKS = {"error": "E", "warning": "W", "info": "i"}
 

@@ -77,6 +77,10 @@ class Table:
     def rows(self) -> Iterator[Row]:
         return map(self.row, self.keys)
 
+    def records(self) -> Iterator[Row]:
+        """The rows with just the fields of JSON and CSV."""
+        return ({name: row.get(name) for name in self.fields} for row in self.rows())
+
     def field_of(self, key: Key, name: str) -> Any:
         return self.row(key).get(name) if self.value is None else self.value(key, name)
 

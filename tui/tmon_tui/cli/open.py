@@ -13,7 +13,7 @@ from tmon.sources.base import Source
 from tmon.sources.opening import open_sources
 
 from .options import rules_from
-from .printing import show
+from .printing import say, show
 from .reading import is_pid, read_all
 
 
@@ -21,13 +21,15 @@ def main(args: Namespace) -> int:
     for path in args.paths:
         if is_pid(path) and not os.path.exists(path):
             raise TmonError(f"There is no file called {path}.", f"For a running job, try: tmon attach {path}")
-    run, sources = Run(*rules_from(args)), open_sources(args.paths)
+    run, sources = Run(*rules_from(args), only=args.only), open_sources(args.paths)
     if not sys.stdout.isatty():
         from ..overview import overview_lines
 
         read_all(run, sources)
         for line in overview_lines(run, None, time.time()):
             show(line)
+        if args.on_finding is not None:
+            _alert_once(run, args.on_finding)
         return 0
     from ..app import view
 
@@ -38,7 +40,16 @@ def main(args: Namespace) -> int:
     else:
         for source in sources:
             _refuse_if_unusable(run, source)
-    return view(run, sources, " ".join(args.paths), args.ascii)
+    return view(run, sources, " ".join(args.paths), args.ascii, on_finding=args.on_finding)
+
+
+def _alert_once(run: Run, command: str) -> None:
+    from tmon.alerts import Alerts
+
+    sys.stdout.flush()
+    alerts = Alerts(command, say)
+    alerts.look(run)
+    alerts.close()
 
 
 def _refuse_if_unusable(run: Run, source: Source) -> None:

@@ -39,6 +39,12 @@ def _number(kind: type, least: float, most: float = float("inf")) -> Callable[[s
     return parse
 
 
+def _command(text: str) -> str:
+    if not text.strip():  # As from a variable that is not set.
+        raise argparse.ArgumentTypeError("the command is empty")
+    return text
+
+
 def _path(action: argparse.Action) -> None:
     action.complete = {"bash": "_shtab_compgen_files", "zsh": "_files", "tcsh": "f"}  # type: ignore[attr-defined]
 
@@ -61,7 +67,7 @@ def _add_job_options(parser: argparse.ArgumentParser, steps: str, waits: bool = 
         help="summarise everything on each Nth step, at any cost",
     )
     add("--hunt", action="store_true", help="check every op for the origin of a NaN or Inf")
-    add("--only", metavar="GLOB", action="append", default=[], help="watch only these modules")
+    parser.add_argument("--only", metavar="GLOB", action="append", default=[], help="only these modules")
     _path(add("--record", metavar="DIR", help="keep a recording"))
     _path(add("--dump", metavar="DIR", help="save every op's outputs, for one step or --steps"))
     add("--max-gb", metavar="GB", type=_number(float, 1e-6), default=4, help="cap on a dump or a script (4)")
@@ -82,6 +88,7 @@ def _add_alert(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--on-finding",
         metavar="COMMAND",
+        type=_command,
         help="run this shell command for each new warning or error, with its JSON on standard input",
     )
 
@@ -137,6 +144,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     _path(sub.add_argument("paths", metavar="PATH", nargs="+"))
     _add_look(sub)
+    sub.add_argument("--only", metavar="GLOB", action="append", default=[], help="show only these modules")
     _add_alert(sub)
     _add_rules(sub)
 

@@ -49,9 +49,13 @@ def print_table(table: Table, form: str) -> None:
 
 
 class Records:
-    """Rows as CSV or as one JSON array, written as they come. The array is closed however the writing ends."""
+    """Rows as CSV or as one JSON array, written as they come. The array is closed however the writing ends.
 
-    def __init__(self, form: str, fields: Sequence[str], stream: TextIO) -> None:
+    With `whole_lines` a row's line ends at once, for a reader that waits for it, and so commas lead in JSON.
+    """
+
+    def __init__(self, form: str, fields: Sequence[str], stream: TextIO, whole_lines: bool = False) -> None:
+        self._whole_lines = whole_lines
         self._fields = fields
         self._stream = stream
         self._csv = csv.writer(stream, lineterminator="\n") if form == "csv" else None
@@ -71,12 +75,15 @@ class Records:
                 self._csv.writerow([_csv_cell(row.get(name)) for name in self._fields])
             else:
                 text = json.dumps(strict({name: row.get(name) for name in self._fields}))
-                self._stream.write(f"{',' if self._begun else '['}\n{text}")
+                if self._whole_lines:
+                    self._stream.write(f",{text}\n" if self._begun else f"[\n{text}\n")
+                else:
+                    self._stream.write(f"{',' if self._begun else '['}\n{text}")
                 self._begun = True
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if self._csv is None and (self._begun or kind in (None, KeyboardInterrupt)):
-            self._stream.write("\n]\n" if self._begun else "[]\n")
+            self._stream.write("[]\n" if not self._begun else "]\n" if self._whole_lines else "\n]\n")
 
 
 def _csv_cell(value: object) -> object:

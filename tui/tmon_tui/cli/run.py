@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import shutil
 import signal
 from argparse import Namespace
 from importlib.resources import files
@@ -27,7 +28,7 @@ def main(args: Namespace) -> None:
     command = args.job[1:] if args.job[:1] == ["--"] else args.job
     if not command:
         raise TmonError("There is no command to run.", "Try: tmon run -- python train.py")
-    request = request_from(args)
+    request = dataclasses.replace(request_from(args), alerts=args.on_finding is not None)
     if request.tasks and not dataclasses.replace(request, tasks=()).asks_for_work:
         request = dataclasses.replace(
             request, steps=request.tasks[0].steps or None
@@ -38,6 +39,10 @@ def main(args: Namespace) -> None:
                 f"Python ignores tmon's probe under {command[1]}.", "Leave that out, or call tmon.enable()."
             )
         say(f"Python ignores the sleeping probe under {command[1]}, so attaching will need ptrace rights.")
+    if args.on_finding is not None and shutil.which(command[0]):
+        from . import alert_process
+
+        alert_process.start(request, args.on_finding)
     # Python ignores these, and the job would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)

@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import shutil
 import sys
 from argparse import Namespace
+from typing import TYPE_CHECKING
 
 from tmon.errors import TmonError
 
+if TYPE_CHECKING:
+    from tmon.events import Finding
+    from tmon.run import Run
+    from tmon.sources.base import Source
+
 
 def main(args: Namespace) -> int:
-    return _classic(args) if args.format == "classic" else _findings(args)
+    if args.on_finding is not None and not args.follow:
+        raise TmonError("--on-finding is for findings as they come.", "Add --follow.")
+    if args.format == "classic":
+        return _classic(args)
+    return _follow(args) if args.follow else _findings(args)
 
 
 def _classic(args: Namespace) -> int:
@@ -21,7 +32,7 @@ def _classic(args: Namespace) -> int:
             "--format classic prints the lines of a diagnostics file, and a pid has none.",
             "Try: tmon diagnostics PID | tmon violations - --format classic",
         )
-    if args.watch or args.rules or (args.check and "-" in args.sources):
+    if args.watch or args.rules or args.only or args.follow or (args.check and "-" in args.sources):
         raise TmonError("--format classic prints only what the Perl script does.", "Use another format.")
     lines = violation_lines(args.sources)
     if sys.stdout.isatty():  # Byte for byte, except where a file's escapes would reach the terminal.
@@ -41,7 +52,6 @@ def _classic(args: Namespace) -> int:
 def _findings(args: Namespace) -> int:
     from tmon import verdict
     from tmon.tables.findings import findings_table, grouped_table
-    from tmon.tables.stacks import is_stalled
 
     from .printing import print_table, say, show
     from .reading import read, say_caveats
@@ -57,9 +67,75 @@ def _findings(args: Namespace) -> int:
         if finding.repro:
             say(f"A script that runs the guilty op again: {finding.repro}")
     say_caveats(run)
-    failed = any(finding.severity == "error" for finding in findings)
-    if args.check and not failed and any(topic == "fault" for _, topic in run.notes):
+    return _check(run) if args.check else 0
+
+
+def _check(run: Run) -> int:
+    """1 for an error. With none it raises, rather than pass what was not checked."""
+    from tmon.events.files import LEFT_OUT
+    from tmon.tables.stacks import is_stalled
+
+    from .reading import has_probe_fault
+
+    if any(finding.severity == "error" for finding in run.findings.of()):
+        return 1
+    if has_probe_fault(run):
         raise TmonError("The probe failed, so what came after was not checked.", "Please report this.")
-    if args.check and not failed and run.link is not None and is_stalled(run):
+    if run.link is not None and is_stalled(run):
         raise TmonError("The job is stalled, so the steps that were asked for were not checked.")
-    return int(args.check and failed)
+    if any(topic == LEFT_OUT for _, topic in run.notes):
+        raise TmonError("Some of the input could not be read, so it was not checked.")
+    return 0
+
+
+def _follow(args: Namespace) -> int:
+    from tmon import verdict
+    from tmon.tables.findings import FIELDS, findings_table
+
+    from . import following
+    from .printing import Records, say
+    from .reading import has_probe_fault
+
+    failed = False
+    with contextlib.ExitStack() as stack:
+        run, sources, logs = _open_to_follow(args, stack)
+        records = (
+            None
+            if args.format == "table"
+            else stack.enter_context(Records(args.format, FIELDS, sys.stdout, True))
+        )
+
+        def print_new(findings: list[Finding]) -> None:
+            nonlocal failed
+            failed |= any(finding.severity == "error" for finding in findings)
+            if records is None:
+                following.print_lines(findings)
+            else:
+                records.write(findings_table(findings).rows())
+
+        with contextlib.suppress(KeyboardInterrupt):  # Its way to end, where the job does not.
+            following.follow(run, sources, logs, args.on_finding, print_new)
+    if not verdict.tally(run) and not failed:
+        say(verdict.nothing_found(run))
+    return 1 if failed else _check(run) if args.check or has_probe_fault(run) else 0
+
+
+def _open_to_follow(args: Namespace, stack: contextlib.ExitStack) -> tuple[Run, list[Source], list[Source]]:
+    """The Run, the sources that it ends with, and the jobs' logs. What cannot be used at all raises here."""
+    from tmon.sources.job_logs import JobLogs
+    from tmon.sources.live import LiveJob
+    from tmon.sources.opening import open_sources
+
+    from .attach import run_for
+    from .options import request_from
+    from .reading import pids_and_paths
+
+    pids, paths = pids_and_paths(args.sources, args)
+    request = request_from(args)
+    run = run_for(request, args.only if paths else ())
+    files = [stack.enter_context(contextlib.closing(source)) for source in open_sources(paths)]
+    jobs = [stack.enter_context(contextlib.closing(LiveJob(pid, request))) for pid in pids]
+    for source in (*files, *jobs):
+        if source.name != "-":  # Its first line may be long in coming.
+            run.fold(source.poll())
+    return run, [*files, *jobs], [JobLogs(job.pids, job.name) for job in jobs]

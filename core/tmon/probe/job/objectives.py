@@ -62,7 +62,7 @@ class Objectives:
         self._changed[key] = None
 
     def resend(self) -> None:
-        self._changed.update(dict.fromkeys(list(self._means)[-1000:]))
+        self._changed.update(dict.fromkeys(list(self._means)))
 
     def forget_watched(self) -> None:
         for key in list(self._means):
@@ -76,7 +76,7 @@ class Objectives:
 
     def take_changed(self) -> list[Metric]:
         metrics = []
-        for key in list(self._changed)[:1000]:
+        for key in list(self._changed):
             self._changed.pop(key, None)
             mean = self._means.get(key)
             if mean is None or not mean.count:
@@ -90,5 +90,6 @@ class Objectives:
                     how += f" from step {step:,} to {mean.step:,}"
             else:
                 how = f"The mean of {counted(mean.count, 'value')} that the job logged"
-            metrics.append(Metric("", epoch, step, split, name, mean.total / mean.count, source, f"{how}."))
+            value, running = mean.total / mean.count, epoch is not None
+            metrics.append(Metric("", epoch, step, split, name, value, source, f"{how}.", running=running))
         return metrics

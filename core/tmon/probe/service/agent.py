@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
+import dataclasses
 import math
 import numbers
 import os
@@ -11,12 +13,14 @@ import threading
 import time
 from typing import TYPE_CHECKING, Any
 
-from ...events import Ended, Note, StackAnswer
+from ...events import Ended, Ending, StackAnswer
 from ...feed import codec
-from ...feed.channel import ProbeEnd
+from ...feed.channel import LAST_WORD_AT, ProbeEnd
 from ...request import ENVIRONMENT_VARIABLE, Request
 from ..job.objectives import Objectives, Term
 from ..vitals.own_stack import own_threads
+from . import identity, last_word
+from .exit_watch import ExitWatch, is_own_failure
 from .publisher import Publisher
 from .requests import Requests
 
@@ -58,15 +62,17 @@ def _start(standing: Request | None, sleeps: bool) -> None:
 
 
 class Agent:
+    """Owns the channel. It starts a watcher while anyone asks for one, and removes it afterwards."""
+
     def __init__(self, standing: Request | None, sleeps: bool) -> None:
         self.standing = standing  # What `tmon run` asked for, which needs no viewer.
         self.sleeps = sleeps
         self.objectives = Objectives()
         self.watcher: Watcher | None = None
         self._channel = ProbeEnd(sleeps)
-        self._publisher = Publisher(self._channel.ring, standing)
+        self._publisher = Publisher(self._channel.feed, standing)
+        self._exit_watch = ExitWatch(lambda: self._publisher.steps_put)
         self._finished: set[str] = set()
-        self._viewers: set[str] = set()
         self._leave_after = time.monotonic() + _FIRST_VIEWER_S
         self._hurry_until = 0.0
         self._exiting = False
@@ -83,9 +89,9 @@ class Agent:
             if self._exiting and self._channel.intact():
                 self._publisher.flush(everything=True)
         except Exception as error:
-            self._publisher.last_words(
-                Note("", "fault", f"The probe stopped after a fault of its own: {error!r}")
-            )
+            if self._channel.intact():
+                text = f"The probe stopped after a fault of its own: {error!r}"
+                self._publisher.fail(text, Ended(self._publisher.rank, time.time(), Ending.PROBE_FAULT))
         finally:
             self._leave()
 
@@ -100,12 +106,10 @@ class Agent:
         began = time.thread_time()
         viewers = self._answer_stacks(self._channel.requests())
         requests = tuple(r for r in (self.standing, *viewers) if r and r.id not in self._finished)
-        ids = {request.id for request in viewers}
-        if ids - self._viewers:
-            self._publisher.repeat_state()
-            self.objectives.resend()
+        if viewers:
             self._leave_after = 0.0
-        self._viewers = ids
+        elif not self._channel.leased():
+            self._channel.feed.forget_passing()
 
         watcher = self.watcher
         if watcher is not None and not requests:
@@ -114,7 +118,7 @@ class Agent:
             watcher.requests.offer(requests)
             watcher.tend()
         elif watcher is not None and watcher.wind_down(idle_only=True):
-            self._retire(watcher, requests)
+            self._retire(watcher, requests, viewers)
         elif watcher is None and requests:
             self._watch(requests, from_start=False)
         self._publisher.flush()
@@ -126,7 +130,7 @@ class Agent:
         """Returns the other requests. No answer is recorded, so each goes straight to the feed."""
         for request in requests:
             if request.stack:
-                self._channel.ring.write(codec.encode(StackAnswer(request.id, own_threads())))
+                self._publisher.answer(StackAnswer(request.id, own_threads()), request.id)
         return [request for request in requests if not request.stack]
 
     def _watch(self, requests: tuple[Request, ...], from_start: bool) -> None:
@@ -138,17 +142,23 @@ class Agent:
                 in_force = Requests(self._finished, self._is_wanted)
                 in_force.offer(requests)
                 self.watcher = Watcher(self._publisher, self.objectives, in_force, from_start)
+                self.objectives.resend()
+                last_word.speak_for(0)
+                last_word.write_to(last_word.FEED, self._channel.fd, LAST_WORD_AT)
+                self._exit_watch.start()
                 self.watcher.start()
 
     def _is_wanted(self) -> bool:
         standing = self.standing is not None and self.standing.id not in self._finished
         return standing or (self._channel.intact() and self._channel.leased())
 
-    def _retire(self, watcher: Watcher, requests: tuple[Request, ...]) -> None:
+    def _retire(self, watcher: Watcher, requests: tuple[Request, ...], viewers: list[Request]) -> None:
         if watcher.failed:  # Or the same fault would come round again on every tick.
             self._finished.update(request.id for request in requests)
-        how = "is no longer being watched" + ", after a fault in the probe" * watcher.failed
-        self._publisher.end(Ended(self._publisher.rank, time.time(), how, detached=True))
+        self._exit_watch.stop()
+        cause = Ending.PROBE_FAULT if watcher.failed else Ending.RELEASED
+        released = tuple(r.id for r in (self.standing, *viewers) if r and r.id in self._finished)
+        self._publisher.end(Ended(self._publisher.rank, time.time(), cause, released=released))
         self.watcher = None
 
     def _may_leave(self) -> bool:
@@ -163,8 +173,10 @@ class Agent:
         global current
         if self.watcher is not None:
             self.watcher.stop()
-        self._publisher.close()
-        self._channel.close()
+        if not self._exiting:  # Otherwise the files stay open for the last word.
+            self._exit_watch.stop()
+            self._publisher.close()
+        self._channel.close(self._exiting)
         atexit.unregister(self.at_exit)
         with _lock:
             if current is self:
@@ -183,26 +195,27 @@ class Agent:
 
     def at_exit(self) -> None:
         if self.watcher is not None:
-            self.watcher.finish()
-            self._publisher.put(Ended(self._publisher.rank, time.time(), _how_it_ended()))
+            with contextlib.suppress(Exception):  # For lack of memory, say. The job's own exit goes on.
+                self._say_how_it_ended(self.watcher)
         self._exiting = True
         self._publisher.wake()
         self._thread.join(_EXIT_WAIT_S)  # A hung file system may cost the last lines, but not the exit.
 
+    def _say_how_it_ended(self, watcher: Watcher) -> None:
+        ended = self._exit_watch.ending()
+        watcher.finish()
+        if not self._publisher.introduced and is_own_failure(ended) and not identity.is_a_helper():
+            self._publisher.introduce()  # It has failed before its first step.
+        self._publisher.put(dataclasses.replace(ended, rank=self._publisher.rank))
+
     def after_fork(self) -> None:
         """In the child, which has none of our threads and must not write to its parent's feed."""
         atexit.unregister(self.at_exit)
+        self._exit_watch.stop()
+        last_word.write_to(last_word.RECORDING, None)
         if self.watcher is not None:
             self.watcher.abandon()
         self._channel.abandon()
-
-
-def _how_it_ended() -> str:
-    error = getattr(sys, "last_value", None)
-    if error is None:
-        return "exited"
-    reason = str(error).strip().partition("\n")[0][:300]
-    return f"ended with {type(error).__name__}" + (f": {reason}" if reason else "")
 
 
 def _after_fork() -> None:

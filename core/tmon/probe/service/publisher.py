@@ -9,46 +9,71 @@ import threading
 from collections import deque
 from collections.abc import Hashable
 
-from ...events import Detail, Done, Ended, Event, Finding, Hello, Note, RankState, Step, Steps
+from ...events import (
+    FAULT,
+    RECORDING,
+    Detail,
+    Done,
+    Ended,
+    EpochsWithdrawn,
+    Event,
+    Finding,
+    Hello,
+    Note,
+    Step,
+    Steps,
+)
 from ...feed import codec
-from ...feed.recording import Recorder
-from ...feed.ring import RingWriter
+from ...feed.lanes import FeedWriter
+from ...feed.recording import Recorder, stopped_recording
+from ...feed.retention import state_key
 from ...request import Request
 from ...wording import printable
+from . import identity, last_word
+from .event_queue import EventQueue
 
-_MOST_QUEUED = 2000
-# So that a viewer that polls five times a second is not lapped.
-_BYTES_PER_FLUSH = 1 << 17
+_BULK_BYTES_PER_FLUSH = 1 << 17  # So that a viewer that polls five times a second is not lapped.
+_EVENTS_PER_FLUSH = 2000
+_STEPS_PER_EVENT = 500
+_DROPPED = "The probe could not send its summaries and traces as fast as it made them, and dropped some."
 
 
 class Publisher:
-    def __init__(self, ring: RingWriter, standing: Request | None) -> None:
+    """Sends events to the feed and, under `tmon run`, to the recording or else to standard error."""
+
+    def __init__(self, feed: FeedWriter, standing: Request | None) -> None:
         self.rank = 0
-        self.backlog = False  # The last flush left some events for the next.
-        self._ring = ring
+        self.introduced = False
+        self.steps_put = 0
+        self._feed = feed
         self._standing = standing
         self._recorder: Recorder | None = None
-        self._events: deque[Event] = deque()
+        self._events = EventQueue()
         self._steps: deque[Step] = deque(maxlen=100_000)
-        # What a viewer must have however late it comes or however far it falls behind.
-        self._state: dict[Hashable, bytes] = {}
-        self._repeated_at = 0
+        # The state that has gone out before the hello, for the recording. None once the hello has.
+        self._early: dict[Hashable, Event] | None = {}
         self._notes: dict[str, str] = {}
         self._printed: set[Hashable] = set()
         self._wakeup = threading.Event()
 
+    # ---- For any thread ----
+
+    def introduce(self) -> None:
+        """Says hello, once. Late, since a process that never trains has nothing to say, and no rank yet."""
+        if not self.introduced:
+            hello = identity.hello()
+            self.rank, self.introduced = hello.rank, True
+            self.put(hello)
+
     def put(self, event: Event) -> None:
-        if isinstance(event, Finding):
-            event = dataclasses.replace(event, rank=self.rank)
-        if len(self._events) < _MOST_QUEUED or _state_key(event) is not None:
-            self._events.append(event)
-        if isinstance(event, Done | Hello | Detail) or (
-            isinstance(event, Finding) and event.step == event.last_step
-        ):
+        self._events.put(event)
+        new = isinstance(event, Finding) and event.step == event.last_step
+        if (new or isinstance(event, Done | Hello | Detail)) and not self._wakeup.is_set():
             self.wake()
 
     def put_step(self, step: Step) -> None:
         self._steps.append(step)
+        self.steps_put += 1
 
     def note(self, topic: str, text: str) -> None:
         if self._notes.get(topic, "") != text:
@@ -58,28 +83,34 @@ class Publisher:
     def wake(self) -> None:
         self._wakeup.set()
 
+    # ---- For the probe's thread ----
+
+    @property
+    def backlog(self) -> bool:
+        return bool(self._events)
+
     def wait(self, timeout_s: float) -> None:
         self._wakeup.wait(timeout_s)
         self._wakeup.clear()
 
-    def repeat_state(self) -> None:
-        for payload in self._state.values():
-            self._ring.write(payload)
-        self._repeated_at = self._ring.head
+    def answer(self, event: Event, request_id: str) -> None:
+        """Sends it at once to the viewers that are here. No later viewer gets it, nor does the recording."""
+        self._feed.add_passing(codec.encode(event), request_id)
+        self._feed.commit()
 
     def flush(self, everything: bool = False) -> None:
-        limit = self._ring.head + _BYTES_PER_FLUSH
-        for _ in range(len(self._events)):
-            event = self._events.popleft()
-            if isinstance(event, Done | Ended):
-                self._flush_steps()
-            self._publish(event)
-            if self._ring.head > limit and not everything:
+        if self._events.dropped:
+            self.note("dropped", _DROPPED)
+        limit = self._feed.bulk_bytes + _BULK_BYTES_PER_FLUSH
+        for count in range(len(self._events)):
+            if not everything and (self._feed.bulk_bytes > limit or count >= _EVENTS_PER_FLUSH):
                 break
-        self.backlog = self._ring.head > limit
+            event = self._events.take()
+            if isinstance(event, Done | Ended | EpochsWithdrawn):
+                self._flush_steps()
+            self._publish(dataclasses.replace(event, rank=self.rank) if isinstance(event, Finding) else event)
         self._flush_steps()
-        if self._ring.head - self._repeated_at > self._ring.capacity // 2:
-            self.repeat_state()
+        self._feed.commit()
         if self._recorder is not None:
             try:
                 self._recorder.flush()
@@ -87,46 +118,51 @@ class Publisher:
                 self._stop_recording(error)
 
     def _flush_steps(self) -> None:
-        while self._steps and "hello" in self._state:
-            steps = [self._steps.popleft() for _ in range(min(len(self._steps), 2000))]
+        while self._steps and self._early is None:
+            steps = [self._steps.popleft() for _ in range(min(len(self._steps), _STEPS_PER_EVENT))]
             self._publish(Steps(self.rank, steps))
 
     def _publish(self, event: Event) -> None:
         payload = codec.encode(event)
-        key = _state_key(event)
-        self._ring.write(payload)
+        self._feed.add(event, payload)
+        if isinstance(event, Hello):
+            self._begin(event)
+        elif self._recorder is not None:
+            self._recorder.add(payload, event)
+        elif self._early is not None and (key := state_key(event)) is not None:
+            self._early[key] = event
         if self._standing is not None:
-            if isinstance(event, Hello) and self._standing.record:
-                self._start_recording(self._standing.record, event)
-            if self._recorder is not None:
-                self._recorder.add(payload, event)
-            self._print(event, key)
-        if key is not None:
-            self._state[key] = payload
+            self._print(event)
 
-    def _start_recording(self, directory: str, hello: Hello) -> None:
+    def _begin(self, hello: Hello) -> None:
+        early, self._early = self._early or {}, None
+        if hello.rank:
+            last_word.speak_for(hello.rank)
+        if self._standing is None or not self._standing.record:
+            return
         try:
-            self._recorder = Recorder(directory, hello)
+            self._recorder = Recorder(self._standing.record, hello, promises_last_word=True)
         except OSError as error:
             self._stop_recording(error)
             return
-        for payload in self._state.values():
-            self._recorder.keep(payload)
+        last_word.write_to(last_word.RECORDING, self._recorder.fd)
+        for event in early.values():
+            self._recorder.add(codec.encode(event), event)
 
     def _stop_recording(self, error: OSError) -> None:
         self.close()
-        self.note("recording", f"The recording stopped: {error.strerror}. The job goes on.")
+        self.note(RECORDING, stopped_recording(error))
 
-    def _print(self, event: Event, key: Hashable) -> None:
+    def _print(self, event: Event) -> None:
         """Under `tmon run`, standard error is the only place for what no recording keeps."""
-        text = ""
+        text, key = "", state_key(event)
         if isinstance(event, Finding) and self._recorder is None and event.message:
             script = f" Script: {event.repro}" if event.repro else ""
-            if event.severity != "info" or event.unchecked:
+            if event.severity != "info" or (event.unchecked and not event.provisional):
                 text, key = f"{event.severity}: {event.message}{script}", (key, event.exact)
-        elif isinstance(event, Note) and event.topic in ("fault", "recording"):
+        elif isinstance(event, Note) and event.topic in (FAULT, RECORDING):
             text = event.text
-        elif isinstance(event, Done) and event.error and event.id != "*":
+        elif isinstance(event, Done) and event.error:
             text = event.error
         if text and key not in self._printed:
             self._printed.add(key)
@@ -138,31 +174,24 @@ class Publisher:
         self.put(ended)
         self.flush(everything=True)
         self.close()
-        self._state.clear()
+        self._feed.start_afresh()
         self._notes.clear()
         self._steps.clear()
-        self._standing = None
+        self._events.dropped = 0
+        self._early, self._standing, self.introduced = {}, None, False
 
-    def last_words(self, note: Note) -> None:
-        with contextlib.suppress(OSError):
-            self._ring.write(codec.encode(note))
+    def fail(self, text: str, ended: Ended) -> None:
+        """The probe's thread cannot go on. What is queued may be the cause, so it is left out."""
+        self._events = EventQueue()
+        self._steps.clear()
+        with contextlib.suppress(Exception):
+            self.note(FAULT, text)
+            self.put(ended)
+            self.flush(everything=True)
 
     def close(self) -> None:
         recorder, self._recorder = self._recorder, None
         if recorder is not None:
+            last_word.write_to(last_word.RECORDING, None)
             with contextlib.suppress(OSError):
                 recorder.close()
-
-
-def _state_key(event: Event) -> Hashable | None:
-    if isinstance(event, Finding):
-        return event.key
-    if isinstance(event, Note):
-        return "note", event.topic
-    if isinstance(event, RankState):
-        return type(event).__name__, event.part
-    if isinstance(event, Done):
-        return "done", event.id
-    if isinstance(event, Hello | Ended):
-        return type(event).__name__.lower()
-    return None

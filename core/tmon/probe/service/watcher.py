@@ -10,8 +10,7 @@ import traceback
 
 import torch
 
-from ...events import Done, Status
-from ...events.steps import EpochsWithdrawn
+from ...events import FAULT, EpochsWithdrawn, Status
 from ...rules.job.judge import Judge
 from ...wording import listed
 from ..assembly import observers_for
@@ -177,8 +176,7 @@ class Watcher:
         text = (
             f"The probe unhooked itself after a fault of its own ({place}: {error!r:.300}). The job goes on."
         )
-        self._publisher.note("fault", text)
-        self._publisher.put(Done(self._publisher.rank, "*", error=text))
+        self._publisher.note(FAULT, text)
 
     def tend(self) -> None:
         """The probe's thread calls this, so it runs no torch op."""

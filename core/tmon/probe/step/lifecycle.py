@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-import os
-import shlex
-import sys
 import threading
-import time
 from collections import deque
 from threading import get_ident
 from time import perf_counter
 
-import torch
 from torch import Tensor
 
-from ...events import Done, Hello, Metric
-from ..job import ranks
+from ...events import Done, Metric
 from ..kernels import load_waiting_kernels
 from ..sampling.budget import HOOK_S
 from ..service.requests import Orders
@@ -55,14 +49,8 @@ class Lifecycle:
 
     def say_hello(self) -> None:
         """Late, since a process that never trains has nothing to say, and its rank is known only by now."""
-        if not self.introduced:
-            publisher = self.context.publisher
-            publisher.rank, world = ranks.rank_and_world()
-            command, host = shlex.join(sys.orig_argv)[:1000], os.uname().nodename
-            publisher.put(
-                Hello(publisher.rank, world, os.getpid(), host, command, str(torch.__version__), time.time())
-            )
-            self.introduced = True
+        self.context.publisher.introduce()
+        self.introduced = True
 
     def tell_of_gradients(self, step: LoopStep, only: list[Tensor] | None = None) -> None:
         self.gradients_told = True

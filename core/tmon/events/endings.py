@@ -1,0 +1,116 @@
+"""How a process of a job ended, or why tmon stopped watching it."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import signal
+from dataclasses import dataclass
+
+from .base import ProbeEvent
+from .stacks import StackFrame
+
+
+class Ending(str, enum.Enum):
+    """Why nothing more will come from a process."""
+
+    # The process is gone.
+    EXITED = "exited"
+    RAISED = "raised"  # An exception that nothing caught.
+    KILLED = "killed"  # By a signal.
+    VANISHED = "vanished"  # It had no chance to say how, as under SIGKILL.
+    SILENT = "silent"  # Its recording has stopped, and it ran where we cannot look for it.
+    # It may well go on, unwatched.
+    RELEASED = "released"  # The probe had done all that it was asked.
+    PROBE_FAULT = "probe_fault"
+    PROBE_LOST = "probe_lost"
+    VIEWER_LEFT = "viewer_left"
+    UNRECORDED = "unrecorded"  # Its recording stops early, for a reason that need not be the job's.
+
+
+_DETACHED = {
+    Ending.RELEASED: "is no longer being watched",
+    Ending.PROBE_FAULT: "is no longer being watched, after a fault in the probe",
+    Ending.PROBE_LOST: "has lost its probe",
+    Ending.VIEWER_LEFT: "went on after the viewer left",
+    Ending.UNRECORDED: "was not recorded to its end",
+}
+
+
+@dataclass(frozen=True)
+class Holding:
+    """A part of the memory that was in use when it ran out."""
+
+    what: str
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class JobError:
+    """The exception that ended a process. For a call of `sys.exit`, the one being handled, or else SystemExit."""
+
+    type: str
+    message: str = ""
+    frames: tuple[StackFrame, ...] = ()  # Innermost first.
+    out_of_memory: bool = False
+    holdings: tuple[Holding, ...] = ()  # Largest first.
+
+    def __str__(self) -> str:
+        return f"{self.type}: {self.message}" if self.message else self.type
+
+
+@dataclass(frozen=True)
+class Ended(ProbeEvent):
+    """A process has ended, or is no longer watched. A second one may follow, with its exit code or its signal."""
+
+    rank: int
+    time: float  # 0 where it is not known.
+    cause: Ending
+    code: int | None = None
+    signal: int | None = None  # The one that killed it, or whose handler made it exit.
+    error: JobError | None = None
+    released: tuple[str, ...] = ()  # The requests that are finished. The probe starts anew for any other.
+
+    @property
+    def detached(self) -> bool:
+        """Whether the process may go on, unwatched."""
+        return self.cause in _DETACHED
+
+    @property
+    def signal_name(self) -> str:
+        return next((each.name for each in signal.Signals if each == self.signal), f"signal {self.signal}")
+
+    @property
+    def how(self) -> str:
+        """Completes "The job ...". It is for people: code looks at the fields."""
+        match self.cause:
+            case Ending.EXITED:
+                return "exited" if self.code is None else f"exited with code {self.code}"
+            case Ending.RAISED:
+                return f"ended with {self.error or 'an exception'}".rstrip(".")
+            case Ending.KILLED:
+                return f"was killed by {self.signal_name}"
+            case Ending.VANISHED:
+                return "vanished with no last word"
+            case Ending.SILENT:
+                return "fell silent with no last word"
+        return _DETACHED[self.cause]
+
+    def after(self, earlier: Ended | None) -> Ended:
+        """All that is known once this has followed `earlier`, which has the details but not the outcome."""
+        if earlier is None or earlier.cause not in (Ending.EXITED, Ending.RAISED):
+            return self
+        if self.cause is Ending.EXITED and self.code is not None:
+            if self.code == 0:  # So any exception was an old one, and was dealt with.
+                return Ended(self.rank, earlier.time, Ending.EXITED, 0, earlier.signal)
+            return dataclasses.replace(earlier, code=self.code)
+        if self.cause is Ending.KILLED and earlier.cause is Ending.EXITED and not earlier.code:
+            return dataclasses.replace(self, time=earlier.time)
+        return earlier
+
+
+def exit_status(rank: int, time: float, code: int) -> Ended:
+    """From a code as `subprocess` gives it, which is negative for a signal."""
+    if code < 0:
+        return Ended(rank, time, Ending.KILLED, signal=-code)
+    return Ended(rank, time, Ending.EXITED, code)

@@ -1,0 +1,33 @@
+"""Which events must reach every viewer, and which may be lost to one that falls behind."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from ..events import Done, Ended, EpochsWithdrawn, Event, Finding, Hello, Metric, Note, RankState
+
+
+def state_key(event: Event) -> Hashable | None:
+    """None for an event that may be lost. Otherwise a later event with the same key makes this one needless."""
+    match event:
+        case Finding():
+            return event.key
+        case Metric():
+            place = () if event.running else (event.step, event.fraction)
+            return Metric, event.source, event.split, event.metric, event.epoch, *place
+        case Note():
+            return Note, event.topic
+        case RankState():
+            return type(event).__name__, event.part
+        case Done():
+            return Done, event.id
+        case Hello() | Ended() | EpochsWithdrawn():
+            return type(event).__name__
+    return None
+
+
+def pool_of(event: Event) -> str:
+    """A job may log without end, so its metrics share bounded pools, and batches never push out an epoch."""
+    if not isinstance(event, Metric):
+        return ""
+    return "epochs" if event.running or event.split != "train" else "batches"

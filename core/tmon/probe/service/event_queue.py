@@ -1,0 +1,43 @@
+"""The events that wait for the probe's thread. Any thread may put one, and none ever waits."""
+
+from __future__ import annotations
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Hashable
+
+from ...events import Event
+from ...feed.retention import state_key
+
+_MOST = 2000
+
+
+class EventQueue:
+    """Bounded, however far the probe's thread falls behind. Then state replaces its like, and the rest is dropped."""
+
+    def __init__(self) -> None:
+        self.dropped = 0
+        self._events: OrderedDict[Hashable, Event] = OrderedDict()
+        self._numbers = itertools.count()
+        self._losable: set[Hashable] = set()
+
+    def __len__(self) -> int:
+        return len(self._events)
+
+    def put(self, event: Event) -> None:
+        key = state_key(event)
+        if key is not None:
+            crowded = len(self._events) >= _MOST or key in self._events
+            self._events[key if crowded else next(self._numbers)] = event
+        elif len(self._losable) < _MOST:
+            number = next(self._numbers)
+            self._losable.add(number)
+            self._events[number] = event
+        else:
+            self.dropped += 1
+
+    def take(self) -> Event:
+        """The oldest."""
+        key, event = self._events.popitem(last=False)
+        self._losable.discard(key)
+        return event

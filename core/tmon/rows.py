@@ -1,0 +1,133 @@
+"""The rows that `tmon.open` gives. Their keys are the fields of the commands' JSON. Unknown is None."""
+
+from __future__ import annotations
+
+from typing import TypedDict
+
+
+class FindingRow(TypedDict):
+    """As `tmon violations` gives it."""
+
+    rule: str
+    severity: str
+    tensor: str | None
+    step: int | None
+    last_step: int | None
+    rank: int | None
+    run: str
+    launch: int
+    message: str
+    cause: str
+    dim: int | None
+    count: int | None
+    total: int | None
+    worst: float | None
+    limit: float | None
+    phase: str | None
+    op: str | None
+    module: str | None
+    source: str | None
+    exact: bool | None
+    repro: str | None
+    weights_harmed: bool | None
+
+
+class OtherUpdateRow(TypedDict):
+    """The figures of a further optimizer."""
+
+    name: str
+    loss: float | None
+    lr: float | None
+    grad_norm: float | None
+
+
+class StepRow(TypedDict):
+    """As `tmon steps` gives it."""
+
+    step: int
+    rank: int
+    launch: int
+    epoch: int | None
+    time: float
+    loss: float | None
+    lr: float | None
+    grad_norm: float | None
+    loss_scale: float | None
+    skipped: bool
+    others: list[OtherUpdateRow]
+    samples: int | None
+    seconds: float | None
+    data_s: float | None
+    forward_s: float | None
+    backward_s: float | None
+    optimizer_s: float | None
+    other_s: float | None
+    memory_bytes: int | None
+    device_memory_bytes: int | None
+    device_reserved_bytes: int | None
+    device_peak_bytes: int | None
+
+
+class TensorRow(TypedDict):
+    """As `tmon tensors` gives it."""
+
+    tensor: str
+    step: int | None
+    rank: int | None
+    shape: list[int | str] | None
+    dtype: str | None
+    type: str | None
+    split: str | None
+    remark: str | None
+    count: int | None
+    min: float | None
+    max: float | None
+    mean: float | None
+    std: float | None
+    abs_mean: float | None
+    zero: int | None
+    negative: int | None
+    positive: int | None
+    nan: int | None
+    neg_inf: int | None
+    pos_inf: int | None
+
+
+class MetricRow(TypedDict):
+    """As `tmon epochs` gives it."""
+
+    run: str
+    epoch: int | None
+    step: int | None
+    split: str
+    metric: str
+    value: float | None
+    source: str | None
+    best: bool
+
+
+class LayoutRow(TypedDict):
+    """An input or an output of an op."""
+
+    shape: list[int]
+    dtype: str
+    stride: list[int]
+    device: str
+
+
+class OpRow(TypedDict):
+    """As `tmon ops` gives it."""
+
+    step: int
+    epoch: int | None
+    rank: int
+    index: int
+    phase: str
+    op: str
+    module: str | None
+    source: str | None
+    args: str
+    inputs: list[LayoutRow]
+    outputs: list[LayoutRow]
+    seconds: float | None
+    new_bytes: int | None

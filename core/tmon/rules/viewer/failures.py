@@ -1,0 +1,141 @@
+"""The rule `job_failed`. It is judged over all ranks, since one that fails takes the others with it."""
+
+from __future__ import annotations
+
+import re
+import signal
+from collections.abc import Iterator, Mapping, Sequence
+
+from ...events import Ended, Ending, Finding, JobError, MemorySplit
+from ...stacks import meaning
+from ...store.ranks import Rank
+from ...wording import listed, size
+
+RULE = "job_failed"
+
+_STOPS = {signal.SIGINT: "Ctrl-C", signal.SIGTERM: "SIGTERM"}
+_STOPPING_ERRORS = {"KeyboardInterrupt": signal.SIGINT, "SIGTERMException": signal.SIGTERM}
+_LOST_A_PEER = re.compile(r"(closed|reset) by peer|remote process exited|Broken pipe|Socket Timeout", re.I)
+_DEVICE_FAULT = re.compile(r"(CUDA|HIP) error|device-side assert")
+_KILLED = "That is usually the kernel's killer, for lack of memory, or a scheduler: see `dmesg` or `sacct`."
+_CRASHED = "That is a fault in native code. PYTHONFAULTHANDLER=1 makes Python print the line."
+_BY_SIGNAL: dict[int | None, str] = {
+    **dict.fromkeys((signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE), _CRASHED),
+    signal.SIGKILL: _KILLED,
+    signal.SIGBUS: "That is often a full /dev/shm, or a mapped file that has been cut short.",
+    signal.SIGHUP: "Its terminal was closed. Start it under tmux or nohup.",
+}
+_MOST_HOLDINGS = 4
+_DETAILED_FRAMES = 20
+
+
+class FailureRule:
+    """Gives one finding for a launch: on the rank that failed first, with the others as its details."""
+
+    def __init__(self) -> None:
+        self._finding: Finding | None = None
+
+    def judge(self, ranks: Mapping[int, Rank], splits: Sequence[MemorySplit] = ()) -> list[Finding]:
+        """What has changed. A finding with no message withdraws the one before."""
+        endings = sorted(
+            filter(_is_untimely, (rank.ended for rank in ranks.values() if rank.ended)), key=_blame
+        )
+        before, self._finding = self._finding, None
+        if endings:
+            split = next((split for split in splits if split.rank == endings[0].rank), None)
+            self._finding = _finding(endings[0], endings[1:], ranks[endings[0].rank], split)
+        if self._finding == before:
+            return []
+        withdrawal = [Finding(RULE, "info", "", rank=before.rank)] if before else []
+        return withdrawal + ([self._finding] if self._finding else [])
+
+
+def _stop(ended: Ended) -> str | None:
+    """The request to stop that it has obeyed. Shells, and jobs that copy them, exit with 128 and the signal."""
+    numbers = ended.signal, ended.error and _STOPPING_ERRORS.get(ended.error.type), (ended.code or 0) - 128
+    return next((name for number, name in _STOPS.items() if number in numbers), None)
+
+
+def _is_untimely(ended: Ended) -> bool:
+    clean = ended.cause is Ending.EXITED and not ended.code
+    return not ended.detached and (not clean or _stop(ended) is not None)
+
+
+def _blame(ended: Ended) -> tuple[int, float, int]:
+    """The likeliest cause first. A rank that only lost its peer is none, even where the peer was told to stop."""
+    follows = ended.error is not None and bool(_LOST_A_PEER.search(ended.error.message))
+    wordless = ended.cause in (Ending.VANISHED, Ending.SILENT)
+    return 3 if follows else 2 if _stop(ended) else int(wordless), ended.time, ended.rank
+
+
+def _finding(ended: Ended, others: list[Ended], rank: Rank, split: MemorySplit | None) -> Finding:
+    step = rank.latest.step if rank.latest else None
+    error, stop = ended.error, _stop(ended)
+    frame = meaning.users_frame(error.frames) if error else None
+    where = f" at {meaning.place(frame)} ({frame.function})" if frame else ""
+    when = "before tmon had seen a step" if step is None else f"after step {step:,}"
+    if stop:
+        sentences = [f"The job was stopped by {stop}{where}, {when}"]
+    elif error is not None and error.out_of_memory:
+        sentences = [
+            f"The job ran out of memory{where}, {when}",
+            _what_held_it(error, rank, split),
+            str(error),
+        ]
+    elif error is not None:
+        what = ended.how if error.type == "SystemExit" else f"ended with {error.type}"
+        sentences = [f"The job {what}{where}, {when}" + (f": {error.message}" if error.message else "")]
+        if _DEVICE_FAULT.search(error.message):
+            sentences.append("A GPU reports faults late: CUDA_LAUNCH_BLOCKING=1 shows which call caused it")
+    else:
+        sentences = [f"The job {ended.how}, {when}", *_explanation(ended, rank)]
+    return Finding(
+        RULE,
+        "info" if stop else "error",
+        " ".join(text if text.endswith((".", "?", "!")) else f"{text}." for text in sentences if text),
+        step=step,
+        last_step=step,
+        rank=ended.rank,
+        source=f"{frame.file}:{frame.line}" if frame else None,
+        details=tuple(_details(error, others)),
+    )
+
+
+def _explanation(ended: Ended, rank: Rank) -> list[str]:
+    if ended.cause is Ending.SILENT:
+        return ["Its recording has stopped: it was killed, its host is lost, or it is frozen", _memory(rank)]
+    if ended.cause is Ending.VANISHED:
+        return ["It was probably killed by SIGKILL", _KILLED, _memory(rank)]
+    return [_BY_SIGNAL.get(ended.signal, ""), _memory(rank) if ended.signal == signal.SIGKILL else ""]
+
+
+def _memory(rank: Rank) -> str:
+    values = rank.curves.of("memory_bytes").values
+    if not values:
+        return ""
+    grown = f", up from {size(values[0])}" if values[-1] > 1.2 * values[0] else ""
+    return f"It last held {size(values[-1])} of the host's memory{grown}"
+
+
+def _what_held_it(error: JobError, rank: Rank, split: MemorySplit | None) -> str:
+    held = [(each.what, each.size_bytes) for each in error.holdings]
+    if not held and split is not None:
+        parts = split.weights, split.gradients, split.optimizer_state, split.activations
+        names = "weights", "gradients", "optimizer state", "activations"
+        held = sorted(((name, part) for name, part in zip(names, parts) if part), key=lambda item: -item[1])
+    if not held:
+        return _memory(rank)
+    return f"It held {listed([f'{size(count)} in {what}' for what, count in held], _MOST_HOLDINGS)}"
+
+
+def _details(error: JobError | None, others: list[Ended]) -> Iterator[str]:
+    if error is not None:
+        marked = meaning.users_frame(error.frames)
+        for depth, frame in enumerate(error.frames):
+            if depth < _DETAILED_FRAMES or frame is marked:
+                yield f"{'>' if frame is marked else ' '} {frame.function}  {meaning.place(frame)}"
+        yield from (f"{size(each.size_bytes)}: {each.what}" for each in error.holdings)
+    ranks: dict[str, list[int]] = {}
+    for ended in others:
+        ranks.setdefault(ended.how, []).append(ended.rank)
+    yield from (f"Rank {listed(sorted(numbers), 8)} {how}." for how, numbers in ranks.items())

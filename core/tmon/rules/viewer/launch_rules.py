@@ -1,0 +1,44 @@
+"""The rules that judge all the ranks of one launch together."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+
+from ...events import Event, Finding, Fingerprint, MemorySplit, Stack
+from ...store.launches import LaunchStore
+from .failures import FailureRule
+from .ranks import RankComparison
+from .stalls import StallRule
+
+
+class LaunchRules:
+    """Its findings carry the launch's run and number."""
+
+    def __init__(self, store: LaunchStore) -> None:
+        self.comparison = RankComparison()
+        self._store = store
+        self._stalls = StallRule()
+        self._failures = FailureRule()
+
+    def on_event(self, event: Event) -> list[Finding]:
+        if isinstance(event, Fingerprint):
+            return self._marked(filter(None, [self.comparison.on_fingerprint(event)]))
+        if isinstance(event, Stack):
+            self._stalls.on_stack(event)
+        return []
+
+    def judge(self) -> list[Finding]:
+        """What has changed, after a batch of events."""
+        ranks = self._store.ranks
+        splits = [
+            state for state in self._store.states[MemorySplit].values() if isinstance(state, MemorySplit)
+        ]
+        findings = [*self._stalls.judge(ranks), *self._failures.judge(ranks, splits)]
+        if len(ranks) > 1:
+            findings += self.comparison.on_status(ranks, self._stalls.explains_the_pause)
+        return self._marked(findings)
+
+    def _marked(self, findings: Iterable[Finding]) -> list[Finding]:
+        launch = self._store.launch
+        return [dataclasses.replace(finding, run=launch.run, launch=launch.number) for finding in findings]

@@ -1,0 +1,130 @@
+"""Jobs that end in one way or another after five steps, and jobs that flood the feed."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+import time
+
+import torch
+from driver import main, update
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+
+def steps(count=None, model=None):
+    model = model or nn.Linear(4, 1)
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(count or sys.maxsize):
+        yield update(optimizer, model(torch.randn(8, 4)).square().mean())
+
+
+def waits():
+    """Until the test says that its viewer is there."""
+    for loss in steps():
+        yield loss
+        if os.path.exists("go"):
+            return
+
+
+def raises():
+    yield from steps(5)
+    nn.Linear(3, 1)(torch.ones(4))  # origin: raises
+
+
+def raises_when_told():
+    yield from waits()
+    raise ValueError("no more data at https://user:hunter2@example.org/x")  # origin: raises_when_told
+
+
+def raises_at_once():
+    yield {}["config"]  # origin: raises_at_once
+
+
+class Broken(Dataset):
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return [][index]  # origin: raises_in_a_worker
+
+
+def raises_in_a_worker():
+    yield from steps(5)
+    yield from DataLoader(Broken(), num_workers=1)
+
+
+def catches_and_exits():
+    yield from steps(5)
+    try:
+        yield 1 / 0  # origin: catches_and_exits
+    except ZeroDivisionError:
+        sys.exit(1)
+
+
+def exits():
+    yield from steps(5)
+    sys.exit(3)  # origin: exits
+
+
+def raises_system_exit():
+    yield from steps(5)
+    raise SystemExit(4)
+
+
+def exits_abruptly_but_well():
+    yield from steps(5)
+    time.sleep(0.5)
+    os._exit(0)
+
+
+def catches_its_exit():
+    with contextlib.suppress(SystemExit):
+        sys.exit(2)
+    yield from steps(5)
+
+
+def had_an_error_in_a_notebook():
+    sys.ps1, sys.last_value = "In : ", NameError("tpyo")
+    yield from steps(5)
+
+
+def segfaults():
+    yield from waits()
+    ctypes.string_at(0)
+
+
+def stops_gracefully():
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    yield from steps()
+
+
+def ignores_sigterm():
+    yield from steps(2)
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    yield from waits()
+
+
+def runs_out_of_memory():
+    model, kept = nn.Linear(4, 1), []
+    for loss in steps(5, model):
+        kept.append(torch.ones(1000, 1000) * model.bias)
+        yield loss
+    torch.empty(1 << 50)  # origin: runs_out_of_memory
+
+
+def many_modules():
+    return steps(model=nn.Sequential(*(nn.Linear(4, 4) for _ in range(60))))
+
+
+def logs_many_epochs():
+    import tmon
+
+    for epoch in range(3000):
+        tmon.log("valid", epoch, loss=epoch)
+    return steps()
+
+
+if __name__ == "__main__":
+    main(globals())
