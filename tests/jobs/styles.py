@@ -438,7 +438,7 @@ def probe_fault():
     for step, loss in enumerate(plain()):
         sampler = sys.modules.get("_tmon_probe_2.probe.sampling.sampler")
         if step == 3 and sampler:
-            sampler.tensors_in = None
+            sampler.Tensor = sampler.tensors_in = None
         yield loss
 
 
