@@ -56,6 +56,7 @@ class Filer:
         epoch, fraction, remark = self._place(record)
         text = f"{line}\n{remark}" if remark else line
         filed, seen, whole = [], set(), True
+        marks_train = {"train", "valid"} <= {split for split, _, _ in record.values}
         for i, (named, name, value) in enumerate(record.values):
             split = "train" if named is None or names.is_learning_rate(name) else named
             if (split, name) in seen or not names.is_worth_listing(name):
@@ -81,7 +82,7 @@ class Filer:
                 self._run, epoch, record.step, split, name, value, source, text, covers, fraction, True
             )
             self._latest[split, name] = _Latest(metric, authority, earlier.lines + 1 if earlier else 1, once)
-            if named is None and names.is_evaluative(name):
+            if named is None and (names.is_evaluative(name) or (marks_train and names.is_objective(name))):
                 self._unmarked[name] = None
             filed.append((i, metric))
         self._filed = filed if whole else None

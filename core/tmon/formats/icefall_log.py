@@ -7,8 +7,7 @@ from collections.abc import Sequence
 
 from ..events import SO_FAR, Metric, MetricColumn
 from .numerals import NUMBER
-from .printed import Garbled
-from .records import Record
+from .records import Garbled, Record
 from .repeats import Bulk
 
 TIME = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(?:,\d{3})?")

@@ -116,6 +116,22 @@ def records(
             yield convert(_flatten(value), split), line, value
 
 
+def best_metric(value: Any) -> tuple[str, bool | None] | None:
+    """Of Hugging Face's state: the metric that has the value of `best_metric`, and whether higher is better."""
+    history = value.get("log_history") if isinstance(value, dict) else None
+    if not isinstance(history, list) or not isinstance(best := value.get("best_metric"), float):
+        return None
+    columns: dict[str, list[float]] = {}
+    for key, item in (member for entry in history if isinstance(entry, dict) for member in entry.items()):
+        if key.startswith("eval_") and isinstance(item, float):
+            columns.setdefault(names.without_split(key)[1], []).append(item)
+    for metric in sorted(columns, key=lambda metric: names.prominence(metric, validated=True)):
+        low, high = min(columns[metric]), max(columns[metric])
+        if best in (low, high):
+            return metric, None if low == high or names.is_objective(metric) else best == high
+    return None
+
+
 def _nested_records(
     value: dict[str, Any], convert: Converter, split: str | None, line: int
 ) -> Iterator[tuple[Record, int, Any]]:

@@ -70,7 +70,7 @@ _SPLIT_IN_NAME = (
     re.compile(rf"[ _/.-]({_SPLIT_WORD})(?=[ _/.-])"),
 )
 _EPOCH = re.compile(
-    r"(?:(?:cur|current|trainer)[ _/])?(?:epoch|ep)(?:[ _]?(?:idx|index|id|num|no\.?|number|#))?"
+    r"(?:(?:cur|current|trainer)[ _/])?(?:epoch|episode|ep)(?:[ _]?(?:idx|index|id|num|no\.?|number|#))?"
 )
 # The first kind that a record has is its step: a global count is better than one within the epoch.
 _STEPS = (

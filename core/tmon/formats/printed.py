@@ -6,7 +6,7 @@ import re
 
 from . import metric_names as names
 from .pairs import Line, parse_line
-from .records import Record, Value
+from .records import Garbled, Record, Value
 
 # `  name = 3`, `name ..... 3` and `"name": 3,` are how settings are listed, one to a line.
 _ONE_SETTING = re.compile(r'(?:^|\s)\s[\w.-]+ += \S+\s*$|\.{5} \S+\s*$|^\s*(["\'])[^"\']+\1: \S+\s*$')
@@ -15,7 +15,7 @@ _DUMP = names.word_set(
 )
 # A line with one of these is about some other epoch, or about none.
 _ELSEWHERE = names.word_set(
-    "best lowest highest early stopping stopped loaded loading restored restoring resumed resuming previous "
+    "best better lowest highest early stopping stopped loaded loading restored restoring resumed resuming previous "
     "expected target until pretrained baseline sanity"
 )
 _NO_HEADING = _ELSEWHERE | {"saving", "saved", "checkpoint", "every", "total", "max", "warmup", "will"}
@@ -23,10 +23,6 @@ _CLOSING = frozenset(("done", "finished", "complete", "completed", "end", "ended
 _SUMMING_UP = _CLOSING | {"avg", "average", "averaged", "mean", "running", "summary", "results"}
 _WHOLE_RUN = frozenset(("final", "overall"))
 _LONGEST_HEADING = 8
-
-
-class Garbled(Exception):
-    """The line looks like data and cannot be read."""
 
 
 class PrintedLines:

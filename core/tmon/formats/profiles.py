@@ -28,7 +28,8 @@ class Profile:
     """How to know one trainer's log, whether text, table, JSON or TensorBoard file, and how to read it."""
 
     name: str
-    sign: str  # Is found in a line, a header or a tag that no other trainer writes.
+    sign: str = ""  # Is found in a line, a header or a tag that no other trainer writes.
+    fields: tuple[tuple[str, ...], ...] = ()  # Other signs: the names that a row or an object has together.
     lines: tuple[LineForm, ...] = ()
     layout: type[Layout] | None = None
     renames: tuple[tuple[str, str], ...] = ()  # An empty new name drops the field.
@@ -46,8 +47,8 @@ _N = r"[-+]?(?:[\d.]+(?:e[-+]?\d+)?|nan|inf)"
 
 _OPENMMLAB = Profile(
     "OpenMMLab",
-    sign=r' - mm\w+ - INFO|BasedRunner|"mode": "(?:train|val)", "epoch": \d+, "iter": \d+, "lr"'
-    r'|"data_time": [^{}]*"step": \d+\}|^(?:coco/\w+|accuracy/top1|decode\.loss_ce)$',
+    sign=r" - mm\w+ - INFO|BasedRunner|^(?:coco/\w+|accuracy/top1|decode\.loss_ce)$",
+    fields=(("mode", "epoch", "iter", "lr"), ("data_time", "time", "step", ".*lr")),
     lines=(
         LineForm(r"Epoch(?:\(train\))? *\[ *(?P<epoch>\d+)\]\[ *(?P<step>\d+)/\d+\](?P<pairs>.*)", "train"),
         LineForm(r"Iter(?:\(train\))? *\[ *(?P<step>\d+)/\d+\](?P<pairs>.*)", "train"),
@@ -73,6 +74,7 @@ PROFILES = (
     Profile(
         "Ultralytics",
         sign=r"train/(?:box|obj|dfl)_loss|metrics/(?:accuracy_top1|\w+\([BMP]\))|^\s*Epoch\s+(?:gpu|GPU)_mem\s",
+        fields=((r"train/(?:box|obj|dfl)_loss|metrics/(?:accuracy_top1|map.*)",),),
         layout=YoloConsole,
         valid=r"metrics/.*",
         tensorboard_counts_epochs=True,
@@ -100,14 +102,16 @@ PROFILES = (
     replace(
         _OPENMMLAB,
         name="OpenMMLab, by iteration",
-        sign=r'^(?!.*EpochBasedRunner)\{.*(?:IterBasedRunner|"mode": "train".*"decode\.)',
+        sign=r"^(?!.*EpochBasedRunner)\{.*IterBasedRunner",
+        fields=(("mode", "epoch", "iter", r"decode(?:_\d)?\..*"),),
         renames=(*_OPENMMLAB.renames, ("epoch", "")),
     ),
     _OPENMMLAB,
     Profile(
         "Detectron2",
-        sign=r'\b(?:d2\.(?:engine|utils|data)[\w.]*|detectron2)(?:\]:| INFO:)|"iteration": \d+, .*"total_loss"'
+        sign=r"\b(?:d2\.(?:engine|utils|data)[\w.]*|detectron2)(?:\]:| INFO:)"
         r"|^(?:eta_seconds|fast_rcnn/\w+|bbox/AP)$",
+        fields=(("iteration", "total_loss"), ("iteration", "bbox/ap")),
         lines=(LineForm(r"utils\.events.*\biter: (?P<step>\d+)\s(?P<pairs>.*)", "train"),),
         layout=CopyPaste,
         renames=((r"eta_seconds|(?:last_|rank_)?(?:data_)?time|max_mem|.*/(?:ap|iou|acc)-.*", ""),),
@@ -116,14 +120,16 @@ PROFILES = (
     ),
     Profile(
         "Stable-Baselines3",
-        sign=r"rollout/ep_(?:rew|len)_mean|total[_ ]timesteps|eval/mean_reward|^time/fps$",
+        sign=r"rollout/ep_(?:rew|len)_mean|(?:^|/)total[_ ]timesteps|eval/mean_reward|^time/fps$|^Eval num_timesteps=",
         renames=((r"(?:time/|misc/)?(?:iterations|episodes|n_?updates|serial_timesteps)", ""),),
+        fields=((r"(?:time|misc)/total_timesteps",),),
         judged_by=("mean_reward", r"(?:rollout/)?ep_?rew(?:ard)?_?mean"),
         supervised=False,
     ),
     Profile(
         "fastai",
-        sign=r"^\W*epoch\W+train_loss\W+valid_loss\W(?:.*\W)?time\W*$",
+        sign=r"^\W*epoch\W+train_loss\W+valid_loss\W(?:.*\W)?time\W*$|^epoch {5}train_loss  valid_loss\b",
+        names_judge=r"Better model found at epoch \d+ with (?:val(?:id)?_)?(\S+) value",
         valid=r"(?!train_|valid_|epoch$|time$).*",
     ),
     Profile(
@@ -137,8 +143,8 @@ PROFILES = (
             LineForm(r"\bTRAIN\s*: (?P<pairs>loss .*)", "train", True),
             # The closing report is on the best model.
             LineForm(rf"MICRO_AVG: acc (?P<final_acc>{_N}) - f1-score (?P<final_f1>{_N})", "test"),
-            LineForm(rf"^- F1?-score \(micro\) (?P<final_f1>{_N})", "test"),
-            LineForm(rf"^- Accuracy (?P<final_acc>{_N})", "test"),
+            LineForm(rf"^\W*- F1?-score \(micro\) (?P<final_f1>{_N})", "test"),
+            LineForm(rf"^\W*- Accuracy (?P<final_acc>{_N})", "test"),
         ),
         judged_by=(r"f1?-score(?: \(micro avg\))?|score",),
     ),
@@ -192,11 +198,11 @@ PROFILES = (
         ),
         judged_by=("dice",),
     ),
-    Profile("timm", sign=r"^epoch,.*eval_top1", judged_by=("top1",)),
-    Profile("DeiT and MAE", sign=r'"test_acc1": ', judged_by=("acc1",)),
+    Profile("timm", fields=(("epoch", "eval_top1"),), judged_by=("top1",)),
+    Profile("DeiT and MAE", fields=(("epoch", "test_acc1"),), judged_by=("acc1",)),
     Profile(
         "DETR",
-        sign=r'"test_coco_eval_\w+": \[',
+        fields=((r"test_coco_eval_\w+",),),
         renames=((r"test_coco_eval_(\w+)", r"test_\1_ap"),),  # The first of the list.
         judged_by=("bbox_ap",),
     ),

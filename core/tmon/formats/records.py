@@ -17,6 +17,10 @@ Value = tuple[str | None, str, float]  # The split, where the log names it; the 
 Fields = Iterable[tuple[str, object]]
 
 
+class Garbled(Exception):
+    """The line looks like data and cannot be read."""
+
+
 @dataclass
 class Record:
     """The named numbers of one line, row or JSON object, and where in training they were logged."""
@@ -83,7 +87,8 @@ def from_fields(fields: Fields, split: str | None = None) -> Record:
         ):
             continue
         if names.is_epoch(name):
-            record.epoch = value if is_position(value) else record.epoch
+            better = record.epoch is None or not name.startswith("episode")
+            record.epoch = value if better and is_position(value) else record.epoch
         elif (kind := names.step_kind(name)) is not None:
             if is_position(value) and value == int(value):
                 steps.setdefault(kind, int(value))

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import csv
 import re
+import unicodedata
 
 from . import metric_names as names
 from .numerals import parse_number
-from .printed import Garbled
-from .records import Converter, Record
+from .records import Converter, Garbled, Record
 
 _DELIMITERS = (",", ";", "\t", "|", "  ", " ")
 _COMMA = {",": "thousands", ";": "decimal"}
@@ -22,13 +22,14 @@ class HeadedTable:
     """Reads the rows that follow one header."""
 
     def __init__(self, columns: list[str], delimiter: str) -> None:
-        self._columns = columns
+        self._columns = [column.replace(" ", "_") if "/" in column else column for column in columns]
         self._delimiter = delimiter
         self._positions = [i for i, column in enumerate(columns) if _is_position(column)]
         self._steps = [i for i in self._positions if not names.is_epoch(names.without_split(columns[i])[1])]
         self._numeric = set(self._positions) | {
             i for i, column in enumerate(columns) if _is_objective(column)
         }
+        self.has_objective_and_place = bool(self._positions) and any(map(_is_objective, columns))
         self.rows = 0
 
     def read(self, line: str, convert: Converter) -> Record | None:
@@ -95,6 +96,7 @@ def read_header(line: str) -> HeadedTable | None:
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
+    line = line if line.isascii() else unicodedata.normalize("NFKC", line)
     if delimiter == " ":
         return line.split()
     if delimiter == "  ":

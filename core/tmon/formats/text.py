@@ -22,16 +22,17 @@ _MOST_STRAY_NULS = 4
 
 _NULS = re.compile(b"\0+")
 _ODD_SPACE = re.compile("[\u00a0\u2000-\u200a\u202f\u3000]")
+_DASH = re.compile("[\u2013\u2212]")
 _ANSI = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 def decode(data: bytes) -> str:
-    """Without colours, and with one kind of space and line end. A lone carriage return, a bar's redraw, stays."""
+    """Without colours, and with one kind of space, dash and line end. A lone carriage return, a bar's redraw, stays."""
     text = data.decode("utf-8-sig", "replace")
     if "\x1b" in text:
         text = _ANSI.sub("", text)
     if not text.isascii():
-        text = _ODD_SPACE.sub(" ", text)
+        text = _DASH.sub("-", _ODD_SPACE.sub(" ", text))
     return text.replace("\r\n", "\n") if "\r" in text else text
 
 

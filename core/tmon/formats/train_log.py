@@ -16,8 +16,8 @@ from .diagnostics import LOOKS_LIKE_DATA
 from .filing import Filer
 from .icefall_log import IcefallLog
 from .pairs import parse_line
-from .printed import Garbled, PrintedLines
-from .records import Record, Value
+from .printed import PrintedLines
+from .records import Garbled, Record, Value
 from .repeats import Bulk, Outcome, Repeats
 from .tables import HeadedTable, read_header
 from .text import HOLE
@@ -71,6 +71,10 @@ class TrainLog:
         self._passed_over = False
         self._sign_lines = _SIGN_LINES  # How many more records a trainer's sign is looked for in.
         self.rank_pattern: re.Pattern[str] | None = None
+
+    @property
+    def has_only_a_header(self) -> bool:
+        return self._table is not None and self._table.has_objective_and_place and not self._table.rows
 
     def notes(self) -> dict[str, str]:
         """By topic, what a reader of this file's numbers must know."""
@@ -143,6 +147,8 @@ class TrainLog:
             yield from self._feed(document.text, document.first_line)
             return
         yield from self._read_json(value, document.first_line, None, "")
+        if judge := json_log.best_metric(value):
+            self.trainer.judge_by(*judge)
         self._records.clear()
         self.is_document = self.recognised
         self._lines_to_try = _OPENING_LINES
@@ -248,17 +254,32 @@ class TrainLog:
             return [record for record in records + known if record.placed]
         if not _LETTERS.search(line):
             return records
+        if self.trainer.reads_lines or self.trainer.knows_lines:
+            return records + self._beside_known_lines(line)
         record = self._printed.read(line)
-        if record is None and (table := read_header(line)):
+        if record is not None:
+            self.is_text = True
+            return [*records, record]
+        if table := read_header(line):
             self._table = table
             self._repeats.forget()
-        elif record is None:
-            self._passed_over = self._printed.passed_over and not (self._table or self.trainer.profile.name)
-        # Among a known trainer's lines, one with no place of its own is a detail of an evaluation.
-        elif not (self.trainer.reads_lines and record.placed_by_context):
-            self.is_text = True
-            records.append(record)
+        self._passed_over = self._printed.passed_over and not (self._table or self.trainer.profile.name)
         return records
+
+    def _beside_known_lines(self, line: str) -> list[Record]:
+        """A known trainer also prints settings, reports and tracebacks. Only a script's own clear line counts."""
+        if not self.trainer.knows_lines and (table := read_header(line)) and table.has_objective_and_place:
+            self._table = table
+            self._repeats.forget()
+            return []
+        try:
+            record = self._printed.read(line) if names.may_be_about_training(line) else None
+        except Garbled:
+            return []
+        if record is None or record.placed_by_context or record.step_is_inferred or not record.has_objective:
+            return []
+        self.is_text = True
+        return [record]
 
     def _read_json(
         self, value: Any, number: int, line: str | None, prefix: str, rank: int = 0

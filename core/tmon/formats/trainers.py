@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, lru_cache
 
 from ..events.files import JudgedBy
 from . import metric_names as names
@@ -14,7 +14,7 @@ from .numerals import NUMBER, parse_number
 from .profiles import PROFILES, Profile
 from .records import Fields, Record, from_fields
 
-_UNKNOWN = Profile("", "")
+_UNKNOWN = Profile("")
 # The name may go on after a space, as in `coco/AP .5` and `f1-score (micro avg)`.
 _PAIR = re.compile(
     rf"(?<![\w./@-])([a-z][\w./@-]*(?: \([a-z ]+\)| \.\d+)?)(?:: *| +)({NUMBER})(?![\w:]|\.\d| days?\b)",
@@ -25,7 +25,15 @@ _LIST_ITEM = re.compile(rf"(?<![\w.]){NUMBER}")
 
 @cache
 def _signs() -> list[tuple[re.Pattern[str], Profile]]:
-    return [(re.compile(profile.sign), profile) for profile in PROFILES]
+    return [(re.compile(profile.sign), profile) for profile in PROFILES if profile.sign]
+
+
+@lru_cache(maxsize=256)
+def _known_by(keys: frozenset[str]) -> Profile | None:
+    def has(patterns: tuple[str, ...]) -> bool:
+        return all(any(re.fullmatch(pattern, key.strip().lower()) for key in keys) for pattern in patterns)
+
+    return next((profile for profile in PROFILES if any(map(has, profile.fields))), None)
 
 
 class Trainer:
@@ -38,7 +46,12 @@ class Trainer:
         self._forms: list[tuple[re.Pattern[str], str | None, bool]] = []
         self._names: dict[str, str] = {}
         self._place: tuple[float | None, int | None] | None = None  # Of the last train record.
-        self._first_subset = self._subset = self._named_judge = ""
+        self._first_subset = self._subset = ""
+        self._named_judge: tuple[str, bool | None] = "", None  # And whether higher is better, if known.
+        self._boxes_counted = 0
+        self.knows_lines = (
+            False  # The profile has read some of this file's, so the others need not be guessed at.
+        )
 
     @property
     def reads_lines(self) -> bool:
@@ -46,12 +59,14 @@ class Trainer:
         return bool(self._forms or self._layout)
 
     def recognise(self, text: str) -> None:
-        if self.profile is _UNKNOWN and (
-            found := next((p for sign, p in _signs() if sign.search(text)), None)
-        ):
-            self.profile = found
-            self._layout = found.layout() if found.layout else None
-            self._forms = [(re.compile(form.pattern), form.split, form.running) for form in found.lines]
+        if self.profile is _UNKNOWN:
+            self._adopt(next((profile for sign, profile in _signs() if sign.search(text)), None))
+
+    def _adopt(self, profile: Profile | None) -> None:
+        if profile is not None:
+            self.profile = profile
+            self._layout = profile.layout() if profile.layout else None
+            self._forms = [(re.compile(form.pattern), form.split, form.running) for form in profile.lines]
 
     def follow(self, epoch: float | None, step: int | None) -> None:
         """Takes note of where training is, from a line that was read by its shape."""
@@ -72,6 +87,9 @@ class Trainer:
 
     def convert(self, fields: Fields, split: str | None = None) -> Record:
         """As `from_fields`, for a row or an object."""
+        if self.profile is _UNKNOWN:
+            fields = list(fields)
+            self._adopt(_known_by(frozenset(key for key, _ in fields)))
         if self.profile is _UNKNOWN:
             return from_fields(fields, split)
         renamed = [
@@ -95,33 +113,44 @@ class Trainer:
 
     def read(self, line: str) -> list[Record] | None:
         """None for a line that the profile does not know."""
-        if (
-            self.profile.names_judge
-            and "best" in line
-            and (named := re.search(self.profile.names_judge, line))
-        ):
-            self._named_judge = named[named.lastindex or 0].lower()
+        if self.profile.names_judge and (named := re.search(self.profile.names_judge, line)):
+            self._named_judge = named[named.lastindex or 0].lower(), None
         for pattern, split, running in self._forms:
             if match := pattern.search(line):
+                self.knows_lines = True
                 return self._read_form(match, split, running)
         found = self._layout.read(line) if self._layout else None
         if found is not None:
+            self.knows_lines |= bool(found)
             return [self._from_layout(each) for each in found]
         boxes = self._boxes.read(line)
         for fields, _ in boxes or ():
             for name, _ in fields:
                 self.recognise(name)
-        records = None if boxes is None else [self.convert(fields) for fields, _ in boxes]
-        return records and [record for record in records if record.placed]
+        self.knows_lines |= bool(boxes and self.profile.name)
+        return None if boxes is None else [box for fields, _ in boxes if (box := self._read_box(fields))]
+
+    def judge_by(self, metric: str, higher_is_better: bool | None) -> None:
+        """The log itself says how the best checkpoint is picked."""
+        self._named_judge = metric, higher_is_better
 
     def judge(self, run: str, series: Iterable[tuple[str, str]]) -> JudgedBy | None:
         """The metric by which this trainer picks the best checkpoint, of those that the file has given."""
         metrics = [metric for _, metric in series]
-        own = [rf"(?:.*/)?{re.escape(self._named_judge)}"] if self._named_judge else []
+        named, higher = self._named_judge
+        own = [rf"(?:.*/)?{re.escape(named)}"] if named else []
         for pattern in (*own, *self.profile.judged_by):
             if metric := next((metric for metric in metrics if re.fullmatch(pattern, metric)), None):
-                return JudgedBy(run, metric, names.higher_is_better(metric) is not False)
+                told = higher is not None and pattern in own
+                return JudgedBy(run, metric, higher if told else names.higher_is_better(metric) is not False)
         return None
+
+    def _read_box(self, fields: Fields) -> Record | None:
+        record = self.convert(fields)
+        if not record.placed and record.has_objective and self._place is None:
+            self._boxes_counted += 1
+            record.count_as(self._boxes_counted, "The boxes have no epoch or step, so they are counted.")
+        return record if record.placed else None
 
     def _read_form(self, match: re.Match[str], split: str | None, running: bool) -> list[Record]:
         groups = {name: text for name, text in match.groupdict().items() if text is not None}

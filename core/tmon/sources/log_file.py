@@ -75,6 +75,10 @@ class LogFile(FollowedFile):
                 f"{self._log.first_garbled:,}.",
                 hint="A row needs a cell for each column, and a number a point for its decimals.",
             )
+        if self._log.has_only_a_header:
+            return TmonError(
+                f"{name} has a header and no rows.", hint="Wait until the job has logged an epoch."
+            )
         return TmonError(
             f"{name} holds no training numbers in a shape that tmon knows.",
             hint=f"It reads {text.KNOWN_SHAPES}.",
