@@ -7,11 +7,12 @@ import time
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from ...events import Finding, Metric, MetricUpdate
+from .course import course
 from .hidden_nan import hidden_nan
 from .logged_run import LoggedRun
 
 # A rule looks at all that a run has logged, and gives the findings that hold. The others are withdrawn.
-RULES: tuple[Callable[[LoggedRun], Iterable[Finding]], ...] = (hidden_nan,)
+RULES: tuple[Callable[[LoggedRun], Iterable[Finding]], ...] = (hidden_nan, course)
 
 _REST_FACTOR = 20  # While a long log grows, the rules take a twentieth of the time at most.
 

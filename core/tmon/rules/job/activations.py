@@ -7,8 +7,8 @@ import re
 from dataclasses import dataclass
 
 from ...wording import number
-from ..ledger import Ledger
 from ..measurement import FLOAT_RANGES, Measurement, Range
+from .causes import CausalLedger
 from .rule import Rule, SampledStep
 
 _RECTIFIER = re.compile(r"(?<!Leaky)(?<![PR])ReLU|GELU|SiLU|Swish|Hardswish|Mish")
@@ -39,7 +39,7 @@ class Activations(Rule):
 
     NAMES = ("dead_units", "saturated", "near_overflow")
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: CausalLedger) -> None:
         super().__init__(ledger)
         self._dead: dict[str, _Dead] = {}
         self._rests: dict[str, int] = {}

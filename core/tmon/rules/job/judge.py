@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 from ...events import Step
-from ..ledger import Ledger
 from ..measurement import Range
 from ..watches import Watches
 from .activations import Activations
+from .causes import CausalLedger
+from .course import Course
+from .gradient_spikes import GradientSpikes
 from .limits import DeclaredLimits
 from .origin import NonFiniteFindings
 from .parameters import Parameters
 from .progress import LossSpikes, ScaleCollapse
-from .rule import CurvePoint, Rule, SampledStep
+from .rule import CurvePoint, LossKind, Rule, SampledStep
 
 RULES: tuple[type[Rule], ...] = (
     Activations,
     DeclaredLimits,
     Parameters,
     LossSpikes,
+    GradientSpikes,
+    Course,
     ScaleCollapse,
 )
 BUILT_IN_RULES = (
@@ -25,6 +31,8 @@ BUILT_IN_RULES = (
     # Those that an observer, the viewer or a file's reader judges.
     *("non_finite", "ranks_differ", "rank_stalled", "rank_slow", "clipping", "stalled", "job_failed"),
     *("data_bound", "slowdown", "recompiling", "memory_growth"),
+    *("grads_not_cleared", "no_update", "no_gradient", "eval_mode", "train_mode", "scaled_clipping"),
+    *("lr_schedule", "loss_input", "loss_broadcast", "repeated_data", "overfitting"),
 )
 
 
@@ -32,7 +40,7 @@ class Judge:
     """Hands the job's numbers to each built-in rule, and to the user's watchpoints."""
 
     def __init__(self) -> None:
-        self.ledger = Ledger()
+        self.ledger = CausalLedger()
         self.watches = Watches(self.ledger)
         self.non_finite = NonFiniteFindings(self.ledger)
         self._rules = [rule(self.ledger) for rule in RULES]
@@ -53,6 +61,13 @@ class Judge:
             spans = (rule.wants_range(type_name, dtype) for rule in self._rules)
             self._ranges[type_name, dtype] = [span for span in spans if span is not None]
         return self._ranges[type_name, dtype]
+
+    def coverage(self) -> list[tuple[str, str]]:
+        return [state for rule in self._rules if (state := rule.coverage()) is not None]
+
+    def on_loss_kind(self, curve: Hashable, kind: LossKind) -> None:
+        for rule in self._rules:
+            rule.on_loss_kind(curve, kind)
 
     def on_point(self, point: CurvePoint) -> None:
         for rule in self._rules:

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 
 from ...wording import number
-from ..ledger import Ledger
 from ..measurement import Measurement
+from .causes import CausalLedger
 from .rule import Rule, SampledStep
 
 # Rule: the per-channel statistic, what it is in words, and whether the limit is a floor.
@@ -32,7 +32,7 @@ class DeclaredLimits(Rule):
                 judge(measurement, sample.step, self._ledger)
 
 
-def judge(measurement: Measurement, step: int, ledger: Ledger) -> None:
+def judge(measurement: Measurement, step: int, ledger: CausalLedger) -> None:
     assert measurement.limits is not None
     for rule, limit in measurement.limits.items():
         if rule == "whitening":
@@ -53,7 +53,7 @@ def _judge_channels(
     words: str,
     floor: bool,
     step: int,
-    ledger: Ledger,
+    ledger: CausalLedger,
 ) -> None:
     assert measurement.limits is not None
     limit = measurement.limits[rule]
@@ -113,7 +113,7 @@ def _enforced(measurement: Measurement, rule: str, limit: float) -> tuple[str, .
     )
 
 
-def _judge_whitening(measurement: Measurement, limit: float, step: int, ledger: Ledger) -> None:
+def _judge_whitening(measurement: Measurement, limit: float, step: int, ledger: CausalLedger) -> None:
     metric = measurement.whitening
     if metric is None or not math.isfinite(metric):
         message = f"Could not check the whitening of {measurement.name}: it has no finite covariance in such groups."

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from ...summary import Summary
 from ...wording import listed, number
-from ..ledger import Ledger
 from ..measurement import FLOAT_RANGES, Measurement
+from .causes import CausalLedger
 from .rule import Rule, SampledStep
 
 # A gradient this far below the model's typical one is rounding noise, as that of a bias before BatchNorm.
@@ -36,7 +36,7 @@ class Parameters(Rule):
 
     NAMES = ("not_in_optimizer", "weight_stuck", "vanishing_grad", "update_too_large")
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: CausalLedger) -> None:
         super().__init__(ledger)
         self._tracks: dict[str, _Track] = {}
         self._typical = 0.0

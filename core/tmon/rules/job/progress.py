@@ -7,7 +7,8 @@ from collections import deque
 from collections.abc import Hashable
 
 from ...wording import number
-from ..ledger import Ledger
+from ..course import spikes
+from .causes import CausalLedger
 from .origin import Origin
 from .rule import CurvePoint, Rule
 
@@ -21,7 +22,7 @@ class LossSpikes(Rule):
 
     NAMES = ("loss_spike",)
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: CausalLedger) -> None:
         super().__init__(ledger)
         self._curves: dict[Hashable, _LossHistory] = {}
 
@@ -36,7 +37,7 @@ class LossSpikes(Rule):
 class _LossHistory:
     """The level and the spread of one curve."""
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: CausalLedger) -> None:
         self._ledger = ledger
         self._recent: deque[float] = deque(maxlen=_WINDOW)
         self._highest_level = 0.0
@@ -50,6 +51,8 @@ class _LossHistory:
             return
         if loss > self._far:
             self._high.append(step)
+            if len(self._high) == 1:
+                self._ledger.undescribed.add(step.step)  # Its batch will be gone by the time that we are sure.
             if loss > self._very_far or len(self._high) >= 3:
                 self._report()
             if len(self._high) < _LEAST_HISTORY:
@@ -91,6 +94,7 @@ class _LossHistory:
             worst=worst,
             limit=self._far,
             size=2,
+            cause=spikes.cause(first),
         )
 
 
@@ -99,7 +103,7 @@ class ScaleCollapse(Rule):
 
     NAMES = ("scale_collapse",)
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: CausalLedger) -> None:
         super().__init__(ledger)
         self._good_scale = 0.0  # The highest at which a step was taken.
         self._fall: tuple[int, float] | None = None  # Where the scale began to fall.

@@ -6,8 +6,8 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from ...events import Step
-from ..ledger import Ledger
 from ..measurement import Measurement, Range
+from .causes import CausalLedger
 from .origin import Origin
 
 
@@ -26,6 +26,15 @@ class CurvePoint(NamedTuple):
     skip_cause: Origin | None = None
 
 
+class LossKind(NamedTuple):
+    """What the graph has shown of the loss that one optimizer minimises."""
+
+    supervised: bool  # It compares outputs with fixed targets, so it ought to fall.
+    classes: int | None = None  # If it is a cross-entropy.
+    terms: int = 1  # How many micro-batches' losses add up to a step's.
+    plain: bool = False  # It is that cross-entropy's mean, and nothing else.
+
+
 class SampledStep(NamedTuple):
     """The tensors that were measured on one training step."""
 
@@ -41,7 +50,7 @@ class Rule:
     NAMES: tuple[str, ...] = ()  # Those of its findings.
     wants_hunt = False
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: CausalLedger) -> None:
         self._ledger = ledger
 
     def wants_channels(self, name: str, type_name: str) -> bool:
@@ -51,6 +60,13 @@ class Rule:
     def wants_range(self, type_name: str, dtype: str) -> Range | None:
         """A range of values that it needs counted in the outputs of such modules."""
         return None
+
+    def coverage(self) -> tuple[str, str] | None:
+        """For a rule on the course of the run: the state and the remark of a Check."""
+        return None
+
+    def on_loss_kind(self, curve: Hashable, kind: LossKind) -> None:
+        """On a curve's first turns, and now and then after."""
 
     def on_point(self, point: CurvePoint) -> None:
         """After each turn."""

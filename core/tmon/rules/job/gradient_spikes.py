@@ -1,0 +1,90 @@
+"""The built-in rule grad_spike."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from ..course import spikes
+from .causes import CausalLedger
+from .rule import CurvePoint, LossKind, Rule
+
+_FIRST_STEPS = 10  # Their norms are often large, and would hide a spike for the whole window.
+_LEAST_HISTORY = 20
+_LONGEST_SPIKE = 20
+_MOST_CURVES = 64
+
+
+@dataclass(slots=True)
+class _NormHistory:
+    """One optimizer's gradient norms."""
+
+    recent: deque[float] = field(default_factory=lambda: deque(maxlen=spikes.WINDOW))
+    seen: int = 0
+    supervised: bool = True
+    level: float = math.inf
+    bound: float = math.inf
+    highest: float = 0.0  # Of `recent`, or a little more.
+    high: list[CurvePoint] = field(default_factory=list)  # The spike under way.
+
+
+class GradientSpikes(Rule):
+    """Each optimizer's gradient norm against its own past."""
+
+    NAMES = ("grad_spike",)
+
+    def __init__(self, ledger: CausalLedger) -> None:
+        super().__init__(ledger)
+        self._curves: dict[Hashable, _NormHistory] = {}
+        self._found = 0
+
+    def _history(self, curve: Hashable) -> _NormHistory:
+        if curve not in self._curves:
+            if len(self._curves) >= _MOST_CURVES:
+                del self._curves[next(iter(self._curves))]
+            self._curves[curve] = _NormHistory()
+        return self._curves[curve]
+
+    def on_loss_kind(self, curve: Hashable, kind: LossKind) -> None:
+        self._history(curve).supervised = kind.supervised
+
+    def on_point(self, point: CurvePoint) -> None:
+        norm = point.grad_norm
+        if norm is None or point.skipped or not 0 < norm < math.inf:
+            return
+        history = self._history(point.curve)
+        history.seen += 1
+        if norm > history.bound:
+            history.high.append(point)
+            self._report(history)
+            if len(history.high) >= _LONGEST_SPIKE:  # It has not come back, so this is its level now.
+                self._curves[point.curve] = _NormHistory(supervised=history.supervised)
+        elif history.seen > _FIRST_STEPS:
+            history.high = []
+            history.recent.append(norm)
+            if len(history.recent) >= _LEAST_HISTORY and (history.seen % 16 == 0 or norm > history.highest):
+                converged = point.loss is not None and abs(point.loss) < spikes.CONVERGED_LOSS
+                history.level, history.bound = spikes.bound(history.recent, converged or not history.supervised)
+                history.highest = max(history.recent)
+
+    def _report(self, history: _NormHistory) -> None:
+        first, worst = history.high[0], max(point.grad_norm or 0.0 for point in history.high)
+        self._found += len(history.high) == 1
+        if self._found > spikes.MOST_FINDINGS:
+            return
+        norm = f"the gradient norm of {first.label}" if first.label else "the gradient norm"
+        self._ledger.report(
+            "grad_spike",
+            "warning",
+            None,
+            history.high[-1].step,
+            spikes.message(norm, f"Step {first.step:,}", history.level, worst),
+            first=first.step,
+            variant=f"{first.step} {first.label}".strip(),
+            worst=worst,
+            limit=history.bound,
+            size=2,
+            cause=spikes.cause(first.step),
+        )
