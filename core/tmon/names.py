@@ -7,7 +7,9 @@ from collections.abc import Iterable
 
 TOP_LEVEL = "<top-level>"
 
-_NAME = re.compile(r"(.*)\.((?:output|grad)(?:\[.*\])?|param_value|param_grad|buffer|scalar)", re.DOTALL)
+_NAME = re.compile(
+    r"(.*)\.((?:output|grad|input|target)(?:\[.*\])?|param_value|param_grad|buffer|scalar)", re.DOTALL
+)
 _PLAIN_KINDS = frozenset(("output", "grad", "param_value", "param_grad"))
 _DIGITS = re.compile(r"\d+")
 

@@ -79,6 +79,7 @@ class Run:
         self._shown = self._speaking = LaunchStore(ev.Launch(""), most_steps)
         self._replay = Replay(watchpoints)
         self._unjudged: set[str] = set()  # The runs whose files of tensors the watchpoints have yet to see.
+        self._validated: dict[str, LaunchStore] = {}  # Jobs that have reported a validation since `settle`.
         self._log_notes: set[tuple[str, str]] = set()  # The keys of the `notes` on a job's logs.
 
     def fold(self, events: Iterable[ev.Event]) -> None:
@@ -103,6 +104,8 @@ class Run:
 
     def settle(self) -> None:
         """For when the sources have been read to their ends, for now."""
+        while self._validated:
+            self._report(self._rules_of(self._validated.popitem()[1]).on_validation(self.metrics))
         if not self._replay.watchpoints or self.loading:
             return
         while self._unjudged:
@@ -181,6 +184,8 @@ class Run:
                 if (event.source, event.epoch) == (ev.WATCHED, None):
                     return False
                 self.metrics.add(event)
+                if event.split != "train" and not event.from_file and event.run == self._speaking.launch.run:
+                    self._validated[event.run] = self._speaking
                 if self._replay.watchpoints:
                     self._replay.on_metrics(event, 1 if event.from_file else self._speaking.launch.number)
             case ev.MetricUpdate():

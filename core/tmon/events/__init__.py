@@ -23,7 +23,7 @@ from .files import (
 )
 from .findings import FAULT, RECORDING, SEVERITIES, Check, Finding, Note
 from .ops import Compared, Difference, Layout, Op, Trace
-from .process import Done, Fingerprint, Hello, JobState, Launch, Link, Load, Trainee
+from .process import BatchPrints, Done, Fingerprint, Hello, JobState, Launch, Link, Load, Trainee
 from .profile import MemorySplit, ModuleCost, Profile
 from .stacks import Pause, Stack, StackAnswer, StackFrame, ThreadStack
 from .steps import PHASES, EpochsWithdrawn, OtherUpdate, Status, Step, Steps
@@ -38,6 +38,7 @@ __all__ = [
     "SEVERITIES",
     "SO_FAR",
     "WATCHED",
+    "BatchPrints",
     "Check",
     "Compared",
     "Detail",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .base import Event, ProbeEvent
+from .base import Event, ProbeEvent, RankState
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,17 @@ class Fingerprint(ProbeEvent):
     group: str
     names: list[str]
     sums: list[int]
+
+
+@dataclass(frozen=True)
+class BatchPrints(RankState):
+    """Checksums of the model's inputs on some recent steps. They should differ between the ranks of `group`."""
+
+    rank: int
+    group: list[int]
+    clocks: list[int]  # Equal on ranks that are at the same point of training.
+    sums: list[int]
+    source: str | None  # The line that calls the model.
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from .job.fingerprints import Fingerprints
 from .job.outline import Outline
+from .loop_checks.batch_evidence import BatchEvidence
+from .loop_checks.checklist import Checklist
 from .nonfinite.check import NonFiniteCheck
 from .nonfinite.faults import Faults
 from .nonfinite.resting_check import RestingCheck
@@ -37,6 +39,8 @@ def observers_for(context: Context) -> list[Observer]:
         NonFiniteCheck(context, faults, gradient_norm.account),
         RestingCheck(context, faults),
         Outline(context),
+        Checklist(context),
+        BatchEvidence(context),
         PauseStacks(context),
         tracing,
         Profiling(context, phases.device),

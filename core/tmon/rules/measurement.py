@@ -41,7 +41,7 @@ class Change(NamedTuple):
 @dataclass(slots=True)
 class Measurement:
     name: str
-    kind: str  # output, grad, param_value, param_grad or buffer
+    kind: str  # output, grad, param_value, param_grad, buffer, input or target
     type: str  # The module's class.
     shape: tuple[int, ...]
     dtype: str

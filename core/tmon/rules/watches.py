@@ -150,7 +150,7 @@ class Watches:
             elif (watch.rule, None, variant) not in self._ledger.findings:
                 message = (
                     f"Could not check `{watch.watchpoint.text}`: {watch.glob} matches no tensor. Names end in "
-                    ".output, .grad, .param_value, .param_grad or .buffer."
+                    ".output, .grad, .param_value, .param_grad, .buffer, .input or .target."
                 )
                 self._ledger.report(watch.rule, "info", None, step, message, variant=variant, unchecked=True)
 

@@ -265,6 +265,8 @@ def _in_run_order(names: Collection[str], modules: Iterable[str]) -> list[str]:
         (owner, kind), module = split_name(name), owners[name]
         if kind in _STORED_KINDS:
             return *place(module), -1, place(owner)[-1], kind == "param_grad"
+        if kind.startswith("input"):
+            return *place(module), -3
         return *place(module), math.inf if module in parents else -2, kind.startswith("grad")
 
     return sorted(names, key=key)

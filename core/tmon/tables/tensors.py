@@ -20,7 +20,7 @@ FIELDS = (
     *("tensor", "step", "rank", "shape", "dtype", "count", "min", "max", "mean", "std", "abs_mean"),
     *("zero", "negative", "positive", "nan", "neg_inf", "pos_inf", "type", "split", "remark"),
 )
-KINDS = ("output", "grad", "param_value", "param_grad", "buffer")
+KINDS = ("output", "grad", "param_value", "param_grad", "buffer", "input", "target")
 _COUNTS = ("zero", "negative", "positive", "nan", "neg_inf", "pos_inf")
 
 

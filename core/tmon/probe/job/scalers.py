@@ -21,7 +21,7 @@ Keywords = dict[str, Any]
 class ScalerListener(Protocol):
     """What is told of a scaler's part in an update."""
 
-    def before_unscaling(self) -> None: ...
+    def before_unscaling(self, optimizer: Optimizer) -> None: ...
 
     def before_scaler_step(self) -> None: ...
 
@@ -79,9 +79,9 @@ class Scalers:
             return [originals[id(root)] for root in roots], None, scale
         return roots, scale, scale
 
-    def _before_unscale(self, *_: object) -> None:
+    def _before_unscale(self, args: Args, keywords: Keywords) -> None:
         if self._ours(False):
-            self._listener.before_unscaling()
+            self._listener.before_unscaling(args[1] if len(args) > 1 else keywords["optimizer"])
 
     def _before_step(self, *_: object) -> None:
         if self._ours(True):

@@ -79,7 +79,7 @@ class CloserLooks:
                 self._collection.add_detail(entry, tensor, self.selected[name])
                 if tensor.dim():
                     self._measure_channels(entry, site, tensor, None)
-            for diagnostics in self.diagnostics if entry.kind != "buffer" else ():
+            for diagnostics in self.diagnostics if entry.kind not in ("buffer", "input", "target") else ():
                 diagnostics.add(
                     name, type_with_limits(label) if isinstance(label, nn.Module) else label, tensor
                 )

@@ -12,12 +12,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from ...names import TOP_LEVEL
 from ...rules.measurement import DEFAULT_TOLERANCE
+from ..job.loss_graph import targets_of
+from ..job.model_inputs import inputs_of
 from ..job.models import Held, Site
 from ..job.parameters import gradients_of, placements_of, values_of
 from ..job.timeline import Timeline
 from ..kernels import Skipped, readable
-from ..step.observer import Context
+from ..step.observer import Context, ModelCall
 from ..step.records import Update
 from ..torch_api.internals import quiet
 from ..torch_api.structure import tensors_in
@@ -92,6 +95,7 @@ class Sampler:
         self._handles: list[Any] = []
         self._hooked: dict[str, int] = {}
         self._last_name = ""
+        self._called: Site | None = None
         self._updated: set[int] = set()  # Parameters whose optimizer has stepped.
         self._before_update: dict[str, tuple[Held, Tensor]] = {}
 
@@ -125,6 +129,37 @@ class Sampler:
 
     def _is_due(self, name: str) -> bool:
         return (self._due is None or name in self._due) and name not in self.left_out
+
+    # ---- The batch ----
+
+    def on_call(self, call: ModelCall) -> None:
+        if call.site.model is not None and call.site.model.parameters:
+            self._called = call.site
+            if self._concerns(call.site):
+                self._measure_batch("input", call.site, inputs_of(call))
+
+    def on_losses(self, losses: list[Tensor]) -> None:
+        """The targets go under the name of the module that was called last."""
+        site = self._called or Site(TOP_LEVEL, "Tensor")
+        if self._concerns(site):
+            self._measure_targets(site, losses)
+
+    def _concerns(self, site: Site) -> bool:
+        return self.concerned is None or site.name in self.concerned
+
+    @_measuring
+    def _measure_targets(self, site: Site, losses: list[Tensor]) -> None:
+        targets = targets_of(losses, self._context.models)
+        places = [f"[{at}]" if len(targets) > 1 else "" for at in range(len(targets))]
+        self._take_batch("target", site, [(f"{site.name}.target{at}", t) for at, t in zip(places, targets)])
+
+    def _take_batch(self, kind: str, site: Site, tensors: list[tuple[str, Tensor]]) -> None:
+        for name, value in tensors:
+            tensor = readable(value)
+            if tensor is not None:
+                self._measure(name, kind, site, tensor, _remark(value, False), None)
+
+    _measure_batch = _measuring(_take_batch)
 
     # ---- Outputs and their gradients ----
 
@@ -329,7 +364,12 @@ class Sampler:
         entries, models = self._collection.entries, self._context.models
         if self.rates and not any(id(parameter) in self.rates for _, parameter in models.parameters()):
             self.default_rate = math.nan  # The optimizer holds copies of the weights.
-        for optimizer in models.optimizers if len(models.optimizers) > 1 else ():
+        for model in models.all:  # A model that is only differentiated through, as for an attack or a loss.
+            root = model.root()
+            if root is not None and not root.training:
+                held = [id(each.get()) for each in model.parameters]
+                self.rates |= dict.fromkeys(held if self.rates.keys().isdisjoint(held) else (), math.nan)
+        for optimizer in models.optimizers if len(models.optimizers) > 1 or not self._updated else ():
             for group in optimizer.param_groups:
                 self.rates = dict.fromkeys(map(id, group["params"]), math.nan) | self.rates
         for name in (

@@ -144,8 +144,13 @@ class Sampling(Observer):
 
     # ---- A training step ----
 
+    def before_forward(self, step: LoopStep, call: ModelCall) -> None:
+        if self._sampler is not None:
+            self._sampler.on_call(call)
+
     def before_backward(self, step: LoopStep, backward: Backward) -> None:
         if self._sampler is not None:
+            self._sampler.on_losses(backward.losses)
             self._sampler.set_scale(backward.scale)
 
     def on_gradients(self, step: LoopStep, only: list[Tensor] | None) -> None:
@@ -270,6 +275,7 @@ class Sampling(Observer):
             )
             self._forced_account.begin()
             self._validation = self._sampler_for(passes, share, self._forced_account, None)
+            self._validation.on_call(call)
 
     def after_validation(self, passes: Passes) -> None:
         sampler, self._validation, tracker = self._validation, None, self.context.tracker

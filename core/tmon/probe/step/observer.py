@@ -136,6 +136,9 @@ class Observer:
         `only` lists the parameters of an optimizer that is about to step inside backward.
         """
 
+    def before_unscaling(self, step: LoopStep, optimizer: Any) -> None:
+        """A loss scaler is about to divide this optimizer's gradients by its scale."""
+
     def before_clipping(self, step: LoopStep, norm: Tensor) -> None:
         """torch's `clip_grad_norm_` has found the L2 norm, and has not yet changed a gradient."""
 

@@ -112,8 +112,10 @@ class UpdateCalls:
 
     # ---- Loss scalers ----
 
-    def before_unscaling(self) -> None:
+    def before_unscaling(self, optimizer: Optimizer) -> None:
         self._lifecycle.tell_of_gradients_at_last()
+        if self._context.tracker.step is not None:
+            self._lifecycle.observers.tell(Observer.before_unscaling, self._context.tracker.step, optimizer)
 
     def before_scaler_step(self) -> None:
         self._scaler_waits = not self._in_engine

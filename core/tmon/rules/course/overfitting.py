@@ -21,7 +21,9 @@ _MOST_METRICS = 4
 def overfitting(store: MetricStore, run: str) -> Iterator[Finding]:
     """Judges the metric by which the run picks its best checkpoint, or else the first that was validated."""
     histories = store.histories(run)
-    held_out = {name for (split, name), history in histories.items() if split != "train" and len(history) > _ROUNDS}
+    held_out = {
+        name for (split, name), history in histories.items() if split != "train" and len(history) > _ROUNDS
+    }
     names = [name for name in store.metrics(run) if name in held_out] if held_out else []
     losses = [name for split, name in histories if split == "train" and is_main_objective(name)]
     for name, by_step in itertools.product(names[:_MOST_METRICS], (False, True)):
@@ -39,7 +41,9 @@ def overfitting(store: MetricStore, run: str) -> Iterator[Finding]:
 def _finite(sheet: Sheet, split: str) -> list[tuple[int, float]]:
     """Each value with its row, turned so that lower is better."""
     sign, values = -1 if sheet.higher_is_better else 1, sheet.values.get(split, ())
-    return [(at, sign * value) for at, value in enumerate(values) if value is not None and math.isfinite(value)]
+    return [
+        (at, sign * value) for at, value in enumerate(values) if value is not None and math.isfinite(value)
+    ]
 
 
 def _worsened(rounds: Sequence[tuple[int, float]], best_at: int) -> bool:
@@ -82,5 +86,12 @@ def _finding(sheet: Sheet, name: str, last_at: int, rounds: int) -> Finding:
     )
     source = best.source or None
     return Finding(
-        "overfitting", "info", message, step=best.step, last_step=last.step, run=sheet.run, source=source, size=1
+        "overfitting",
+        "info",
+        message,
+        step=best.step,
+        last_step=last.step,
+        run=sheet.run,
+        source=source,
+        size=1,
     )

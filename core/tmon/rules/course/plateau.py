@@ -33,9 +33,10 @@ def _falls(means: Sequence[float]) -> bool:
 
 
 def message(loss: str, level: float, classes: int, span: str, lr: float | None) -> str:
-    rate = f"a learning rate ({number(lr)})" if lr else "a learning rate"
+    rate = f"the learning rate ({number(lr)})" if lr else "the learning rate"
     return (
         f"{loss} has stayed at {number(level)} {span}, which is what guessing among {classes:,} classes scores "
         f"(ln {classes:,} = {number(math.log(classes))}): the model has learnt nothing from its inputs. Check that "
-        f"each label belongs to its input, and for {rate} that is far too high or too low; then try to overfit one batch."
+        f"each label belongs to its input, and that {rate} is not far too high or too low. Then try to overfit "
+        "one batch."
     )

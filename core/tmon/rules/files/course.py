@@ -141,7 +141,15 @@ def _spikes(norm: _Curve, restless: bool) -> Iterator[Finding]:
             where = place_in_words(first)
             message = spikes.message("the gradient norm", where.capitalize(), level, worst)
             yield _finding(
-                "grad_spike", message, first, first, variant=where, worst=worst, limit=bound, size=2, cause=_SPIKES
+                "grad_spike",
+                message,
+                first,
+                first,
+                variant=where,
+                worst=worst,
+                limit=bound,
+                size=2,
+                cause=_SPIKES,
             )
             found += 1
             if found == spikes.MOST_FINDINGS:

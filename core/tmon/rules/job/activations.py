@@ -117,9 +117,9 @@ class Activations(Rule):
                 "warning",
                 measurement.name,
                 step,
-                f"{share:.0%} of {measurement.name} has sat at the ends of its {measurement.type.lower()} since step "
-                f"{first:,}, where almost no gradient passes. Its input is too large: check the scale of the "
-                "weights and data before it.",
+                f"{share:.0%} of {measurement.name} sits at the ends of its {measurement.type.lower()}, where almost "
+                f"no gradient passes, as most of it did on each sample since step {first:,}. Its input is too large: "
+                "check the scale of the weights and data before it.",
                 first=first,
                 worst=share,
                 limit=_SATURATED_SHARE,

@@ -32,7 +32,7 @@ class CausalLedger(Ledger):
     """`report` takes two more fields, each a collection of rules, which hold while the finding is a warning.
 
     The warnings of the rules that it `explains` become its details. Those of the rules that it `gathers` keep
-    their rows, since each names a tensor or a step of its own, and are shown under its `cause`.
+    their rows, under its `cause`, if they name a tensor or came first.
     """
 
     def __init__(self) -> None:
@@ -92,7 +92,8 @@ class CausalLedger(Ledger):
         finding = self._plain.setdefault(key, self.findings[key])
         message, details, heading = finding.message, finding.details, finding.cause
         for other, cause in list(self._causes.items()) if finding.severity == "warning" else ():
-            if finding.rule in cause.explains:
+            later = finding.tensor is None and (finding.step or 0) > (self.findings[other].step or 0)
+            if finding.rule in cause.explains or (later and finding.rule in cause.gathers):
                 self._fold(key, other)
                 return
             if finding.rule in cause.gathers:
@@ -109,7 +110,10 @@ class CausalLedger(Ledger):
     def _fold(self, key: Key, into: Key) -> None:
         """Only the first sentence is kept, which says what was seen. The rest guesses at the cause."""
         own, effects = self._causes.get(key), self._causes[into].effects
-        news = {key[0]: self._plain[key].message.split(". ")[0].rstrip(".") + ".", **(own.effects if own else {})}
+        news = {
+            key[0]: self._plain[key].message.split(". ")[0].rstrip(".") + ".",
+            **(own.effects if own else {}),
+        }
         self.withdraw(*key)
         if not news.keys() <= effects.keys():
             effects.update(news)

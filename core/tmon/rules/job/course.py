@@ -88,7 +88,12 @@ class _LossCourse:
         self.points += 1
         self._negative |= loss < 0
         self._recent.append((point.step, loss))
-        if self.points % _BLOCK == _FIRST_POINTS and self.points > _BLOCK and self.kind and self.kind.supervised:
+        if (
+            self.points % _BLOCK == _FIRST_POINTS
+            and self.points > _BLOCK
+            and self.kind
+            and self.kind.supervised
+        ):
             losses = [value for _, value in self._recent]
             if self.points >= _FIRST_POINTS + _WINDOW and not self._negative:
                 self._judge_divergence(point, self.kind, losses)

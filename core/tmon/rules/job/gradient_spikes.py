@@ -66,7 +66,9 @@ class GradientSpikes(Rule):
             history.recent.append(norm)
             if len(history.recent) >= _LEAST_HISTORY and (history.seen % 16 == 0 or norm > history.highest):
                 converged = point.loss is not None and abs(point.loss) < spikes.CONVERGED_LOSS
-                history.level, history.bound = spikes.bound(history.recent, converged or not history.supervised)
+                history.level, history.bound = spikes.bound(
+                    history.recent, converged or not history.supervised
+                )
                 history.highest = max(history.recent)
 
     def _report(self, history: _NormHistory) -> None:

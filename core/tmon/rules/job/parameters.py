@@ -28,7 +28,7 @@ class _Track:
     grad: float | None = None  # The latest mean absolute gradient.
     peak_share: float = 0.0  # The most that it has been of the model's largest.
     matrix: bool = False
-    updates: tuple[float, ...] = ()  # The last few ratios.
+    from_zero: bool = False  # It began as zeros, as LoRA's B does.
 
 
 class Parameters(Rule):
@@ -40,6 +40,7 @@ class Parameters(Rule):
         super().__init__(ledger)
         self._tracks: dict[str, _Track] = {}
         self._typical = 0.0
+        self._trains = False  # Some weight does. Otherwise the gradients may be wanted for the input alone.
 
     def on_sample(self, sample: SampledStep) -> None:
         if not sample.taken:
@@ -60,7 +61,9 @@ class Parameters(Rule):
             name = value.name.removesuffix(".param_value")
             track = self._tracks.get(name)
             if track is None:
-                track = self._tracks[name] = _Track(matrix=len(value.shape) > 1)
+                track = self._tracks[name] = _Track(
+                    matrix=len(value.shape) > 1, from_zero=not value.summary.abs_mean
+                )
             if grad is not None:
                 if track.value is not None:
                     self._judge_stillness(name, value, grad, track, step)
@@ -68,18 +71,18 @@ class Parameters(Rule):
             track.peak_lr = max(track.peak_lr, value.lr or 0.0)
             track.grad = None if grad is None else grad.summary.abs_mean
             if value.update_ratio is not None and track.matrix:
-                track.updates = (*track.updates[-2:], value.update_ratio)
-                self._judge_update(value, statistics.median_low(track.updates), step)
+                self._judge_update(value, value.update_ratio, track, step)
 
     def _judge_stillness(
         self, name: str, value: Measurement, grad: Measurement, track: _Track, step: int
     ) -> None:
         still = value.summary == track.value
         size = grad.summary.abs_mean or 0.0
+        self._trains |= not still or (value.lr or 0.0) > 0
         if value.lr is None:
             # Something else may update it: a hand-written rule, or an optimizer that holds a master copy.
             first, samples = self._ledger.streak("not_in_optimizer", name, step, still)
-            if samples >= 2 and size:
+            if samples >= 2 and size and self._trains:
                 message = (
                     f"{name} gets gradients, but no optimizer holds it and it has not changed since step "
                     f"{first:,}. Was it made, or replaced, after the optimizer?"
@@ -121,17 +124,18 @@ class Parameters(Rule):
             size=2.5,
         )
 
-    def _judge_update(self, value: Measurement, ratio: float, step: int) -> None:
+    def _judge_update(self, value: Measurement, ratio: float, track: _Track, step: int) -> None:
         first, samples = self._ledger.streak("update_too_large", value.name, step, ratio > _LARGE_UPDATE)
-        # Weights that start at zero take a few dozen steps to outgrow their updates.
-        if samples >= 3 and step - first >= 40:
+        # Weights that start at zero take a while to outgrow their updates: longest if those are mostly noise.
+        if samples >= 3 and step - first >= (150 if track.from_zero else 40):
             self._ledger.report(
                 "update_too_large",
                 "warning",
                 value.name,
                 step,
-                f"Each step changes {value.name} by {ratio:.0%} of its size, and has changed it by over "
-                f"{_LARGE_UPDATE:.0%} since step {first:,}. The learning rate ({number(value.lr)}) is likely too high.",
+                f"Step {step:,} changed {value.name} by {ratio:.0%} of its size, and each of the {samples:,} steps "
+                f"sampled since step {first:,} by over {_LARGE_UPDATE:.0%}. The weight cannot settle: the learning "
+                f"rate ({number(value.lr)}) is likely too high.",
                 first=first,
                 worst=ratio,
                 limit=_LARGE_UPDATE,
@@ -164,7 +168,7 @@ class Parameters(Rule):
                 "warning",
                 known or f"{worst}.param_grad",
                 step,
-                f"The gradient of {listed(vanished)} has all but vanished since step {first:,}: "
+                f"The gradient of {listed(vanished)} had all but vanished on each sample since step {first:,}: "
                 f"{number(vanished[worst], 2)} at {worst}, against {number(largest, 2)} in the strongest layer. "
                 "Look for saturation or a tiny scale between them.",
                 first=first,

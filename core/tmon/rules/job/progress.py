@@ -52,7 +52,9 @@ class _LossHistory:
         if loss > self._far:
             self._high.append(step)
             if len(self._high) == 1:
-                self._ledger.undescribed.add(step.step)  # Its batch will be gone by the time that we are sure.
+                self._ledger.undescribed.add(
+                    step.step
+                )  # Its batch will be gone by the time that we are sure.
             if loss > self._very_far or len(self._high) >= 3:
                 self._report()
             if len(self._high) < _LEAST_HISTORY:

@@ -5,8 +5,11 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable
 
-from ...events import Event, Finding, Fingerprint, MemorySplit, Stack
+from ...events import BatchPrints, Event, Finding, Fingerprint, MemorySplit, Stack
 from ...store.launches import LaunchStore
+from ...store.metrics import MetricStore
+from ..course.overfitting import overfitting
+from .batches import same_batches
 from .failures import FailureRule
 from .ranks import RankComparison
 from .stalls import StallRule
@@ -24,6 +27,8 @@ class LaunchRules:
     def on_event(self, event: Event) -> list[Finding]:
         if isinstance(event, Fingerprint):
             return self._marked(filter(None, [self.comparison.on_fingerprint(event)]))
+        if isinstance(event, BatchPrints):
+            return self._marked(same_batches(event, self._store.states[BatchPrints].values()))
         if isinstance(event, Stack):
             self._stalls.on_stack(event)
         return []
@@ -38,6 +43,12 @@ class LaunchRules:
         if len(ranks) > 1:
             findings += self.comparison.on_status(ranks, self._stalls.explains_the_pause)
         return self._marked(findings)
+
+    def on_validation(self, metrics: MetricStore) -> list[Finding]:
+        """The job has reported a validation's metrics. A finding with no message withdraws the earlier one."""
+        return self._marked(
+            [*overfitting(metrics, self._store.launch.run)] or [Finding("overfitting", "info", "")]
+        )
 
     def _marked(self, findings: Iterable[Finding]) -> list[Finding]:
         launch = self._store.launch

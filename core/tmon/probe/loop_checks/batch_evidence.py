@@ -1,0 +1,209 @@
+"""For a NaN or a spike: the statistics of that step's inputs, and the parameters that dominated its gradient."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from ...events import Step
+from ...rules.job.origin import describe_non_finite
+from ...summary import Summary, pool
+from ...wording import listed, number, percent, shape_text
+from ..job.model_inputs import inputs_of
+from ..job.parameters import all_parameters
+from ..kernels import Batch, readable
+from ..step.observer import Context, ModelCall, Observer
+from ..step.pending import batches_of
+from ..step.records import LoopStep
+from ..step.rows import TurnFigures
+from ..torch_api.internals import quiet
+from ..vitals.gradient_norm import GradientReadings
+from ..vitals.losses import LossReadings
+
+# Inputs are kept until their step has been judged, which costs no time. Beyond this they are read at once.
+_MOST_BYTES = 32 << 20
+_MOST_CALLS = 64
+_USUAL_EVERY = 64
+_MOST_NAMED = 3
+_JUMP = 3  # Times the last step's loss or norm, at which gradients are read out of turn.
+
+
+@dataclass(slots=True)
+class _Inputs:
+    """Attached to a step."""
+
+    held: list[tuple[str, Tensor, int]] = field(default_factory=list)  # Each with its name and its version.
+    bytes: int = 0
+    calls: int = 0
+    batch: Batch | None = None
+    slots: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+
+    def read(self) -> None:
+        """Inside `quiet`. A tensor that the job has since written over is left out."""
+        self.batch = self.batch or Batch()
+        for name, value, version in self.held:
+            tensor = readable(value) if _version_of(value) == version else None
+            if tensor is not None and tensor.numel():
+                self.slots[name].append(self.batch.summary(tensor))
+                self.shapes[name] = tuple(tensor.shape)
+        self.held = []
+
+    def summaries(self) -> dict[str, Summary]:
+        return {name: pool(self.batch.packed(slots)) for name, slots in self.slots.items() if self.batch}
+
+
+class BatchEvidence(Observer):
+    """Describes a step only when the ledger asks for it, and now and then to know what is usual."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._account = context.budget.open()
+        self._usual: dict[str, Summary] = {}
+        self._bytes = 0  # Held for all the steps that have yet to be judged.
+        self._rows = 0
+        self._last: Step | None = None
+        self._read_at = -(1 << 20)
+
+    def before_forward(self, step: LoopStep, call: ModelCall) -> None:
+        inputs = step.attached(_Inputs)
+        inputs.calls += 1
+        for name, tensor in inputs_of(call) if inputs.calls <= _MOST_CALLS else ():
+            size = 0 if tensor.is_sparse or tensor.is_nested else tensor.numel() * tensor.element_size()
+            inputs.held.append((name, tensor, _version_of(tensor)))
+            inputs.bytes, self._bytes = inputs.bytes + size, self._bytes + size
+        if self._bytes > _MOST_BYTES:
+            with self._account, quiet():
+                inputs.read()
+            inputs.bytes, self._bytes = 0, self._bytes - inputs.bytes
+
+    def on_gradients(self, step: LoopStep, only: list[Tensor] | None) -> None:
+        if only is None and self._may_read(step):
+            losses = step.turn.attached(LossReadings)
+            if all(batch.ready() for batch in losses.batches()):
+                self._read_if_jumped(step, losses.loss(), self._last and self._last.loss)
+
+    def before_clipping(self, step: LoopStep, norm: Tensor) -> None:
+        if self._may_read(step):
+            readings = step.turn.attached(GradientReadings)
+            if all(batch.ready() for batch in batches_of(readings.clippings)):
+                self._read_if_jumped(step, readings.jobs_norm(), self._last and self._last.grad_norm)
+
+    def _may_read(self, step: LoopStep) -> bool:
+        """On a big model the gradients are read only on some steps. One more may be, for each of those."""
+        period = self.context.budget.check_period
+        return (
+            period > 1
+            and step.clock >= self._read_at + period
+            and not step.turn.attached(GradientReadings).squares
+        )
+
+    def _read_if_jumped(self, step: LoopStep, value: float | None, last: float | None) -> None:
+        if value is not None and last is not None and 0 < _JUMP * last < value < math.inf:
+            self._read_at, models = step.clock, self.context.models
+            with self._account:
+                step.turn.attached(GradientReadings).read(all_parameters(models), models)
+
+    def end_step(self, step: LoopStep) -> None:
+        if not step.whole or step.continues:  # It may get no row, or has had it.
+            self.context.pending.add(step, (), functools.partial(self._conclude, step))
+
+    def on_row(self, step: LoopStep, row: Step) -> None:
+        self._last, self._rows = row, self._rows + 1
+        self._conclude(step)
+
+    def _conclude(self, step: LoopStep) -> None:
+        inputs, ledger = step.find(_Inputs), self.context.judge.ledger
+        wanted = step.number in ledger.undescribed
+        if ledger.undescribed:
+            ledger.undescribed.clear()
+        if wanted or (inputs is not None and self._rows % _USUAL_EVERY == 1):
+            inputs = inputs or _Inputs()
+            with self._account:
+                inputs.read()
+                assert inputs.batch is not None
+                inputs.batch.seal()
+            describe = functools.partial(
+                self._describe, step.number or 0, inputs, self._gradient(step) if wanted else None
+            )
+            self.context.pending.add(None, [inputs.batch], describe, self._account)
+        if inputs is not None:
+            inputs.held, inputs.bytes, self._bytes = [], 0, self._bytes - inputs.bytes
+
+    def _gradient(self, step: LoopStep) -> tuple[str, str]:
+        """A clause for the message, and a line for the details."""
+        turn = max(step.turns, key=lambda each: each.source.attached(TurnFigures).grad_norm or 0.0).source
+        readings = turn.attached(GradientReadings)
+        squares = {
+            key: square
+            for each in readings.squares
+            for key, square in zip(each.keys, each.values())
+            if square not in (-1, 0) and (key in readings.updated or not readings.updated)
+        }
+        named = [
+            (squares[id(p)], held.name) for held, p in self.context.models.parameters() if id(p) in squares
+        ]
+        spoilt = [name for square, name in named if not math.isfinite(square)]
+        if spoilt:
+            return "", f"Gradients with a NaN or Inf: {len(spoilt)} of {len(named)}, {listed(spoilt)}."
+        if not named:
+            return "", "The gradients of single parameters were not read on this step."
+        total = sum(square for square, _ in named)
+        largest = [(name, square / total) for square, name in sorted(named, reverse=True)[:_MOST_NAMED]]
+        shares = [
+            f"{name} ({percent(share)})"
+            for at, (name, share) in enumerate(largest)
+            if not at or share >= 0.05
+        ]
+        return (
+            f"the gradient is mostly in {listed(shares)}"
+            if sum(s for _, s in largest) >= 0.5
+            else (f"the largest gradients are those of {listed(shares)}"),
+            f"Shares of the squared gradient norm: {listed(f'{name} {percent(share)}' for name, share in largest)}.",
+        )
+
+    def _describe(self, step: int, inputs: _Inputs, gradient: tuple[str, str] | None) -> None:
+        summaries = inputs.summaries()
+        if gradient is None:
+            self._usual = summaries
+            return
+        lines = [
+            f"{name}, {shape_text(inputs.shapes[name])}: {_statistics(summary)}"
+            + (f"; on an earlier step, {_statistics(self._usual[name])}." if name in self._usual else ".")
+            for name, summary in summaries.items()
+        ]
+        clauses = [*_most_unusual(summaries, self._usual), *filter(None, gradient[:1])]
+        sentence = f"On that step {'; '.join(clauses)}." if clauses else ""
+        self.context.judge.ledger.describe_batch(step, sentence, (*lines[:16], gradient[1]))
+
+
+def _version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _statistics(summary: Summary) -> str:
+    figures = ", ".join(f"{name} {number(getattr(summary, name))}" for name in ("min", "max", "mean", "std"))
+    return f"{describe_non_finite(summary)}, {figures}" if summary.non_finite else figures
+
+
+def _most_unusual(summaries: dict[str, Summary], usual: dict[str, Summary]) -> Sequence[str]:
+    def growth(name: str) -> float:
+        earlier = usual[name].abs_max if name in usual else None
+        return (
+            math.inf
+            if summaries[name].spoilt
+            else (summaries[name].abs_max or 0.0) / earlier
+            if earlier
+            else 1.0
+        )
+
+    name = max(summaries, key=growth, default=None)
+    if name is None:
+        return []
+    was = f" (earlier, at most {number(usual[name].abs_max)} in size)" if 2 < growth(name) < math.inf else ""
+    return [f"{name.removeprefix('<top-level>.')} had {_statistics(summaries[name])}{was}"]

@@ -1,0 +1,77 @@
+"""The protocol of the checks. Each looks at a few steps, gives its verdict, and rests until a recheck."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ..job.squares import Squares
+from ..step.observer import Context, Observer
+from ..torch_api.internals import quiet
+
+_RECHECK_STEPS = 128
+_SHARE = 0.01  # Of the budget, for the rechecks of each check.
+_MOST_WITNESSES = 6
+
+
+class LoopCheck(Observer):
+    """An observer that is told of steps only while it is awake. Work that grows with the model goes on `account`."""
+
+    KIND = "loop"  # Of the Check event that it counts towards.
+    WAITING = "The loop takes about ten steps to judge."
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.account = context.budget.open()
+        self.state, self.remark = "pending", self.WAITING
+        self.rest_steps = 0  # It is awake while this is 0.
+        self.steps_awake = 0
+        self.on_change: Callable[[], None] = lambda: None
+
+    def wake(self) -> None:
+        """A look begins, with the step that is about to."""
+
+    def say(self, state: str, remark: str = "") -> None:
+        if (state, remark) != (self.state, self.remark):
+            self.state, self.remark = state, remark
+            self.on_change()
+
+    def rest(self, state: str = "done", remark: str = "") -> None:
+        """Ends a look. What it holds of the job's is let go of."""
+        affordable = self.account.latest_s / (_SHARE * self.context.budget.allowance_s)
+        self.rest_steps = max(_RECHECK_STEPS, round(affordable))
+        self.state, self.remark = state, remark
+        self.stop()
+        self.on_change()
+
+    @property
+    def step_number(self) -> int:
+        """Of the step under way, or of the next one."""
+        return self.context.tracker.next_number or 0
+
+    def report(self, rule: str, message: str, severity: str = "warning", **fields: Any) -> None:
+        self.context.judge.ledger.report(
+            rule, severity, None, self.step_number, message, **{"size": 5, **fields}
+        )
+
+    def clear(self, rule: str, variant: str = "") -> None:
+        self.context.judge.ledger.clear(rule, None, self.step_number, variant)
+
+    def squares(self, tensors: Sequence[object]) -> Squares:
+        with self.account, quiet():
+            return Squares(tensors)
+
+    def once_read(self, readings: Sequence[Squares], then: Callable[[], None]) -> None:
+        self.context.pending.add(None, [each.batch for each in readings], then, self.account)
+
+
+def witnesses_among(parameters: Sequence[Tensor]) -> list[Tensor]:
+    """A few small ones, from all along the model, to stand for the rest."""
+    run = -(-len(parameters) // _MOST_WITNESSES) or 1
+    return [min(parameters[at : at + run], key=Tensor.numel) for at in range(0, len(parameters), run)]
+
+
+def gradient_of(parameter: Tensor) -> Tensor | None:
+    return parameter.grad if parameter.is_leaf else None
