@@ -13,6 +13,7 @@ from ..torch_api.internals import quiet
 
 _RECHECK_STEPS = 128
 _SHARE = 0.01  # Of the budget, for the rechecks of each check.
+_MOST_S_PER_PARAMETER = 1e-5
 _MOST_WITNESSES = 6
 
 
@@ -40,7 +41,11 @@ class LoopCheck(Observer):
 
     def rest(self, state: str = "done", remark: str = "") -> None:
         """Ends a look. What it holds of the job's is let go of."""
-        affordable = self.account.latest_s / (_SHARE * self.context.budget.allowance_s)
+        # A busy machine must not put off work that is plainly small.
+        cost_s = min(
+            self.account.latest_s, _MOST_S_PER_PARAMETER * len(self.context.models.held_parameters())
+        )
+        affordable = cost_s / (_SHARE * self.context.budget.allowance_s)
         self.rest_steps = max(_RECHECK_STEPS, round(affordable))
         self.state, self.remark = state, remark
         self.stop()
