@@ -207,6 +207,15 @@ def rate_far_too_high():
     return train(model, noisy_loss, adam(model, 3.0))
 
 
+def rate_that_grows_too_high():
+    model = wide()
+    optimizer = adam(model, 3.0)
+    warm_up = torch.optim.lr_scheduler.LinearLR(optimizer, 1e-3, total_iters=600)
+    for loss in train(model, noisy_loss, optimizer):
+        warm_up.step()
+        yield loss
+
+
 def regression_diverges():
     def loss(model):
         x, _ = batch()

@@ -141,7 +141,9 @@ def test_a_recheck_clears_a_bug_that_has_gone(jobs):
     assert [row["severity"] for row in found if row["rule"] == "grads_not_cleared"] == ["info"]
 
 
-@pytest.mark.parametrize("case", ["rate_far_too_high", slow("regression_diverges")])
+@pytest.mark.parametrize(
+    "case", ["rate_that_grows_too_high", "rate_far_too_high", slow("regression_diverges")]
+)
 def test_a_rate_that_is_far_too_high_is_the_one_cause(jobs, case):
     found = serious(jobs.recorded(LOSS, case, 200).recording)
     assert found[0]["rule"] == "diverging"
@@ -162,7 +164,7 @@ def test_a_rate_that_is_far_too_high_is_the_one_cause(jobs, case):
         slow(LOSS, "logits_into_nll", 5, 10, "loss_input"),
         slow(LOSS, "order_never_set", 25, 20, "repeated_data"),
         slow(LOSS, "workers_share_a_seed", 5, 20, "repeated_data"),
-        slow(LOSS, "rate_far_too_high", 100, 150, "diverging"),
+        slow(LOSS, "rate_that_grows_too_high", 200, 150, "diverging"),
     ],
 )
 def test_a_bug_is_found_after_a_late_attach(jobs, script, case, before, steps, rule):

@@ -12,6 +12,7 @@ from ...wording import number
 CAUSE = "The run has diverged"
 _STILL_FALLING = 0.8  # The later half of a window over the earlier, below which a spike is on its way back.
 _ENOUGH_FOR_QUARTILES = 10
+_BLOW_UP, _NO_PROGRESS = 20, 0.85  # Times the first loss.
 
 
 class Beginning(NamedTuple):
@@ -46,15 +47,36 @@ def level_left_behind(beginning: Beginning, recent: Sequence[float]) -> float | 
     return None
 
 
+def has_blown_up(first: float, peak: float, recent: Sequence[float]) -> bool:
+    """Whether the first updates threw the loss far up, and it has come back no further than to where it began.
+
+    That is the mark of a model whose units were killed, so that it now gives one answer to everything.
+    """
+    return (
+        0 < _BLOW_UP * first < peak and statistics.median(recent[len(recent) // 2 :]) > _NO_PROGRESS * first
+    )
+
+
 def _far_apart(level: float, later: float, spread: float) -> bool:
     return math.log(later / level) > 3 * math.log(spread)
 
 
 def message(loss: str, began: str, level: float, now: float, since: str, lr: float | None) -> str:
     """`began` completes "it was 1.4 ...", and `since` names a place in the run."""
+    seen = (
+        f"{loss} was {number(level)} {began}, went far above that at {since}, and is still near {number(now)}"
+    )
+    return f"{seen}: training is making the model worse. {_advice(lr)}"
+
+
+def blow_up_message(loss: str, first: float, peak: float, now: float, lr: float | None) -> str:
+    seen = f"{loss} went from {number(first)} to {number(peak)} in the first steps, and is still at {number(now)}"
+    return f"{seen}: those updates wrecked the model, and it has learnt nothing since. {_advice(lr)}"
+
+
+def _advice(lr: float | None) -> str:
     rate = f"The learning rate ({number(lr)})" if lr else "The learning rate"
     return (
-        f"{loss} was {number(level)} {began}, and has stayed near {number(now)} since {since}: training is making "
-        f"the model worse. {rate} is likely too high. Go back to a checkpoint from before, with a tenth of the rate "
-        "or less, a warm-up and gradient clipping."
+        f"{rate} is likely too high. Start again from before that, with a tenth of the rate or less, a warm-up and "
+        "gradient clipping."
     )

@@ -66,7 +66,7 @@ class _LossCourse:
         self._first: list[float] = []
         self._first_step = 0
         self._recent: deque[tuple[int, float]] = deque(maxlen=_WINDOW)
-        self._negative = False
+        self._negative = self._has_learnt = False
         self._diverged: tuple[int, float] | None = None  # Since which step, and from which level.
         self._rate = self._peak_rate = 0.0  # At the last judgement, and the highest at any.
         self._at_chance: list[float] = []  # The means of the blocks since it came there.
@@ -112,23 +112,33 @@ class _LossCourse:
         if level is not None and self._diverged is None:
             since = next(step for step, loss in self._recent if loss > beginning.ceiling(level))
             self._diverged = since, level
-        if self._diverged is None:
-            return
-        since, level = self._diverged
-        if now < beginning.ceiling(level):
+        if self._diverged is not None and now < beginning.ceiling(self._diverged[1]):
             self._diverged = None
+        first, peak = self._first[0], sorted(self._first)[-3]  # One bad batch is no blow-up.
+        if self._diverged is not None:
+            since, level = self._diverged
+            message = divergence.message(_name(point), began, level, now, f"step {since:,}", point.lr)
+            self._report_divergence(point, message, since, now, beginning.ceiling(level))
+        elif not (late or self._has_learnt) and divergence.has_blown_up(first, peak, losses):
+            message = divergence.blow_up_message(_name(point), first, max(self._first), now, point.lr)
+            self._report_divergence(point, message, self._first_step + 1, now, first)
+        else:
+            self._has_learnt = True
             self._ledger.clear("diverging", None, point.step, point.label)
-            return
+
+    def _report_divergence(
+        self, point: CurvePoint, message: str, since: int, now: float, limit: float
+    ) -> None:
         self._ledger.report(
             "diverging",
             "warning",
             None,
             point.step,
-            divergence.message(_name(point), began, level, now, f"step {since:,}", point.lr),
+            message,
             first=since,
             variant=point.label,
             worst=now,
-            limit=beginning.ceiling(level),
+            limit=limit,
             size=4,
             point=now,
             cause=divergence.CAUSE,
