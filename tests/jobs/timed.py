@@ -295,8 +295,22 @@ def checkpointed_reentrant():
     return checkpointed(True)
 
 
-def wide():
-    return fit(noise(), nn.Sequential(*(small() for _ in range(250))))
+def many_blocks(reentrant=None):
+    model = Blocks(reentrant)
+    model.layers.extend(Block() for _ in range(38))
+    model.layers[7].slow.forward_s, model.layers[31].slow.backward_s = 0.02, 0.03
+    for step, loss in enumerate(fit(noise(lambda step: 16), model)):
+        yield loss
+        if step == 0 and reentrant is None:
+            Path("saved.json").write_text(json.dumps(count_saved(model, torch.randn(16, 8))))
+
+
+def many_checkpointed_blocks():
+    return many_blocks(False)
+
+
+def many_reentrant_blocks():
+    return many_blocks(True)
 
 
 class Hoarding(Rows):

@@ -43,6 +43,6 @@ def observers_for(context: Context) -> list[Observer]:
         BatchEvidence(context),
         PauseStacks(context),
         tracing,
-        Profiling(context, phases.device),
         Sampling(context, faults, tracing.tasks.diagnostics),
+        Profiling(context, phases.device),  # It leaves a step to any other that watches modules.
     ]

@@ -79,9 +79,23 @@ def test_a_checkpointed_block_pays_for_its_recomputation_and_keeps_only_its_inpu
     assert job.losses() == jobs.unwatched("timed.py", case, 10)
 
 
-def test_a_thousand_modules_are_profiled_once_and_then_only_as_the_budget_allows(jobs):
-    (only,) = events(jobs.recorded("timed.py", "wide", 25), Profile)
-    assert (only.steps, len(only.modules)) == (1, 1001)
+def test_a_model_that_is_profiled_a_part_at_a_time_gets_the_same_figures(jobs):
+    job = jobs.recorded("timed.py", "many_blocks", 36)
+    costs, counted = profile(job), json.loads((job.folder / "saved.json").read_text())
+    assert {name: cost.saved_bytes for name, cost in costs.items() if cost.calls} == counted
+    assert {cost.calls for cost in costs.values()} == {0, 1}
+    assert all(cost.forward_s > 0 < cost.backward_s for cost in costs.values())
+    assert costs["layers.7.slow"].forward_s > 0.02 and costs["layers.31.slow"].backward_s > 0.03
+    assert events(job, MemorySplit)[-1].gradients == 4 * costs[TOP].trainable
+    assert job.losses() == jobs.unwatched("timed.py", "many_blocks", 36)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["many_checkpointed_blocks", "many_reentrant_blocks"])
+def test_checkpointed_blocks_are_whole_in_a_profile_of_parts(jobs, case):
+    costs = profile(jobs.recorded("timed.py", case, 36))
+    assert {costs[f"layers.{at}"].saved_bytes for at in range(40)} == {16 * 8 * 4}
+    assert costs["layers.7"].backward_s > 0.02 and costs["layers.31"].backward_s > 0.03
 
 
 def test_a_live_job_is_profiled_on_request(jobs):

@@ -139,7 +139,7 @@ class ModuleCalls:
                 timeline.stack
                 and site
                 and site.plain
-                and not self._inputs_watched
+                and not (self._inputs_watched and (self._watched is None or site.name in self._watched))
                 and tracker.thread == get_ident()
             ):
                 timeline.stack.append(site)

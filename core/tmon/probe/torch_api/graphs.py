@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import operator
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,21 +27,20 @@ class Kept(NamedTuple):
 _NOTHING = Kept()
 
 
-def nodes_behind(roots: Iterable[Tensor], since_nr: int) -> list[tuple[int, Any]]:
-    """Each with its sequence number, in the order in which backward runs them. Leaves are left out."""
-    seen = {root.grad_fn for root in roots if root.grad_fn is not None}
-    waiting: list[Any] = list(seen)
-    found, end_nr = [], internals.next_sequence_nr()
+def nodes_behind(roots: Iterable[Any], wanted: Callable[[int], bool]) -> list[tuple[int, Any]]:
+    """Each with its sequence number, in the order in which backward runs them. It stops at those not `wanted`."""
+    seen = set(roots) - {None}
+    waiting, found = list(seen), []
     while waiting:
         node = waiting.pop()
         number = node._sequence_nr()
-        if since_nr <= number < end_nr:
+        if wanted(number):
             found.append((number, node))
             for parent, _ in node.next_functions:
                 if parent is not None and parent not in seen:
                     seen.add(parent)
                     waiting.append(parent)
-    return sorted(found, key=lambda pair: -pair[0])
+    return sorted(found, key=operator.itemgetter(0), reverse=True)
 
 
 @functools.lru_cache(maxsize=4096)

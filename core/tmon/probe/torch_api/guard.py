@@ -25,8 +25,8 @@ class Guard:
         self.live = True
         self.running = 0  # Hooks, on any thread.
         self.calls = 0
-        self._spent_s = 0.0
-        self._began = 0.0  # When the latest call did.
+        self.ended_s = 0.0  # In the calls that have ended.
+        self.began = 0.0  # When the latest call did.
         self._on_fault = on_fault
         self._on_stopped = on_stopped
 
@@ -36,7 +36,7 @@ class Guard:
             if is_compiling():
                 return
             callback = set_eval_frame(None)
-            self._began = began = perf_counter()
+            self.began = began = perf_counter()
             with_grad = is_grad_enabled()
             try:
                 self.running += 1
@@ -52,14 +52,14 @@ class Guard:
             finally:
                 self.running -= 1
                 self.calls += 1
-                self._spent_s += perf_counter() - began
+                self.ended_s += perf_counter() - began
                 set_eval_frame(callback)
 
         return hook
 
     def spent_s(self) -> float:
         """The time in all hooks so far. It is asked from inside one, whose time up to now it includes."""
-        return self._spent_s + perf_counter() - self._began
+        return self.ended_s + perf_counter() - self.began
 
     def handle(self, error: Exception) -> None:
         if _raised_by_a_signal_handler(error):

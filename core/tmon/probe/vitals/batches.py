@@ -14,22 +14,30 @@ _MOST_ITEMS = 8
 _DEEPEST = 3
 
 
-def shapes_in(value: Any, depth: int = 0) -> list[tuple[int, ...]]:
+def shapes_in(value: Any, most: int = _MOST_ITEMS, depth: int = 0) -> list[tuple[int, ...]]:
     """Of its first few plain tensors, scalars left out. It runs none of the job's code."""
     kind = type(value)
-    if kind is Tensor:
-        return [] if value.is_nested or not value.dim() else [value.shape]
-    if depth == _DEEPEST:
-        return []
-    if issubclass(kind, tuple | list):
-        items = (tuple if issubclass(kind, tuple) else list).__iter__(value)
+    if kind is tuple or kind is list:
+        items = value[:_MOST_ITEMS]
+    elif kind is Tensor:
+        items = (value,)
     elif issubclass(kind, dict):
-        items = iter(dict.values(value))
+        items = islice(dict.values(value), _MOST_ITEMS)
+    elif issubclass(kind, tuple):
+        items = islice(tuple.__iter__(value), _MOST_ITEMS)
     elif issubclass(kind, UserDict):  # As a tokenizer returns.
-        return shapes_in(frames.attributes(value).get("data"), depth)
+        items = (frames.attributes(value).get("data"),)
     else:
         return []
-    return [shape for item in islice(items, _MOST_ITEMS) for shape in shapes_in(item, depth + 1)]
+    shapes: list[tuple[int, ...]] = []
+    for item in items:
+        if type(item) is not Tensor:
+            shapes += shapes_in(item, most, depth + 1) if depth < _DEEPEST else ()
+        elif not item.is_nested and item.ndim:
+            shapes.append(item.shape)
+        if len(shapes) >= most:
+            break
+    return shapes
 
 
 def samples_in(batch: object, batch_size: int | None) -> int | None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 
@@ -36,9 +35,3 @@ def bytes_of(footprints: Iterable[Footprint]) -> int:
     for storage, storage_bytes, _, nbytes in set(footprints):
         used[storage] = min(storage_bytes, used.get(storage, 0) + nbytes)
     return sum(used.values())
-
-
-def bytes_on(tensors: Iterable[object], device: torch.device) -> int:
-    """Of those that are on this kind of device."""
-    there = (t for t in tensors if isinstance(t, Tensor) and t.device.type == device.type)
-    return bytes_of(filter(None, map(footprint_of, there)))

@@ -34,7 +34,8 @@ def _field(text: str, name: str) -> int | None:
 def _sizes(statm: str | bytes) -> tuple[int, int]:
     """The resident bytes, and those of them that are neither a file's nor shared memory."""
     words = statm.split()
-    return int(words[1]) * _PAGE_BYTES, (int(words[1]) - int(words[2])) * _PAGE_BYTES
+    resident = int(words[1])
+    return resident * _PAGE_BYTES, (resident - int(words[2])) * _PAGE_BYTES
 
 
 class OwnMemory:

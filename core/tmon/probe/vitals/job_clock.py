@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from itertools import accumulate, pairwise
-from time import perf_counter
 
 from torch import Tensor
 
@@ -18,56 +17,52 @@ class JobClock:
     """Marks made from inside the probe's hooks. Each span runs from one mark to the next.
 
     On a GPU a span is the device's time, so a host that waits while work is still queued adds nothing to it.
+    `like` is a tensor on the job's device, or None for the CPU.
     """
 
-    __slots__ = ("_guard", "_ours", "_times", "_watch")
+    __slots__ = ("_guard", "marks", "watch")
 
     def __init__(self, guard: Guard, like: Tensor | None) -> None:
         watch = None if like is None else Stopwatch(like)
-        self._watch = watch if watch is not None and watch.on_device else None
+        self.watch = watch if watch is not None and watch.on_device else None
+        self.marks: list[tuple[float, float]] = []  # When the hook began, and the probe's time until then.
         self._guard = guard
-        self._times: list[float] = []
-        self._ours: list[float] = []  # The probe's time so far.
-
-    def __len__(self) -> int:
-        return len(self._times)
-
-    @property
-    def on_device(self) -> bool:
-        return self._watch is not None
 
     def mark(self) -> None:
         """Raises Skipped while a CUDA graph is being captured."""
-        if self._watch is not None:
-            self._watch.mark()
-        self._times.append(perf_counter())
-        self._ours.append(self._guard.spent_s())
+        if self.watch is not None:
+            self.watch.mark()
+        self.marks.append((self._guard.began, self._guard.ended_s))
 
     def hand_over(self, following: JobClock) -> None:
         """Makes its last mark the first of a new clock for the same device."""
-        following._times, following._ours = self._times[-1:], self._ours[-1:]
-        if self._watch is not None and following._watch is not None:
-            self._watch.hand_over(following._watch)
+        following.marks = self.marks[-1:]
+        if self.watch is not None and following.watch is not None:
+            self.watch.hand_over(following.watch)
 
     def ready(self) -> bool:
-        return self._watch is None or self._watch.ready()
+        return self.watch is None or self.watch.ready()
 
-    def spans(self) -> list[float]:
-        """In seconds, once it is `ready`."""
-        times, watch = self._times, self._watch
-        if watch is not None:
-            # A mark on a side stream may be passed before an earlier one on the main stream.
-            times = list(accumulate([watch.seconds(0, at) for at in range(1, len(times))], max, initial=0.0))
-        return [last - first for first, last in pairwise(times)]
+    def read(self) -> tuple[float, list[float]]:
+        """Once it is `ready`: the seconds from first to last, and the spans. The host's are without the probe."""
+        marks, watch = self.marks, self.watch
+        if watch is None:
+            spans = [(last - first) - (ours - earlier) for (first, earlier), (last, ours) in pairwise(marks)]
+            return marks[-1][0] - marks[0][0], [span if span > 0 else 0.0 for span in spans]
+        # A mark on a side stream may be passed before an earlier one on the main stream.
+        times = list(accumulate([watch.seconds(0, at) for at in range(1, len(marks))], max, initial=0.0))
+        return times[-1], [last - first for first, last in pairwise(times)]
 
     def probes_spans(self) -> list[float]:
         """The host's time in the probe's hooks, for each span."""
-        return [last - first for first, last in pairwise(self._ours)]
+        return [last[1] - first[1] for first, last in pairwise(self.marks)]
 
-    def jobs_spans(self) -> list[float]:
-        """The spans, less the time by which the probe's hooks lengthened them."""
-        spans = zip(self.spans(), self.probes_spans(), pairwise(self._times))
+    def short_spans(self) -> list[float]:
+        """The spans, for marks so close together that the hooks which make them can leave a device idle."""
+        spans = self.read()[1] if self.marks else []
+        if self.watch is None:
+            return spans
         return [
-            max(0.0, span - ours) if abs(span - (last - first)) <= _IN_STEP * span else span
-            for span, ours, (first, last) in spans
+            max(0.0, span - (ours - earlier)) if abs(span - (last - first)) <= _IN_STEP * span else span
+            for span, ((first, earlier), (last, ours)) in zip(spans, pairwise(self.marks))
         ]

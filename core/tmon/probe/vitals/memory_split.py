@@ -2,43 +2,66 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterable
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..job import deepspeed
 from ..job.models import Models
 from ..job.parameters import all_parameters, gradients_of, values_of
 from ..job.scope import parameters_of
 from ..torch_api.structure import tensors_in
-from .footprints import bytes_on
+from .footprints import Footprint, bytes_of, footprint_of
+from .module_tree import Piecemeal
+
+_AT_ONCE = 64  # Parameters.
 
 
-def weight_bytes(models: Models, device: torch.device) -> int:
+def _footprints(values: Iterable[object], device: torch.device) -> list[Footprint]:
+    """Of the tensors that are on this kind of device."""
+    kind = device.type
+    there = (t for t in values if isinstance(t, Tensor) and t.device.type == kind)
+    return list(filter(None, map(footprint_of, there)))
+
+
+def weight_bytes(models: Models, device: torch.device) -> Piecemeal[int]:
     """With the buffers."""
-    buffers = (held.get() for held in models.buffers())
-    return bytes_on([*values_of(all_parameters(models), models), *buffers], device)
+    held, found = [*models.held_parameters(), *models.buffers()], []
+    for start in range(0, len(held), _AT_ONCE):
+        part = held[start : start + _AT_ONCE]
+        found += _footprints(values_of([t for each in part if (t := each.get()) is not None], models), device)
+        yield
+    return bytes_of(found)
 
 
 def gradient_bytes(models: Models, device: torch.device) -> int | None:
     if any(map(deepspeed.keeps_gradients, models.engines)):
         return None
-    return bytes_on(gradients_of(all_parameters(models)), device)
+    return bytes_of(_footprints(gradients_of(all_parameters(models)), device))
 
 
-def optimizer_bytes(models: Models, device: torch.device) -> int | None:
-    """With any copies of the weights that an optimizer updates in their place."""
-    return bytes_on(_optimizer_tensors(models), device) if models.optimizers else None
+def optimizer_bytes(models: Models, device: torch.device) -> Piecemeal[int | None]:
+    """With any copies of the weights that an optimizer updates in their place. It holds none between pieces."""
+    weights, total = set(map(id, all_parameters(models))), None
+    for reference in [weakref.ref(optimizer) for optimizer in models.optimizers]:
+        start = 0
+        while (found := _of_optimizer(reference(), start, weights, device)) is not None:
+            total, start = (total or 0) + found, start + _AT_ONCE
+            yield
+    return total
 
 
-def _optimizer_tensors(models: Models) -> Iterator[object]:
-    weights = set(map(id, all_parameters(models)))
-    for optimizer in list(models.optimizers):
-        inner = vars(optimizer).get("optim", optimizer)  # ZeroRedundancyOptimizer keeps its state there.
-        for state in list(getattr(inner, "state", {}).values()):
-            for value in state.values() if isinstance(state, dict) else (state,):
-                if isinstance(value, list | tuple | dict):
-                    yield from (tensor for _, tensor in tensors_in(value))
-                else:
-                    yield value
-        yield from (parameter for parameter in parameters_of(optimizer) if id(parameter) not in weights)
+def _of_optimizer(optimizer: Any, start: int, weights: set[int], device: torch.device) -> int | None:
+    """For some of its parameters. None once there are no more."""
+    parameters = [] if optimizer is None else parameters_of(optimizer)[start : start + _AT_ONCE]
+    if not parameters:
+        return None
+    # ZeroRedundancyOptimizer keeps its state in another.
+    states = getattr(vars(optimizer).get("optim", optimizer), "state", {})
+    values: list[object] = [parameter for parameter in parameters if id(parameter) not in weights]
+    for parameter in parameters:
+        values += [tensor for _, tensor in tensors_in(states.get(parameter))]
+    return bytes_of(_footprints(values, device))

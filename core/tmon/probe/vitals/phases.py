@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 import time
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +21,7 @@ from .job_device import JobDevice
 from .loaders import Loaders, LoaderWait
 
 DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER, VALIDATION = range(6)
+_LEADING = operator.itemgetter(0)
 _MOST_MARKS = 8192  # A job may run through a whole loader between two steps.
 
 
@@ -65,6 +68,7 @@ class Phases(Observer):
         self.loaders = Loaders(context, self._before_loader, self._after_loader)
         self._marks: StepMarks | None = None
         self._like: Tensor | None = None  # That of the marks' clock.
+        self._phase = OTHER
         self._marked_in = -1  # The hook call that made the latest mark.
         self._resumes = OTHER  # After the loader.
         self._last_validated = False
@@ -78,27 +82,23 @@ class Phases(Observer):
         marks = self._marks
         if marks is None:
             self.device.look(None)
-            self._like = self.device.like
+            self._like, self._phase = self.device.like, -1
             marks = self._marks = StepMarks(JobClock(self.context.guard, self._like), from_start=False)
-        if marks.phases and marks.phases[-1] == phase:
-            return marks
-        if len(marks.phases) < _MOST_MARKS and self._mark(marks):
-            marks.phases.append(phase)
-        else:
-            marks.complete = False
+        if phase != self._phase:
+            self._phase = phase
+            try:
+                if marks.complete:
+                    marks.clock.mark()
+                    marks.phases.append(phase)
+                    self._marked_in = self.context.guard.calls
+            except Skipped:
+                marks.complete = False
         return marks
 
-    def _mark(self, marks: StepMarks) -> bool:
-        try:
-            marks.clock.mark()
-        except Skipped:
-            return False
-        self._marked_in = self.context.guard.calls
-        return True
-
-    @property
-    def _phase(self) -> int:
-        return self._marks.phases[-1] if self._marks is not None and self._marks.phases else OTHER
+    def _rename(self, marks: StepMarks, phase: int) -> None:
+        """The span under way turns out to be of this phase."""
+        if marks.complete:
+            self._phase = marks.phases[-1] = phase
 
     # ---- Loading ----
 
@@ -107,6 +107,7 @@ class Phases(Observer):
         self._resumes = phase
         if marks is None or not marks.complete:
             return
+        marks.complete = len(marks.phases) < _MOST_MARKS
         if phase == VALIDATION:
             self._disown_waits(marks)
         no_grad = self.context.tracker.phase is Phase.VALIDATION and not torch.is_grad_enabled()
@@ -138,32 +139,34 @@ class Phases(Observer):
             self._switch(VALIDATION).validated = True
 
     def before_forward(self, step: LoopStep, call: ModelCall) -> None:
-        if self._marks is not None and self._marks.untrained_waits:
+        if self._phase == VALIDATION and self._marks is not None and self._marks.untrained_waits:
             self._claim_teacher(self._marks)
         marks = self._switch(FORWARD)
         marks.forward_seen, marks.untrained_waits = True, 0
         if marks.awaits_input and marks.complete:
             marks.awaits_input = False
-            marks.input_shapes += (shapes_in(call.args) or shapes_in(call.kwargs))[:1]
+            marks.input_shapes += shapes_in(call.args, 1) or shapes_in(call.kwargs, 1)
 
     def _claim_teacher(self, marks: StepMarks) -> None:
         """A pass without gradients that leads into training on step after step is part of forward."""
         if self._phase == VALIDATION and self._last_validated:
-            marks.phases[-1] = FORWARD
+            self._rename(marks, FORWARD)
 
     def before_backward(self, step: LoopStep, backward: Backward) -> None:
-        self.loaders.forget_calls()
+        if self.loaders.waiting is not None:
+            self.loaders.forget_calls()
         self.device.look(backward.losses[0] if backward.losses else None)
         marks = self._marks
         if marks is not None and self._phase != FORWARD:  # Compiled code, or a big model after validation.
             self._claim_teacher(marks)
             if marks.untrained_waits and self._phase == OTHER:
-                marks.phases[-1] = FORWARD
+                self._rename(marks, FORWARD)
         seen = self._phase == FORWARD
         marks = self._switch(BACKWARD)
         marks.forward_seen |= seen
         marks.forward_known &= marks.forward_seen
         marks.untrained_waits, marks.awaits_input = 0, True
+        marks.complete &= len(marks.phases) < _MOST_MARKS
 
     def after_backward(self, step: LoopStep) -> None:
         self._switch(OPTIMIZER if self.context.tracker.in_closure else OTHER)
@@ -178,23 +181,23 @@ class Phases(Observer):
     # ---- The step's end ----
 
     def end_step(self, step: LoopStep) -> None:
-        step.attached(Figures).values["time"] = time.time()
-        marks, guard = self._marks, self.context.guard
-        ended = marks is not None and (self._marked_in == guard.calls or self._mark(marks))
-        following = self._marks = StepMarks(JobClock(guard, self.device.like), from_start=True)
-        if marks is not None and ended and self._like is self.device.like:
-            marks.clock.hand_over(following.clock)
-            following.phases.append(OTHER)
+        values, marks, guard = step.attached(Figures).values, self._marks, self.context.guard
+        values["time"] = time.time()
+        ended = marks is not None and (self._marked_in == guard.calls or _mark(marks.clock))
+        like, clock = self.device.like, JobClock(guard, self.device.like)
+        if marks is not None and ended and like is self._like:
+            marks.clock.hand_over(clock)
         else:
-            self._like = self.device.like
-            following.from_start = bool(self._switch(OTHER).phases)
+            _mark(clock)
+        self._marks = StepMarks(clock, from_start=True, phases=[OTHER]) if clock.marks else None
+        self._like, self._phase = like, OTHER
         if marks is None:
             return
         self._last_validated = marks.validated
-        if marks.complete and step.whole and not step.mixed:
-            step.attached(Figures).values["samples"] = self._samples(step, marks)
         if ended and step.whole and not step.mixed:
-            self.context.pending.add(step, (marks.clock,), functools.partial(_read, step, marks))
+            values["samples"] = self._samples(step, marks) if marks.complete else None
+            late = () if marks.clock.watch is None else (marks.clock,)
+            self.context.pending.add(step, late, functools.partial(_read, step, marks, values))
 
     def _samples(self, step: LoopStep, marks: StepMarks) -> int | None:
         if marks.waits:
@@ -207,7 +210,7 @@ class Phases(Observer):
         plain = len(step.turns) == 1 and not step.turn.evaluation and len(shapes) == step.turn.backwards
         if self._last_batches or not (plain and shapes and len(shapes[0]) > 1 and self._is_batch_first()):
             return None
-        return sum([shape[0] for shape in shapes])
+        return sum(map(_LEADING, shapes))
 
     def _is_batch_first(self) -> bool:
         models = self.context.models
@@ -222,35 +225,43 @@ class Phases(Observer):
         return True
 
 
-def _read(step: LoopStep, marks: StepMarks) -> None:
-    values, clock, phases = step.attached(Figures).values, marks.clock, marks.phases
-    spans = clock.spans()
-    seconds = sum(spans)
+def _mark(clock: JobClock) -> bool:
+    try:
+        clock.mark()
+    except Skipped:
+        return False
+    return True
+
+
+def _read(step: LoopStep, marks: StepMarks, values: dict[str, Any]) -> None:
+    seconds, spans = marks.clock.read()
     if marks.from_start:
         values["seconds"] = seconds
     if not marks.complete:
         return
-    if not clock.on_device:
-        spans = [max(0.0, span - ours) for span, ours in zip(spans, clock.probes_spans())]
-    totals = [0.0] * 6
-    for phase, span in zip(phases, spans):
+    totals, elapsed_s = [0.0] * 6, 0.0
+    starts: dict[int, float] = {}  # When each phase first began.
+    for phase, span in zip(marks.phases, spans):
+        if phase not in starts:
+            starts[phase] = elapsed_s
         totals[phase] += span
-    if marks.forward_known and marks.forward_seen:
-        values["forward_s"] = totals[FORWARD]
-    if BACKWARD in phases:
-        values["backward_s"] = totals[BACKWARD]
-    if marks.updated:
-        values["optimizer_s"] = totals[OPTIMIZER]
+        elapsed_s += span
+    forward_known = marks.forward_known and marks.forward_seen
+    values["forward_s"] = totals[FORWARD] if forward_known else None
+    values["backward_s"] = totals[BACKWARD] if BACKWARD in starts else None
+    values["optimizer_s"] = totals[OPTIMIZER] if marks.updated else None
     if not marks.from_start:
         return
     values["data_s"] = totals[DATA]
-    if "forward_s" in values:
+    values["before_backward_s"] = starts.get(BACKWARD)
+    if forward_known:
         values["other_s"] = max(0.0, seconds - sum(totals[:OTHER]))
-        values["before_forward_s"] = sum(spans[: phases.index(FORWARD)])
-    if BACKWARD in phases:
-        values["before_backward_s"] = sum(spans[: phases.index(BACKWARD)])
+        values["before_forward_s"] = starts.get(FORWARD)
     times = step.attached(StepTimes)
-    totals[DATA] = sum([spans[wait.span] for wait in marks.waits if not wait.expected])
-    times.phases = totals[:VALIDATION]
-    times.input_size = sum(map(math.prod, marks.input_shapes))
-    times.wait = max(marks.waits, key=lambda wait: (wait.gave_batch, spans[wait.span]), default=None)
+    times.phases, times.input_size = totals[:VALIDATION], sum(map(math.prod, marks.input_shapes))
+    times.phases[DATA] = longest_s = 0.0
+    for wait in marks.waits:
+        if not wait.expected:
+            times.phases[DATA] += spans[wait.span]
+        if wait.gave_batch and spans[wait.span] >= longest_s:
+            times.wait, longest_s = wait, spans[wait.span]

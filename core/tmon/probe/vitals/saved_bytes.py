@@ -1,0 +1,62 @@
+"""Counts what the nodes of an autograd graph keep for backward, by module."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ...names import TOP_LEVEL, common_module
+from ..job.models import Models
+from ..torch_api import graphs
+from .footprints import Footprint, bytes_of, footprint_of
+
+WHOLE_GRAPH = ""  # In place of a module's name.
+
+
+class OwnedNode(NamedTuple):
+    """A node, with its sequence number and the module that made it."""
+
+    number: int
+    node: Any
+    owner: str | None
+
+
+class Saved(NamedTuple):
+    """What a graph keeps."""
+
+    nbytes: dict[str, int]  # For each module with its children. A tensor that several keep counts once.
+    checkpoints: dict[int, str]  # By a node's number: the module that is computed again for it.
+
+
+def storages_of_weights(models: Models) -> set[int]:
+    """They are there whether or not a graph keeps them."""
+    held = (each.get() for each in (*models.held_parameters(), *models.buffers()))
+    return {each.storage for tensor in held if tensor is not None and (each := footprint_of(tensor))}
+
+
+def saved_by(
+    nodes: Iterable[OwnedNode], weights: Collection[int], holders: Callable[[str], Sequence[str]]
+) -> Saved:
+    """`holders` gives the names of a module and of all that hold it."""
+    saved: dict[str | None, list[Tensor]] = defaultdict(list)
+    users: dict[Any, list[OwnedNode]] = defaultdict(list)
+    for each in nodes:
+        tensors, checkpoint = graphs.kept_by(each.node)
+        if tensors:
+            saved[each.owner] += tensors
+        if checkpoint is not None:
+            users[checkpoint].append(each)
+    checkpoints: dict[int, str] = {}
+    for checkpoint, inside in users.items():
+        block = common_module(each.owner or TOP_LEVEL for each in inside)
+        checkpoints.update((each.number, block) for each in inside)
+        saved[block] += graphs.inputs_of_checkpoint(checkpoint)
+    within: dict[str, list[Footprint]] = defaultdict(list)
+    for owner, tensors in saved.items():
+        footprints = [found for t in tensors if (found := footprint_of(t)) and found.storage not in weights]
+        for name in (WHOLE_GRAPH, *(holders(owner) if owner and footprints else ())):
+            within[name] += footprints
+    return Saved({name: bytes_of(footprints) for name, footprints in within.items()}, checkpoints)
