@@ -12,7 +12,7 @@ from .tables.stacks import is_stalled, where_it_waits
 from .wording import counted, duration, listed, percent
 
 _SILENT_S = 4.0
-_WELL_OVER = 1.25
+_WELL_OVER, _STEPS_TO_SETTLE = 1.25, 30  # For the cost to be remarked on. The first steps are dear.
 
 
 def state(run: Run, rank: int | None, now: float) -> str:
@@ -157,7 +157,7 @@ def caveats(run: Run, passing: bool = True) -> list[str]:
         lines.append(
             "The ranks' parameters have not been compared: that takes DistributedDataParallel, and up to 25 steps."
         )
-    return lines + _cost_caveat(run)
+    return lines + _cost_caveat(run) * passing
 
 
 def _cost_caveat(run: Run) -> list[str]:
@@ -165,7 +165,7 @@ def _cost_caveat(run: Run) -> list[str]:
     status = lead.status if lead is not None and lead.ended is None else None
     if status is None or status.check_cost is None or status.allowance is None or status.tracing:
         return []
-    if status.check_cost <= _WELL_OVER * status.allowance:
+    if lead is None or lead.steps < _STEPS_TO_SETTLE or status.check_cost <= _WELL_OVER * status.allowance:
         return []
     return [
         f"Following each step takes {percent(status.check_cost)} of the job's time, which is over the budget of "

@@ -38,7 +38,7 @@ class Block(nn.Module):
         super().__init__()
         self.norm = nn.LayerNorm(WIDTH)
         self.up = nn.Linear(WIDTH, 2 * WIDTH)
-        self.balancer = Balancer(0.0, 1.0, 0.05, 4.0)
+        self.balancer = Balancer(0.0, 1.0, 0.05, 8.0)
         self.act = nn.ReLU(inplace=True)
         self.down = nn.Linear(2 * WIDTH, WIDTH)
 
@@ -109,7 +109,7 @@ def build(fault: str | None) -> tuple[Classifier, torch.optim.Optimizer]:
     model = Classifier()
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4)
     if fault == "dead-relu":
-        model.get_parameter("layers.1.up.bias").data[: WIDTH * 3 // 2] = -30
+        model.get_parameter("layers.1.up.bias").data[: WIDTH * 3 // 2] = -5
     elif fault == "broken-limit":
         model.get_parameter("layers.5.up.weight").data[:40] *= 30
     elif fault == "not-in-optimizer":
@@ -140,7 +140,7 @@ def validate(model: Classifier, x: Tensor, y: Tensor) -> tuple[float, float]:
 def options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=400)
-    parser.add_argument("--frames", type=int, default=32, help="in each example")
+    parser.add_argument("--frames", type=int, default=64, help="in each example")
     parser.add_argument("--fault")
     parser.add_argument("--hang-s", type=float, default=300, help="after so long, a hang gives up")
     parser.add_argument("--log")
@@ -171,7 +171,7 @@ def main() -> None:
             if args.fault == "adam-eps" and step == FAULT_STEP:
                 optimizer.param_groups[0]["eps"] = 0.0  # As it is in float16.
                 optimizer.state.clear()
-                model.get_parameter("layers.1.up.bias").data[0] = -30
+                model.get_parameter("layers.1.up.bias").data[0] = -5
             if args.fault == "hang" and step == FAULT_STEP:
                 with contextlib.suppress(queue.Empty):
                     replies.get(timeout=args.hang_s)
@@ -182,7 +182,7 @@ def main() -> None:
             scaler.update()
             total += loss.item()
             if args.fault == "leak":
-                levels.append(model.embed(x).relu().add(1).log().mean())  # It lacks .item().
+                levels.append(model.embed(x[:8]).relu().add(1).log().mean())  # It lacks .item().
         if epoch < 25:
             schedule.step()
         figures = epoch, total / STEPS_PER_EPOCH, *validate(model, valid_x, valid_y)
