@@ -16,7 +16,7 @@ from torch import nn
 
 from fixtures.commands import command, rows_of
 from fixtures.file_runs import Folded, read
-from harness import ENVIRONMENT
+from harness import ENVIRONMENT, JOBS
 from tmon.checkpoints import summaries
 from tmon.errors import TmonError
 from tmon.probe.kernels import summarize
@@ -326,3 +326,26 @@ def test_a_selected_tensor_gets_its_details_and_a_new_save_is_read_again(tmp_pat
     run.catch_up(source)
     source.close()
     assert (summary_of(run, "fc.weight.param_value").total, run.findings()) == (3, [])
+
+
+@pytest.mark.slow
+def test_the_pieces_of_a_distributed_checkpoint_are_joined(tmp_path):
+    subprocess.run([sys.executable, JOBS / "sharded_save.py", tmp_path], check=True)
+    sharded, whole = (
+        {row["tensor"]: row for row in rows_of("tensors", tmp_path / name)}
+        for name in ("sharded", "whole.pt")
+    )
+    assert sharded["fc.weight.param_value"] == whole["fc.weight.param_value"]
+    assert [name for name in sharded if "head" in name] == [
+        "head.weight[0,0].param_value",
+        "head.weight[0,2].param_value",
+    ]
+    statuses = {
+        row["tensor"]: row["status"] for row in rows_of("diff", tmp_path / "sharded", tmp_path / "whole.pt")
+    }
+    assert (statuses["fc.weight.param_value"], statuses["fc.bias.param_value"]) == ("equal", "equal")
+    assert [row["tensor"] for row in rows_of("violations", tmp_path / "sharded")] == [
+        "adam.state.fc.weight.exp_avg.buffer"
+    ]
+    os.truncate(tmp_path / "sharded/__1_0.distcp", 100)
+    assert "__1_0.distcp is truncated" in command("tensors", tmp_path / "sharded").err

@@ -76,9 +76,9 @@ LAYOUTS = {
         },
     ),
     "boxes_without_a_step": (
-        "".join(f"{'-' * 20}\n| episode_reward | {r} |\n| value | 0.5 |\n{'-' * 20}\n" for r in (3, 4)),
+        "".join(f"{'-' * 20}\n| episode_reward | {r} |\n| value | 0.5 |\n{'-' * 20}\n" for r in range(40)),
         "episode_reward",
-        {(1, T, "episode_reward"): 3, (2, T, "episode_reward"): 4},
+        {(i + 1, T, "episode_reward"): i for i in range(40)},
     ),
     "episodes": (
         "Episode 1, steps: 200, reward: -3.5\nEpisode 2, steps: 90, reward: 4.0\n",

@@ -28,7 +28,7 @@ _IN_A_FOLDER = (
     r"model\.safetensors|adapter_model\.safetensors|diffusion_pytorch_model\.safetensors",
     r"[\w.]+-00001-of-\d+\.safetensors",
     r"pytorch_model\.bin\.index\.json",
-    r"pytorch_model\.bin|adapter_model\.bin",
+    r"pytorch_model(?:_fsdp)?\.bin|adapter_model\.bin",
 )
 _HEAD_BYTES = 64
 _OTHER_FILES = (
@@ -55,6 +55,10 @@ def is_checkpoint(path: str) -> bool:
 def weights_in(folder: str) -> str | None:
     """The model that a library such as Transformers has saved to this folder."""
     names = _names(folder)
+    if ".metadata" in names and any(name.endswith(".distcp") for name in names):
+        return os.path.join(folder, ".metadata")
+    if "pytorch_model_fsdp_0" in names:  # As Hugging Face's Trainer saves a sharded model.
+        return weights_in(os.path.join(folder, "pytorch_model_fsdp_0"))
     found = (name for pattern in _IN_A_FOLDER for name in names if re.fullmatch(pattern, name))
     alone = [name for name in names if name.endswith((".safetensors", ".ckpt"))]
     name = next(found, alone[0] if len(alone) == 1 else None)
@@ -94,6 +98,13 @@ def read_contents(path: str, whole: bool = False) -> list[NamedTensor]:
     """Every tensor, with none of its values read yet."""
     from . import contents
 
+    if os.path.basename(path) == ".metadata":
+        from . import distributed
+
+        try:
+            return _some(path, contents.of_saved_object(distributed.read_tensors(path)))
+        except OSError as error:
+            raise text.cannot_read(error.filename or path, error) from None
     flat: dict[str, StoredTensor] = {}
     files = files_of(path, whole)
     for file in files:
@@ -146,7 +157,7 @@ def _unknown(path: str, head: bytes) -> TmonError:
     if path.endswith(".distcp"):
         return TmonError(
             f"{path} is a part of a distributed checkpoint.",
-            "Join the parts: python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER model.pt",
+            "Give its folder, which must also hold .metadata.",
         )
     for start, what, hint in _OTHER_FILES:
         if head.lstrip().startswith(start):

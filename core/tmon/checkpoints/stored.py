@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from ..errors import TmonError
 from ..formats.text import cannot_read
@@ -24,7 +24,8 @@ REAL_PARTS = {"complex32": "float16", "complex64": "float32", "complex128": "flo
 PIECE_BYTES = 2**19  # It stays in the processor's cache between the read and the arithmetic.
 
 
-class StoredTensor(NamedTuple):
+@dataclass(frozen=True)
+class StoredTensor:
     """One tensor of a file. It holds none of the values."""
 
     path: str
@@ -34,9 +35,10 @@ class StoredTensor(NamedTuple):
     strides: tuple[int, ...] | None = None  # In elements. None where they lie one after another, in order.
     remark: str = ""
     unread: str = ""  # Why its values cannot be read.
+    parts: tuple[StoredTensor, ...] = ()  # Where ranks have each saved some of its rows: those, in order.
 
     @property
-    def count(self) -> int:  # type: ignore[override]
+    def count(self) -> int:
         return math.prod(self.shape)
 
     @property
@@ -64,6 +66,9 @@ class StoredTensor(NamedTuple):
         stop, most = self.count if stop is None else min(stop, self.count), most or PIECE_BYTES // item
         if first >= stop:
             return
+        if self.parts:
+            yield from self._joined_pieces(first, stop, most * item)
+            return
         try:
             with open(self.path, "rb", buffering=0) as file:
                 if self.strides is not None:
@@ -74,6 +79,18 @@ class StoredTensor(NamedTuple):
                     yield self._fill(file.fileno(), buffer[: (stop - at) * item], at * item)
         except OSError as error:
             raise cannot_read(self.path, error) from None
+
+    def _joined_pieces(self, first: int, stop: int, piece_bytes: int) -> Iterator[memoryview]:
+        held = bytearray()
+        for part in self.parts:
+            for piece in part.pieces(max(first, 0), stop):
+                held += piece
+                while len(held) >= piece_bytes:
+                    yield memoryview(held[:piece_bytes])
+                    del held[:piece_bytes]
+            first, stop = first - part.count, stop - part.count
+        if held:
+            yield memoryview(held)
 
     def _strided_pieces(self, fd: int, first: int, stop: int, most: int) -> Iterator[memoryview]:
         import numpy as np

@@ -7,6 +7,7 @@ import os
 import struct
 import zipfile
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import IO, Any, NamedTuple
 
 from ..errors import TmonError
@@ -55,12 +56,36 @@ class SavedTensor(NamedTuple):
     is_buffer: bool = False  # As far as the file says.
 
 
+class _Window(io.RawIOBase):
+    """Some of a file's bytes, as a file."""
+
+    def __init__(self, fd: int, span: range) -> None:
+        self.fd, self.span, self._at = fd, span, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = max(0, offset + (0, self._at, len(self.span))[whence])
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        room = memoryview(buffer)[: max(0, len(self.span) - self._at)]
+        count = os.preadv(self.fd, [room], self.span.start + self._at)
+        self._at += count
+        return count
+
+
 def recognises(head: bytes) -> bool:
     return head.startswith(_ZIP) or (head.startswith(b"\x80") and _LEGACY_MAGIC in head[:32])
 
 
-def read_tensors(path: str) -> list[SavedTensor]:
-    saved, storages = _load(path)
+def read_tensors(path: str, span: range | None = None) -> list[SavedTensor]:
+    """`span` gives the bytes of one archive, in a file that holds several."""
+    saved, storages = _load(path, span)
     try:
         return list(_Search(path, storages).within(saved, (), False))
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
@@ -80,11 +105,16 @@ def read_attributes(path: str) -> dict[str, Any]:
     }
 
 
-def _load(path: str) -> tuple[Any, dict[str, range]]:
+def _load(path: str, span: range | None = None) -> tuple[Any, dict[str, range]]:
     """The saved object, and the bytes of the file that each storage takes."""
     with open(path, "rb") as file:
         try:
-            return _load_zip(path, file) if file.peek(4).startswith(_ZIP) else _load_legacy(path, file)
+            whole = range(os.fstat(file.fileno()).st_size)
+            if span is not None and span.stop > whole.stop:
+                raise EOFError
+            if span is None and not file.peek(4).startswith(_ZIP):
+                return _load_legacy(path, file)
+            return _load_zip(path, _Window(file.fileno(), span or whole))
         except EOFError:
             raise cut_short(path) from None
         except zipfile.BadZipFile as error:
@@ -97,8 +127,8 @@ def _load(path: str) -> tuple[Any, dict[str, range]]:
             ) from None
 
 
-def _load_zip(path: str, file: IO[bytes]) -> tuple[Any, dict[str, range]]:
-    with zipfile.ZipFile(file) as archive:
+def _load_zip(path: str, file: _Window) -> tuple[Any, dict[str, range]]:
+    with zipfile.ZipFile(io.BufferedReader(file)) as archive:
         members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
         if "data.pkl" not in members:
             raise TmonError(
@@ -113,8 +143,9 @@ def _load_zip(path: str, file: IO[bytes]) -> tuple[Any, dict[str, range]]:
     storages = {}
     for name, info in members.items():
         if name.startswith("data/"):
-            lengths = _LOCAL_HEADER.unpack(os.pread(file.fileno(), _LOCAL_HEADER.size, info.header_offset))
-            start = info.header_offset + _LOCAL_HEADER.size + sum(lengths)
+            header = file.span.start + info.header_offset
+            lengths = _LOCAL_HEADER.unpack(os.pread(file.fd, _LOCAL_HEADER.size, header))
+            start = header + _LOCAL_HEADER.size + sum(lengths)
             storages[name.removeprefix("data/")] = range(start, start + info.file_size)
     return saved, storages
 
@@ -207,14 +238,14 @@ class _Search:
         if maker == "_rebuild_from_type_v2":  # A subclass. One that only wraps others has them as attributes.
             local = self._tensor(members_of(arguments[3]).get("_local_tensor"))
             return (
-                local._replace(remark="shard")
+                replace(local, remark="shard")
                 if local
                 else self._rebuilt(_short_name(arguments[0]), arguments[2])
             )
         if maker == "_rebuild_sparse_tensor":
             is_coo = isinstance(arguments[1][2], Inert) and arguments[1][2].name == "torch.Size"
             values = self._tensor(arguments[1][1 if is_coo else 2])
-            return values and values._replace(remark="the stored values of a sparse tensor")
+            return values and replace(values, remark="the stored values of a sparse tensor")
         if maker == "_rebuild_meta_tensor_no_storage":
             dtype, shape = _short_name(arguments[0]), tuple(arguments[1])
             return StoredTensor(
@@ -236,7 +267,7 @@ class _Search:
         tensor = stored_tensor(self._path, start, dtype, tuple(shape), tuple(strides))
         if tensor.byte_count and not place.start <= start <= place.stop - tensor.span_bytes:
             raise ValueError
-        return tensor._replace(remark="the stored integers of a quantized tensor") if "q" in maker else tensor
+        return replace(tensor, remark="the stored integers of a quantized tensor") if "q" in maker else tensor
 
     def _array(self, value: Inert) -> StoredTensor | None:
         """numpy keeps its data inside the pickle. Only arrays that may be weights are worth a mention."""

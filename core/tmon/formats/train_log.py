@@ -38,7 +38,7 @@ _ABOUT_TRAINING = re.compile(r"loss|epoch|step|acc", re.IGNORECASE)
 _SIGN_LINES = 30
 _ICEFALL_RANK = re.compile(r"\(\d+/\d+\) ")
 _OTHER_READERS = re.compile(
-    r"[\0{|]|=|finite|scale|ominating|^\W*\[ *\d+[/,]"
+    r"[\0{|=]|-{10}|finite|scale|ominating|^\W*\[ *\d+[/,]"
 )  # JSON, boxes, icefall, tutorials.
 _LETTERS = re.compile(r"[a-zA-Z]{2}")
 

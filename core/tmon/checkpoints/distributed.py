@@ -1,0 +1,68 @@
+"""A folder that `torch.distributed.checkpoint` wrote, as FSDP does: the ranks' pieces, listed in `.metadata`."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from typing import Any
+
+from . import inert_pickle, torch_file
+from .inert_pickle import members_of
+from .stored import StoredTensor, cut_short, damaged
+from .torch_file import Path, SavedTensor
+
+_Piece = tuple[tuple[int, ...], StoredTensor]  # Where in the whole tensor it starts, and its data.
+
+
+def read_tensors(path: str) -> list[SavedTensor]:
+    try:
+        with open(path, "rb") as file:
+            metadata = members_of(inert_pickle.load(file)[0])
+        return _tensors(os.path.dirname(path), metadata)
+    except EOFError:
+        raise cut_short(path) from None
+    except (ValueError, TypeError, LookupError, AttributeError):
+        raise damaged(path, "it is not as torch.distributed.checkpoint writes it") from None
+
+
+def _tensors(folder: str, metadata: dict[Any, Any]) -> list[SavedTensor]:
+    described = {name: members_of(each) for name, each in metadata["state_dict_metadata"].items()}
+    paths: dict[str, Path] = {
+        name: tuple(map(str, (metadata.get("planner_data") or {}).get(name, [name]))) for name in described
+    }
+    optimizers = {path[: path.index("param_groups")] for path in paths.values() if "param_groups" in path}
+    pieces: dict[str, list[_Piece]] = {name: [] for name, each in described.items() if "chunks" in each}
+    for key, value in metadata["storage_data"].items():
+        index, place = members_of(key), members_of(value)
+        if index["fqn"] in pieces:
+            file = os.path.join(folder, os.path.basename(place["relative_path"]))
+            (saved,) = torch_file.read_tensors(
+                file, range(place["offset"], place["offset"] + place["length"])
+            )
+            pieces[index["fqn"]].append((tuple(index["offset"].arguments[0]), saved.stored))
+    return [
+        SavedTensor(
+            paths[name][:-1],
+            paths[name][-1] + suffix,
+            stored,
+            True,
+            any(paths[name][: len(o)] == o for o in optimizers),
+        )
+        for name, own in pieces.items()
+        for suffix, stored in _joined(tuple(described[name]["size"].arguments[0]), own).items()
+    ]
+
+
+def _joined(shape: tuple[int, ...], pieces: list[_Piece]) -> dict[str, StoredTensor]:
+    """Pieces that are cut along dim 0 alone make one tensor. Others stay apart, named by where they start."""
+    pieces = sorted(pieces, key=lambda piece: piece[0])
+    parts = tuple(part for _, part in pieces if part.count) or (pieces[0][1],)
+    whole = replace(parts[0], shape=shape, strides=None, parts=parts)
+    if len(parts) == 1:
+        return {"": parts[0]}
+    if (
+        all(part.shape[1:] == shape[1:] for part in parts)
+        and sum(part.count for part in parts) == whole.count
+    ):
+        return {"": whole}
+    return {str(list(start)).replace(" ", ""): replace(part, remark="shard") for start, part in pieces}
