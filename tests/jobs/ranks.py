@@ -67,6 +67,21 @@ def slow_rank_1():
     return fit(DistributedDataParallel(Net()), before=lambda step, x: time.sleep(0.06 * dist.get_rank()))
 
 
+def slow_loader_on_rank_1():
+    """BatchNorm's buffers are sent as forward begins, so that is where the other rank waits."""
+
+    class Rows(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            while True:
+                time.sleep(0.03 * dist.get_rank())  # origin: slow_loader_on_rank_1
+                yield torch.randn(8)
+
+    model = DistributedDataParallel(nn.Sequential(nn.BatchNorm1d(8), Net()))
+    optimizer = torch.optim.AdamW(model.parameters())
+    torch.manual_seed(dist.get_rank())
+    return (update(optimizer, model(x).square().mean()) for x in torch.utils.data.DataLoader(Rows(), 4))
+
+
 def sharded():
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard

@@ -55,6 +55,15 @@ def test_the_start_of_an_epoch_validation_and_checkpoints_are_not_slowness(jobs,
     assert has_none(jobs.recorded("timed.py", case, steps), "data_bound", "slowdown")
 
 
+def test_one_rank_that_is_slow_to_load_is_named_with_its_line(jobs):
+    job = jobs.fork("ranks.py", "slow_loader_on_rank_1", "--steps", 45, "fork", record=True).wait()
+    found = {row["rule"]: row for row in serious(job.recording)}
+    assert found["rank_slow"]["message"].startswith("Rank 1 takes ")
+    assert "to load its batches" in found["rank_slow"]["message"]
+    assert found["data_bound"]["rank"] == 1
+    assert found["data_bound"]["source"] == marked_line(JOBS / "ranks.py", "slow_loader_on_rank_1")
+
+
 def test_a_slowdown_names_the_phase_that_grew(jobs):
     found = only(jobs.recorded("timed.py", "backward_slows_down", 140), "slowdown")
     assert found["phase"] == "backward"

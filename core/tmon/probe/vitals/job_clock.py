@@ -7,10 +7,13 @@ from itertools import accumulate, pairwise
 from torch import Tensor
 
 from ..kernels import Stopwatch
+from ..sampling.budget import HOOK_S
 from ..torch_api.guard import Guard
 
 # A device whose time for a stretch is this close to the host's was only keeping up with the host.
 _IN_STEP = 0.2
+# What a hook that marks costs the job outside the probe's own count of its time.
+UNSEEN_S = 2.5 * HOOK_S
 
 
 class JobClock:
@@ -61,8 +64,10 @@ class JobClock:
         """The spans, for marks so close together that the hooks which make them can leave a device idle."""
         spans = self.read()[1] if self.marks else []
         if self.watch is None:
-            return spans
+            return [max(span - UNSEEN_S, span / 4) for span in spans]
         return [
-            max(0.0, span - (ours - earlier)) if abs(span - (last - first)) <= _IN_STEP * span else span
+            max(span - (ours - earlier) - UNSEEN_S, 0.0)
+            if abs(span - (last - first)) <= _IN_STEP * span
+            else span
             for span, ((first, earlier), (last, ours)) in zip(spans, pairwise(self.marks))
         ]

@@ -12,13 +12,14 @@ from torch import Tensor
 
 from ...events import MemorySplit, Profile
 from ..job.timeline import Timeline
-from ..sampling.budget import HOOK_S, SHORTEST_STEP_S
+from ..sampling.budget import HOOK_S
 from ..step.observer import Backward, Context, ModuleWatch, Observer, Passes
 from ..step.records import LoopStep
 from ..torch_api import graphs
 from ..torch_api.hooks import Patch
 from ..torch_api.internals import quiet
 from . import memory_split
+from .job_clock import UNSEEN_S
 from .job_device import JobDevice
 from .module_tree import ModuleTree, Piecemeal
 from .profile_parts import Part, parts_of
@@ -27,8 +28,8 @@ from .saved_bytes import WHOLE_GRAPH, saved_by, storages_of_weights
 
 # Of the budget: by default, and while a viewer shows the profile.
 _SHARE, _SHARE_IN_VIEW = 0.05, 0.35
-_STALL_SHARE = 0.07  # A step may be slowed by about this much.
-_MODULE_S = 80 * HOOK_S  # To profile one call, forward and backward.
+_STALL_SHARE, _SHORTEST_STEP_S = 0.07, 0.1  # A step may be slowed by about this much, or as one this long.
+_MODULE_S = 60 * HOOK_S  # To profile one call, forward and backward.
 _LEAST_PART = 32  # Modules.
 _WARM_UP_STEPS = 2
 _MOST_GIVING_WAY, _MOST_SPOILT = 2, 4
@@ -95,7 +96,7 @@ class Profiling(Observer):
         account, budget = self._account, self.context.budget
         if self._publishing is not None:
             with account, quiet():
-                self._publish(until=perf_counter() + self._stall_s() / 3)
+                self._publish(until=perf_counter() + self._stall_s() / 2)
             return
         # The period is worked out only now and then, and may be from before the latest run's cost was known.
         rested = self._rested * account.thinned * budget.allowance_s >= account.cost_s / 2
@@ -105,7 +106,7 @@ class Profiling(Observer):
             self._profile(step, self._parts[0])
             return
         models, self._round, self._weights = self.context.models, ModuleFigures(), None
-        room_s = max(self._stall_s() - budget.module_hooks_s, budget.module_hooks_s / 2)
+        room_s = max(self._stall_s() - budget.module_hooks_s, budget.module_hooks_s)
         size = max(_LEAST_PART, int(room_s / (_MODULE_S * step.turn.expected_backwards)))
         if len(models.run_order) <= size or models.last_pass is None:
             self._profile(step, None)
@@ -117,7 +118,7 @@ class Profiling(Observer):
 
     def _stall_s(self) -> float:
         budget = self.context.budget
-        return _STALL_SHARE * max(budget.step_s, SHORTEST_STEP_S) * max(1.0, budget.share * 25)
+        return _STALL_SHARE * max(budget.step_s, _SHORTEST_STEP_S) * max(1.0, budget.share * 25)
 
     def _profile(self, step: LoopStep, part: Part | None) -> None:
         if part is None:
@@ -184,7 +185,7 @@ class Profiling(Observer):
         if profiled is None:
             return
         profiled.release()
-        unseen_s = len(profiled.clock.marks) * HOOK_S
+        unseen_s = len(profiled.clock.marks) * UNSEEN_S
         context.budget.add_unseen(unseen_s)
         self._account.charge(profiled.hooks_s() + unseen_s + context.budget.module_hooks_s)
         missed = not step.whole or step.mixed or step.continues or step.attached(Passes).missed
@@ -217,8 +218,7 @@ class Profiling(Observer):
         silence_s = 1.0 if in_view else min(max(1.0, self._published_at - self._began), _LONGEST_SILENCE_S)
         if each_step or len(self._tree.steps) == 1 or monotonic() - self._published_at >= silence_s:
             self._publishing = self._events(in_parts=profiled.in_parts)
-            if not profiled.in_parts:
-                self._publish()
+            self._publish(until=0.0 if profiled.in_parts else math.inf)
 
     def _publish(self, until: float = math.inf) -> None:
         for _ in self._publishing or ():

@@ -100,9 +100,12 @@ class MemoryGrowth:
         first, last = floors[0], floors[-1]
         if not _rises(floors, _LEAST_BYTES) or latest.nbytes < self._highest + _LEAST_BYTES:
             return False
-        # A long stretch's floor is from its start, and the rise may have ended since.
-        if scale and latest.nbytes - last.nbytes < (last.nbytes - first.nbytes) / _RISES / 4:
-            return False
+        # A long stretch's floor is from its start. The rise may have ended since, unless it always goes in jumps.
+        flat_bytes = (last.nbytes - first.nbytes) / _RISES / 4
+        if scale and latest.nbytes - last.nbytes < flat_bytes:
+            finer = pairwise(list(self._scales[scale - 1])[: -_RISES // 2 + 1])
+            if sum(later.nbytes - earlier.nbytes < flat_bytes / 2 for earlier, later in finer) < 2:
+                return False
         earlier, later = (max(floor.input_size for floor in part) for part in (floors[:3], floors[-3:]))
         return later <= _LARGER_INPUT * earlier
 
@@ -155,7 +158,12 @@ def _rises(floors: list[Floor], least_bytes: int) -> bool:
     rises = [
         (later.nbytes - earlier.nbytes) * (len(floors) - 1) / risen for earlier, later in pairwise(floors)
     ]
-    return sum(rise < 0.25 for rise in rises) <= 1 and rises[0] >= 0.25 and rises[-1] >= 0.5
+    return (
+        sum(rise < 0.25 for rise in rises) <= 1
+        and min(rises) > -0.5
+        and rises[0] >= 0.25
+        and rises[-1] >= 0.5
+    )
 
 
 _IN_WORKERS = (

@@ -137,9 +137,10 @@ class Slowdown:
     def _weigh(self, step: int, base: Pace) -> None:
         if len(self._slow) < _LASTING_STRETCHES or self._slow_s < _LASTING_S:
             return
-        now = _median(list(self._slow)[-2 * _LASTING_STRETCHES :])
-        if not _is_slower(now, base, _RISE):
+        latest = list(self._slow)[-_LASTING_STRETCHES:]
+        if not all(_is_slower(pace, base, _RISE) for pace in latest):
             return
+        now = _median(latest)
         # Other processes can take a core from the job, or halve that core's speed, for a while.
         queued_s = max(0.0, now.queued_s - base.queued_s)
         hosts_s = queued_s + min(max(0.0, now.running_s - base.running_s), base.running_s)

@@ -1,0 +1,226 @@
+"""The rules on speed and memory, on made-up courses of a run."""
+
+import math
+import random
+
+import pytest
+
+from tmon.events import Step
+from tmon.probe.vitals.host_memory import available_bytes
+from tmon.rules.job.data_bound import DataBound, LoaderFacts
+from tmon.rules.job.memory_growth import MemoryFacts, MemoryGrowth
+from tmon.rules.job.recompiling import Compilation, Recompiling
+from tmon.rules.job.slowdown import Slowdown
+from tmon.rules.ledger import Ledger
+from tmon.rules.viewer.slow_ranks import slow_ranks
+from tmon.store.ranks import Rank
+
+MB = 1_000_000
+
+
+def outcome(ledger):
+    """`quiet` if nothing was ever raised."""
+    if not ledger.findings:
+        return "quiet"
+    (finding,) = ledger.findings.values()
+    return "cleared" if finding.cleared else finding.severity
+
+
+def message(ledger):
+    return next(iter(ledger.findings.values())).message
+
+
+def loading(wait_s, work_s=0.1, workers=0):
+    rule = DataBound(ledger := Ledger())
+    for step in range(300):
+        if rule.add(step, wait_s(step), wait_s(step) + work_s, workers):
+            rule.judge(step, LoaderFacts(workers, cores=32))
+    return ledger
+
+
+@pytest.mark.parametrize(
+    ("expected", "wait_s", "options"),
+    [
+        ("warning", lambda step: 0.05, {}),
+        ("warning", lambda step: 0.8 * (step % 8 == 0), {"workers": 8}),
+        ("quiet", lambda step: 0.035, {}),
+        ("quiet", lambda step: 0.008, {"work_s": 0.001}),
+        ("quiet", lambda step: 30.0 * (step % 50 == 0), {}),
+        ("cleared", lambda step: 0.2 * (step < 100), {}),
+    ],
+    ids=["a third", "in bursts", "a quarter", "under 10 ms", "a new shard now and then", "a cold cache"],
+)
+def test_data_bound(expected, wait_s, options):
+    assert outcome(loading(wait_s, **options)) == expected
+
+
+def test_data_bound_gives_the_time_to_be_won_and_the_workers_that_would_win_it():
+    text = message(loading(lambda step: 0.125, work_s=0.125, workers=2))
+    assert "50% of the time. A step takes 250 ms, and would take 125 ms" in text
+    assert "2 workers, with 32 cores to run on. Raise num_workers to about 4," in text
+
+
+def pacing(forward_s, steps=1000, size=lambda step: 1, queued_s=lambda step: 0.0):
+    queued, noise = [0.0], random.Random(0)
+    rule = Slowdown(ledger := Ledger(), lambda: (0.0, queued[0]))
+    for step in range(steps):
+        queued[0] += queued_s(step)
+        rule.add(step, [0.0, forward_s(step) * noise.uniform(0.95, 1.05), 0.0, 0.0, 0.0], size(step))
+    return ledger
+
+
+def doubles(step):
+    return 0.1 * (1 + (step >= 300))
+
+
+@pytest.mark.parametrize(
+    ("expected", "forward_s", "options"),
+    [
+        ("warning", doubles, {}),
+        ("warning", lambda step: 0.1 + 0.06 * (step >= 300), {}),
+        ("warning", lambda step: 0.1 + step * 2e-4, {}),
+        ("warning", lambda step: 0.1 if 600 < step < 900 else 0.3, {}),
+        ("quiet", lambda step: 0.1 + 0.03 * (step >= 300), {}),
+        ("quiet", lambda step: 0.01 if step < 10 else 0.1, {}),
+        ("quiet", lambda step: 0.1 + 1 / (1 + step), {}),
+        ("quiet", lambda step: 0.1 + 60 * (step > 200 and step % 7 == 0), {}),
+        ("quiet", lambda step: 0.1 + (300 < step < 315), {}),
+        ("quiet", lambda step: 0.3 - 0.005 * (step % 50), {}),
+        ("quiet", lambda step: 0.001 * (1 + 2 * (step >= 300)), {"steps": 5000}),
+        ("quiet", doubles, {"steps": 400, "queued_s": lambda step: doubles(step) - 0.1}),
+        ("warning", doubles, {"queued_s": lambda step: doubles(step) - 0.1}),
+        ("info", doubles, {"size": lambda step: 1 + (step >= 300)}),
+        ("cleared", lambda step: 0.1 * (1 + (300 < step < 500)), {}),
+    ],
+    ids=[
+        *(
+            "doubles",
+            "rises by 60%",
+            "creeps",
+            "falls back after a slow start",
+            "rises by 30%",
+            "a quick warm-up",
+        ),
+        *("a slow warm-up", "validation and checkpoints", "a spell", "batches sorted by length", "2 ms more"),
+        *("a host that is busy for a while", "a host that stays busy", "larger batches", "recovers"),
+    ],
+)
+def test_slowdown(expected, forward_s, options):
+    assert outcome(pacing(forward_s, **options)) == expected
+
+
+def compiling(steps, each=1):
+    rule = Recompiling(ledger := Ledger())
+    for step in range(500):
+        for _ in range(each * (step in steps)):
+            rule.add(step, Compilation("forward", "net.py", 7, "size mismatch at index 1", "net.py:7", 2.0))
+        rule.on_step(step)
+    return ledger
+
+
+def test_recompiling_counts_steps_and_clears_when_the_compiler_settles():
+    assert outcome(compiling({0, 1, 200, 201, 400}, each=32)) == "quiet"
+    assert outcome(compiling(range(12))) == "cleared"
+    ledger = compiling(range(0, 500, 40))
+    assert outcome(ledger) == "warning"
+    assert "on 13 steps since step 0, which has taken 26 s" in message(ledger)
+    assert "dynamic=True" in message(ledger)
+
+
+def growing(nbytes, steps=1500, size=lambda step: 1):
+    noise = random.Random(0)
+    rule = MemoryGrowth(ledger := Ledger(), "host", lambda rate: MemoryFacts(room_bytes=7200 * MB))
+    for step in range(steps):
+        rule.add(step, step * 2.0, int(2000 * MB + nbytes(step) + noise.uniform(0, 3 * MB)), 0, size(step))
+    return ledger
+
+
+@pytest.mark.parametrize(
+    ("expected", "nbytes", "options"),
+    [
+        ("warning", lambda step: step * MB, {"steps": 230}),
+        ("warning", lambda step: step * 10_000, {"steps": 16_000}),
+        ("warning", lambda step: step // 50 * 30 * MB, {"steps": 600}),
+        ("warning", lambda step: step * MB + 900 * MB * (step % 40 < 9), {}),
+        ("warning", lambda step: max(0, step - 1000) * MB, {}),
+        ("quiet", lambda step: step * 50_000, {}),
+        ("quiet", lambda step: min(step, 150) * 5 * MB, {}),
+        ("quiet", lambda step: 2000 * MB * (1 - math.exp(-step / 100)), {}),
+        ("quiet", lambda step: 500 * MB * (step > 300), {}),
+        ("quiet", lambda step: step % 120 * 5 * MB, {}),
+        ("quiet", lambda step: step * MB, {"size": lambda step: 100 + step, "steps": 600}),
+        ("cleared", lambda step: min(step, 400) * MB, {"steps": 600}),
+        ("cleared", lambda step: step % 400 * MB, {}),
+    ],
+    ids=[
+        *(
+            "a leak",
+            "a slow leak",
+            "a leak in each epoch",
+            "a leak under spikes",
+            "a late leak",
+            "under 100 MB",
+        ),
+        *(
+            "a cache that fills",
+            "a cache that fills ever more slowly",
+            "one jump",
+            "freed in each short epoch",
+        ),
+        *("longer batches", "a cache that fills for long", "freed in each long epoch"),
+    ],
+)
+def test_memory_growth(expected, nbytes, options):
+    assert outcome(growing(nbytes, **options)) == expected
+
+
+def test_memory_growth_gives_the_rate_and_the_time_left():
+    assert "at 20 MB a step. At this rate it runs out in about 12 min." in message(
+        growing(lambda n: n * 20 * MB)
+    )
+
+
+@pytest.mark.parametrize(
+    ("group", "folder", "files"),
+    [
+        ("0::/slurm/job/step", "slurm/job", ("max", "current", "inactive_file")),
+        ("4:memory:/docker/unseen", "memory", ("limit_in_bytes", "usage_in_bytes", "total_inactive_file")),
+    ],
+)
+def test_the_room_that_is_left_is_the_least_of_the_hosts_and_the_control_groups(
+    tmp_path, group, folder, files
+):
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/meminfo").write_text("MemTotal: 900 kB\nMemAvailable:   500 kB\n")
+    assert available_bytes(tmp_path) == 512_000
+    (tmp_path / "proc/self/cgroup").write_text(f"3:cpu:/\n{group}\n")
+    (limits := tmp_path / "sys/fs/cgroup" / folder).mkdir(parents=True)
+    (limits / f"memory.{files[0]}").write_text("10000\n")
+    (limits / f"memory.{files[1]}").write_text("9000\n")
+    (limits / "memory.stat").write_text(f"anon 6000\n{files[2]} 3000\n")
+    assert available_bytes(tmp_path) == 4000
+
+
+def slow_of(*ranks):
+    """Each rank is its data, the rest before forward, forward and optimizer, or a function of the step to those."""
+    made = {number: Rank() for number in range(len(ranks))}
+    for number, times in enumerate(ranks):
+        for step in range(32):
+            data_s, other_s, forward_s, optimizer_s = times(step) if callable(times) else times
+            before = {"before_forward_s": data_s + other_s, "before_backward_s": data_s + other_s + forward_s}
+            made[number].add(
+                Step(step, step, 0.5, loss=1.0, data_s=data_s, optimizer_s=optimizer_s, **before)
+            )
+    return [finding.variant for finding in slow_ranks(made)]
+
+
+def test_rank_slow_blames_the_rank_that_the_others_wait_for():
+    usual = 0, 0, 0.1, 0.02
+    assert slow_of(usual, usual, (0, 0, 0.16, 0.032)) == ["2"], "a throttled device"
+    assert slow_of((0, 0, 0.3, 0.02), (0, 0.2, 0.1, 0.02)) == ["1"], "the other waits in forward"
+    assert slow_of((0, 0, 0.3, 0.02), (0, 0, 0.1, 0.22)) == ["1"], "a slow update"
+    assert slow_of(usual, lambda step: (0.8 * (step % 4 == 0), 0, 0.1, 0.02)) == ["1"], "workers in bursts"
+    assert slow_of(usual, (0, 0, 0.12, 0.02)) == []
+    assert slow_of(lambda step: (0, 9.0 * (step % 5 == 0), 0.1, 0.02), usual) == [], (
+        "rank 0 saves checkpoints"
+    )
