@@ -436,9 +436,9 @@ def unnameable():
 def probe_fault():
     """Breaks the probe on step 3."""
     for step, loss in enumerate(plain()):
-        sampler = sys.modules.get("_tmon_probe_2.probe.sampling.sampler")
-        if step == 3 and sampler:
-            sampler.Tensor = sampler.tensors_in = None
+        outputs = sys.modules.get("_tmon_probe_2.probe.sampling.outputs")
+        if step == 3 and outputs:
+            outputs.readable = None
         yield loss
 
 

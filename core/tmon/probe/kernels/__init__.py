@@ -5,6 +5,7 @@ from .batch import Batch, all_finite, summarize
 from .costs import host_cost_s
 from .errors import Skipped, is_device_fault
 from .gpu import load_waiting_kernels
+from .runs import readable_weights
 from .stopwatch import Stopwatch, device_memory
 from .transfer import capturing
 
@@ -19,5 +20,6 @@ __all__ = [
     "is_device_fault",
     "load_waiting_kernels",
     "readable",
+    "readable_weights",
     "summarize",
 ]

@@ -41,7 +41,7 @@ class Batch:
     def __init__(self) -> None:
         self.backends: set[str] = set()
         self._slots = itertools.count()
-        self._results: dict[int, Any] = {}  # buffers of doubles
+        self._results: dict[int, Any] = {}  # Doubles. Bytes, where there are many: the GC ignores those.
         self._pending: dict[int, Pending] = {}
         self._devices: DeviceWork | None = None
 
@@ -50,7 +50,7 @@ class Batch:
         if library and t.is_cpu and t.dtype in native.CODES:
             self.backends.add("C")
             slot = next(self._slots)
-            self._results[slot] = library.summary(t)
+            self._results[slot] = bytes(library.summary(t))
             return slot
         return self._read("summary", t)
 
@@ -61,9 +61,9 @@ class Batch:
         for runs in groups:
             if library and _suits_c(runs.tensors[0]):
                 self.backends.add("C")
-                rows = memoryview(library.summaries(runs))
-                for at, position in zip(itertools.count(0, WIDTH), runs.positions):
-                    self._results[slots[position]] = rows[at : at + WIDTH]
+                rows = library.summaries(runs).tobytes()
+                for at, position in zip(itertools.count(0, 8 * WIDTH), runs.positions):
+                    self._results[slots[position]] = rows[at : at + 8 * WIDTH]
             elif runs.tensors[0].is_cpu:
                 rest += zip(runs.positions, runs.tensors)
             else:
@@ -166,8 +166,7 @@ class Batch:
         return self._devices is None or self._devices.wait(timeout_s)
 
     def values(self, slot: int) -> Sequence[float]:
-        values: list[float] = list(self._result(slot)[:])
-        return values
+        return array("d", self._result(slot)).tolist()
 
     def packed(self, slots: Iterable[int]) -> bytes:
         """The slots' values, end to end, as native float64."""

@@ -64,31 +64,15 @@ def sort_tensors(ts: Sequence[Tensor]) -> Sorted:
 
 
 def sort_values(values: Sequence[Any]) -> Sorted:
-    """For weights or their gradients, not yet checked. What cannot be read is left out, and signs are not kept.
-
-    This runs on a thousand gradients a step, so the common case is checked here, at a third of the cost of
-    `readable`. Tensors without memory of their own (sparse, meta, functional, batched, freed) either raise or
-    have no address.
-    """
+    """For weights or their gradients, not yet checked. What cannot be read is left out, and signs are not kept."""
     groups: dict[object, Runs] = {}
     rest = []
     dtype = device = None
     for position, t in enumerate(values):
         if t is None:
             continue
-        try:
-            plain = (
-                (type(t) is Tensor or type(t) is Parameter)
-                and (address := address_of(t))
-                and t.is_contiguous()
-                and not t.is_nested
-                and 0 < t.nbytes <= t.untyped_storage().nbytes() - t.storage_offset() * t.itemsize
-                and t.dtype in DTYPES
-                and (t.is_cpu or t.is_cuda)
-            )
-        except RuntimeError:
-            plain = False
-        if not plain:
+        address = _plain_address(t)
+        if not address:
             t = readable(summed_values(t))
             if t is None:
                 continue
@@ -104,6 +88,32 @@ def sort_values(values: Sequence[Any]) -> Sorted:
         runs.addresses.append(address)
         runs.counts.append(t.numel())
     return list(groups.values()), rest
+
+
+def readable_weights(values: Sequence[Any]) -> list[Tensor | None]:
+    """`readable` of each, for weights or their gradients."""
+    return [t if _plain_address(t) and not t.is_neg() else readable(t) for t in values]
+
+
+def _plain_address(t: Any) -> int:
+    """0 for anything but a contiguous tensor of the usual kind.
+
+    This runs on a thousand gradients a step, at a third of the cost of `readable`. Tensors without memory of
+    their own (sparse, meta, functional, batched, freed) either raise or have no address.
+    """
+    try:
+        plain = (
+            (type(t) is Tensor or type(t) is Parameter)
+            and (address := address_of(t))
+            and t.is_contiguous()
+            and not t.is_nested
+            and 0 < t.nbytes <= t.untyped_storage().nbytes() - t.storage_offset() * t.itemsize
+            and t.dtype in DTYPES
+            and (t.is_cpu or t.is_cuda)
+        )
+    except RuntimeError:
+        return 0
+    return address if plain else 0
 
 
 def _is_dense(t: Tensor) -> bool:

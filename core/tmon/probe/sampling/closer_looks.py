@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..job.models import Site
 from ..job.timeline import Timeline
 from ..step.observer import Context
-from .collection import Collection, Entry, dtype_name
+from .collection import DTYPE_NAMES, Collection, Entry
 from .declared_limits import read_limits, type_with_limits
 from .previous import Previous
 
@@ -26,9 +26,6 @@ class CloserLooks:
     def __init__(
         self, context: Context, collection: Collection, previous: Previous, timeline: Timeline
     ) -> None:
-        self.selected: dict[
-            str, int
-        ] = {}  # The tensors whose views are open, and where their raw values begin.
         self.following: set[str] | None = set()  # The modules that the next step will sample.
         self.diagnostics: Sequence[Diagnostics] = ()
         self._judge = context.judge
@@ -37,14 +34,27 @@ class CloserLooks:
         self._previous = previous
         self._timeline = timeline
         self._sigmoids: dict[str, Entry] = {}
+        self._selected: dict[str, int] = {}
+        self.any_wanted = self._watches is not None
+
+    def select(self, offsets: dict[str, int]) -> None:
+        """The tensors whose views are open, and where their raw values begin."""
+        self._selected, self.any_wanted = offsets, self.any_wanted or bool(offsets)
+
+    def feed(self, diagnostics: Sequence[Diagnostics]) -> None:
+        self.diagnostics, self.any_wanted = diagnostics, self.any_wanted or bool(diagnostics)
 
     def wants(self, name: str) -> bool:
-        if self.diagnostics or name in self.selected:
+        if self.diagnostics or name in self._selected:
             return True
         return self._watches is not None and self._watches.needs_values(name)
 
     def for_rules(self, name: str, entry: Entry, site: Site, module: nn.Module, output: Tensor) -> None:
+        if not (site.declares_limits or self._judge.may_want(site.type, DTYPE_NAMES[output.dtype])):
+            return
         batch = self._collection.batch
+        if not output.numel():
+            return
         if site.declares_limits and output.dim():
             limits = entry.more().limits = read_limits(module)
             groups = getattr(module, "num_groups", 1)
@@ -55,7 +65,7 @@ class CloserLooks:
                 self._measure_channels(entry, site, output, getattr(module, "channel_dim", None))
         elif self._judge.wants_channels(name, site.type) and output.dim() > 1:
             self._measure_channels(entry, site, output, None)
-        for span in self._judge.wanted_ranges(site.type, dtype_name(output.dtype)):
+        for span in self._judge.wanted_ranges(site.type, DTYPE_NAMES[output.dtype]):
             entry.more().ranges.setdefault(span, []).append(batch.in_range(output, *span))
             if site.type == "Sigmoid":
                 self._sigmoids[site.name] = entry
@@ -69,14 +79,14 @@ class CloserLooks:
         if entry is not None:
             for span in watches.ranges(name) if watches else ():
                 entry.more().ranges.setdefault(span, []).append(batch.in_range(tensor, *span))
-            if tolerances and len(entry.slots) == 1:
+            if tolerances and entry.calls == 1:
                 copy = self._previous.of(name, tensor)
                 if isinstance(copy, str):
                     entry.more().missing = copy
                 else:
                     entry.more().changes = {pair: batch.compare(tensor, copy, *pair) for pair in tolerances}
-            if name in self.selected and len(entry.slots) == 1 and tensor.numel():
-                self._collection.add_detail(entry, tensor, self.selected[name])
+            if name in self._selected and entry.calls == 1 and tensor.numel():
+                self._collection.add_detail(entry, tensor, self._selected[name])
                 if tensor.dim():
                     self._measure_channels(entry, site, tensor, None)
             for diagnostics in self.diagnostics if entry.kind not in ("buffer", "input", "target") else ():
@@ -94,7 +104,7 @@ class CloserLooks:
             dim = 0
         else:
             dim = 1 if rank > 2 and self._channels_come_first(site) else rank - 1
-        if len(extras.channels) == len(entry.slots):  # The tensor's view got there first, with a guess.
+        if len(extras.channels) == entry.calls:  # The tensor's view got there first, with a guess.
             extras.channels.pop()
         extras.channel_dim = dim
         extras.channels.append(self._collection.batch.channels(tensor, dim))
@@ -116,6 +126,6 @@ class CloserLooks:
         for site in self._timeline.sites if self._sigmoids else ():
             if site is None and last_leaf is not None and last_leaf.name in self._sigmoids:
                 entry = self._sigmoids[last_leaf.name]
-                for span in self._judge.wanted_ranges(entry.type, dtype_name(entry.dtype)):
+                for span in self._judge.wanted_ranges(entry.type, DTYPE_NAMES[entry.dtype]):
                     entry.more().ranges.pop(span, None)
             last_leaf = site if site is not None and site.leaf else last_leaf

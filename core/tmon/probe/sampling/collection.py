@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import struct
 import time
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -19,14 +22,12 @@ from ..kernels import Batch
 MOST_CALLS = 256
 _SLICE = 512
 _TENSORS_PER_EVENT = 1000
-
-_dtype_names: dict[torch.dtype, str] = {}
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    if dtype not in _dtype_names:
-        _dtype_names[dtype] = str(dtype).removeprefix("torch.")
-    return _dtype_names[dtype]
+_COUNTS = Summary._fields.index("min")
+_ROW = struct.Struct(f"{WIDTH}d")
+_SLOT, _SCALE = attrgetter("slot"), attrgetter("scale")
+DTYPE_NAMES = {
+    dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if type(dtype) is torch.dtype
+}
 
 
 @dataclass(slots=True)
@@ -53,11 +54,20 @@ class Entry:
     shape: tuple[int, ...]
     dtype: torch.dtype
     remark: str
-    slots: list[int]
+    slot: int
+    later_slots: tuple[int, ...] = ()
     scale: int | None = None  # The slot of the loss scale that its summaries are to be divided by.
     parameter: int = 0  # The parameter's id.
     zeros: int = 0  # Those that a sparse tensor leaves out.
     extras: Extras | None = None
+
+    @property
+    def calls(self) -> int:
+        return 1 + len(self.later_slots)
+
+    @property
+    def slots(self) -> tuple[int, ...]:
+        return self.slot, *self.later_slots
 
     def more(self) -> Extras:
         if self.extras is None:
@@ -66,42 +76,73 @@ class Entry:
 
 
 class Collection:
-    """The entries of one sample, over one batch of work."""
+    """The entries of one sample, over one batch of work.
 
-    def __init__(self, training: bool) -> None:
+    It takes them from `spare`, and `recycle` puts them back. Thousands of new objects on each step would make
+    Python's garbage collector go through all of the job's, which takes a fifth of a second.
+    """
+
+    def __init__(self, training: bool, spare: list[Entry]) -> None:
         self.training = training
+        self._spare = spare
         self.batch = Batch()
         self.entries: dict[str, Entry] = {}
         self.unread: dict[str, str] = {}  # Why, by each tensor's name.
+        self._rows = array("d")  # The entries' summaries, packed.
+
+    def add(self, name: str, kind: str, type_name: str, tensor: Tensor, remark: str, slot: int) -> Entry:
+        entry = self.entries[name] = self._spare.pop() if self._spare else Entry.__new__(Entry)
+        Entry.__init__(entry, kind, type_name, (*tensor.shape,), tensor.dtype, remark, slot)
+        return entry
+
+    def recycle(self) -> None:
+        self._spare += self.entries.values()
+        self.entries = {}
 
     def add_detail(self, entry: Entry, tensor: Tensor, offset: int) -> None:
         offset = max(0, min(offset, tensor.numel() - 1))
         values = self.batch.elements(tensor, offset, min(_SLICE, tensor.numel() - offset))
         entry.more().detail = self.batch.histogram(tensor), values, offset
 
-    def measurements(self) -> dict[str, Measurement]:
-        batch, measurements = self.batch, {}
-        firsts = array("d", batch.packed([entry.slots[0] for entry in self.entries.values()]))
-        for i, (name, entry) in enumerate(self.entries.items()):
-            summary, remark = unpack(firsts[i * WIDTH : (i + 1) * WIDTH]), entry.remark
-            if len(entry.slots) > 1:
-                summary = pool(batch.packed(entry.slots))
-                calls = f"{'first ' if len(entry.slots) >= MOST_CALLS else ''}{len(entry.slots)} calls"
-                remark = f"{remark}, {calls}" if remark else calls
+    def read(self) -> None:
+        """Once the batch is ready. It drops the gradients of a step whose loss scale is no number."""
+        batch = self.batch
+        scales = {slot: batch.values(slot)[0] for slot in set(map(_SCALE, self.entries.values())) - {None}}
+        if not all(0 < scale < math.inf for scale in scales.values()):
+            self.entries = {
+                name: e for name, e in self.entries.items() if 0 < scales.get(e.scale, 1) < math.inf
+            }
+        self._rows = rows = array("d", batch.packed(map(_SLOT, self.entries.values())))
+        for at, entry in zip(itertools.count(0, WIDTH), self.entries.values()):
+            if entry.later_slots:
+                rows[at : at + WIDTH] = array("d", pack(pool(batch.packed(entry.slots))))
+                calls = f"{'first ' if entry.calls >= MOST_CALLS else ''}{entry.calls} calls"
+                entry.remark = f"{entry.remark}, {calls}" if entry.remark else calls
             if entry.zeros:
-                zeros = Summary(entry.zeros, 0, entry.zeros, 0, 0, 0, 0, 0.0, 0.0, 0.0, 0.0, 0.0)
-                summary = pool(array("d", [*pack(summary), *pack(zeros)]).tobytes())
+                zeros = array(
+                    "d", pack(Summary(entry.zeros, 0, entry.zeros, 0, 0, 0, 0, 0.0, 0.0, 0.0, 0.0, 0.0))
+                )
+                rows[at : at + WIDTH] = array("d", pack(pool((rows[at : at + WIDTH] + zeros).tobytes())))
             if entry.scale is not None:
-                scale = batch.values(entry.scale)[0]
-                if not 0 < scale < math.inf:
-                    continue
-                summary = _unscaled(summary, scale)
-            measurement = Measurement(
-                name, entry.kind, entry.type, entry.shape, dtype_name(entry.dtype), summary, remark
-            )
-            if entry.extras is not None:
-                self._read_extras(measurement, entry, entry.extras)
-            measurements[name] = measurement
+                for statistic in range(at + _COUNTS, at + WIDTH):
+                    rows[statistic] /= scales[entry.scale]
+
+    def measurements(self, kinds: Container[str] | None = None) -> dict[str, Measurement]:
+        """After `read`. They cost more than all the rest, so a caller may ask for some kinds only."""
+        measurements = {}
+        for row, (name, entry) in zip(_ROW.iter_unpack(self._rows), self.entries.items()):
+            if kinds is None or entry.kind in kinds or entry.extras is not None:
+                measurement = measurements[name] = Measurement(
+                    name,
+                    entry.kind,
+                    entry.type,
+                    entry.shape,
+                    DTYPE_NAMES[entry.dtype],
+                    unpack(row),
+                    entry.remark,
+                )
+                if entry.extras is not None:
+                    self._read_extras(measurement, entry, entry.extras)
         return measurements
 
     def _read_extras(self, measurement: Measurement, entry: Entry, extras: Extras) -> None:
@@ -124,24 +165,21 @@ class Collection:
             measurement.update_ratio = Change(*values(extras.update)).ratio
 
     def events(self, measurements: dict[str, Measurement], rank: int, step: int) -> Iterator[Sample | Detail]:
-        everything = list(measurements.values())
-        for start in range(0, len(everything), _TENSORS_PER_EVENT):
-            chunk = everything[start : start + _TENSORS_PER_EVENT]
-            rows = array("d")
-            for measurement in chunk:
-                summary = measurement.summary
-                rows.extend(pack(summary) if summary.min is None else summary)  # type: ignore[arg-type]
+        names, entries = list(self.entries), list(self.entries.values())
+        for start in range(0, len(names), _TENSORS_PER_EVENT):
+            end = start + _TENSORS_PER_EVENT
+            chunk = entries[start:end]
             yield Sample(
                 rank,
                 step,
                 time.time(),
                 self.training,
-                names=[measurement.name for measurement in chunk],
-                types=[measurement.type for measurement in chunk],
-                shapes=[measurement.shape for measurement in chunk],
-                dtypes=[measurement.dtype for measurement in chunk],
-                remarks=[measurement.remark for measurement in chunk],
-                rows=rows.tobytes(),
+                names=names[start:end],
+                types=[entry.type for entry in chunk],
+                shapes=[entry.shape for entry in chunk],
+                dtypes=[DTYPE_NAMES[entry.dtype] for entry in chunk],
+                remarks=[entry.remark for entry in chunk],
+                rows=self._rows[start * WIDTH : end * WIDTH].tobytes(),
             )
         for name, measurement in measurements.items():
             extras = self.entries[name].extras
@@ -153,10 +191,6 @@ class Collection:
                 counts = [int(count) for count in self.batch.values(histogram)]
                 raw = list(self.batch.values(values))
                 yield Detail(rank, step, name, counts, measurement.channel_dim, channels, offset, raw)
-
-
-def _unscaled(summary: Summary, scale: float) -> Summary:
-    return unpack([*summary[:7], *(value / scale for value in pack(summary)[7:])])
 
 
 def _pooled_channels(calls: list[Sequence[float]], weights: list[float]) -> dict[str, Sequence[float]]:

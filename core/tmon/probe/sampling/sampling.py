@@ -34,6 +34,7 @@ _FOCUS_SHARE = 0.55  # Of the budget, at most.
 _VALIDATION_SHARE = 0.25
 # The rules on what stays the same need about this many samples of a tensor.
 _ROUNDS_TO_JUDGE = 5
+_MANY_TENSORS = 1000
 
 
 class Sampling(Observer):
@@ -56,7 +57,7 @@ class Sampling(Observer):
         self._focus: tuple[object, ...] = ()
         self._focused_at = 0.0
         self._followers: dict[Hashable, int] = {}  # Each optimizer, and the clock of its latest turn.
-        self._rounds = 0
+        self._rounds = self._read_count = 0
         self._validation: Sampler | None = None
         self._validation_due = 0.0
         self._validation_passes = 0
@@ -96,7 +97,7 @@ class Sampling(Observer):
         sampler = self._sampler = self._sampler_for(
             step.attached(Passes), share, account, step.clock, focus, following
         )
-        sampler.diagnostics = diagnostics
+        sampler.sample.looks.feed(diagnostics)
 
     def _account_of(self, share: Share) -> Account:
         return self._forced_account if share.allowance_s is None else self._planner.account
@@ -139,7 +140,7 @@ class Sampling(Observer):
         passes.timeline = passes.timeline or Timeline()
         sampler = Sampler(self.context, self._memory, passes.timeline, account, clock)
         sampler.choose(share, focus or set(), following)
-        passes.watches.append(ModuleWatch(sampler.concerned, sampler.on_output))
+        passes.watches.append(ModuleWatch(sampler.sample.concerned, sampler.outputs.on_output))
         return sampler
 
     # ---- A training step ----
@@ -155,17 +156,17 @@ class Sampling(Observer):
 
     def on_gradients(self, step: LoopStep, only: list[Tensor] | None) -> None:
         if self._sampler is not None:
-            self._sampler.on_parameters(only, with_gradients=True)
+            self._sampler.held.on_parameters(only, True)
 
     def before_update(self, step: LoopStep, update: Update) -> None:
-        if self._sampler is not None and step.turn.passes and not self._sampler.has_parameters:
+        if self._sampler is not None and step.turn.passes and not self._sampler.held.has_parameters:
             # With no backward, the job has put the gradients there itself.
-            self._sampler.on_parameters(None, with_gradients=not step.turn.backwards)
+            self._sampler.held.on_parameters(None, not step.turn.backwards)
 
     def after_update(self, step: LoopStep, update: Update) -> None:
         self._followers[update.key] = step.clock
         if self._sampler is not None:
-            self._sampler.after_update(update)
+            self._sampler.held.after_update(update)
 
     def end_step(self, step: LoopStep) -> None:
         sampler, share, self._sampler = self._sampler, self._share, None
@@ -182,13 +183,13 @@ class Sampling(Observer):
             if missed or not step.is_own:
                 self._planner.put_back([name for name in self._names() if name in whole], overdue=True)
             else:
-                self._planner.put_back(sampler.left_out)
+                self._planner.put_back(sampler.sample.left_out)
                 self._planner.sampled(share, self._absent(step))
         if collection is not None and usable:
-            completes = share is not None and share.completes and not sampler.left_out and not missed
+            completes = share is not None and share.completes and not sampler.sample.left_out and not missed
             read = functools.partial(self._read, step, collection, sampler, completes)
-            self.context.pending.add(step, [collection.batch], read, sampler.account)
-            if sampler.account is self._planner.account:
+            self.context.pending.add(step, [collection.batch], read, sampler.sample.account)
+            if sampler.sample.account is self._planner.account:
                 self.context.pending.add(step, (), functools.partial(self._learn_cost, sampler))
 
     def _absent(self, step: LoopStep) -> list[Hashable]:
@@ -215,16 +216,21 @@ class Sampling(Observer):
         return {id(parameter) for each in idle for parameter in parameters_of(each)} - updated
 
     def _learn_cost(self, sampler: Sampler) -> None:
-        self._planner.measured(sampler.estimate_s, sampler.account.latest_s)
+        self._planner.measured(sampler.outputs.estimate_s, sampler.sample.account.latest_s)
         self.context.budget.sample_period = self._planner.refresh_steps
 
     def _read(self, step: LoopStep, collection: Collection, sampler: Sampler, completes: bool) -> None:
         context, number = self.context, max(0, step.number or 0)
-        measurements = collection.measurements()
+        collection.read()
+        # What the rules judge of parameters changes slowly, and on a big model costs as much as measuring them.
+        large, self._read_count = len(collection.entries) > _MANY_TENSORS, self._read_count + 1
+        whole = not large or self._read_count <= _ROUNDS_TO_JUDGE or sampler.held.measures_updates
+        measurements = collection.measurements(None if whole or context.judge.watches else ("output",))
         self._publish(collection, measurements, number)
-        for name, entry in collection.entries.items():
-            if entry.parameter and name in measurements:
-                measurements[name].lr = sampler.rates.get(entry.parameter, sampler.default_rate)
+        for name, measurement in measurements.items():
+            if parameter := collection.entries[name].parameter:
+                measurement.lr = sampler.held.rate_of(parameter)
+        collection.recycle()
         engine = context.trainers.engine
         if engine is not None and deepspeed.keeps_gradients(engine):
             trained = (
@@ -282,19 +288,20 @@ class Sampling(Observer):
         if sampler is None:
             return
         if tracker.step is None:  # No training step may ever show them.
-            sampler.on_parameters(None, with_gradients=False)
-            sampler.on_buffers()
+            sampler.held.on_parameters(None, False)
+            sampler.held.on_buffers()
         sampler.seal()
-        collection, self._validation_left = sampler.release(), set(sampler.left_out)
+        collection, self._validation_left = sampler.release(), set(sampler.sample.left_out)
         if collection is None:
             return
         number = max(0, (tracker.next_number or 0) - 1)
 
         def read() -> None:
-            self._publish(collection, collection.measurements(), number)
+            collection.read()
+            self._publish(collection, collection.measurements(()), number)
 
-        self.context.pending.add(None, [collection.batch], read, sampler.account)
-        cost_s = 2 * sampler.account.latest_s + self.context.budget.module_hooks_s
+        self.context.pending.add(None, [collection.batch], read, sampler.sample.account)
+        cost_s = 2 * sampler.sample.account.latest_s + self.context.budget.module_hooks_s
         self._validation_due = perf_counter() + cost_s / (_VALIDATION_SHARE * self.context.budget.share)
 
     def stop(self) -> bool:
@@ -303,6 +310,7 @@ class Sampling(Observer):
         self._sampler = self._validation = None
         self._memory.previous.clear()
         self._memory.costs.clear()
+        self._memory.spare_entries.clear()
         return True
 
 

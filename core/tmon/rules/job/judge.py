@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable
 
 from ...events import Step
@@ -48,10 +49,15 @@ class Judge:
             rule for rule in self._rules if type(rule).wants_channels is not Rule.wants_channels
         ]
         self._ranges: dict[tuple[str, str], list[Range]] = {}
+        self.may_want = functools.cache(self._may_want)
 
     @property
     def wants_hunt(self) -> bool:
         return any(rule.wants_hunt for rule in self._rules)
+
+    def _may_want(self, type_name: str, dtype: str) -> bool:
+        """Whether any rule ever needs more than a summary of the outputs of such modules."""
+        return bool(self.wanted_ranges(type_name, dtype)) or self.wants_channels("", type_name)
 
     def wants_channels(self, name: str, type_name: str) -> bool:
         return any(rule.wants_channels(name, type_name) for rule in self._on_channels)

@@ -54,7 +54,7 @@ class Rule:
         self._ledger = ledger
 
     def wants_channels(self, name: str, type_name: str) -> bool:
-        """Whether it needs the statistics of each channel of this output."""
+        """Whether it needs the statistics of each channel of this output. No name stands for any of its type."""
         return False
 
     def wants_range(self, type_name: str, dtype: str) -> Range | None:
