@@ -17,6 +17,7 @@ from ..step.pending import Number, batches_of, number_of, value_of
 from ..step.records import LoopStep, Update
 from ..torch_api import frames
 from ..torch_api.hooks import Patch
+from ..torch_api.internals import has_compiled
 from .check import LoopCheck, gradient_of
 from .lines import at, own_line
 
@@ -62,7 +63,7 @@ class ScaledClipping(LoopCheck):
         context, clipping = self.context, torch.nn.utils.clip_grad
         self._scale, self._unscaled = number_of(backward.scale), set()
         # Code that is compiled with our hook in sight would be compiled again without it.
-        if self._scale is None or context.optimizers.may_be_hidden or not hasattr(clipping, _HELPER):
+        if self._scale is None or has_compiled() or not hasattr(clipping, _HELPER):
             return
         self._patch = self._patch or context.hooks.around(
             clipping, _HELPER, context.guard(self._on_clipping), None
