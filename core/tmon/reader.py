@@ -194,7 +194,8 @@ class _Poller(threading.Thread):
         try:
             events = source.poll()
             if finishing and source.caught_up:
-                events = events + source.finish()
+                with contextlib.suppress(TmonError):  # That it has held nothing is no news by now.
+                    events = events + source.finish()
         except Exception as error:
             text = str(error) if isinstance(error, TmonError) else f"Reading {source.name} failed: {error}"
             return _Polled((Note(source.name, _ERROR, text),), caught_up=True, error=error)

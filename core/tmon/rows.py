@@ -17,7 +17,7 @@ class FindingRow(TypedDict):
     run: str
     launch: int
     message: str
-    cause: str
+    cause: str | None
     dim: int | None
     count: int | None
     total: int | None

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 
 from .errors import TmonError
-from .events import Done, JobState
+from .events import Done, JobState, Launch
 from .reader import Reader
 from .request import Request
 from .run import Run
@@ -44,6 +44,7 @@ def watch(
         if logs:
             from .sources.job_logs import JobLogs
 
+            run.fold([Launch(job.name, live=True)])  # So that the logs are known to be a live job's.
             # First, since a job that is about to end takes its list of open files with it.
             Reader(run, [JobLogs(job.pids, job.name)]).read_backlog(
                 within_s=math.inf if logs_suffice else _LOGS_S

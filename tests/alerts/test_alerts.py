@@ -140,11 +140,13 @@ def test_follow_prints_findings_as_they_come_and_ends_with_the_job(jobs):
     }
 
 
-def test_follow_goes_on_until_a_recording_ends(jobs, tmp_path):
+def test_follow_waits_for_a_recording_to_begin_and_goes_on_until_it_ends(jobs, tmp_path):
+    (tmp_path / "rec").mkdir()
+    viewer = jobs.spawn(*TMON, "violations", tmp_path / "rec", "--follow")
+    wait_for(lambda: psutil.Process(viewer.pid).num_threads() > 1)
     recorder = record(
         tmp_path / "rec", finding(rank=0), hello=dataclasses.replace(HELLO, started=time.time())
     )
-    viewer = jobs.spawn(*TMON, "violations", tmp_path / "rec", "--follow")
     wait_for(lambda: lines_of(viewer.stdout))
     add(recorder, finding(severity="info", message="Cleared.", rank=0), Ended(0, 1.0, Ending.EXITED, 0))
     assert lines_of(viewer.wait(0).stdout) == ["warning dead_units: Bad.", "info dead_units: Cleared."]
@@ -191,6 +193,16 @@ def test_a_watchpoint_on_sharded_gradients_judges_the_norm_of_all_ranks(tmp_path
         events = Steps(rank, [step(0, grad_square_share=share)]), Ended(rank, 1.0, Ending.EXITED, 0)
         record(tmp_path, *events, hello=dataclasses.replace(HELLO, rank=rank, world=2, pid=rank))
     assert watched(tmp_path, "run: grad_norm > 4.5") == [("warning", 0, 5)]
+
+
+def test_a_watchpoint_on_what_only_a_live_jobs_log_holds_is_judged_there_and_nothing_is_called_unchecked(
+    jobs,
+):
+    job = jobs.live("writes_a_log", SCRIPT)
+    found = rows(
+        "violations", job.pid, "--steps", 3, "--watch", "run: val_wer > 0.5", "--watch", "*: nan > 0"
+    )
+    assert [(row["severity"], row["worst"]) for row in found if ":" in row["rule"]] == [("warning", 0.7)]
 
 
 def documented(program):

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import glob
 import os
 import signal
 import sys
@@ -112,6 +113,29 @@ def runs_out_of_memory():
         kept.append(torch.ones(1000, 1000) * model.bias)
         yield loss
     torch.empty(1 << 50)  # origin: runs_out_of_memory
+
+
+def rank_1_raises():
+    def rank_main(rank):
+        os.environ.update(RANK=str(rank), WORLD_SIZE="2")
+        list(steps(5))
+        while not (rank and glob.glob("recording/rank0*")):
+            time.sleep(0.05)
+        raise ValueError("a bad shard")  # origin: rank_1_raises
+
+    yield torch.multiprocessing.start_processes(rank_main, nprocs=2, start_method="fork")
+
+
+def writes_a_log():
+    with open("train.log", "w") as log:
+        print(
+            "epoch 1 train_loss 0.9 val_wer 0.7",
+            "epoch 2 train_loss 0.8 val_wer 0.3",
+            sep="\n",
+            file=log,
+            flush=True,
+        )
+        yield from steps()
 
 
 def many_modules():

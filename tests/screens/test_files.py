@@ -123,3 +123,16 @@ async def test_dumps(look_at, folder):
         user.sees("compared")
         await user.press("enter")
         user.sees("difference")
+
+
+async def test_a_new_watchpoint_judges_a_recording_and_keeps_the_other_paths_open(look_at, tmp_path):
+    (tmp_path / "log.csv").write_text("step,train_loss\n1,3\n2,2\n")
+    async with look_at(ROOT / "tests" / "fixtures" / "recording-v1", tmp_path / "log.csv") as user:
+        run = user.session.run
+        before = len(run.metrics.runs()), run.rank(0).steps, len(run.findings.of())
+        user.session.watch("run: loss > 2.1")
+        await user.settle()
+        run = user.session.run
+        assert len({f.run for f in run.findings.of() if f.rule == "run: loss > 2.1" and not f.unchecked}) == 2
+        others = [f for f in run.findings.of() if f.rule != "run: loss > 2.1"]
+        assert (len(run.metrics.runs()), run.rank(0).steps, len(others)) == before

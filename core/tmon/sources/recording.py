@@ -55,7 +55,7 @@ class Recording(Source):
                 events += self._read(file, deadline)
         files = self._files.values()
         self.caught_up = time.monotonic() < deadline
-        self.over = self.caught_up and bool(files) and all(file.over for file in files)
+        self.over = self.caught_up and self._all_over() and (self.over or not self._add_new_files())
         if self._loading:
             self._loading = not self.caught_up
             total = sum(file.size for file in files)
@@ -63,19 +63,22 @@ class Recording(Source):
             events.append(Progress(self.name, done, total))
         return events + self._note_failures()
 
+    def _all_over(self) -> bool:
+        return bool(self._files) and all(file.over for file in self._files.values())
+
     def _look(self) -> None:
         self._failures = {}
         if time.monotonic() >= self._look_at:
             self._add_new_files()
-            # A launcher may start the job again at any moment, and a reader that follows it must not miss that.
-            self._look_at = time.monotonic() + (0 if self._failures or self.over else _LOOK_EVERY_S)
+            self._look_at = time.monotonic() + (0 if self._failures else _LOOK_EVERY_S)
         for file in self._files.values():
             try:
                 file.look()
             except OSError as error:
                 self._failures[file.path] = error
 
-    def _add_new_files(self) -> None:
+    def _add_new_files(self) -> bool:
+        """Whether there were any."""
         new = []
         for path in _candidates(Path(self.name)):
             try:
@@ -87,6 +90,7 @@ class Recording(Source):
             file.launch = self._numbers.number(file.hello) if file.hello else self._numbers.latest
             self._files[file.path] = file
         self._files = dict(sorted(self._files.items(), key=lambda item: (item[1].launch, item[1].rank)))
+        return bool(new)
 
     def _read(self, file: RecordedFile, deadline: float) -> list[Event]:
         read: list[Event] = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import shutil
 import sys
 from argparse import Namespace
@@ -125,6 +126,7 @@ def _open_to_follow(args: Namespace, stack: contextlib.ExitStack) -> tuple[Run, 
     from tmon.sources.job_logs import JobLogs
     from tmon.sources.live import LiveJob
     from tmon.sources.opening import open_sources
+    from tmon.sources.recording import Recording
 
     from .attach import run_for
     from .options import request_from
@@ -133,9 +135,14 @@ def _open_to_follow(args: Namespace, stack: contextlib.ExitStack) -> tuple[Run, 
     pids, paths = pids_and_paths(args.sources, args)
     request = request_from(args)
     run = run_for(request, args.only if paths else ())
-    files = [stack.enter_context(contextlib.closing(source)) for source in open_sources(paths)]
+    # A job may be about to record into an empty folder, or to log there.
+    empty = [path for path in paths if os.path.isdir(path) and not os.listdir(path)]
+    opened = [stack.enter_context(contextlib.closing(source)) for source in open_sources(paths)]
+    files = [source for source in opened if source.name not in empty]
+    files += map(Recording, empty)
     jobs = [stack.enter_context(contextlib.closing(LiveJob(pid, request))) for pid in pids]
     for source in (*files, *jobs):
         if source.name != "-":  # Its first line may be long in coming.
             run.fold(source.poll())
-    return run, [*files, *jobs], [JobLogs(job.pids, job.name) for job in jobs]
+    logs = [*(JobLogs(job.pids, job.name) for job in jobs), *(each for each in opened if each.name in empty)]
+    return run, [*files, *jobs], logs

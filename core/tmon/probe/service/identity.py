@@ -6,11 +6,13 @@ import os
 import sys
 import time
 import zlib
+from pathlib import Path
 
 from ...events import Hello
 from ...feed.channel import feed_path
 from ...feed.process_identity import own_identity
 from ...masking import masked_command
+from ...request import ENVIRONMENT_VARIABLE
 
 _LONGEST_COMMAND = 1000
 # On one host, these are the same for the ranks of one launch, and mostly differ between two.
@@ -41,15 +43,18 @@ def hello() -> Hello:
 
 
 def is_a_helper() -> bool:
-    """For a process that has not trained: whether it was started by one with a probe, and not as a rank."""
+    """For a process that has not trained: whether its failure need not be the job's.
+
+    That is one that a process with a probe has started other than as a rank, or a `python -c` in the job's script.
+    """
     from ..job import ranks
 
-    parent = os.getppid()
+    if ranks.is_distributed():
+        return False
     try:
-        if ranks.is_distributed() or feed_path(parent) is None:
-            return False
-        with open(f"/proc/{parent}/environ", "rb") as file:
-            parent_is_a_rank = b"\0RANK=" in b"\0" + file.read()
+        inherited = b"\0" + Path(f"/proc/{os.getppid()}/environ").read_bytes()
+        if feed_path(os.getppid()) is None:
+            return sys.argv[:1] == ["-c"] and f"\0{ENVIRONMENT_VARIABLE}=".encode() in inherited
     except OSError:
         return False
-    return "RANK" not in os.environ or parent_is_a_rank
+    return "RANK" not in os.environ or b"\0RANK=" in inherited

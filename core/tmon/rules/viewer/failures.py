@@ -125,6 +125,7 @@ def _what_held_it(error: JobError, rank: Rank, split: MemorySplit | None) -> str
         held = sorted(((name, part) for name, part in zip(names, parts) if part), key=lambda item: -item[1])
     if not held:
         return _memory(rank)
+    held = [(what, count) for what, count in held if count >= held[0][1] / 100]
     return f"It held {listed([f'{size(count)} in {what}' for what, count in held], _MOST_HOLDINGS)}"
 
 
