@@ -308,7 +308,7 @@ def test_a_value_in_a_json_document_names_the_line_of_its_object(tmp_path):
 
 def test_fractional_epochs_without_steps_still_make_a_curve(tmp_path):
     store = read_text(tmp_path, "{'loss': 2.0, 'epoch': 0.25}\n{'loss': 1.0, 'epoch': 0.5}\n").store
-    assert store.curve(store.runs()[0], "train", "loss") == [(0.25, 2.0), (0.5, 1.0)]
+    assert [(row.fraction, row.value) for row in store.rows(by_step=True)] == [(0.25, 2.0), (0.5, 1.0)]
 
 
 def test_one_bad_cell_does_not_lose_its_row(tmp_path):

@@ -78,7 +78,9 @@ def epochs_log(*losses, first=1):
     )
 
 
-@pytest.mark.parametrize("layout", ["{}/train.log", "{}/logs/train.log", "{}.log", "models/{}/seed0/out.txt"])
+@pytest.mark.parametrize(
+    "layout", ["{}/train.log", "{}/logs/train.log", "{}_logs/train.log", "{}.log", "models/{}/seed0/out.txt"]
+)
 def test_a_folder_of_runs_is_several_runs_with_the_best_first(tmp_path, layout):
     for name, losses in {"a": (0.9, 0.8, 0.7), "b": (0.8, 0.3, 0.4), "c": (0.7, 0.6, 0.5)}.items():
         write(tmp_path / layout.format(name), epochs_log(*losses))

@@ -36,10 +36,8 @@ def compare(
             change.tensor in ours and not ours[change.tensor].is_floating and "param" not in change.tensor
         )
         size = math.inf if change.change is None else change.change
-        return (
-            _STATUSES.index(change.status),
-            *((is_counter, -size) if change.status == "differs" else (False, 0)),
-        )
+        differs = change.status == "differs"
+        return _STATUSES.index(change.status), differs and is_counter, -size if differs else 0.0
 
     return sorted(changes, key=standing)
 

@@ -70,11 +70,14 @@ def numpy_kernel(piece: memoryview, dtype: str) -> bytes:
         values = to_array(piece, dtype).astype(np.float64)
     finite = values[np.isfinite(values)]
     flaws = np.isnan(values), values == -math.inf, values == math.inf
-    counts = [len(values), *map(np.count_nonzero, (finite < 0, finite == 0, finite > 0, *flaws))]
+    counts = [
+        float(len(values)),
+        *(float(each.sum()) for each in (finite < 0, finite == 0, finite > 0, *flaws)),
+    ]
     if not len(finite):
         return array("d", [*counts, *[math.nan] * 5]).tobytes()
     unit = 2.0 ** (math.frexp(np.abs(finite).max())[1] - 1)  # So that no sum overflows.
     scaled = finite / unit
     spread = scaled.std(ddof=1) if len(finite) > 1 else 0.0
     figures = finite.min(), finite.max(), unit * scaled.mean(), unit * spread, unit * np.abs(scaled).mean()
-    return array("d", [*counts, *figures]).tobytes()
+    return array("d", [*counts, *map(float, figures)]).tobytes()

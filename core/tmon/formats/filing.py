@@ -72,9 +72,9 @@ class Filer:
             ):
                 whole = False
                 continue
-            once = last and (
-                last.one_per_epoch if earlier or last.one_per_epoch is not None else last.lines == 1
-            )
+            once = None if last is None else last.one_per_epoch
+            if once is None and last and not earlier:
+                once = last.lines == 1
             covers = SO_FAR
             if split == "train" and names.is_averaged(name) and not names.is_running_average(name):
                 covers = _covers(record, authority, earlier, fraction is not None, bool(once))

@@ -189,9 +189,8 @@ class Scalars:
             while kept and points.steps[kept[-1]] >= step:
                 kept.pop()
             kept.append(i)
-        return TagPoints(
-            *([column[i] for i in kept] for column in (points.steps, points.values, points.groups))
-        )  # type: ignore[arg-type]
+        steps, groups = ([column[i] for i in kept] for column in (points.steps, points.groups))
+        return TagPoints(steps, [points.values[i] for i in kept], groups)
 
 
 def _take(points: TagPoints, before_group: float) -> TagPoints:

@@ -8,7 +8,9 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 
-_FILE = re.compile(r"(?:\w+_)?(?:hparams|hyp|opt|args|config|params|settings|options|cfg)\.(?:ya?ml|json)")
+_FILE = re.compile(
+    r"(?:\w+_)?(?:hparams|hyperparam(?:eter)?s|hyp|opt|args|arguments|config|params|settings|options|cfg)\.(?:ya?ml|json)"
+)
 _FOLDERS = ("", ".hydra")
 _LARGEST_BYTES = 2**20
 _MOST = 5000

@@ -105,7 +105,7 @@ def is_record_start(data: bytes, at: int = 0) -> bool:
     if len(data) < at + _HEADER.size:
         return False
     length, checksum = _HEADER.unpack_from(data, at)
-    return length < _LONGEST_RECORD and checksum == _checksum(data[at : at + 8])
+    return bool(length < _LONGEST_RECORD and checksum == _checksum(data[at : at + 8]))
 
 
 class RecordSplitter:

@@ -20,7 +20,7 @@ Logs = list[Survey]
 
 # A folder that holds a part of its parent's run.
 _PART = re.compile(
-    r"(?:\w+_)?logs?|logging|runs|tb|tensorboard|tboard|events|summar(?:y|ies)|vis_data|metrics|csv|wandb|files"
+    r"(?:(?:train(?:ing)?|eval|val|test|tb|tensorboard|csv|lightning|slurm)_)?logs?|logging|runs|tb|tensorboard|tboard|events|summar(?:y|ies)|vis_data|metrics|csv|wandb|files"
     r"|checkpoints?(?:-\d+)?|(?:rank|worker|node|gpu|attempt)[-_]?\d+",
     re.IGNORECASE,
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import math
 import os
 import re
@@ -73,7 +74,7 @@ class Survey:
     @cached_property
     def places(self) -> list[Place]:
         """Those of the train metric that has the most."""
-        return list(max(self.points.values(), key=len, default={}))
+        return max(map(list, self.points.values()), key=len) if self.points else []
 
     def continues(self, earlier: Survey) -> bool:
         """Whether it starts later in training, and by more than the gap between its own lines explains."""
@@ -143,7 +144,9 @@ def _survey(path: str, status: os.stat_result) -> Survey | TmonError | None:
     except Rewritten:
         return None
     except TmonError as error:
-        is_other_data = b"\0" in head and not re.search(r"\.log\b", name)
+        is_other_data = b"\0" in head and not (
+            re.search(r"\.log\b", name) or head.startswith(codecs.BOM_UTF16_LE)
+        )
         return None if is_other_data else error
     finally:
         file.tail.close()

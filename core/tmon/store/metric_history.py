@@ -62,6 +62,10 @@ class MetricHistory:
     def __len__(self) -> int:
         return len(self._values)
 
+    @property
+    def all_have_epochs(self) -> bool:
+        return self._epochs[:1] != [-math.inf]
+
     def add(self, metric: Metric) -> None:
         """It replaces the point at its place, unless both are batches that the log does not number."""
         place = metric.place
@@ -145,19 +149,6 @@ class MetricHistory:
             epochs, withins, own_steps, values = ([column[at] for at in kept] for column in self._columns[:4])
             return Track(epochs, withins, own_steps, values, lambda i: self._metric(kept[i]))
         return Track(self._epochs, self._withins, self._steps, self._values, self._metric)
-
-    def curve(self) -> list[tuple[float, float]]:
-        points = [point for point in zip(*self.by_step()[:4]) if point[3] is not None]
-        stepped = [(float(step), value) for _, _, step, value in points if step is not None]
-        enough = len(stepped) >= max(len(points) / 2, len(set(self._epochs)))
-        if enough and all(a[0] < b[0] for a, b in pairwise(stepped)):
-            return stepped
-        longest = max((step for step, _ in stepped), default=0) + 1
-        return [
-            (epoch - 1 + (min(within, 1.0) if step is None else step / longest), value)
-            for epoch, within, step, value in points
-            if epoch != -math.inf
-        ]
 
     def _not_among_steps(self, loose: int) -> list[int]:
         """Of the points with epochs, those that the first `loose` points, which have none, do not repeat.

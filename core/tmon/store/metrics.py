@@ -117,7 +117,9 @@ class MetricStore:
         own = self._runs[run]
         if metric not in own.bests:
             tracks = {
-                split: history.by_epoch() if split == "train" else history.by_step()
+                split: history.by_step()
+                if split != "train" and history.all_have_epochs
+                else history.by_epoch()
                 for split in SPLITS
                 if (history := own.history(split, metric))
             }
@@ -168,10 +170,6 @@ class MetricStore:
             own.sheets[metric, by_step] = Sheet(run, tracks, self.direction(run, metric))
         return own.sheets[metric, by_step]
 
-    def table(self, metric: str, by_step: bool = False) -> list[EpochRow]:
-        """The rows of every run."""
-        return [row for run in self.runs() for row in self.sheet(run, metric, by_step)]
-
     def latest(self, run: str, split: str, metric: str) -> Metric | None:
         history = self._runs[run].history(split, metric) if run in self._runs else None
         return history.by_step().metric(-1) if history else None
@@ -181,11 +179,6 @@ class MetricStore:
         own = self._runs[run]
         histories = dict.fromkeys([own.history(split, metric), own.reported.get((split, metric))])
         return [history.by_step() for history in histories if history]
-
-    def curve(self, run: str, split: str, metric: str) -> list[tuple[float, float]]:
-        """Every value, against the step where steps count on through the epochs, and otherwise the epoch."""
-        history = self._runs[run].history(split, metric) if run in self._runs else None
-        return history.curve() if history else []
 
     def direction(self, run: str, metric: str) -> bool | None:
         """Whether higher is better."""

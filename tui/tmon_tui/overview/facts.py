@@ -108,9 +108,11 @@ def of_files(run: Run, width: int, every_run: bool = False) -> Iterator[Line]:
             text = f"{number(best.value, digits(tracks[0].values[-200:]))} at {place_in_words(best)}"
             label = f"{short}: " * (len(runs) > 1) + f"best {best.split} {best.metric}"
             yield pair(label, text if len(tracks[0].values) > 1 else None)
-    for name in dict.fromkeys(of for of, _ in run.facts if of in shown or of not in runs):
+    for name in dict.fromkeys([*shown, *(of for of, _ in run.facts if of not in runs)]):
         settings = [pair(fact, value) for (of, fact), value in run.facts.items() if of == name]
-        yield fitted(list(enumerate(settings)), width, gap=_GAP)
+        if settings and len(shown) > 1 and name in shown:
+            settings.insert(0, [(f"{short_names(shown)[name]}:", "faint")])
+        yield from [fitted(list(enumerate(settings)), width, gap=_GAP)] if settings else ()
     for name, tensors in run.tensors.files.items():
         about = _contents(tensors)
         yield pair(f"{shorten(name, max(20, width - len(about) - 2))}:", about)

@@ -60,7 +60,6 @@ def _finding(run: str, severity: str, tensor: NamedTensor, summary: Summary) -> 
         count=summary.non_finite,
         total=summary.total,
         module=split_name(tensor.name)[0].rpartition(".")[0] if is_weight else None,
-        source=tensor.stored.path,
         weights_harmed=is_weight and severity == "error",
     )
 
