@@ -61,9 +61,10 @@ def watch(
             served = all(trainee.answer(awaited) or trainee.fault for trainee in state.trainees)
             if state.over or (state.trainees and served and not state.awaits_ranks):
                 break
-            if findings_suffice and patience.is_overdue and is_stalled(run):
-                return []
-            if patience.spent(content=until is None and bool(run.tensors)):
+            stalled = findings_suffice and is_stalled(run)
+            if patience.spent(content=until is None and bool(run.tensors), explained=stalled):
+                if stalled:
+                    return []
                 break
     _raise_failures(state, request, awaited)
     answers = [(each.pid, done) for each in state.trainees if (done := each.answer(awaited))]
@@ -109,13 +110,8 @@ class _Patience:
         self._steps = 0
         self._said = self._said_where = False
 
-    @property
-    def is_overdue(self) -> bool:
-        """Whether `spent` is about to raise, unless the job is busy."""
-        return 0 < self._timeout_s < time.monotonic() - self._since + 1
-
-    def spent(self, content: bool) -> bool:
-        """True to make do with validation passes. Raises once the job has been idle for too long."""
+    def spent(self, content: bool, explained: bool) -> bool:
+        """True to make do with validation passes. A job idle for too long raises, unless that is `explained`."""
         ranks, link = self._run.ranks.values(), self._run.link
         waiting_for = (link and link.waiting) or "its next step"
         steps = sum(rank.steps for rank in ranks)
@@ -136,6 +132,8 @@ class _Patience:
         if content and not steps and not training and waited_s > min(_VALIDATION_PATIENCE_S, self._timeout_s):
             return True
         if self._timeout_s and waited_s > self._timeout_s and not training:
+            if explained:
+                return True
             raise TmonError(
                 f"Process {self._pid} took no step in {self._timeout_s:g} s; tmon was waiting for {waiting_for}.",
                 f"{where_it_waits(self._run) or 'It may be blocked, or not training.'} Raise --timeout to wait longer.",

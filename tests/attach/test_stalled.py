@@ -110,7 +110,7 @@ def test_a_stuck_job_is_warned_of_at_its_line_and_that_becomes_info_when_it_goes
             release(job)
         for case, run in viewers.runs.items():
             assert "went on" in viewers.stall(case, "info").message
-            assert stalled_lines(run) == []
+            wait_for(lambda run=run: viewers.poll() or stalled_lines(run) == [])
 
 
 def stays_quiet(jobs, patience_s, pause_s, attached_to_meanwhile=()):
@@ -147,6 +147,12 @@ def test_a_recording_keeps_the_stall_of_a_job_that_was_killed_and_of_one_that_we
         row for row in rows("violations", release(resumed).wait().recording) if row["rule"] == "stalled"
     ]
     assert (found["severity"], found["step"]) == ("info", 4)
+
+
+def test_under_tmon_run_with_no_recording_the_stall_is_printed_once_on_the_jobs_standard_error(jobs):
+    job = start(jobs, "on_a_queue", request=Request(every=1))
+    wait_for(lambda: os.path.basename(marked_line(SCRIPT, "on_a_queue")) in job.stderr.read_text())
+    assert release(job).wait().stderr.read_text().count("tmon: warning: The job has not moved") == 1
 
 
 def test_violations_prints_the_stall_and_check_does_not_pass(jobs, impatient, capsys):

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tmon.events import Hello, Launch, Pause, Stack, StackFrame, Status, ThreadStack
+from tmon.events import Ended, Ending, Hello, Launch, Pause, Stack, StackFrame, Status, ThreadStack
 from tmon.run import Run
 from tmon.stacks import activity, meaning, pauses
 from tmon.tables.stacks import stack_lines, stacks_table, stalled_lines
@@ -95,6 +95,18 @@ def test_a_second_stall_is_a_warning_again_and_an_old_stack_sent_anew_changes_no
     assert (second.severity, second.source) == ("warning", "/home/ann/train.py:70")
 
 
+@pytest.mark.parametrize(
+    ("ended", "severity"),
+    [
+        (Ended(0, 50.0, Ending.EXITED, 0), "info"),
+        (Ended(0, 50.0, Ending.EXITED, 0, signal=15), "warning"),
+        (Ended(0, 50.0, Ending.KILLED, signal=9), "warning"),
+    ],
+)
+def test_a_stall_is_over_when_the_job_finishes_and_stands_when_it_is_ended(ended, severity):
+    assert ("stalled", severity, 0) in found(stuck(0, QUEUE, 40), ended)
+
+
 @pytest.mark.parametrize("most", [3, 6, 12])
 def test_the_overviews_lines_keep_the_users_line_however_few_they_may_be(most):
     deep = (*[StackFrame(f"{SITE}/torch/nn/modules/module.py", n, "_call_impl") for n in range(30)], *ITEM)
@@ -159,3 +171,13 @@ def test_the_text_leaves_out_torchs_wrappers_and_the_rows_keep_them():
     )
     assert [text.split()[-2] for text, _ in stack_lines([stack])[1:]] == ["Linear.forward", "main"]
     assert len(list(stacks_table([stack]).rows())) == 4
+
+
+def test_a_stall_is_not_excused_by_workers_that_get_busy_as_it_ends(monkeypatch):
+    loader = (QUEUE[0], StackFrame(f"{SITE}/torch/utils/data/dataloader.py", 1, "_get_data"), MAIN)
+    monkeypatch.setattr(activity, "work", lambda _: activity.Work(0, 0, 0))
+    watch, told = pauses.PauseWatch(os.getpid(), 0.0, 9, 0.1), []
+    for now in range(1, 60):
+        monkeypatch.setattr(activity, "childrens_cpu_s", lambda _, now=now: max(now - 40.0, 0))
+        told.append(watch.look(float(now), loader))
+    assert {pause.patience_s for pause in told[29:] if pause} == {30}

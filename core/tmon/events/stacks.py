@@ -55,6 +55,14 @@ class Stack(RankState):
         return self.pid
 
     @property
+    def still_s(self) -> float:
+        return self.time - self.pause.still_since if self.pause else 0.0
+
+    @property
+    def stuck(self) -> bool:
+        return self.pause is not None and self.still_s >= self.pause.patience_s
+
+    @property
     def frames(self) -> tuple[StackFrame, ...]:
         """The training thread's, or in a worker the main thread's."""
         first = self.threads[0].frames if self.worker and self.threads else ()

@@ -55,6 +55,7 @@ class OutsideStacks:
         self._ranks: dict[int, _ProbedRank] = {}
         self._began, self._looked_at = time.time(), 0.0
         self._refused = False
+        self._launch = self._speaking = 1  # The latest, and the one that the next events are from.
         self._watches: dict[int, pauses.PauseWatch] = {}  # These three are by pid.
         self._sent: dict[int, Stack] = {}
         self._cpu: dict[int, tuple[float, int]] = {}
@@ -79,7 +80,12 @@ class OutsideStacks:
     def _hear(self, event: Event, now: float) -> None:
         match event:
             case Launch():
-                self._ranks, self._watches, self._sent, self._began = {}, {}, {}, now
+                self._speaking = event.number
+                if event.number > self._launch:
+                    self._launch, self._began = event.number, now
+                    self._ranks, self._watches, self._sent = {}, {}, {}
+            case _ if self._speaking != self._launch:
+                pass
             case Link():
                 self._refused = bool(event.refusal)
             case Hello():

@@ -7,7 +7,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ..events import StackFrame, ThreadStack
+from ..events import Stack, StackFrame, ThreadStack
+from ..wording import duration
 
 Frames = Sequence[StackFrame]  # Innermost first.
 
@@ -82,6 +83,17 @@ def whereabouts(frames: Frames) -> str:
     own, inner = users_frame(frames) or frames[0], telling_call(frames)
     text = f"at {_brief(own)} ({shown_name(own)})"
     return f"{text}, inside {shown_name(inner)} ({_brief(inner)})" if inner else text
+
+
+def how_long(stack: Stack) -> str:
+    """As in `45 s after step 1,200`. With no step seen, the job may have stopped long before tmon came."""
+    step = stack.pause.step if stack.pause else None
+    seconds = duration(stack.still_s)
+    return f"at least {seconds}" if step is None else f"{seconds} after step {step:,}"
+
+
+def stall_of_a_lone_job(stack: Stack) -> str:
+    return f"The job has not moved for {how_long(stack)}: it is {whereabouts(stack.frames)}."
 
 
 def telling_call(frames: Frames) -> StackFrame | None:

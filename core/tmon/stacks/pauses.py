@@ -54,6 +54,8 @@ class PauseWatch:
         self._own_cpu = _CpuGauge(lambda: activity.cpu_s(pid), _BUSY_PROCESS)
         self._childrens_cpu = _CpuGauge(lambda: activity.childrens_cpu_s(pid), _BUSY_CHILDREN)
         self._on_gpu: bool | None = None
+        self._chore: meaning.Chore | None = None
+        self._stuck_since: float | None = None
         self._told: tuple[float, Hashable] | None = None
 
     @property
@@ -84,10 +86,14 @@ class PauseWatch:
             return None
         if self._on_gpu is None:
             self._on_gpu = activity.uses_a_gpu(self._pid)
-        chore = meaning.chore(frames, validating) or self._unseen_work(now, frames)
+        if self._stuck_since != self._still_since:  # A stall is not excused by the work that ends it.
+            self._chore = meaning.chore(frames, validating) or self._unseen_work(now, frames)
+        chore = self._chore
         patience_s = max(
             PATIENCE_S * (chore.patience if chore else 1), _PATIENCE_STEPS * (self._step_s or 0.0)
         )
+        if now - self._still_since >= patience_s:
+            self._stuck_since = self._still_since
         name = chore.name if chore else ""
         pause = Pause(self._since, self._still_since, patience_s, self._step, name, self._on_gpu)
         return pause if self._is_news(now, pause) else None

@@ -59,7 +59,7 @@ def stalled_lines(run: Run, most: int = 12) -> list[TonedLine]:
     groups = groups[: max(most // 3, 1)]
     lines: list[TonedLine] = []
     for left, group in zip(range(len(groups), 0, -1), groups):
-        title, still_s = _title(group, alone), _still_s(group.stacks[0])
+        title, still_s = _title(group, alone), group.stacks[0].still_s
         if still_s >= pauses.onset_s():
             title += f": here for {duration(still_s)}"
         if (pause := group.stacks[0].pause) and pause.chore:
@@ -86,11 +86,7 @@ def _still_stacks(run: Run) -> list[Stack]:
     """Those of all processes that still run, if one of them has stopped moving."""
     ended = {number for number, rank in run.ranks.items() if rank.ended is not None}
     stacks = [stack for stack in run.states(Stack) if stack.threads and stack.rank not in ended]
-    return stacks if any(_still_s(stack) >= pauses.onset_s() for stack in stacks) else []
-
-
-def _still_s(stack: Stack) -> float:
-    return stack.time - stack.pause.still_since if stack.pause else 0.0
+    return stacks if any(stack.still_s >= pauses.onset_s() for stack in stacks) else []
 
 
 def _title(group: StackGroup, alone: bool = False) -> str:

@@ -20,6 +20,7 @@ from ...events import (
     Finding,
     Hello,
     Note,
+    Stack,
     Step,
     Steps,
 )
@@ -28,6 +29,7 @@ from ...feed.lanes import FeedWriter
 from ...feed.recording import Recorder, stopped_recording
 from ...feed.retention import state_key
 from ...request import Request
+from ...stacks.meaning import stall_of_a_lone_job
 from ...wording import printable
 from . import identity, last_word
 from .event_queue import EventQueue
@@ -160,6 +162,11 @@ class Publisher:
             script = f" Script: {event.repro}" if event.repro else ""
             if event.severity != "info" or (event.unchecked and not event.provisional):
                 text, key = f"{event.severity}: {event.message}{script}", (key, event.exact)
+        elif isinstance(event, Stack) and self._recorder is None and self._tells_of_a_stall(event):
+            text, key = (
+                f"warning: {stall_of_a_lone_job(event)}",
+                (key, event.pause and event.pause.still_since),
+            )
         elif isinstance(event, Note) and event.topic in (FAULT, RECORDING):
             text = event.text
         elif isinstance(event, Done) and event.error:
@@ -168,6 +175,11 @@ class Publisher:
             self._printed.add(key)
             with contextlib.suppress(OSError):
                 os.write(2, f"tmon: {printable(text)}\n".encode())
+
+    def _tells_of_a_stall(self, stack: Stack) -> bool:
+        """One of several ranks cannot know whether it only waits for another that is busy."""
+        ignores = self._standing.ignores if self._standing else ()
+        return stack.world == 1 and stack.stuck and not any(each.covers("stalled", None) for each in ignores)
 
     def end(self, ended: Ended) -> None:
         """The watcher has gone. The next one starts afresh."""

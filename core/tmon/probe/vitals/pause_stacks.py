@@ -33,7 +33,6 @@ class PauseStacks(Observer):
         self._validated: weakref.ref[nn.Module] | None = None
         self._pause: pauses.PauseWatch | None = None
         self._paused_since = 0.0
-        self._exiting = False
 
     def end_step(self, step: LoopStep) -> None:
         if step.turn.updates:
@@ -45,16 +44,15 @@ class PauseStacks(Observer):
         self._validated = weakref.ref(call.module)
 
     def at_exit(self, error: BaseException | None) -> None:
-        self._exiting = True
-        if error is None:
+        if self._since != self._paused_since:
             self._end_pause()
 
     def tend(self) -> None:
         now, since, thread = time.time(), self._since, self.context.tracker.thread
-        if since != self._paused_since and not self._exiting:
+        if since != self._paused_since:
             self._end_pause()
         # A process that has not been seen to train has not introduced itself, and is read from outside.
-        if thread is None or self._exiting or now - max(since, self._looked_at) < pauses.look_every_s():
+        if thread is None or now - max(since, self._looked_at) < pauses.look_every_s():
             return
         self._looked_at, threads = now, own_threads(thread)
         if meaning.awaits_its_user(threads):

@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from ...events import Finding, Pause, Stack
+from ...events import Ending, Finding, Pause, Stack
 from ...stacks import meaning, pauses
 from ...stacks.groups import StackGroup, grouped, is_at_work, named_ranks
 from ...store.ranks import Rank
@@ -27,14 +27,6 @@ class _Spell:
     pause: Pause
     start: float
     end: float = math.inf
-
-    @property
-    def still_s(self) -> float:
-        return self.stack.time - self.pause.still_since
-
-    @property
-    def stuck(self) -> bool:
-        return self.still_s >= self.pause.patience_s
 
     @property
     def may_wait_for_ranks(self) -> bool:
@@ -68,7 +60,7 @@ class StallRule:
         if stack.time < latest:  # Sent again, for a viewer that came later.
             return
         if last is not None and pause is not None:
-            moving = max(last.still_s, stack.time - pause.still_since) < pauses.onset_s()
+            moving = max(last.stack.still_s, stack.still_s) < pauses.onset_s()
             if moving or pause.still_since == last.pause.still_since:
                 last.stack, last.pause = stack, pause
                 return
@@ -83,7 +75,7 @@ class StallRule:
         if self._finding is not None and self._finding.severity == "warning":
             return True
         current = [spells[-1] for spells in self._spells.values() if spells and spells[-1].end == math.inf]
-        return any(spell.pause.chore or spell.still_s < pauses.onset_s() for spell in current)
+        return any(spell.pause.chore or spell.stack.still_s < pauses.onset_s() for spell in current)
 
     def judge(self, ranks: Mapping[int, Rank]) -> list[Finding]:
         """What has changed. A finding with no message withdraws an earlier one."""
@@ -100,7 +92,9 @@ class StallRule:
     def _stalls(self, ranks: Mapping[int, Rank]) -> Iterator[list[_Spell]]:
         """The latest first: the spells of the ranks that were stuck while no rank was busy with anything else."""
         forgotten = [spells[0].start for spells in self._spells.values() if len(spells) == _MOST_SPELLS]
-        times = {spell.stack.time for spells in self._spells.values() for spell in spells if spell.stuck}
+        times = {
+            spell.stack.time for spells in self._spells.values() for spell in spells if spell.stack.stuck
+        }
         for time in sorted(times, reverse=True):
             if time < max(forgotten, default=0.0):
                 return
@@ -110,8 +104,8 @@ class StallRule:
                 # Ranks that wait for a busy one go on a moment after it does.
                 since = time - pauses.onset_s()
                 current = [spell for spell in spells if spell.start <= time and spell.end >= since]
-                if any(spell.stuck for spell in current):
-                    stuck.append([spell for spell in current if spell.stuck][-1])
+                if any(spell.stack.stuck for spell in current):
+                    stuck.append([spell for spell in current if spell.stack.stuck][-1])
                 elif current and (ended is None or ended.time >= since):
                     break
             else:
@@ -126,19 +120,19 @@ class StallRule:
         blocker, world = _blocking_workers(lead, groups), max(len(known), spell.stack.world)
         frame, step = meaning.users_frame((blocker or lead).frames), spell.pause.step
         after = "" if step is None else f" after step {step:,}"
-        over = spell.end != math.inf
+        over = spell.end != math.inf or _has_finished(ranks.get(spell.stack.rank))
         if over:
+            lasted_s = spell.stack.still_s if spell.end == math.inf else spell.end - spell.pause.still_since
             who = lead.name.capitalize() if world > 1 else "It"
             text = (
-                f"The job went on, having not moved for {duration(spell.end - spell.pause.still_since)}{after}. "
+                f"The job went on, having not moved for {duration(lasted_s)}{after}. "
                 f"{who} had been {meaning.whereabouts(lead.frames)}."
             )
         else:
-            how_long = f"{'at least ' * (step is None)}{duration(spell.still_s)}{after}"
             if world == 1:
-                text = f"The job has not moved for {how_long}: it is {meaning.whereabouts(lead.frames)}."
+                text = meaning.stall_of_a_lone_job(spell.stack)
             else:
-                text = f"No progress for {how_long}. {_of_ranks(groups, sorted(known - numbers))}"
+                text = f"No progress for {meaning.how_long(spell.stack)}. {_of_ranks(groups, sorted(known - numbers))}"
             if blocker is not None:
                 where = meaning.whereabouts(blocker.frames)
                 text += f" It waits for a worker (pid {blocker.stacks[0].pid}), which is {where}."
@@ -148,7 +142,7 @@ class StallRule:
         doubtful = (
             world > len(known)
             and all(spell.may_wait_for_ranks for spell in stall)
-            and spell.still_s < _ELSEWHERE_PATIENCE * pauses.PATIENCE_S
+            and spell.stack.still_s < _ELSEWHERE_PATIENCE * pauses.PATIENCE_S
         )
         return Finding(
             "stalled",
@@ -158,12 +152,18 @@ class StallRule:
             last_step=step,
             rank=lead.ranks[0] if lead.odd or len(numbers) == 1 else None,
             size=0 if over else 10,
-            worst=spell.still_s,
+            worst=spell.stack.still_s,
             limit=spell.pause.patience_s,
             source=f"{frame.file}:{frame.line}" if frame else None,
             details=tuple(_details(groups)),
             cleared=over,
         )
+
+
+def _has_finished(rank: Rank | None) -> bool:
+    """Whether it has come to its own end, which it can do before it is next seen to move."""
+    ended = rank and rank.ended
+    return bool(ended and ended.cause is Ending.EXITED and not ended.code and ended.signal is None)
 
 
 def _blocking_workers(lead: StackGroup, groups: list[StackGroup]) -> StackGroup | None:
