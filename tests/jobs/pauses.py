@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader, Dataset
 from tmon.probe.startup.entry import load
 
 PAUSE_AT = 5
-keepers = []
+kept = []
 
 
 def released():
@@ -33,8 +33,8 @@ def released():
 
 def gate():
     """A pipe that can be read once the job is to go on. A shell keeps it, and so needs no GIL."""
-    keepers.append(os.popen("until [ -e go ]; do sleep 0.2; done; echo"))
-    return keepers[-1].fileno()
+    kept.append(os.popen("until [ -e go ]; do sleep 0.2; done; echo"))
+    return kept[-1].fileno()
 
 
 class Slow:
@@ -183,7 +183,8 @@ def train(rank, case, ranks):
             break
         time.sleep(0.01 if step < 2 * PAUSE_AT else 0.2)
     if ranks > 1:
-        dist.destroy_process_group()
+        kept.append(model)  # torch can deadlock as it frees a DistributedDataParallel just after a step.
+        dist.barrier()
 
 
 if __name__ == "__main__":
