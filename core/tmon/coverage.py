@@ -8,6 +8,17 @@ from .events import Check
 from .run import Run
 from .wording import listed, percent
 
+# What each kind of check looks for, in the order in which they are listed.
+KINDS = {
+    "NaN": "NaN and Inf in the loss, gradients and weights",
+    "loop": "a missing zero_grad or update, a cut graph, the wrong mode, a rate that collapses",
+    "loss": "a loss function that is given the wrong input or shape",
+    "data": "batches that repeat",
+    "course": "a loss that diverges or stays at chance, and spikes",
+    "speed": "a slow loader, a slowdown, recompiling",
+    "memory": "memory that keeps growing",
+    "tensors": "dead units, stuck weights and other faults that build up in a layer",
+}
 _STATES = ("done", "pending", "blind")
 _LABELS = {"done": "Checked", "pending": "Too early for", "blind": "Cannot check"}
 # Without Check events, as in an older recording: the rules on what builds up need about this much.
@@ -20,7 +31,8 @@ def checks(run: Run, rank: int | None) -> list[Check]:
     for check in run.states(Check, rank):
         if check.kind not in least or _progress(check) > _progress(least[check.kind]):
             least[check.kind] = check
-    return sorted(least.values(), key=_progress)
+    order = [*KINDS, *least]
+    return sorted(least.values(), key=lambda check: (_progress(check), order.index(check.kind)))
 
 
 def _progress(check: Check) -> int:

@@ -2,7 +2,7 @@ import math
 
 from made_up import run_of, sample
 from tmon.tables.blocks import places_of
-from tmon.tables.heat_map import against_parts, against_time
+from tmon.tables.heat_map import against_parts, against_time, starts_at_zero
 from tmon.tables.layers import alike
 from tmon_tui.heat_grid import grid
 from tmon_tui.text import plain
@@ -51,6 +51,23 @@ def test_against_time_each_layer_is_held_to_its_own_start_and_a_spike_survives_t
     heat = against_time(tensors, "model.layers.0.attn.q.grad", tensors.names(), "abs_mean", moments=5)
     odd = {(y, x) for y, row in enumerate(heat.rows) for x, cell in enumerate(row) if cell.ratio != 1}
     assert (len(heat.rows), odd) == (5, {(2, 9)})
+
+
+def test_what_starts_at_zero_is_held_against_the_other_layers_of_its_time():
+    def grown(step):
+        return {
+            f"layers.{layer}.lora_B.output": step * (20 if layer == 4 and step > 2 else 1)
+            for layer in range(9)
+        }
+
+    tensors = tensors_of(*(sample(grown(step), step) for step in range(5)))
+    arguments = tensors, "layers.0.lora_B.output", tensors.names(), "abs_mean"
+    assert starts_at_zero(*arguments)
+    heat = against_time(*arguments, moments=5, by_peers=True)
+    assert {(y, x) for y, row in enumerate(heat.rows) for x, cell in enumerate(row) if cell.ratio != 1} == {
+        (3, 4),
+        (4, 4),
+    }
 
 
 def test_like_is_compared_with_like_among_the_rows_that_match():

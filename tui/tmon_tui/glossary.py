@@ -14,7 +14,8 @@ _BY_TITLE = {
     "MESSAGE": "What was found; Enter gives the whole of it",
     # Tensors.
     "TENSOR": "A module's output, the gradient of that output (grad), a parameter (param_value), its gradient "
-    "(param_grad) or a buffer. … stands for words that tell no two rows apart",
+    "(param_grad), a buffer, an input of the model or a target of the loss. "
+    "… stands for words that tell no two rows apart",
     "SHAPE": "The size of each dim",
     "DTYPE": "The type of the elements",
     "MIN": "The lowest finite value",

@@ -27,7 +27,7 @@ def phases_in_a_line(rank: Rank, width: int) -> Line:
     total = sum(phases.values())
     if not total:
         return []
-    shares = {phase: seconds / total for phase, seconds in phases.items() if seconds / total >= 0.005}
+    shares = {phase: seconds / total for phase, seconds in phases.items() if seconds / total >= 0.02}
     head = [("mean step ", "faint"), (short_time(total), "strong")]
     labels = {phase: [(f"{phase} ", "faint"), (f"{share:.0%}", "")] for phase, share in shares.items()}
     room = min(40, width - length(head) - sum(length(label) + 3 for label in labels.values()))

@@ -7,9 +7,10 @@ import statistics
 from bisect import bisect_right
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
+from ..series import Point
 from ..store.tensor_set import TensorSet
 from .blocks import places_of
 from .layers import alike, module_class
@@ -21,7 +22,7 @@ class _Figure(NamedTuple):
     """A tensor's statistic, and the step that it is from."""
 
     value: float
-    step: int
+    step: float
 
 
 class HeatCell(NamedTuple):
@@ -101,7 +102,7 @@ def against_parts(tensors: TensorSet, among: Sequence[str], stat: str) -> HeatMa
     return HeatMap(blocks, parts, [[cells[part].get(block) for block in blocks] for part in parts])
 
 
-def _usual(figures: Collection[_Figure], step: int) -> float:
+def _usual(figures: Collection[_Figure], step: float) -> float:
     """The median magnitude of the figures that were sampled nearest to a step.
 
     A big model is sampled a few blocks at a time. Against older samples, what has grown in all blocks since then
@@ -112,10 +113,24 @@ def _usual(figures: Collection[_Figure], step: int) -> float:
     return statistics.median([abs(f.value) for f in finite if abs(f.step - step) <= reach] or [0.0])
 
 
-def against_time(tensors: TensorSet, name: str, among: Sequence[str], stat: str, moments: int) -> HeatMap:
+def _nearest(points: Sequence[Point], step: float) -> Point:
+    at = bisect_right(points, step, key=lambda point: point[0])
+    return min(points[max(0, at - 1) : at + 1], key=lambda point: abs(point[0] - step))
+
+
+def starts_at_zero(tensors: TensorSet, name: str, among: Sequence[str], stat: str) -> bool:
+    """As LoRA's B does. Such tensors all grow a thousandfold, so their first samples are no measure."""
+    histories = (tensors.history(peer, stat) for peer in alike(tensors, name, among))
+    return any(points and not points[0][1] for points in histories)
+
+
+def against_time(
+    tensors: TensorSet, name: str, among: Sequence[str], stat: str, moments: int, by_peers: bool = False
+) -> HeatMap:
     """The tensors that are like `name`, each held against its own first sample that was not 0.
 
-    A cell shows the oddest sample since the row before, or failing that the latest one.
+    With `by_peers`, each is held against the others as they were then. A cell shows the oddest sample since the row
+    before, or failing that the latest one.
     """
     places = places_of(tuple(tensors.names()))
     histories = {
@@ -125,10 +140,16 @@ def against_time(tensors: TensorSet, name: str, among: Sequence[str], stat: str,
     if len(steps) > moments:
         spacing = (steps[-1] - steps[0]) / max(1, moments - 1)
         steps = list(dict.fromkeys(round(steps[-1] - spacing * i) for i in reversed(range(moments))))
+
+    @cache
+    def of_peers(step: float) -> float:
+        nearest = (_nearest(points, step) for points in histories.values())
+        return _usual([_Figure(value, at) for at, value in nearest], step)
+
     columns = []
     for peer, points in histories.items():
         usual = next((abs(value) for _, value in points if value and math.isfinite(value)), 0.0)
-        cells = [HeatCell(peer, value, usual, step) for step, value in points]
+        cells = [HeatCell(peer, value, of_peers(step) if by_peers else usual, step) for step, value in points]
         ends = [bisect_right(points, step, key=lambda point: point[0]) for step in steps]
         stretches = (cells[min(start, end - 1) : end] if end else [] for start, end in zip([0, *ends], ends))
         columns.append(

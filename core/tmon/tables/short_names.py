@@ -65,7 +65,7 @@ class ShortNames:
             shared.append(word)
         return max(self.prefix, ".".join(shared), key=len)
 
-    def fit(self, name: str, width: int, within: str | None = None) -> str:
+    def fit(self, name: str, width: int, within: str | None = None, alone: bool = False) -> str:
         """The name inside the module `within`, or inside the shared prefix, in as few more changes as fit it.
 
         First go the words that have no alternative in their place, such as PEFT's `default`. Then the others are
@@ -83,9 +83,9 @@ class ShortNames:
             joined = ".".join([*words[start:], *filter(None, [kind])])
             return re.sub(rf"\.?(?:{_GAP}\.?)+", _GAP, joined)
 
-        # The rows of one numbered module spell it alike, so it is abbreviated for the longest of them.
+        # The rows of one numbered module spell it alike, so unless `alone` it is abbreviated for the longest.
         block = _block_of(path)
-        for at in range(start, len(block) if len(path) > len(block) else 0):
+        for at in range(start, len(block) if len(path) > len(block) and not alone else 0):
             if (
                 len(".".join(words[start : len(block)])) + 1 + min(self._longest_tails[block], _FAIR_TAIL)
                 > width
@@ -139,7 +139,9 @@ def _abbreviated(word: str, siblings: set[str], level: int) -> str:
     # A single letter from the end of a word, as the A of lora_A, says nothing by itself.
     readable = [form for form in readable if len(form) > 1 or stem.startswith(form)]
     choices = [*(briefest if level else ()), *readable]
-    free = (form for form in choices if form and form not in taken and len(form) < len(stem) - (not level))
+    free = (
+        form for form in choices if form and form not in taken and len(form) < len(stem) - 2 * (not level)
+    )
     return next(free, stem) + word[len(stem) :]
 
 

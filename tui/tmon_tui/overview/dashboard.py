@@ -91,12 +91,14 @@ class Dashboard:
         return [*([phases] if phases and not has_panels else []), *rows, *in_rows(sentences, width)]
 
     def _notes(self, said: str, width: int, most: int) -> list[Line]:
-        # How epochs are counted is told on their own screen.
-        of_epochs = [text for (_, topic), text in self._session.run.notes.items() if topic == "epoch"]
+        # How epochs are counted is told on their own screen, and why a check cannot see under `i`.
+        run = self._session.run
+        elsewhere = [text for (_, topic), text in run.notes.items() if topic == "epoch"]
+        elsewhere += [check.remark for check in coverage.checks(run, None)]
         notes = [
             note
-            for note in (*self._session.troubles(), *verdict.caveats(self._session.run))
-            if note not in said and note not in of_epochs
+            for note in (*self._session.troubles(), *verdict.caveats(run))
+            if note not in said and note not in elsewhere
         ]
         rows = [row for note in notes for row in wrapped(f"· {note}", width, indent="  ")]
         return rows if len(rows) <= most else [*rows[: most - 1], line("· There is more: press i.", "faint")]

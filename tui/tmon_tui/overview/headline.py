@@ -8,9 +8,9 @@ from tmon import verdict
 from tmon.finding_groups import FindingGroup
 from tmon.run import Run
 from tmon.tables.findings import MARKS
-from tmon.wording import number
+from tmon.wording import number, printable
 
-from ..text import Line, cut, line, without_wrappers, wrapped
+from ..text import Line, cut, line, plain, without_wrappers, wrapped
 
 _MOST_LINES = 4
 
@@ -39,8 +39,16 @@ def headline(
 
 
 def _labelled(label: str, label_tone: str, text: str, tone: str, width: int) -> list[Line]:
-    first, *rest = wrapped(f"{'x' * len(label)}xx {text}", width, tone, most=_MOST_LINES)
-    return [[(f" {label} ", f"{label_tone} strong cursor"), (first[0][0][len(label) + 2 :], tone)], *rest]
+    """Only the first sentence, which says what was found, takes the tone."""
+    badge = f" {label} "
+    rows = [plain(row) for row in wrapped(f"{'x' * len(badge)} {text}", width, most=_MOST_LINES)]
+    rows[0] = rows[0][len(badge) :]
+    left = len(printable(text).partition(". ")[0]) + 2
+    lines: list[Line] = []
+    for row in rows:
+        lines.append([(row[: max(0, left)], tone), (row[max(0, left) :], "")])
+        left -= len(row) + 1
+    return [[(badge, f"{label_tone} strong cursor"), *lines[0]], *lines[1:]]
 
 
 def others(groups: Sequence[FindingGroup], most: int, width: int) -> list[Line]:

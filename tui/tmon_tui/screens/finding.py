@@ -28,19 +28,7 @@ class FindingPage(TextPage):
         finding = self.finding = next(
             (f for f in self.session.findings() if f.key == self.finding.key), self.finding
         )
-        lines = [line(f"{finding.severity.upper()}  {finding.rule}", f"{finding.severity} strong")]
-        lines += [*wrapped(finding.message, width), line()]
-        for name, value in _facts(finding):
-            rows = wrapped(value, width - 10)
-            lines += [[(f"{name if i == 0 else '':<10}", "faint"), *row] for i, row in enumerate(rows)]
-        if finding.source:
-            lines += [line(), *context(finding.source, 2)]
-        if finding.details:
-            lines += [
-                line(),
-                *(row for detail in finding.details for row in wrapped(detail, width, indent="    ")),
-            ]
-        return lines
+        return finding_lines(finding, width)
 
     def links(self) -> Sequence[PageLink]:
         finding, session, navigator = self.finding, self.session, self.navigator
@@ -67,6 +55,22 @@ class FindingPage(TextPage):
                 PageLink("Script", finding.repro, lambda: navigator.open_script(finding.repro or ""))
             )
         return links
+
+
+def finding_lines(finding: Finding, width: int) -> list[Line]:
+    lines = [line(f"{finding.severity.upper()}  {finding.rule}", f"{finding.severity} strong")]
+    lines += [*wrapped(finding.message, width), line()]
+    for name, value in _facts(finding):
+        rows = wrapped(value, width - 10)
+        lines += [[(f"{name if i == 0 else '':<10}", "faint"), *row] for i, row in enumerate(rows)]
+    if finding.source:
+        lines += [line(), *context(finding.source, 2)]
+    if finding.details:
+        lines += [
+            line(),
+            *(row for detail in finding.details for row in wrapped(detail, width, indent="    ")),
+        ]
+    return lines
 
 
 def _facts(finding: Finding) -> list[tuple[str, str]]:

@@ -9,7 +9,7 @@ from textual.widget import Widget
 from tmon.names import tensor_kind
 from tmon.store.tensor_set import STATS
 from tmon.tables.blocks import places_of
-from tmon.tables.heat_map import HeatCell, HeatMap, against_parts, against_time
+from tmon.tables.heat_map import HeatCell, HeatMap, against_parts, against_time, starts_at_zero
 from tmon.tables.short_names import short_names_of
 from tmon.tables.table import matching
 from tmon.tables.tensors import KINDS
@@ -31,8 +31,11 @@ class HeatMapPage(Page):
     BINDINGS = [
         key("enter", "open", "detail", "Open the tensor under the cursor"),
         key("v", "flip", "parts/time", "This part against time, or all parts again"),
+        key(
+            "b", "baseline", "baseline", "Hold each block against its own first sample, or against the others"
+        ),
         key("m", "stat", "statistic", "The next statistic"),
-        key("t", "kind", "kind", "Show one kind: outputs, gradients, parameters, their gradients, buffers"),
+        key("t", "kind", "kind", "Show one kind: outputs, gradients, parameters and so on"),
         key("slash", "filter", "filter", "Filter the tensors; every word must match", "/"),
         key("j,down", "move(1, 0)", "", "Move between rows; so do the arrows, PgUp and PgDn", "j k"),
         key("k,up", "move(-1, 0)", "", ""),
@@ -56,6 +59,9 @@ class HeatMapPage(Page):
         self._paced: Paced[HeatMap] = Paced(_REST)
         self._choices: Hashable = None
         self._row = self._block = self._top = 0
+        self._by_peers: bool | None = (
+            None  # Against time. Until the user chooses, whichever suits the tensor.
+        )
 
     def body(self) -> Iterable[Widget]:
         return (self._text,)
@@ -67,6 +73,15 @@ class HeatMapPage(Page):
     @property
     def _cell(self) -> HeatCell | None:
         return self._heat.rows[self._row][self._block] if self._heat.rows else None
+
+    def _held_to_peers(self) -> bool:
+        if self._followed is not None and self._by_peers is None:
+            tensors = self.session.tensors
+            self._by_peers = starts_at_zero(tensors, self._followed, tensors.names(), self._stat)
+        return self._followed is None or bool(self._by_peers)
+
+    def offers(self, action: str) -> bool:
+        return self._followed is not None if action == "baseline" else super().offers(action)
 
     def visible_tensors(self) -> Sequence[str]:
         return [cell.tensor for cell in self._heat.rows[self._row] if cell] if self._heat.rows else ()
@@ -83,7 +98,7 @@ class HeatMapPage(Page):
             ),
             (
                 "by time",
-                "Each is held against that block's first sample, and stands until it is sampled again",
+                "Each is held against that block's first sample, or the other blocks then. It stands until the next",
             ),
             ("░ ▒ █", "At least 1.5, 3 and 10 times as large"),
             ("- = ≡", "At least 1.5, 3 and 10 times as small"),
@@ -97,7 +112,15 @@ class HeatMapPage(Page):
         """The cursor starts on the oddest cell, and then keeps to its row as new samples come."""
         session = self.session
         source = id(session.run), session.rank, session.file
-        choices = source, self._stat, self._kind, self._words, self._followed, self._room
+        choices = (
+            source,
+            self._stat,
+            self._kind,
+            self._words,
+            self._followed,
+            self._room,
+            self._held_to_peers(),
+        )
         heat = self._paced.get(choices, session.tensors_version, self._build)
         if heat is self._heat:
             return
@@ -113,7 +136,7 @@ class HeatMapPage(Page):
         tensors = self.session.tensors
         names = matching(tensors.names(), self._words)
         if self._followed is not None:
-            return against_time(tensors, self._followed, names, self._stat, self._room)
+            return against_time(tensors, self._followed, names, self._stat, self._room, self._held_to_peers())
         return against_parts(tensors, [n for n in names if self._kind in (None, tensor_kind(n))], self._stat)
 
     def draw_body(self) -> None:
@@ -138,19 +161,19 @@ class HeatMapPage(Page):
         if self._followed is None:
             some = f", parts {rows.start + 1} to {rows.stop} of {count}" * (len(rows) < count)
             return f"{stat} of each part, against the blocks' median{some}"
-        place = places_of(tuple(tensors.names())).get(self._followed)
-        words = f": {stat} by {tensors.history_axis}, against its first"
-        return (
-            shorten(place.part if place else tensor_kind(self._followed), self.size.width - len(words))
-            + words
-        )
+        names = tuple(tensors.names())
+        place = places_of(names).get(self._followed)
+        words = f": {stat}, against {'the other blocks' if self._by_peers else 'its first sample'}"
+        if place is None:
+            return tensor_kind(self._followed) + words
+        return short_names_of(names).fit(self._followed, self.size.width - len(words), place.block) + words
 
     def _describe(self, label: str, cell: HeatCell | None) -> Line:
         if cell is None:
             return [(f"{label} ", "faint"), (f"{self._heat.blocks[self._block]} has no sample here", "")]
-        words = heat_grid.in_words(cell, "usual" if self._followed is None else "its first")
+        words = heat_grid.in_words(cell, "usual" if self._held_to_peers() else "its first")
         room = self.size.width - len(label) - len(words) - 2
-        name = short_names_of(tuple(self.session.tensors.names())).fit(cell.tensor, room)
+        name = short_names_of(tuple(self.session.tensors.names())).fit(cell.tensor, room, alone=True)
         return [(f"{label} ", "faint"), (shorten(name, room), "strong"), (f" {words}", "")]
 
     def action_move(self, rows: int, blocks: int) -> None:
@@ -165,6 +188,11 @@ class HeatMapPage(Page):
         row = self._heat.rows[self._row] if self._heat.rows else []
         cell = self._cell or next(filter(None, row), None)
         self._followed = cell.tensor if cell is not None and self._followed is None else None
+        self._by_peers = None
+        self.draw()
+
+    def action_baseline(self) -> None:
+        self._by_peers = not self._held_to_peers()
         self.draw()
 
     def action_stat(self) -> None:

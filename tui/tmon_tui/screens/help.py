@@ -8,13 +8,14 @@ from itertools import zip_longest
 from textual.binding import Binding
 
 from tmon import coverage, verdict
+from tmon.events import Check
 
 from ..session import Session
 from ..text import Line, exactly, line, wrapped
 
 _TERM_WIDTH = 13
 _TWO_COLUMNS = 140
-_CHECK_STATES = {"done": "Checked.", "pending": "Needs more steps.", "blind": "Cannot be checked."}
+_CHECK_STATES = {"done": "Checked for:", "pending": "Too early for:", "blind": "Cannot check for:"}
 
 
 def _entries(title: str, entries: Sequence[tuple[str, str]], width: int) -> list[Line]:
@@ -40,6 +41,11 @@ def help_lines(legend: Sequence[tuple[str, str]], bindings: Sequence[Binding], w
     ]
 
 
+def _about(check: Check) -> str:
+    what = coverage.KINDS.get(check.kind)
+    return " ".join(filter(None, [_CHECK_STATES.get(check.state), what and f"{what}.", check.remark]))
+
+
 def note_lines(session: Session, width: int) -> list[Line]:
     run, lead = session.run, session.run.rank(session.rank)
     notes = [*session.troubles(), *verdict.caveats(run)]
@@ -48,7 +54,7 @@ def note_lines(session: Session, width: int) -> list[Line]:
         row for note in notes or ["There are none."] for row in wrapped(f"· {note}", width, indent="  ")
     ]
     checks = coverage.checks(run, session.rank)
-    entries = [(check.kind, f"{_CHECK_STATES.get(check.state, '')} {check.remark}") for check in checks]
+    entries = [(check.kind, _about(check)) for check in checks]
     pace = {"how often": coverage.how_often(run, session.rank), "cost": coverage.budget(run, session.rank)}
     entries += [(name, text) for name, text in pace.items() if text]
     lines += [line(), *_entries("Checks", entries, width)] if entries else []

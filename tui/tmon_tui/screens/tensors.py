@@ -35,7 +35,7 @@ class TensorsPage(TablePage):
             "A heat map of the repeated blocks, of the rows that match the filter",
         ),
         key("c", "chart", "compare", "Compare this tensor with the same one in the other layers"),
-        key("t", "kind", "kind", "Show one kind: outputs, gradients, parameters, their gradients, buffers"),
+        key("t", "kind", "kind", "Show one kind: outputs, gradients, parameters and so on"),
         key("o", "ops", "ops", "The ops of this module"),
     ]
 

@@ -9,8 +9,12 @@ from tmon.events import Finding
 from tmon.tables.findings import findings_tree
 from tmon.tables.table import Row, Table
 
-from .finding import FindingPage
+from ..text import Line, line
+from .finding import FindingPage, finding_lines
 from .table_page import TablePage
+
+_FRAME_LINES = 5  # The status line, the tabs, the titles, a gap and the footer.
+_FEWEST_ROWS, _FEWEST_FOR_ALL = 4, 7
 
 
 class ViolationsPage(TablePage):
@@ -31,6 +35,23 @@ class ViolationsPage(TablePage):
         return findings_tree(
             self.session.findings(), empty=f"{empty} Press w to add a watchpoint of your own."
         )
+
+    def draw_body(self) -> None:
+        """The room that the table does not need goes to the finding under the cursor."""
+        super().draw_body()
+        spare = max(
+            self.CAPTION_LINES, self.size.height - _FRAME_LINES - max(_FEWEST_ROWS, self.view.row_count)
+        )
+        spare = spare if self.session.findings() else self.CAPTION_LINES
+        if spare != self.caption_lines:
+            self.caption_lines = spare
+            super().draw_body()
+
+    def caption(self, row: Row) -> list[Line]:
+        if self.caption_lines < _FEWEST_FOR_ALL or "finding" not in row:
+            return super().caption(row)
+        width = self.size.width
+        return [line("─" * width, "faint"), *finding_lines(row["finding"], width)[1:]]
 
     def open(self, key: Hashable, row: Row) -> None:
         self.app.push_screen(FindingPage(self.session, self.tab, row["finding"]))

@@ -41,6 +41,11 @@ class TableView(Lines):
         return self.table.row(self.key) if self.keys else None
 
     @property
+    def row_count(self) -> int:
+        """With every heading unfolded."""
+        return len(self._all_keys)
+
+    @property
     def position(self) -> str:
         return f"{self._cursor + 1:,}/{len(self.keys):,}" if self.keys else ""
 
