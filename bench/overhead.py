@@ -1,11 +1,12 @@
 """The time of a training step under each tmon mode and each peer, as a multiple of the plain step.
 
-    python bench/overhead.py [--models transformer conv] [--device cuda] [--icefall CHECKOUT]
+    python bench/overhead.py [--models transformer conv deep] [--device cuda] [--icefall CHECKOUT]
 
 Each mode is a process of its own. They take turns at a few steps each, in a new order every round, so that
 a busy machine slows all alike. A ratio is the mean over the rounds, less the highest and lowest tenth, of
 the mode's time over that of the plain jobs; the noise is twice its standard error. A second plain job shows
-what differs between processes for no reason.
+what differs between processes for no reason. On a CPU the time is the whole process's CPU time, so the probe's
+own thread counts. `deep` has 1,001 modules.
 """
 
 import argparse
@@ -109,7 +110,7 @@ def report(model, modes):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--models", nargs="+", default=["transformer", "conv"])
+    parser.add_argument("--models", nargs="+", default=["transformer", "conv", "deep"])
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=32)
     parser.add_argument("--steps", type=int, default=4, help="in each turn")

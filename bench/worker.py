@@ -1,5 +1,7 @@
 """A training job for the benchmarks. For each number on standard input it takes that many steps.
 
+It prints their time: on a CPU that of the whole process, with all its threads, and on a GPU the wall clock's.
+
 python bench/worker.py MODEL DEVICE [PEER [ICEFALL]]
 """
 
@@ -79,13 +81,14 @@ def main(name, device, peer="", icefall=""):
         torch.set_num_threads(1)
     model, step = trainer(name, device)
     step = with_peer(peer, model, step, icefall)
+    clock = time.process_time if device == "cpu" else time.perf_counter
     for line in sys.stdin:
-        began = time.perf_counter()
+        began = clock()
         for _ in range(int(line)):
             step()
         if device == "cuda":
             torch.cuda.synchronize()
-        print(time.perf_counter() - began, flush=True)
+        print(clock() - began, flush=True)
 
 
 if __name__ == "__main__":
