@@ -10,6 +10,7 @@ from ..events import Finding
 from ..request import Ignore
 
 _TREND_POINTS = 16
+_LOOKS_AT_A_SUSPECT = 8
 
 S = TypeVar("S", bound=int | None)
 Key = tuple[str, str | None, str]  # rule, tensor, variant
@@ -21,6 +22,7 @@ class Ledger:
     def __init__(self) -> None:
         self.findings: dict[Key, Finding] = {}
         self.ignores: Sequence[Ignore] = ()
+        self.suspects: dict[str, int] = {}  # Tensors to sample again soon, and how many more times.
         self._changed: set[Key] = set()
         self._streaks: dict[tuple[str, str | None], tuple[int, int]] = {}
         self.urgent = False  # Something is new, and not merely refreshed.
@@ -30,10 +32,17 @@ class Ledger:
         if not holds:
             if self._streaks.pop((rule, tensor), None):
                 self.clear(rule, tensor, step)
+                self.suspects.pop(tensor or "", None)
             return step, 0
+        if tensor is not None and (rule, tensor) not in self._streaks:
+            self.suspect(tensor)
         first, count = self._streaks.get((rule, tensor), (step, 0))
         self._streaks[rule, tensor] = first, count + 1
         return first, count + 1
+
+    def suspect(self, tensor: str) -> None:
+        """A rule has seen a first sign, and needs more samples of this tensor to judge."""
+        self.suspects[tensor] = _LOOKS_AT_A_SUSPECT
 
     def since(self, rule: str, tensor: str | None, step: S, variant: str = "") -> int | S:
         known = self.findings.get((rule, tensor, variant))
@@ -47,6 +56,7 @@ class Ledger:
             return
         key = rule, tensor, fields.get("variant", "")
         known = self.findings.get(key)
+        self.suspects.pop(tensor or "", None)
         anew = "first" in fields and known is not None and known.severity != severity  # It had cleared.
         first = fields.pop("first") if anew else self.since(rule, tensor, fields.pop("first", step), key[2])
         if "point" in fields:

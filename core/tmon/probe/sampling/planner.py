@@ -36,7 +36,7 @@ class Planner:
     ) -> None:
         self.account = budget.open()
         self.stride = 8  # Steps between samples.
-        self.reserved_s = 0.0  # Of each step's budget, for the rows on screen.
+        self.reserved_s = 0.0  # Of each step's budget, for what is sampled out of turn.
         self._budget = budget
         self._names = names
         self._cost_of = cost_of

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from ...events import Check, Unread
-from ...names import TOP_LEVEL, split_name
 from ...rules.job.rule import SampledStep
 from ...rules.measurement import Measurement
 from ..job import deepspeed
@@ -23,14 +22,13 @@ from ..step.rows import TurnFigures
 from .budget import Account
 from .collection import Collection
 from .costs import SampleCosts
+from .focus import Screens, Suspects
 from .planner import Planner, Share
 from .sampler import Sampler, SamplerMemory
 
 if TYPE_CHECKING:
     from ..icefall.diagnostics import Diagnostics
 
-_FOCUS_EVERY_S = 1.0
-_FOCUS_SHARE = 0.55  # Of the budget, at most.
 _VALIDATION_SHARE = 0.25
 # The rules on what stays the same need about this many samples of a tensor.
 _ROUNDS_TO_JUDGE = 5
@@ -48,14 +46,14 @@ class Sampling(Observer):
         self._diagnostics = diagnostics
         self._memory = SamplerMemory(SampleCosts(context.models))
         self._planner = Planner(context.budget, self._names, self._memory.costs.of)
-        self._focus_account, self._forced_account = context.budget.open(), context.budget.open()
+        self._screens = Screens(context.budget)
+        self._suspects = Suspects(context.budget, context.judge.ledger.suspects)
+        self._forced_account = context.budget.open()
         self._sampler: Sampler | None = None
         self._share: Share | None = None
         self._next: tuple[object, Share | None] | None = None  # Planned a step ahead, under these orders.
         self._served: set[object] = set()  # Viewers and watchpoints.
         self._poisoned = False
-        self._focus: tuple[object, ...] = ()
-        self._focused_at = 0.0
         self._followers: dict[Hashable, int] = {}  # Each optimizer, and the clock of its latest turn.
         self._rounds = self._read_count = 0
         self._validation: Sampler | None = None
@@ -88,10 +86,13 @@ class Sampling(Observer):
             self._next = orders.ids, following
         diagnostics = self._diagnostics() if orders.tasks else ()
         share = Share(None) if diagnostics else share
-        focus = self._due_focus(step_is_sampled=share is not None)
+        focus, account = self._screens.due(orders, step_is_sampled=share is not None), self._screens.account
+        if orders.budgeted and share is None and not focus:
+            focus, account = self._suspects.due(step.clock), self._suspects.account
+        self._planner.reserved_s = self._screens.reserved_s + self._suspects.reserved_s
         if share is None and following is None and not focus:
             return
-        account = self._focus_account if share is None else self._account_of(share)
+        account = account if share is None else self._account_of(share)
         account.begin()
         self._share = share
         sampler = self._sampler = self._sampler_for(
@@ -107,26 +108,6 @@ class Sampling(Observer):
         if orders.every and (newcomer or any(clock % every == 0 for every in orders.every)):
             return Share(None)
         return self._planner.share_for(clock, self.context.tracker.expected()) if orders.budgeted else None
-
-    def _due_focus(self, step_is_sampled: bool) -> set[str]:
-        """The modules of the tensor that is open and of the rows on screen, if it is time for them."""
-        orders, budget, now = self.context.requests.orders, self.context.budget, perf_counter()
-        visible = orders.visible if orders.budgeted else ()
-        if not (visible or orders.selected):
-            self._planner.reserved_s = 0.0
-            return set()
-        cost_s = self._focus_account.cost_s + budget.module_hooks_s
-        gap_s = max(
-            _FOCUS_EVERY_S - budget.step_s, cost_s / (_FOCUS_SHARE * budget.allowance_s) * budget.step_s
-        )
-        gap_s -= budget.step_s / 2
-        self._planner.reserved_s = cost_s * min(1.0, budget.step_s / max(gap_s, 1e-3))
-        opened = self._focus[:1] != (orders.selected,)
-        scrolled = self._focus[1:] != (visible,) and now - self._focused_at > gap_s / 4
-        if not (opened or scrolled or now - self._focused_at > gap_s):
-            return {_module_of(name) for name, _ in orders.selected} if step_is_sampled else set()
-        self._focus, self._focused_at = (orders.selected, visible), now
-        return {_module_of(name) for name in (*visible, *(name for name, _ in orders.selected))}
 
     def _sampler_for(
         self,
@@ -312,11 +293,3 @@ class Sampling(Observer):
         self._memory.costs.clear()
         self._memory.spare_entries.clear()
         return True
-
-
-def _module_of(tensor: str) -> str:
-    """A parameter's name is its module's and one more part."""
-    owner, kind = split_name(tensor)
-    return (
-        (owner.rpartition(".")[0] or TOP_LEVEL) if kind in ("param_value", "param_grad", "buffer") else owner
-    )

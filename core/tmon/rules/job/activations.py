@@ -91,6 +91,9 @@ class Activations(Rule):
             del self._dead[name]
             self._rests[name] = 0 if len(zero) >= _DEAD_SHARE * dead.total > 1 else _RECHECK_EVERY
             self._ledger.clear("dead_units", name, step)
+            self._ledger.suspects.pop(name, None)
+        elif dead.samples == 1:
+            self._ledger.suspect(name)
         elif dead.samples >= _DEAD_SAMPLES and dead.values >= _DEAD_VALUES_PER_CHANNEL:
             self._ledger.report(
                 "dead_units",

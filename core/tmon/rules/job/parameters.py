@@ -67,6 +67,8 @@ class Parameters(Rule):
             if grad is not None:
                 if track.value is not None:
                     self._judge_stillness(name, value, grad, track, step)
+                elif value.lr is None:
+                    self._ledger.suspect(value.name)
                 track.value, track.lr = value.summary, value.lr
             track.peak_lr = max(track.peak_lr, value.lr or 0.0)
             track.grad = None if grad is None else grad.summary.abs_mean
@@ -81,7 +83,7 @@ class Parameters(Rule):
         self._trains |= not still or (value.lr or 0.0) > 0
         if value.lr is None:
             # Something else may update it: a hand-written rule, or an optimizer that holds a master copy.
-            first, samples = self._ledger.streak("not_in_optimizer", name, step, still)
+            first, samples = self._ledger.streak("not_in_optimizer", value.name, step, still)
             if samples >= 2 and size and self._trains:
                 message = (
                     f"{name} gets gradients, but no optimizer holds it and it has not changed since step "
@@ -90,6 +92,7 @@ class Parameters(Rule):
                 self._ledger.report("not_in_optimizer", "warning", name, step, message, first=first, size=3)
             elif not still:
                 self._ledger.withdraw("not_in_optimizer", name)
+                self._ledger.suspects.pop(value.name, None)
             return
         self._ledger.withdraw("not_in_optimizer", name)
         warming_up = track.lr is not None and value.lr > track.lr

@@ -1,0 +1,100 @@
+"""The budget and the planner, on simulated costs. Nothing here is timed."""
+
+import pytest
+
+from tmon.probe.sampling import focus
+from tmon.probe.sampling.budget import Budget
+from tmon.probe.sampling.planner import Planner
+from tmon.probe.service.requests import Orders
+
+
+class Simulation:
+    """A job with a check that could run on every step, and modules that each cost the same to sample."""
+
+    def __init__(self, step_s, check_s, modules, module_s, fixed_s=1e-4):
+        self.step_s, self.check_s, self.module_s, self.fixed_s = step_s, check_s, module_s, fixed_s
+        self.names = [f"layer{i}" for i in range(modules)]
+        self.budget = Budget()
+        self.check = self.budget.open(whole=0.45, thinned=0.15)
+        self.planner = Planner(self.budget, lambda: self.names, lambda name: module_s)
+        self.costs, self.checked, self.sampled = [], [], {}
+
+    def run(self, steps, more=lambda clock: 0.0):
+        for clock in range(len(self.costs), len(self.costs) + steps):
+            ours_s = self.fixed_s + more(clock)
+            if self.check.due(clock):
+                self.check.charge(self.check_s)
+                self.checked.append(clock)
+                ours_s += self.check_s
+            if share := self.planner.share_for(clock):
+                self.sampled[clock] = share.names or self.names
+                spent_s = len(self.sampled[clock]) * self.module_s
+                self.planner.account.begin()
+                self.planner.account.charge(spent_s)
+                self.planner.sampled(share, ())
+                self.planner.measured(share.estimate_s, spent_s)
+                ours_s += spent_s
+            self.costs.append(ours_s)
+            self.budget.record(self.step_s + ours_s, ours_s, counts=True)
+        return self
+
+
+SIZES = [(0.002, 1e-5, 5, 1e-4), (0.055, 5e-3, 1001, 1e-4), (0.3, 1e-3, 500, 2e-4), (10.0, 0.02, 3000, 1e-3)]
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_the_whole_cost_keeps_to_one_percent_or_half_a_millisecond_and_is_what_the_screen_says(size):
+    job = Simulation(*size).run(6000)
+    mean_s = sum(job.costs[1000:]) / 5000
+    assert mean_s <= max(0.01 * job.step_s, 5e-4)
+    assert job.budget.figures.cost == pytest.approx(mean_s / job.step_s, rel=0.25)
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_no_sample_slows_its_step_by_a_tenth_not_even_the_first(size):
+    job = Simulation(*size).run(3000)
+    assert max(map(len, job.sampled.values())) * job.module_s <= 0.1 * max(job.step_s, 0.05)
+
+
+def test_a_check_that_fits_runs_on_every_step_and_one_that_does_not_is_thinned():
+    assert Simulation(0.3, 1e-3, 10, 1e-4).run(100).checked == list(range(100))
+    assert len(Simulation(0.05, 5e-3, 10, 1e-4).run(1000).checked) < 25
+
+
+def test_the_first_samples_come_at_doubling_gaps():
+    assert list(Simulation(0.002, 1e-5, 20, 1e-4, fixed_s=3e-4).run(17).sampled) == [0, 1, 2, 4, 8, 16]
+
+
+def test_every_module_has_its_turn_before_any_has_a_second():
+    job = Simulation(0.3, 1e-3, 500, 2e-4).run(2000)
+    turns = [name for names in job.sampled.values() for name in sorted(names, key=job.names.index)]
+    assert len(turns) > 1000
+    assert turns == (job.names * 100)[: len(turns)]
+
+
+def test_a_jobs_own_period_cannot_hide_some_steps_for_good():
+    job = Simulation(0.002, 1e-5, 5, 1e-4).run(5000)
+    assert {clock % 4 for clock in job.sampled if clock > 100} == {0, 1, 2, 3}
+
+
+@pytest.mark.parametrize(("step_s", "oldest_s"), [(0.055, 2.0), (0.3, 2.0), (10.0, 10.0)])
+def test_the_rows_on_screen_stay_fresh_within_the_budget(monkeypatch, step_s, oldest_s):
+    job, seen = Simulation(step_s, 5e-3, 1001, 1e-4), []
+    job.budget.module_hooks_s = 4e-3
+    screens = focus.Screens(job.budget)
+    orders = Orders(budgeted=True, visible=tuple(f"layer{i}.output" for i in range(40)))
+
+    def look(clock):
+        monkeypatch.setattr(focus, "perf_counter", lambda: 100 + clock * step_s)
+        names = screens.due(orders, step_is_sampled=False)
+        job.planner.reserved_s = screens.reserved_s
+        if not names:
+            return 0.0
+        seen.append(clock * step_s)
+        screens.account.begin()
+        screens.account.charge(len(names) * 1e-4)
+        return len(names) * 1e-4 + job.budget.module_hooks_s
+
+    job.run(3000, look)
+    assert max(later - earlier for earlier, later in zip(seen[3:], seen[4:])) <= oldest_s + 1e-6
+    assert sum(job.costs[1000:]) / 2000 <= 0.0102 * step_s
