@@ -45,7 +45,9 @@ def checked(run: Run, rank: int | None) -> str:
     if not all_checks:
         early = lead is None or lead.steps < _STEPS_TO_JUDGE or run.tensors.samples < _SAMPLES_TO_JUDGE
         return "That is too few steps to judge what builds up: dead units, stuck weights, spikes." * early
-    kinds = {state: [check.kind for check in all_checks if check.state == state] for state in _STATES}
+    period = lead.status.check_period if lead is not None and lead.status is not None else 1
+    labels = {"NaN": f"NaN (beyond the loss, every {period:,} steps)"} if period > 1 else {}
+    kinds = {state: [labels.get(c.kind, c.kind) for c in all_checks if c.state == state] for state in _STATES}
     return " ".join(f"{_LABELS[state]}: {', '.join(names)}." for state, names in kinds.items() if names)
 
 

@@ -66,7 +66,8 @@ def bad_gradient():
 
 
 def bad_gradient_off_the_path():
-    """The weight that goes bad is in no later loss."""
+    """The weight that goes bad is in no later loss. The model is still there when the job exits."""
+    global model
     model = Net()
     return train(model, lambda: (model.spare * 0).sqrt().sum())
 
@@ -75,7 +76,7 @@ def dead_in_a_deep_model():
     first = nn.Sequential(nn.Linear(8, 8), nn.ReLU())
     with torch.no_grad():
         first[0].bias[2:] = -100
-    return train(nn.Sequential(first, *(nn.LayerNorm(8) for _ in range(400))))
+    return train(nn.Sequential(first, nn.Linear(8, 8), *(nn.PReLU(init=1.0) for _ in range(400))))
 
 
 main(globals())

@@ -1,5 +1,7 @@
 """The budget and the planner, on simulated costs. Nothing here is timed."""
 
+from itertools import pairwise
+
 import pytest
 
 from tmon.probe.sampling import focus
@@ -96,5 +98,5 @@ def test_the_rows_on_screen_stay_fresh_within_the_budget(monkeypatch, step_s, ol
         return len(names) * 1e-4 + job.budget.module_hooks_s
 
     job.run(3000, look)
-    assert max(later - earlier for earlier, later in zip(seen[3:], seen[4:])) <= oldest_s + 1e-6
+    assert max(later - earlier for earlier, later in pairwise(seen[3:])) <= oldest_s + 1e-6
     assert sum(job.costs[1000:]) / 2000 <= 0.0102 * step_s

@@ -14,8 +14,7 @@ def test_the_thinned_checks_are_named_and_a_norm_is_shown_only_where_it_was_meas
     assert [row["loss"] for row in found] == list(map(float.fromhex, job.losses()))
     assert found[0]["grad_norm"] > 0
     assert [row["grad_norm"] for row in found[30:]].count(None) > 25
-    result = tmon("violations", job.recording)
-    assert "in the loss on every step, in the gradients on one step in" in " ".join(result.stderr.split())
+    assert "NaN (beyond the loss, every" in " ".join(tmon("violations", job.recording).stdout.split())
 
 
 def test_the_jobs_own_clipping_gives_the_norm_on_every_step(jobs):
@@ -45,6 +44,11 @@ def test_any_other_nan_is_found_with_a_span_that_holds_its_step(jobs, case):
     (found,) = serious(jobs.recorded(THINNED, case, 45, **STARVED).recording)
     assert (found["rule"], found["weights_harmed"]) == ("non_finite", True)
     assert found["step"] <= 37 <= found["last_step"]
+
+
+def test_the_last_step_that_was_asked_for_is_checked_in_full(jobs):
+    (found,) = serious(jobs.recorded(THINNED, "bad_gradient_off_the_path", 60, steps=41, **STARVED).recording)
+    assert (found["step"] <= 37, found["last_step"]) == (True, 40)
 
 
 def test_a_suspect_is_sampled_out_of_turn_so_a_big_model_gets_its_finding_early(jobs):

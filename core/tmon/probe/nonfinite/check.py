@@ -53,7 +53,8 @@ class NonFiniteCheck(Observer):
         self._said: tuple[object, ...] = ()
 
     def begin_step(self, step: LoopStep) -> None:
-        self._weights.account.due(step.clock, self.context.requests.orders.forces(step.clock))
+        requests = self.context.requests  # Whoever is about to leave must not do so with steps unchecked.
+        self._weights.account.due(step.clock, requests.ending or requests.orders.forces(step.clock))
 
     def before_forward(self, step: LoopStep, call: ModelCall) -> None:
         evidence = step.turn.attached(Evidence)

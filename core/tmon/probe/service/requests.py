@@ -58,6 +58,7 @@ class Requests:
         self._active: list[Request] = []
         self.orders = Orders()
         self.tracing = ""  # Why ops are being traced; empty when they are not.
+        self.ending = False  # The step under way is the last of some request's.
         self._watched: dict[str, int] = {}
 
     def offer(self, requests: tuple[Request, ...]) -> None:
@@ -77,6 +78,9 @@ class Requests:
         active = [r for r in self._requests if r.id not in self._finished and r.from_step <= step]
         if active != self._active:
             self._active, self.orders = active, _merge(active)
+        self.ending = False
+        for request in active:
+            self.ending |= request.steps == self._watched.get(request.id, 0) + 1
         return self.orders
 
     def count_step(self) -> list[str]:
