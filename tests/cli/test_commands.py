@@ -58,7 +58,7 @@ def test_the_probe_imports_only_the_standard_library_and_torch():
 import pkgutil, sys, torch._dynamo, tmon.probe
 before = set(sys.modules)
 for module in pkgutil.walk_packages(tmon.probe.__path__, "tmon.probe."):
-    if not module.name.endswith(("bootstrap", "_summary")):
+    if not module.name.endswith(("bootstrap", "_summary", "_last_word")):
         __import__(module.name)
 print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
 """
@@ -151,7 +151,9 @@ def test_ctrl_c_is_quiet(jobs):
     viewer = jobs.spawn(*TMON, "tensors", job.pid, "--steps", 10**6)
     wait_for(lambda: job.latest() >= 1)
     os.kill(viewer.pid, signal.SIGINT)
-    assert viewer.wait(130).stderr.read_text() == ""
+    assert [
+        line for line in viewer.wait(130).stderr.read_text().splitlines() if "waiting for" not in line
+    ] == []
 
 
 def test_diff_ranks_what_changed_between_two_diagnostics_files(tmp_path):

@@ -30,6 +30,7 @@ class Replay:
         self.watchpoints = tuple(watchpoints)
         self._judges: dict[tuple[str, int, int | None], tuple[Ledger, Watches]] = {}
         self._matches: dict[str, Matches] = defaultdict(Matches)
+        self._step = 0  # That of the latest sample.
         self._live: set[str] = set()  # These three hold runs.
         self._with_tensors: set[str] = set()
         self._with_figures: set[str] = set()
@@ -52,6 +53,7 @@ class Replay:
         (self._with_figures if isinstance(event, Steps) else self._with_tensors).add(launch.run)
         match event:
             case Sample() if event.training:
+                self._step = event.step
                 rows = array("d", event.rows)
                 watched = [(i * WIDTH, name) for i, name in enumerate(event.names) if watches.on(name)]
                 watches.judge(
@@ -59,7 +61,7 @@ class Replay:
                 )
             case Unread():
                 for name in event.names:
-                    watches.cannot_check(name, event.reason, 0)
+                    watches.cannot_check(name, event.reason, self._step)
             case Steps() if watches.run_fields:
                 for step in event.steps:
                     sharded = step.grad_square_share is not None
@@ -122,7 +124,7 @@ class Replay:
         findings = []
         for (run, launch, rank), (ledger, _) in self._judges.items():
             for finding in ledger.take_changed():
-                if finding.step == 0 and (finding.unchecked or (rank is None and finding.tensor is not None)):
+                if finding.unchecked if finding.tensor is None else rank is None:  # It is of no step.
                     finding = dataclasses.replace(finding, step=None, last_step=None)
                 logged = run in self._live and finding.source is not None
                 findings.append(
