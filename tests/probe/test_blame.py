@@ -15,6 +15,7 @@ EXPECTED = {
     "summed_over_no_labels": (None, "every label", "div", "no_labels", "every label is ignored"),
     "divided_by_a_bad_spread": (None, "from outside the graph", "std", "spread", "a single value"),
     "raises_on_an_overflow": ("middle", "exp in middle", "exp", "overflow", ""),
+    "exits_on_an_overflow": ("middle", "exp in middle", "exp", "overflow", ""),
     "through_all_to_all": ("middle", "exp in middle", "exp", "overflow", ""),
     "kernel": ("middle", UNSEEN, None, None, UNSEEN),
 }

@@ -33,3 +33,5 @@ def test_a_cuda_job_keeps_its_losses_and_shows_its_tensors(jobs, case):
 def test_a_fault_on_cuda_gets_its_step_and_phase(jobs, case, phase, options):
     (found,) = serious(recorded(jobs, options, "faults.py", case).recording)
     assert (found["step"], found["phase"], found["exact"]) == (12, phase, bool(options))
+    assert found["module"] == "blocks.1"
+    assert bool(found["repro"]) == bool(options)

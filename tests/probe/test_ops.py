@@ -33,6 +33,15 @@ def test_a_trace_has_every_phase_with_modules_shapes_and_source_lines(jobs):
     assert (relu["module"], relu["source"], relu["args"]) == ("act", linear["source"], "threshold=0")
 
 
+def test_each_op_has_its_time_and_only_new_tensors_count_as_memory(jobs):
+    ops = rows("ops", jobs.live("plain").pid)
+    first = {op["op"]: op for op in reversed(ops)}
+    assert first["aten.addmm.default"]["new_bytes"] == 20 * 16 * 4
+    assert first["aten.t.default"]["new_bytes"] == first["aten.addcdiv_.default"]["new_bytes"] == 0
+    assert all(op["seconds"] > 0 for op in ops)
+    assert {op["module"] for op in ops if op["phase"] == "optimizer"} == {None}
+
+
 def test_the_modes_print_names_or_shapes_with_or_without_the_prefix(jobs):
     job = jobs.live("plain")
     assert re.match(r"step=\d+ epoch=- op=0 aten\.\S+\n", tmon("ops", job.pid, "--mode", "ops").stdout)

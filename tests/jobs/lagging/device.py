@@ -79,6 +79,12 @@ class Device:
         if self.fault:
             raise RuntimeError(self.fault)
 
+    def begin(self):
+        """Leaves what came before, such as building the model, out of the first step."""
+        self.clock.advance(self.busy_until - self.clock.now())
+        self._step_began = self.busy_until = self.clock.now()
+        self._counts = Counter()
+
     def end_step(self):
         end = max(self.busy_until, self.clock.now())
         names = ("idle_s", "job_launches", "probe_launches", "probe_waits", "probe_waited_s", "kernel_loads")

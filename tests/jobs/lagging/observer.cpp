@@ -1,6 +1,8 @@
 // Calls into Python around each of torch's ops, on any thread. Unlike a dispatch mode it cannot be seen
 // or turned off, so it counts the probe's own ops too, and changes nothing about how the job runs.
 
+#include <exception>
+
 #include <ATen/record_function.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
@@ -24,7 +26,7 @@ static std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction &o
 
 static void on_end(const at::RecordFunction &op, at::ObserverContext *) {
     if (launch != &op) return;
-    if (end) end();
+    if (end && !std::uncaught_exceptions()) end();  // A Python exception may be on its way out.
     launch = nullptr;
 }
 

@@ -244,3 +244,4 @@ class Wiring:
         self._callbacks = kinds[0](begin), kinds[1](end)
         library.observe(*self._callbacks)
         atexit.register(library.observe, None, None)
+        os.register_at_fork(after_in_child=lambda: library.observe(None, None))

@@ -10,7 +10,19 @@ import torch
 from probe.kernels import reference
 from probe.kernels.reference import FLOATS, LAYOUTS, arrange, make
 from tmon.probe.icefall.diagnostics import Diagnostics
-from tmon.probe.kernels import Batch, Skipped, all_finite, batch, capturing, readable, summarize
+from tmon.probe.kernels import (
+    Batch,
+    Skipped,
+    Stopwatch,
+    all_finite,
+    batch,
+    capturing,
+    load_waiting_kernels,
+    readable,
+    summarize,
+)
+from tmon.probe.kernels.extremes import NAN, NEG_INF, Extremes
+from tmon.probe.kernels.gpu import gpu_for
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -30,11 +42,12 @@ def measure(op, *arguments):
                 value for slot in (slots if op == "summaries" else [slots]) for value in work.values(slot)
             ]
         assert time.monotonic() < deadline
+        load_waiting_kernels()  # As between steps.
         time.sleep(0.05)
 
 
 def tolerance():
-    return 1e-9 if torch.cuda.get_device_capability() in ((7, 0), (8, 0), (9, 0), (10, 0)) else 1e-5
+    return 1e-9 if (gpu := gpu_for(torch.device("cuda", 0))) is None or gpu.fast_float64 else 1e-5
 
 
 def check_everything(t):
@@ -129,6 +142,34 @@ def test_a_side_stream_is_read_in_order_without_waiting_or_keeping_the_tensor(mo
     alive = weakref.ref(t.untyped_storage())
     del t, calls, call
     assert alive() is None
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_squares_match_float64(dtype):
+    ts = [make(shape, dtype).cuda() for shape in ((5, 70, 160), (7,), (300, 32))]
+    squares = measure("squares", [*ts, None, ts[0] / 0])
+    assert squares[:4] == pytest.approx([*(t.double().square().sum().item() for t in ts), -1], rel=1e-5)
+    assert not math.isfinite(squares[4])
+
+
+def test_a_hunts_flags_and_a_stopwatch_come_late_and_in_stream_order():
+    t = torch.ones(64, 64, device="cuda")
+    for _ in range(2):  # The first use of a kernel may wait.
+        t.fill_(2)
+        extremes, watch = Extremes(), Stopwatch(t)
+        first = watch.mark()
+        stall()
+        last = watch.mark()
+        ranges = extremes.read([t, t.T[::2], (t - 2).log(), (-t).sqrt().bfloat16()])
+        t.fill_(3)
+        extremes.seal()
+        waited = extremes.ready() or watch.ready()
+        assert extremes.wait(60)
+    assert not waited
+    assert [each.kinds for each in ranges] == [0, 0, NEG_INF, NAN]
+    assert ranges[0].ends == (2, 2)
+    assert watch.ready()
+    assert watch.seconds(first, last) > 0.3
 
 
 def test_a_graph_capture_is_left_alone():

@@ -146,3 +146,10 @@ def test_a_step_does_not_wait_for_triton_and_its_failure_is_named(error, name):
         time.sleep(0.01)
         gpu.load_waiting_kernels()
     assert device.run(launch) == (None, name)
+
+
+@pytest.mark.parametrize(
+    ("name", "fast"), [("NVIDIA H100 80GB HBM3", True), ("NVIDIA H200", True), ("NVIDIA H20", False)]
+)
+def test_only_gpus_that_are_fast_at_float64_sum_in_it(name, fast):
+    assert gpu.Gpu(torch.device("cpu"), 90, None, name).fast_float64 == fast

@@ -56,9 +56,9 @@ class Timeline:
         copy.numbers, copy.sites, copy._end_nr = self.numbers[start:end], self.sites[start:end], self._end_nr
         return copy
 
-    def replayed(self, began_nr: int | None) -> Timeline | None:
+    def replayed(self, began_nr: int | None, end_nr: int) -> Timeline | None:
         """This pass as if it had just run again, if the one that has was of the same length."""
-        shift = next_sequence_nr() - self._end_nr
+        shift = end_nr - self._end_nr
         if not self.numbers or began_nr not in (None, self.numbers[0] + shift):
             return None
         copy = Timeline()

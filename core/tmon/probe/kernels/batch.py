@@ -18,11 +18,13 @@ from . import native, portable
 from .allowlist import readable
 from .device_values import DeviceValues
 from .devices import DeviceWork, Pending
-from .errors import skipping_on_out_of_memory
+from .errors import Skipped, skipping_on_out_of_memory
 from .runs import sort_tensors, sort_values
 from .whitening import whitening
 
 FORCED = "torch (TMON_BACKEND)"
+# For what must be had at once. A stream that is stuck behind a dead peer must not keep the job alive.
+LONGEST_WAIT_S = 30.0
 
 forced = os.environ.get("TMON_BACKEND") == "torch"
 library = None if forced else native.load()
@@ -277,18 +279,20 @@ def finite_on_host(value: Tensor) -> bool:
 
 
 def all_finite(t: Tensor) -> bool:
-    """Waits for the tensor's device."""
+    """Waits for the tensor's device, and raises Skipped if that is stuck."""
     if t.is_cpu:
         return not _non_finite_on_cpu(t)
     batch = Batch()
-    slot = batch.finite([t])
-    batch.wait()
-    return not batch.values(slot)[0]
+    return not _awaited(batch, batch.finite([t]))[0]
 
 
 def summarize(t: Tensor) -> Summary:
-    """Waits for the tensor's device."""
+    """Waits for the tensor's device, and raises Skipped if that is stuck."""
     batch = Batch()
-    slot = batch.summary(t)
-    batch.wait()
-    return unpack(batch.values(slot))
+    return unpack(_awaited(batch, batch.summary(t)))
+
+
+def _awaited(batch: Batch, slot: int) -> Sequence[float]:
+    if not batch.wait(LONGEST_WAIT_S):
+        raise Skipped("the device does not answer")
+    return batch.values(slot)

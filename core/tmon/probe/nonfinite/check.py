@@ -7,9 +7,12 @@ once when something else looks wrong.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterable
+from types import FrameType, TracebackType
 
 from torch import Tensor
 
@@ -18,20 +21,20 @@ from ...rules.job.origin import Harm
 from ..job import deepspeed, ranks
 from ..job.parameters import all_parameters, gradients_of
 from ..job.recalled_timeline import recalled_timeline
-from ..kernels import readable, summarize
+from ..kernels import readable
 from ..sampling.budget import Account
 from ..step.observer import Backward, Context, ModelCall, Observer, Passes
-from ..step.pending import batches_of, value_of
-from ..step.records import LoopStep, Turn, Update
+from ..step.pending import PATIENCE_S, Scalars, batches_of, value_of
+from ..step.records import LoopStep, Phase, Turn, Update
 from ..step.rows import TurnFigures
 from ..torch_api import frames
-from ..torch_api.internals import quiet
+from ..torch_api.internals import next_sequence_nr, quiet
 from ..torch_api.structure import tensors_in
 from ..vitals.gradient_norm import GradientReadings
 from ..vitals.logged_terms import TurnTerms
 from ..vitals.losses import LossReadings
 from . import graph_search
-from .evidence import Evidence
+from .evidence import Evidence, ForwardPass
 from .faults import Faults
 from .gradient_origin import GradientOrigins
 from .loss_wait import LossWait
@@ -85,28 +88,36 @@ class NonFiniteCheck(Observer):
         self._origins.look_at_loss(step, backward.losses)
         if turn.counts and parts and backward.losses and not self._faults.poisoned:
             losses = parts[-1][0]
-            if hunter is not None and hunter.interrupted is None:  # It needs no graph, and so no wait.
+            hunted = hunter is not None and hunter.interrupted is None
+            if hunter is not None and hunted:  # It needs no graph, and so no wait.
                 with quiet():
                     evidence.loss_trails.append(hunter.trail_of_losses(backward.losses))
-            elif not losses.batch.ready():
-                self._loss_wait.wait(step, losses.batch, backward.losses[0])
-            if (
-                losses.batch.ready()
-                and not math.isfinite(sum(losses.values()))
-                and evidence.loss_origin is None
-            ):
-                self.context.pending.collect()
-                with quiet():
-                    self._explain_loss(step, backward.losses)
+            forward = ForwardPass(
+                backward.losses, evidence.inputs, step.attached(Passes).began_nr, next_sequence_nr()
+            )
+            look = functools.partial(self._look_at_loss, step, losses, forward)
+            if losses.batch.ready():
+                look()
+            elif not hunted:
+                self._loss_wait.wait_in_backward(step, losses.batch, backward.losses, look)
         evidence.inputs, step.attached(Passes).began_nr = [], None
         if ranks.is_distributed() and self._gradients.running:
             with self._gradients:
                 self._origins.watch_local_gradient(evidence, backward.losses)
 
-    def _explain_loss(self, step: LoopStep, losses: Sequence[Tensor]) -> None:
+    def after_backward(self, step: LoopStep) -> None:
+        self._loss_wait.cancel()
+
+    def _look_at_loss(self, step: LoopStep, loss: Scalars, forward: ForwardPass) -> None:
+        if not math.isfinite(sum(loss.values())) and step.turn.attached(Evidence).loss_origin is None:
+            self.context.pending.collect()
+            with quiet():
+                self._explain_loss(step, forward)
+
+    def _explain_loss(self, step: LoopStep, forward: ForwardPass) -> None:
         evidence, models = step.turn.attached(Evidence), self.context.models
         if self._weights.unchecked and not (self._faults.poisoned or evidence.earlier):
-            evidence.earlier = self._weights.harmed_now()
+            evidence.earlier = self._weights.harmed_now() or []
             if evidence.earlier:  # Now, since this turn's update will spoil all of the optimizer's state.
                 evidence.earlier_origin = self._origins.from_weights(self._weights.held(evidence.earlier))
         if self._faults.poisoned or evidence.earlier:
@@ -117,8 +128,8 @@ class NonFiniteCheck(Observer):
         passes = step.attached(Passes)
         timeline = passes.timeline
         if timeline is None or passes.missed:
-            timeline = recalled_timeline(losses, models, passes.began_nr)
-        evidence.loss_origin = graph_search.in_forward(losses, evidence.inputs, timeline)
+            timeline = recalled_timeline(forward.losses, models, forward.began_nr, forward.end_nr)
+        evidence.loss_origin = graph_search.in_forward(forward.losses, forward.inputs, timeline)
 
     def _report_unheeded_loss(self) -> None:
         """The job tested a loss that was not finite, and then left out backward."""
@@ -134,22 +145,36 @@ class NonFiniteCheck(Observer):
         self.context.pending.add(None, [tested.judged], report)
         self.context.pending.collect()
 
+    def before_exit(self) -> None:
+        self._find_last_loss(
+            [frame for frame, _ in traceback.walk_tb(_traceback_of(sys.exc_info()[1]))], frames.stack()
+        )
+
     def at_exit(self, error: BaseException | None) -> None:
-        """A job that raises on a bad loss, before backward, leaves that loss in its traceback."""
+        step = self.context.tracker.step
+        self._find_last_loss(frame for frame, _ in traceback.walk_tb(_traceback_of(error)))
+        if step is not None and self._weights.unchecked and not (self._faults.poisoned or step.turn.passes):
+            with quiet():
+                harmed, last = self._weights.harmed_now() or [], (self.context.tracker.next_number or 1) - 1
+                self._weights.report_span(harmed, last, reached_loss=None)
+
+    def _find_last_loss(self, *stacks: Iterable[FrameType]) -> None:
+        """A job that ends on a bad loss, before backward, still has that loss among its variables."""
         step, hunter = self.context.tracker.step, self._faults.hunter
-        if step is None or self._faults.poisoned:
+        if step is None or self._faults.poisoned or step.turn.attached(Evidence).loss_origin is not None:
             return
         evidence = step.turn.attached(Evidence)
         with quiet():
             tested = hunter.take_tested() if hunter else None
-            evidence.loss_origin = evidence.loss_origin or (tested.origin() if tested else None)
-            losses = [] if evidence.loss_origin or step.turn.backwards else _bad_losses(error)
+            evidence.loss_origin = tested.origin() if tested else None
+            forwarded = self.context.tracker.phase is Phase.FORWARD
+            losses = _bad_losses(itertools.chain(*stacks)) if forwarded and not evidence.loss_origin else []
             if losses:
                 evidence.loss_trails += [hunter.trail_of_losses(losses)] if hunter else []
-                self._explain_loss(step, losses)
-            elif self._weights.unchecked and not step.turn.passes:
-                harmed, last = self._weights.harmed_now(), (self.context.tracker.next_number or 1) - 1
-                self._weights.report_span(harmed, last, reached_loss=None)
+                self._explain_loss(
+                    step,
+                    ForwardPass(losses, evidence.inputs, step.attached(Passes).began_nr, next_sequence_nr()),
+                )
 
     # ---- Gradients and weights ----
 
@@ -200,18 +225,30 @@ class NonFiniteCheck(Observer):
             batches += [each.gradients.batch for each in evidence.updates]
             batches += batches_of(number for _, number in terms.terms) if terms else []
             account = self._weights.account if evidence.weights else None
-            self.context.pending.add(step, batches, functools.partial(self._judge, step, turn), account)
+            self.context.pending.add(
+                step,
+                batches,
+                functools.partial(self._judge, step, turn, self.context.models.version),
+                account,
+            )
+        self._origins.roster.remember()
+        self._loss_wait.cancel()
         self._say_how_often()
 
-    def _judge(self, step: LoopStep, turn: Turn) -> None:
+    def stop(self) -> bool:
+        self._loss_wait.cancel()
+        return True
+
+    def _judge(self, step: LoopStep, turn: Turn, version: int) -> None:
         assert step.number is not None
         faults, evidence, figures = self._faults, turn.attached(Evidence), turn.source.attached(TurnFigures)
         number = max(0, step.number)
         harmed = [key for squares in evidence.weights for key in self._weights.harmed(squares)]
         if faults.poisoned:
-            living = {id(parameter) for _, parameter in self.context.models.parameters()}
+            if version == self.context.models.version:  # Otherwise this step may be a dropped model's.
+                faults.harmed &= {id(parameter) for _, parameter in self.context.models.parameters()}
             checked = {key for squares in evidence.weights for key in squares.keys}
-            faults.harmed = (faults.harmed & living) - checked | set(harmed)
+            faults.harmed = faults.harmed - checked | set(harmed)
             return
         bad_loss = evidence.loss_origin is not None or not math.isfinite(figures.loss or 0.0)
         if bad_loss and not evidence.earlier:
@@ -226,8 +263,10 @@ class NonFiniteCheck(Observer):
         if evidence.earlier:
             self._weights.report_span(evidence.earlier, number - 1, number, evidence.earlier_origin)
             return
+        unread = False
         if not evidence.weights and turn.updates and not figures.skipped:
-            harmed = self._weights.harmed_now()
+            now = self._weights.harmed_now()
+            harmed, unread = now or [], now is None
         explained = evidence.loss_origin is not None if bad_loss else evidence.suspicious
         if harmed and not explained and self._weights.first_unchecked is not None:
             self._weights.report_span(harmed, number, reached_loss=number if bad_loss else None)
@@ -239,6 +278,7 @@ class NonFiniteCheck(Observer):
             terms=tuple(
                 dict.fromkeys(name for name, term in terms if not math.isfinite(value_of(term) or 0.0))
             ),
+            weights_unread=unread,
             gradients=evidence.gradients_applied and not figures.skipped,
             parameters=tuple(held.name for held in self._weights.held(harmed)),
         )
@@ -278,12 +318,17 @@ def _every(period: int) -> str:
     return "every step" if period == 1 else f"one step in {period:,}"
 
 
-def _bad_losses(error: BaseException | None) -> list[Tensor]:
-    """The scalars with a graph that the failing functions held, and that are not finite."""
-    found = []
-    for frame, _ in traceback.walk_tb(error.__traceback__ if error else None):
-        for value in frames.variables(frame).values():
-            tensor = readable(value) if type(value) is Tensor and value.grad_fn is not None else None
-            if tensor is not None and tensor.dim() == 0 and summarize(tensor).spoilt:
-                found.append(tensor)
-    return found
+def _traceback_of(error: BaseException | None) -> TracebackType | None:
+    return error.__traceback__ if error else None
+
+
+def _bad_losses(stack: Iterable[FrameType]) -> list[Tensor]:
+    """The scalars with a graph that these functions hold, and that are not finite."""
+    values = (value for frame in stack for value in frames.variables(frame).values())
+    losses = [
+        v for v in values if type(v) is Tensor and v.grad_fn is not None and readable(v) is v and not v.dim()
+    ]
+    scalars = Scalars(losses)
+    if not scalars.batch.wait(PATIENCE_S):
+        return []
+    return [loss for loss, value in zip(losses, scalars.values()) if not value < math.inf]

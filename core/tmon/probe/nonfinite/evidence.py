@@ -17,6 +17,16 @@ if TYPE_CHECKING:
     from .hunt.hunter import Trail
 
 
+class ForwardPass(NamedTuple):
+    """What the search of a graph starts from. It holds the graph, so it must not be kept."""
+
+    losses: list[Tensor]
+    inputs: list[tuple[Site, Tensor]]
+    # Autograd's sequence numbers, which only the training thread can read.
+    began_nr: int | None
+    end_nr: int
+
+
 class UpdateReadings(NamedTuple):
     """The weights and the gradients as an update left them, each with where any hunt saw them come from."""
 

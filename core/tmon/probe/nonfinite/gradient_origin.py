@@ -24,6 +24,7 @@ from ..torch_api.internals import quiet
 from ..vitals.gradient_norm import GradientReadings
 from .evidence import Evidence
 from .loss_ops import SteepOp, steep_ops_before
+from .roster import Roster
 
 if TYPE_CHECKING:
     from .hunt.hunter import Trail
@@ -40,6 +41,7 @@ class GradientOrigins:
     """The backward half of the check on every step."""
 
     def __init__(self, context: Context) -> None:
+        self.roster = Roster(context.models)
         self._context = context
         self._steep: list[SteepOp] | None = None  # As of the last pass that had every module hooked.
 
@@ -77,12 +79,10 @@ class GradientOrigins:
         clipped: bool = False,
     ) -> Origin:
         """`trail` is from a hunt, and is of the gradients as they were when `squares` read them."""
-        held = {id(parameter): (item, parameter) for item, parameter in self._context.models.parameters()}
+        held = self.roster.by_id()
         bad = {key for each in squares for key in each.bad() if key in held}
-        good = [
-            held[key][0].site for each in squares for key in each.read() if key in held and key not in bad
-        ]
-        if not bad:  # The job has dropped its model since.
+        good = [held[key].site for each in squares for key in each.read() if key in held and key not in bad]
+        if not bad:  # Of parameters that FSDP has swapped since.
             return Origin("backward", "a gradient went non-finite in backward", placed=True)
         hunted = trail.origin(bad) if trail is not None else None
         if hunted is not None:
@@ -94,7 +94,7 @@ class GradientOrigins:
             what = "a gradient went non-finite in backward; by the update, perhaps through clipping, all had"
             return Origin("backward", what, placed=True)
         return _boundary(
-            [held[key][0].site for key in held if key in bad], good, self._timeline(step), self._steep
+            [held[key].site for key in held if key in bad], good, self._timeline(step), self._steep
         )
 
     def read_late(self, step: LoopStep, turn: Turn, evidence: Evidence) -> None:

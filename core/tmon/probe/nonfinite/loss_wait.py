@@ -1,14 +1,17 @@
-"""Decides whether to wait for the loss before backward, which keeps its graph for the search after a NaN.
+"""Decides whether to wait for the loss as backward begins, which keeps its graph for the search after a NaN.
 
 The wait itself costs nothing while the device works. Its cost is the time that the device then sits idle:
-until backward's first kernel arrives, and later if the host needed the lead that it has lost.
+until backward's first kernel arrives, and later if the host needed the lead that it has lost. So the wait is
+in a hook on the graph's root, when autograd has done its preparation and has not yet freed anything.
 """
 
 from __future__ import annotations
 
 import statistics
 from collections import deque
+from collections.abc import Callable
 from time import perf_counter
+from typing import Any
 
 from torch import Tensor
 
@@ -22,7 +25,7 @@ _SHARE = 0.5  # Of the budget.
 _MEASURE_EVERY = (
     16  # While it does not wait, it still does on one step in so many, to see if that has changed.
 )
-_ENGINE_START_S = 60 * HOOK_S
+_FIRST_LAUNCH_S = 30 * HOOK_S
 # A trial times some steps that wait and some that do not. The first of the latter are left out.
 _FIRST_TRIAL, _TRIAL_EVERY, _TRIAL_STEPS, _SETTLING_STEPS = 64, 2048, 8, 2
 
@@ -38,16 +41,41 @@ class LossWait:
         self._later_idle_s = 0.0  # For each step, as the last trial found it.
         self._steps = 0
         self._step: LoopStep | None = None
+        self._hook = context.guard(self._at_root)
+        self._handles: list[Any] = []
+        self._awaited: tuple[Batch, Tensor, bool, Callable[[], None]] | None = None
         self._trial: tuple[Stopwatch, list[int]] | None = None
 
-    def wait(self, step: LoopStep, batch: Batch, loss: Tensor) -> None:
-        """For a loss that is still on its device."""
+    def wait_in_backward(
+        self, step: LoopStep, batch: Batch, losses: list[Tensor], then: Callable[[], None]
+    ) -> None:
+        """For a loss that is still on its device. `then` runs if it comes, on a thread of autograd's."""
+        self.cancel()
         if step is not self._step:
             self._step, self._steps = step, self._steps + 1
-            self._begin_step(step, loss)
+            self._begin_step(step, losses[0])
         waits = self.affordable if self._trial is None else len(self._trial[1]) <= _TRIAL_STEPS
-        if not (waits or (self._trial is None and self._steps % _MEASURE_EVERY == 0)):
-            return
+        waits = waits or (self._trial is None and self._steps % _MEASURE_EVERY == 0)
+        self._awaited = batch, losses[0], waits, then
+        self._handles = [
+            loss.grad_fn.register_prehook(self._hook) for loss in losses if loss.grad_fn is not None
+        ]
+
+    def cancel(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        self._awaited, self._handles = None, []
+
+    def _at_root(self, _: object) -> None:
+        awaited, self._awaited = self._awaited, None
+        if awaited is not None:
+            batch, loss, waits, then = awaited
+            if waits and not batch.ready():
+                self._wait(batch, loss)
+            if batch.ready():
+                then()
+
+    def _wait(self, batch: Batch, loss: Tensor) -> None:
         watch, budget = Stopwatch(loss), self._context.budget
         first, began = watch.mark(), perf_counter()
         batch.wait(max(PATIENCE_S, 4 * budget.step_s))
@@ -56,7 +84,7 @@ class LossWait:
         last = watch.mark()
 
         def read() -> None:
-            self._idle.append(watch.seconds(first, last) + _ENGINE_START_S)
+            self._idle.append(watch.seconds(first, last) + _FIRST_LAUNCH_S)
             budget.add_unseen(self._idle[-1])
 
         self._context.pending.add(None, [watch], read)

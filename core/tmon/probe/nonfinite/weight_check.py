@@ -77,10 +77,11 @@ class WeightCheck:
         masked = {id(p): readable(p) for held, p in self._context.models.parameters() if held.name in masks}
         return [key for key in bad if (mask := masked.get(key)) is None or summarize(mask).nan]
 
-    def harmed_now(self) -> list[int]:
+    def harmed_now(self) -> list[int] | None:
+        """None if the job has dropped its model, or the device does not answer."""
         parameters = updated_by([], self._context.models)
         squares = Squares(values_of(parameters, self._context.models), list(map(id, parameters)))
-        return self.harmed(squares) if squares.batch.wait(PATIENCE_S) else []
+        return self.harmed(squares) if parameters and squares.batch.wait(PATIENCE_S) else None
 
     def note_clean(self, turn: Turn, evidence: Evidence, number: int, skipped: bool) -> None:
         if evidence.weights:
@@ -104,8 +105,4 @@ class WeightCheck:
 
     def held(self, ids: list[int]) -> list[Held]:
         wanted = set(ids)
-        return (
-            [held for held, parameter in self._context.models.parameters() if id(parameter) in wanted]
-            if ids
-            else []
-        )
+        return [held for key, held in self._origins.roster.by_id().items() if key in wanted] if ids else []

@@ -71,7 +71,9 @@ class Agent:
         self.watcher: Watcher | None = None
         self._channel = ProbeEnd(sleeps)
         self._publisher = Publisher(self._channel.feed, standing)
-        self._exit_watch = ExitWatch(lambda: self._publisher.steps_put)
+        self._exit_watch = ExitWatch(
+            lambda: self._publisher.steps_put, lambda: self.watcher and self.watcher.before_exit()
+        )
         self._finished: set[str] = set()
         self._leave_after = time.monotonic() + _FIRST_VIEWER_S
         self._hurry_until = 0.0

@@ -37,8 +37,8 @@ class ExitWatch:
     moment at which it can be seen. `count_steps` tells a call that was caught, since training went on.
     """
 
-    def __init__(self, count_steps: Callable[[], int]) -> None:
-        self._count_steps = count_steps
+    def __init__(self, count_steps: Callable[[], int], on_exit: Callable[[], object]) -> None:
+        self._count_steps, self._on_exit = count_steps, on_exit
         self._asked: tuple[int, Ended] | None = None  # By the latest `sys.exit`, after this many steps.
         self._wrapped: list[tuple[Any, str, Any, Any]] = []
 
@@ -88,6 +88,7 @@ class ExitWatch:
             self._count_steps(),
             Ended(0, time.time(), Ending.EXITED, code, _answering(calls), error),
         )
+        self._on_exit()
 
     def _still_asked(self) -> Ended | None:
         return self._asked[1] if self._asked and self._asked[0] == self._count_steps() else None

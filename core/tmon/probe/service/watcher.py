@@ -125,6 +125,10 @@ class Watcher:
         self._observers.tell(Observer.abandon)
         self._context.hooks.remove(forked=True)
 
+    def before_exit(self) -> None:
+        if self.live and not self._context.guard.running and self._lifecycle.ours():
+            self._context.guard(self._observers.tell)(Observer.before_exit)
+
     def finish(self) -> None:
         """At the job's exit, which may have come in the middle of a step, and because of it."""
         with contextlib.suppress(Exception):

@@ -157,6 +157,9 @@ class Observer:
     def on_log(self, split: str, epoch: int | None, metrics: dict[str, object]) -> None:
         """The job has called `tmon.log`, on any thread."""
 
+    def before_exit(self) -> None:
+        """The training thread has called `sys.exit`, and its frames are still there. The job may yet go on."""
+
     def at_exit(self, error: BaseException | None) -> None:
         """The job is ending, with this exception if any. The step under way has not been ended yet."""
 

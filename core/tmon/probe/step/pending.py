@@ -10,6 +10,7 @@ from typing import Protocol
 from torch import Tensor
 
 from ..kernels import Batch, readable
+from ..kernels.devices import wait_until
 from ..sampling.budget import Account, Budget
 from ..torch_api.internals import quiet
 from .records import LoopStep
@@ -86,6 +87,8 @@ def _ready(work: Sequence[Late], deadline: float) -> bool:
                 return False
             if isinstance(each, Batch):
                 each.wait(max(0.0, deadline - monotonic()))
+            else:
+                wait_until(each.ready, deadline - monotonic())
     return True
 
 

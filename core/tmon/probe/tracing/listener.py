@@ -37,9 +37,13 @@ class Listener:
     """Is shown each op of a step, on whichever thread runs it."""
 
     interrupted: str | None = None  # Why some of the step's ops went unseen.
+    needs_views = True  # If not, an op that only returns a view comes to `on_view` alone, which is quicker.
 
     def begin(self, timeline: Timeline) -> None:
         """Tracing starts, with the step's module calls going into this timeline."""
+
+    def on_view(self, base: Tensor, view: Tensor) -> None:
+        """For a listener that does not need views."""
 
     def before(self, call: Call, operands: Operands) -> Any:
         """Whatever this returns is handed to `after`."""

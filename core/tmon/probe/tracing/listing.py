@@ -10,11 +10,10 @@ from torch import Tensor
 
 from ...events import Op
 from ..kernels import Batch, Stopwatch, readable
+from ..kernels.batch import LONGEST_WAIT_S
 from ..kernels.devices import wait_until
 from ..kernels.transfer import has_streams
 from .listener import Call, Operands
-
-_PATIENCE_S = 30.0
 
 
 @dataclass(slots=True)
@@ -77,7 +76,7 @@ class Listing:
 
     def finished_ops(self) -> list[Op]:
         """Waits for the device. If that is stuck, the ops go without what it owes."""
-        if not (self._batch.wait(_PATIENCE_S) and wait_until(self.ready, _PATIENCE_S)):
+        if not (self._batch.wait(LONGEST_WAIT_S) and wait_until(self.ready, LONGEST_WAIT_S)):
             return self._ops
         for found, at, slot in self._late:
             found[at] = list(self._batch.values(slot))

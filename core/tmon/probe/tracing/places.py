@@ -29,6 +29,7 @@ class Places:
 
     def __init__(self, timeline: Timeline, models: Models) -> None:
         self.calls: list[Call] = []
+        self._unlisted = 0
         self._timeline = timeline
         self._models = models
         self._phase = "forward"
@@ -54,7 +55,7 @@ class Places:
         self._unclaimed = len(self.calls)
 
     def add(self, schema: Schema, inputs: list[Tensor]) -> Call:
-        node, index = current_node(), len(self.calls)
+        node, index = current_node(), len(self.calls) + self._unlisted
         if node is not None and node is not self._updating:
             if node is not self._node:
                 self._node, self._differentiated = node, self._forward_op(node)
@@ -76,6 +77,13 @@ class Places:
                 self._numbers.append(next_sequence_nr() + late)
         self.calls.append(call)
         return call
+
+    def add_view(self, schema: Schema) -> None:
+        """Only one that may get a node in the graph is placed. The others are just counted."""
+        if schema.short == "detach" or self._phase == "optimizer" or current_node() is not None:
+            self._unlisted += 1
+        else:
+            self.add(schema, [])
 
     def _forward_op(self, node: Any) -> Call | None:
         at = bisect.bisect_right(self._numbers, node._sequence_nr())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +46,8 @@ class Schema:
     arguments: tuple[str, ...]
     writes: tuple[int, ...]  # Positions of the arguments that it changes.
     is_view: bool
+    one_view: bool  # It returns one view of its first argument, and changes nothing.
+    run: Callable[..., Any]  # The op, without the Python around it.
     uninitialised: bool
     random: bool
     scratch: tuple[int, ...]
@@ -97,6 +99,11 @@ def _read(op: Any) -> Schema | None:
         arguments=tuple(argument.name for argument in arguments),
         writes=(3, 4) if short in _BATCH_NORMS else writes,
         is_view=aliases or short == "_unsafe_view" or torch.Tag.inplace_view in op.tags,
+        one_view=aliases
+        and not writes
+        and short != "lift_fresh"
+        and [str(v.type) for v in op._schema.returns] == ["Tensor"],
+        run=getattr(op, "_op", op) if type(op) is torch._ops.OpOverload else op,
         uninitialised=short.startswith(("empty", "new_empty")) or short in ("resize_", "resize_as_"),
         random=torch.Tag.nondeterministic_seeded in op.tags,
         scratch=_SCRATCH.get(short, ()),
@@ -122,6 +129,8 @@ def tensors_of(values: Iterable[object]) -> list[Tensor]:
 
 
 def written(schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    if schema.writes == (0,) and args and isinstance(args[0], Tensor):
+        return [args[0]]
     return tensors_of(args[i] if i < len(args) else kwargs.get(schema.arguments[i]) for i in schema.writes)
 
 

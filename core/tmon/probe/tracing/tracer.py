@@ -114,33 +114,41 @@ class Tracer:
         return spent_s
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The job's op runs exactly once, and only its own exceptions come out."""
         began = perf_counter()
-        call = None
+        call = base = None
         try:
             schema = schema_of(op) if self.active else None
             if schema is not None and not (self._on_cuda and capturing()):
-                if kwargs or schema.takes_lists:
-                    inputs = tensors_of((*args, *kwargs.values()))
+                op, listener = schema.run, self._listener
+                if schema.one_view and not listener.needs_views and args:
+                    self._places.add_view(schema)
+                    base = args[0]
                 else:
-                    inputs = [value for value in args[: schema.tensors_end] if isinstance(value, Tensor)]
-                operands = Operands(args, kwargs, inputs)
-                listener, placed = self._listener, self._places.add(schema, inputs)
-                if placed.index < _MOST_OPS:
-                    kept = listener.before(placed, operands)
-                    call = placed
-                else:
-                    self._give_up(f"the step has more than {_MOST_OPS:,} ops")
+                    if kwargs or schema.takes_lists:
+                        inputs = tensors_of((*args, *kwargs.values()))
+                    else:
+                        inputs = [value for value in args[: schema.tensors_end] if isinstance(value, Tensor)]
+                    operands, placed = Operands(args, kwargs, inputs), self._places.add(schema, inputs)
+                    if placed.index < _MOST_OPS:
+                        kept = listener.before(placed, operands)
+                        call = placed
+                    else:
+                        self._give_up(f"the step has more than {_MOST_OPS:,} ops")
         except Exception as error:
             self._fail(error)
         paused = perf_counter()
         returned = op(*args, **kwargs)
-        if call is not None:
-            call.host_s = perf_counter() - paused
-            try:
+        host_s = perf_counter() - paused
+        try:
+            if base is not None:
+                listener.on_view(base, returned)
+            elif call is not None:
+                call.host_s = host_s
                 listener.after(call, operands, results(call.schema, args, kwargs, returned), kept)
-            except Exception as error:
-                self._fail(error)
-            self._spent_s += perf_counter() - began - call.host_s + _UNSEEN_S
+        except Exception as error:
+            self._fail(error)
+        self._spent_s += perf_counter() - began - host_s + _UNSEEN_S
         return returned
 
     def _fail(self, error: Exception) -> None:

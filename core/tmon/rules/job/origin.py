@@ -77,6 +77,7 @@ class Harm:
     gradients: bool = False
     parameters: tuple[str, ...] = ()
     buffers: tuple[str, ...] = ()
+    weights_unread: bool = False
     loss_step: int | None = None  # When it reached the loss, if that was after the step on which it arose.
 
     def __bool__(self) -> bool:
@@ -96,7 +97,9 @@ class Harm:
                 f"The weights were harmed: {counted(len(self.parameters), 'parameter')} went non-finite."
             )
         else:
-            weights = "The weights were not harmed."
+            weights = (
+                "The weights could not be checked." if self.weights_unread else "The weights were not harmed."
+            )
         if reached:
             return f"; it reached {listed(reached)}. {weights}"
         if self.loss is None and phase != "optimizer":
@@ -147,7 +150,7 @@ class NonFiniteFindings:
             message,
             first=event.since,
             variant=event.variant,
-            weights_harmed=bool(event.harm.parameters),
+            weights_harmed=None if event.harm.weights_unread else bool(event.harm.parameters),
             size=2,
             **fields,
         )

@@ -14,11 +14,12 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from ...kernels.batch import LONGEST_WAIT_S
 from ...kernels.extremes import Extremes
 from ...kernels.stopwatch import spare_memory_bytes
 from ...kernels.transfer import has_streams
 from ...torch_api.internals import quiet
-from .sighting import PATIENCE_S, Sighting
+from .sighting import Sighting
 
 # A device without CUDA's streams is waited for at each batch.
 _OPS_IN_A_BATCH, _OPS_BETWEEN_WAITS = 32, 256
@@ -117,7 +118,7 @@ class Backlog:
     def flush(self, count: int) -> None:
         """Waits for the first `count` verdicts, unless the device is stuck."""
         self.seal()
-        while self.judged < count and self._sealed and self._sealed[0].extremes.wait(PATIENCE_S):
+        while self.judged < count and self._sealed and self._sealed[0].extremes.wait(LONGEST_WAIT_S):
             self.retire()
 
     def _hold(self, sightings: Sequence[Sighting], room_bytes: int) -> None:

@@ -22,7 +22,7 @@ from ...tracing.schema import tensors_of, written
 from .backlog import Backlog, Judged
 from .causes import CONSTANTS, Causes, Taint, Unfilled, earliest
 from .history import History
-from .sighting import HuntedOp, Memory, Sighting, later
+from .sighting import HuntedOp, Memory, Sighting, later, strided_copy
 
 # These overwrite their input, and seldom make a NaN or Inf. A large input is copied beforehand only
 # once one of them has.
@@ -33,6 +33,8 @@ _SELDOM_GUILTY = frozenset(
 _ALWAYS_COPIED_BYTES = 1 << 15
 _MOST_COPIED_BYTES, _MOST_COPIED_TENSORS = 64 << 20, 256
 _TESTS = ("isnan", "isinf", "isfinite", "eq", "ne", "_local_scalar_dense")
+
+Copies = dict[int, Tensor]  # Of what an op on the CPU overwrites, by identity.
 
 
 class Trail:
@@ -55,6 +57,8 @@ class Trail:
 class Hunter(Listener):
     """Lives for one step. On a CPU an op whose results are finite costs one read of them, and leaves no record."""
 
+    needs_views = False
+
     def __init__(self, models: Models, directory: str | None, earlier: Hunter | None) -> None:
         self._guilty: set[object] = (
             earlier._guilty if earlier else set()
@@ -71,12 +75,12 @@ class Hunter(Listener):
     def on_inputs(self, site: Site, inputs: Sequence[Tensor]) -> None:
         with self._backlog.lock:
             sightings = self._read([tensor for tensor in inputs if not finite_on_host(tensor)])
-            verdict = functools.partial(self._causes.enter_model, site.name, sightings, len(self._history))
+            verdict = functools.partial(self._causes.enter_model, site.name, sightings, self._history.end)
             self._backlog.add(verdict, sightings, keep=1)
 
     def trail_of_losses(self, losses: Sequence[Tensor]) -> Trail:
         """They are read, since a custom Function may have made them, which no later op would show."""
-        trail, position = Trail(), len(self._history)
+        trail, position = Trail(), self._history.end
 
         def note() -> None:
             for key, loss in enumerate(sightings):
@@ -124,28 +128,31 @@ class Hunter(Listener):
     def begin(self, timeline: Timeline) -> None:
         self._causes.timeline = timeline
 
-    def before(self, call: Call, operands: Operands) -> HuntedOp | None:
+    def on_view(self, base: Tensor, view: Tensor) -> None:
+        self._history.add_view(base, view)
+
+    def before(self, call: Call, operands: Operands) -> HuntedOp | Copies | None:
         """Reads what the op will overwrite, and copies it for a script unless that would cost too much."""
-        schema = call.schema
+        schema, backlog = call.schema, self._backlog
         if schema.communicates:
             return self._before_collective(call, operands)
         if not schema.writes or schema.is_view or schema.uninitialised:
             return None
         targets = written(schema, operands.args, operands.kwargs)
         most_bytes = self._most_copied_bytes(call, targets)
-        reads = not (schema.ignores_target or call.phase == "optimizer")
-        backlog = self._backlog
-        if not (most_bytes or reads) and backlog.judged == backlog.added and all(t.is_cpu for t in targets):
-            return None
+        # An optimizer's tensors were checked after its last step, and have been followed since.
+        trusted = schema.ignores_target or call.phase == "optimizer"
+        if backlog.judged == backlog.added and all(
+            map(_is_on_host if trusted else _is_finite_on_host, targets)
+        ):
+            return _copies(targets, most_bytes) if most_bytes else None
         with backlog.lock:
             op = self._sight(call, operands)
             overwritten = {tensor._cdata for tensor in targets}
             doomed = [each for each in op.inputs if each.identity in overwritten]
             backlog.protect(each.storage for each in doomed)
             if not schema.ignores_target:
-                backlog.read(
-                    each for each in doomed if reads or not (each.values is None or each.values.is_cpu)
-                )
+                backlog.read(doomed)
             nbytes = sum(each.values.nbytes for each in doomed if each.values is not None)
             fits = nbytes <= min(most_bytes, backlog.free_bytes)
             for each in doomed:
@@ -158,13 +165,14 @@ class Hunter(Listener):
             return _MOST_COPIED_BYTES
         return 0 if call.phase == "optimizer" else _ALWAYS_COPIED_BYTES
 
-    def after(self, call: Call, operands: Operands, outputs: list[Tensor], kept: HuntedOp | None) -> None:
+    def after(self, call: Call, operands: Operands, outputs: list[Tensor], kept: Any) -> None:
         schema, causes = call.schema, self._causes
-        self._history.append((call, [t._cdata for t in operands.inputs], [t._cdata for t in outputs]))
-        if schema.is_view and schema.short not in CONSTANTS:
+        is_view = schema.is_view and schema.short not in CONSTANTS
+        position = self._history.add(None if is_view else call, operands.inputs, outputs)
+        if is_view:
             return
         if schema.communicates or schema.uninitialised:
-            self._after_unfilled(call, operands, outputs, kept)
+            self._after_unfilled(call, position, outputs, kept)
             return
         if schema.short in _TESTS and call.phase in ("data", "forward"):
             self._notice_test(operands.inputs[0])
@@ -178,7 +186,7 @@ class Hunter(Listener):
                     break
             else:
                 return
-        self._hand_over(call, operands, outputs, kept)
+        self._hand_over(call, position, operands, outputs, kept)
 
     def _any_known(self, tensors: list[Tensor]) -> bool:
         """Whether writing to these changes what is known of some memory."""
@@ -195,17 +203,28 @@ class Hunter(Listener):
             return False
         return not any(custom_function((t if t._base is None else t._base).grad_fn) for t in inputs)
 
-    def _hand_over(self, call: Call, operands: Operands, outputs: list[Tensor], op: HuntedOp | None) -> None:
+    def _hand_over(
+        self,
+        call: Call,
+        position: int,
+        operands: Operands,
+        outputs: list[Tensor],
+        kept: HuntedOp | Copies | None,
+    ) -> None:
         schema, backlog = call.schema, self._backlog
         if not any(output.is_floating_point() for output in outputs):
             return
         with backlog.lock:
             overwritten = {tensor._cdata for tensor in written(schema, operands.args, operands.kwargs)}
-            if op is None:
-                op = self._sight(call, operands)
-                for each in op.inputs:
-                    each.values = None if each.identity in overwritten else each.values
-            op.position, op.outputs = len(self._history) - 1, self._read(outputs)
+            op = kept if isinstance(kept, HuntedOp) else self._sight(call, operands)
+            if not isinstance(kept, HuntedOp):
+                doomed = [each for each in op.inputs if each.identity in overwritten]
+                for each in doomed:
+                    each.values = kept.get(each.identity) if kept else None
+                    if not (schema.ignores_target or call.phase == "optimizer"):
+                        each.range.kinds = 0  # As `before` found.
+                backlog.read(each for each in doomed if each.kinds is None and not schema.ignores_target)
+            op.position, op.outputs = position, self._read(outputs)
             if not schema.ignores_inputs:
                 backlog.read(each for each in op.inputs if each.identity not in overwritten)
             self._causes.room_bytes = backlog.room_bytes
@@ -225,11 +244,8 @@ class Hunter(Listener):
             self._backlog.read(op.inputs[len(targets) if schema.ignores_target else 0 :])
         return op
 
-    def _after_unfilled(
-        self, call: Call, operands: Operands, outputs: list[Tensor], op: HuntedOp | None
-    ) -> None:
+    def _after_unfilled(self, call: Call, position: int, outputs: list[Tensor], op: HuntedOp | None) -> None:
         """A collective's results are not there yet, and are read by the op that uses them."""
-        position = len(self._history) - 1
         with self._backlog.lock:
             if op is not None:
                 op.position, op.outputs = (
@@ -265,7 +281,7 @@ class Hunter(Listener):
         inputs: list[Sighting] = []
         args = self._sighted(operands.args, inputs)
         kwargs = {name: self._sighted(value, inputs) for name, value in operands.kwargs.items()}
-        return HuntedOp(call, len(self._history), args, kwargs, inputs)
+        return HuntedOp(call, self._history.end, args, kwargs, inputs)
 
     def _sighted(self, value: Any, found: list[Sighting]) -> Any:
         if isinstance(value, Tensor):
@@ -280,6 +296,23 @@ class Hunter(Listener):
 
     def _memory_of(self, storage: Any) -> Memory:
         return self._memories.get(storage) or self._memories.setdefault(storage, Memory())
+
+
+def _is_on_host(tensor: Tensor) -> bool:
+    return tensor.is_cpu
+
+
+def _is_finite_on_host(tensor: Tensor) -> bool:
+    return tensor.is_cpu and finite_on_host(tensor)
+
+
+def _copies(targets: list[Tensor], most_bytes: int) -> Copies | None:
+    tensors = [tensor for tensor in targets if readable(tensor) is tensor]
+    if sum([tensor.nbytes for tensor in tensors]) > most_bytes:
+        return None
+    return {
+        tensor._cdata: copy for tensor in tensors if (copy := strided_copy(tensor, most_bytes)) is not None
+    }
 
 
 def _in_custom_function() -> bool:

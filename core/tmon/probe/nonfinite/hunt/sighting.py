@@ -14,15 +14,14 @@ from torch import Tensor, nn
 from ....rules.job.origin import describe_non_finite
 from ....summary import Summary, unpack
 from ...kernels import Batch, Skipped, all_finite, readable, summarize
-from ...kernels.errors import skipping_on_out_of_memory
+from ...kernels.batch import LONGEST_WAIT_S
+from ...kernels.errors import is_out_of_memory
 from ...kernels.extremes import NAN, NEG_INF, POS_INF, Range, kinds_between
 from ...tracing.listener import Call
 from ...tracing.places import custom_function
 
 if TYPE_CHECKING:
     from .causes import Taint, Unfilled
-
-PATIENCE_S = 30.0  # For the device, once a NaN has done harm.
 
 
 class Memory:
@@ -70,19 +69,9 @@ class Sighting:
 
     def copy_values(self, most_bytes: int) -> int:
         """Swaps the alias for a copy with the same strides, or for None if that is too large. Returns its bytes."""
-        tensor, self.values = readable(self.values), None  # FSDP frees a storage under its tensors.
-        if tensor is None:
-            return 0
-        reach = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
-        if not tensor.numel():
-            self.values = tensor
-        elif reach * tensor.itemsize <= most_bytes:
-            with contextlib.suppress(Skipped), skipping_on_out_of_memory():
-                self.values = (
-                    tensor.as_strided((reach,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
-                )
-                return reach * tensor.itemsize
-        return 0
+        tensor = readable(self.values) if most_bytes else None  # FSDP frees a storage under its tensors.
+        self.values = None if tensor is None else strided_copy(tensor, most_bytes)
+        return 0 if self.values is None else self.values.untyped_storage().nbytes()
 
 
 @dataclass(slots=True)
@@ -112,7 +101,7 @@ class LateSummaries:
     def of(self, sighting: Sighting) -> Summary | None:
         """None if the values were gone, or had been changed by a kernel that tmon cannot see."""
         slot = self._slots.get(sighting)
-        if slot is None or not self._batch.wait(PATIENCE_S):
+        if slot is None or not self._batch.wait(LONGEST_WAIT_S):
             return None
         summary, ends = unpack(self._batch.values(slot)), sighting.range.ends
         if sighting.kinds is not None and bool(sighting.kinds) != bool(summary.non_finite):
@@ -125,6 +114,22 @@ class LateSummaries:
         if summary is not None and summary.non_finite:
             return describe_non_finite(summary)
         return "a NaN" if sighting.kinds == NAN else "an Inf" if sighting.kinds else "a NaN or Inf"
+
+
+def strided_copy(tensor: Tensor, most_bytes: int) -> Tensor | None:
+    """None if it would take more than that, or there is no memory."""
+    try:
+        if tensor.is_contiguous():
+            return tensor.detach().clone() if tensor.nbytes <= most_bytes else None
+        reach = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
+        if reach * tensor.itemsize <= most_bytes:
+            return (
+                tensor.detach().as_strided((reach,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+            )
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+    return None
 
 
 def later(sighting: Sighting) -> tuple[Callable[[], Summary | None], Callable[[], str]]:
