@@ -21,7 +21,7 @@ from ...summary import pack
 from ...wording import size
 from ..job.ranks import rank_and_world
 from ..kernels import readable, summarize
-from ..sampling.collection import dtype_name
+from ..sampling.collection import DTYPE_NAMES
 from ..service.publisher import Publisher
 from ..service.requests import Orders
 from .capture import Capture, copy_of
@@ -92,7 +92,7 @@ class Lister(Listener):
             key = torch.Size(() if tensor.is_nested else tensor.shape), tensor.dtype, (), tensor.device
         layout = self._layouts.get(key)
         if layout is None:
-            layout = self._layouts[key] = Layout(tuple(key[0]), dtype_name(key[1]), key[2], str(key[3]))
+            layout = self._layouts[key] = Layout(tuple(key[0]), DTYPE_NAMES[key[1]], key[2], str(key[3]))
         return layout
 
     def end_step(self, calls: list[Call], step: int, epoch: int | None) -> str | None:

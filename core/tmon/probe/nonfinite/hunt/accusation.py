@@ -11,7 +11,7 @@ from ....rules.job.origin import Origin, describe_non_finite, short_op
 from ....summary import Summary
 from ....wording import number
 from ...kernels.extremes import NAN
-from ...sampling.collection import dtype_name
+from ...sampling.collection import DTYPE_NAMES
 from ...tracing.capture import Capture
 from ...tracing.listener import Call, Operands
 from .history import History
@@ -105,7 +105,7 @@ def _line(call: Call) -> str:
 
 
 def _describe(sighting: Sighting, summary: Summary | None) -> str:
-    layout, ends = f"{dtype_name(sighting.dtype)}{list(sighting.shape)}", sighting.range.ends
+    layout, ends = f"{DTYPE_NAMES[sighting.dtype]}{list(sighting.shape)}", sighting.range.ends
     if summary is None:
         return f"{layout}, min {number(ends[0])}, max {number(ends[1])}" if ends else layout
     figures = f"min {number(summary.min)}, max {number(summary.max)}, mean {number(summary.mean)}"
