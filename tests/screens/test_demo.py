@@ -10,6 +10,7 @@ SCRIPT = ROOT / "tui" / "tmon_tui" / "examples" / "train.py"
 OF_TENSORS = {
     **dict.fromkeys(["exp-overflow", "zero-length", "bad-batch", "adam-eps"], "non_finite"),
     "scale-collapse": "scale_collapse",
+    "no-zero-grad": "grads_not_cleared",
     "dead-relu": "dead_units",
     "not-in-optimizer": "not_in_optimizer",
     "broken-limit": "max_abs",

@@ -6,6 +6,7 @@ FAULTS = {
     "bad-batch": "a NaN comes in with the data",
     "adam-eps": "Adam's eps is 0, as it is in float16, and the update divides by it",
     "scale-collapse": "every step overflows, so GradScaler skips them all",
+    "no-zero-grad": "gradients are never cleared, so each update uses the sum of all so far",
     "dead-relu": "most units of one layer never fire",
     "not-in-optimizer": "the head was replaced after the optimizer was made",
     "broken-limit": "one layer's activations outgrow the limits that it declares",

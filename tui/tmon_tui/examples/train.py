@@ -176,7 +176,8 @@ def main() -> None:
                 with contextlib.suppress(queue.Empty):
                     replies.get(timeout=args.hang_s)
             loss = F.cross_entropy(model(x), y)
-            optimizer.zero_grad()
+            if args.fault != "no-zero-grad":
+                optimizer.zero_grad()
             scaler.scale(loss).backward()
             scaler.step(optimizer)
             scaler.update()
