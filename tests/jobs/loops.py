@@ -360,7 +360,129 @@ def averaged():
         yield loss, 1e-3, norm
 
 
+class Sharpness(Optimizer):
+    """SAM as it is usually packaged: the first backward is the job's, and the second is in a closure."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+        self.base = Adam(self.param_groups, 1e-3)
+        self.param_groups = self.base.param_groups
+
+    @torch.no_grad()
+    def step(self, closure):
+        parameters = self.param_groups[0]["params"]
+        earlier = [p.data.clone() for p in parameters]
+        for parameter in parameters:
+            parameter.add_(parameter.grad, alpha=0.05)
+        self.zero_grad()
+        with torch.enable_grad():
+            closure()
+        for parameter, value in zip(parameters, earlier):
+            parameter.data = value
+        self.base.step()
+
+
+def sharpness_optimizer():
+    model = Net()
+    optimizer = Sharpness(model.parameters())
+    while True:
+        x, y = batch()
+        loss = F.cross_entropy(model(x), y)
+        loss.backward()
+        norm = norm_of(model.parameters())
+        optimizer.step(lambda: F.cross_entropy(model(x), y).backward())  # noqa: B023
+        optimizer.zero_grad()
+        yield loss, 1e-3, norm
+
+
+def gradient_penalty():
+    """The critic takes three steps for each of the generator's, and is frozen for that one."""
+    generator, critic = nn.Linear(4, 16), Net()
+    for_g, for_c = Adam(generator.parameters(), 1e-4), Adam(critic.parameters(), 2e-4)
+    for step in count(1):
+        with torch.no_grad():
+            fake = generator(torch.randn(64, 4))
+        real = batch()[0].requires_grad_()
+        score = critic(real).mean()
+        (slope,) = torch.autograd.grad(score, real, create_graph=True)
+        loss, norm = update(for_c, critic(fake).mean() - score + 10 * slope.square().sum())
+        if step % 3 == 0:
+            critic.requires_grad_(False)
+            update(for_g, -critic(generator(torch.randn(64, 4))).mean())
+            critic.requires_grad_(True)
+        yield loss, 2e-4, norm
+
+
+def two_losses_on_one_graph():
+    model = Net()
+    optimizer = Adam(model.parameters(), 1e-3)
+    while True:
+        x, y = batch()
+        logits = model(x)
+        losses = F.cross_entropy(logits, y), logits.square().mean() / 10
+        losses[0].backward(retain_graph=True)
+        losses[1].backward()
+        norm = norm_of(model.parameters())
+        optimizer.step()
+        optimizer.zero_grad()
+        yield sum(losses), 1e-3, norm
+
+
+def dropping_some_gradients():
+    """Every fifth batch is thrown away after its backward, and makes no step."""
+    model = Net()
+    optimizer = Adam(model.parameters(), 1e-3)
+    for at in count():
+        if at % 5 == 4:
+            optimizer.zero_grad()
+            (9 * loss_of(model)).backward()
+        else:
+            loss, norm = update(optimizer, loss_of(model))
+            yield loss, 1e-3, norm
+
+
+def fresh_optimizer_each_step():
+    model = Net()
+    while True:
+        loss, norm = update(SGD(model.parameters(), 5e-2), loss_of(model))
+        yield loss, 5e-2, norm
+
+
+def torchs_optimizer_in_backward():
+    from torch.distributed.optim import _apply_optimizer_in_backward
+
+    model, squares = Net(), []
+    for parameter in model.parameters():
+        parameter.register_hook(lambda grad: squares.append(grad.double().square().sum().item()))
+    _apply_optimizer_in_backward(Adam, model.parameters(), {"lr": 1e-3})
+    while True:
+        squares.clear()
+        loss = loss_of(model)
+        loss.backward()
+        yield loss, 1e-3, math.sqrt(sum(squares))
+
+
+def optimizer_for_each_layer():
+    model = Net()
+    optimizers = [Adam([p], 1e-3) for p in model.parameters()]
+    while True:
+        loss = loss_of(model)
+        loss.backward()
+        norm = norm_of(model.parameters())
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        yield loss, 1e-3, norm
+
+
 HEALTHY = [
+    sharpness_optimizer,
+    gradient_penalty,
+    two_losses_on_one_graph,
+    dropping_some_gradients,
+    fresh_optimizer_each_step,
+    torchs_optimizer_in_backward,
+    optimizer_for_each_layer,
     two_optimizers,
     uneven_optimizers,
     rare_optimizer_first,

@@ -15,6 +15,7 @@ HEALTHY = next(
 )
 # Their optimizers keep no count of steps, so after a late attach tmon counts from the attach.
 UNCOUNTED = {
+    "fresh_optimizer_each_step",
     "closure",
     "second_pass_at_moved_weights",
     "second_pass_at_weights_moved_through_data",

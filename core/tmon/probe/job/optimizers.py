@@ -28,6 +28,7 @@ class _Known:
     place: tuple[int, ...]  # Where each function on the stack had got to, which orders the calls of a loop.
     in_sight: bool  # The job's variables show it, and so would show any others.
     members: weakref.WeakSet[Optimizer] = field(default_factory=weakref.WeakSet)  # It, and those inside it.
+    first_group: tuple[int, ...] = ()  # The ids of a few of its parameters, until it has stepped twice.
     called: int = 0  # When it last was, counted in the calls of all.
 
 
@@ -60,6 +61,8 @@ class Optimizers:
         known = self._known.get(optimizer)
         if known is None:
             known = self._known[optimizer] = self._meet(optimizer, key)
+        elif known.first_group:
+            known.first_group = ()
         groups, self._latest, known.called = optimizer.param_groups, known, next(self._calls)
         for tensor in parameters_of(optimizer) if self._grad_versions else ():
             if (
@@ -84,7 +87,11 @@ class Optimizers:
     def _meet(self, optimizer: Optimizer, key: Hashable) -> _Known:
         self._models.optimizers.add(optimizer)
         name, place = type(optimizer).__name__, tuple(frame.f_lasti for frame in frames.stack())[::-1]
-        # The search is slow, and some jobs have an optimizer for each parameter, or a new one for each step.
+        group, latest = tuple(map(id, parameters_of(optimizer)[:4])), self._latest
+        if latest is not None and (latest.place, latest.first_group) == (place, group):
+            latest.members.add(optimizer)  # The job makes it anew for each step.
+            return latest
+        # The search is slow, and some jobs have an optimizer for each parameter.
         number, in_sight = next(self._keys), False
         if number < 16:
             scope = Scope()
@@ -92,7 +99,9 @@ class Optimizers:
             name, in_sight = scope.names.get(id(optimizer), name), optimizer in scope.optimizers
         taken = {known.name for known in self._known.values()}
         name = f"{name} {number + 1}" if name in taken else name
-        return _Known(number if key is None else key, name, place, in_sight, weakref.WeakSet([optimizer]))
+        return _Known(
+            number if key is None else key, name, place, in_sight, weakref.WeakSet([optimizer]), group
+        )
 
     # ---- Trained tensors that no module holds ----
 

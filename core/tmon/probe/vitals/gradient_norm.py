@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import dataclass, field
+from itertools import chain
 
 from torch import Tensor
 
@@ -43,6 +44,12 @@ class GradientReadings:
             flat = {id(parameter): held.site.shards for held, parameter in models.parameters()}
             counts = {id(p): flat.get(id(p)) or shards_of(grad, world) for p, grad in zip(parameters, grads)}
             self.shards |= counts if any(count != 1 for count in counts.values()) else {}
+
+    def note_updates(self, updates: list[Update]) -> None:
+        """An update by hand, or by an optimizer that holds copies of the weights, is taken to use all."""
+        keys = set[int]().union(*(each.keys for each in self.squares))
+        held = chain.from_iterable(group["params"] for update in updates for group in update.groups)
+        self.updated |= keys.intersection(map(id, held)) or keys
 
     def jobs_norm(self) -> float | None:
         return value_of(self.clippings[0] if len(self.clippings) == 1 else None)
@@ -96,11 +103,9 @@ class GradientNorm(Observer):
                 continue
             if not (readings.squares or readings.clippings or readings.trainers_norm is not None):
                 continue
-            if readings.squares and not any(update.optimizers for update in turn.updates):
-                readings.updated.update(key for each in readings.squares for key in each.keys)
-            elif readings.squares:
+            if readings.squares:
                 with self.account:
-                    readings.updated.update(map(id, updated_by(turn.updates, self.context.models)))
+                    readings.note_updates(turn.updates)
             batches = [each.batch for each in readings.squares]
             batches += batches_of([*readings.clippings, readings.trainers_norm])
             account = self.account if readings.squares else None
