@@ -147,3 +147,19 @@ def test_the_reference_jobs_get_their_findings_and_their_twins_none(jobs, shared
     (found,) = run()
     assert (found["rule"], found["source"]) == (rule, marked_line(script, case))
     assert run("--fixed") == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("case", "batches"), [("trainer", 2), ("lightning", 1)])
+def test_under_a_trainer_phases_and_lines_are_the_same(jobs, case, batches):
+    script = JOBS / "timed_trainers.py"
+    job = jobs.fork(script, case, record=True).wait()
+    assert only(job, "data_bound")["source"] == marked_line(script, "collate")
+    assert only(job, "memory_growth")["source"] == marked_line(script, case)
+    steps = rows("steps", job.recording)[2:]
+    assert all(row["data_s"] > 0.02 * batches and row["forward_s"] > 0.002 * batches for row in steps)
+    assert {row["samples"] for row in steps} == {4}
+    after_validation = [row for row in steps if row["other_s"] > 0.2]
+    assert len(after_validation) >= 4
+    assert min(row["data_s"] for row in after_validation) < 0.02 * (batches + 4)
+    assert {"net.0", "net.1", "net.2"} <= {row["module"] for row in rows("profile", job.recording)}
