@@ -220,6 +220,9 @@ def sequence_first():
 # ---- Known bytes ----
 
 
+SHARED_BY_ALL = nn.ReLU()  # No model holds it.
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
@@ -233,7 +236,7 @@ class Block(nn.Module):
 
     def forward(self, x):
         gate, value = self.up(self.slow(self.norm(x))).chunk(2, -1)
-        return x + self.down(self.act(gate * value))
+        return x + self.down(self.act(gate * SHARED_BY_ALL(value)))
 
 
 class Blocks(nn.Module):

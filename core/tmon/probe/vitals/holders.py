@@ -170,7 +170,7 @@ def _note(variable: _Variable, kind: Any) -> _Container:
     value, owner = variable.value, variable.owner
     latest = _latest_items(value, kind, 4)
     weights = [weight for item in latest for weight in _weights(item)]
-    capacity = deque.maxlen.__get__(value) if kind is deque else None  # type: ignore[attr-defined]
+    capacity = deque.maxlen.__get__(value) if kind is deque else None
     is_dataset = issubclass(type(owner), Dataset) and not issubclass(type(owner), IterableDataset)
     if kind is dict and is_dataset:  # A cache, with an entry for each example at most.
         with contextlib.suppress(Exception):

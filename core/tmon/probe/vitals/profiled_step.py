@@ -107,14 +107,15 @@ class ProfiledStep:
         if not self._measuring:
             return
         self._end_span(args[0] if len(args) == 1 else args)
-        name, stack, calls = site.name, self._timeline.stack, self._figures.calls
-        was_timing, self._timing = self._timing, self._names is None or name in self._names
+        stack, calls = self._timeline.stack, self._figures.calls
+        name = site.name if site.model is not None else _name_at(stack, len(stack))
+        was_timing, self._timing = self._timing, self._names is None or site.name in self._names
         if not torch.is_grad_enabled() and not forward_grad_enabled():
             if not self._in_function:
                 self._function_calls[next_sequence_nr() - 1].add(name)
             self._in_function.append(site)
             self._figures.hidden.add(name)
-        if self._timing and (len(stack) < 2 or stack[-2].name != name):  # A wrapper has its module's name.
+        if self._timing and _name_at(stack, len(stack) - 1) != name:  # A wrapper has its module's name.
             calls[name] = calls.get(name, 0) + 1
         if self._timing or was_timing:
             self._switch(name if self._timing else None, False)
@@ -124,13 +125,14 @@ class ProfiledStep:
             return
         self._end_span(output)
         name, stack = site.name, self._timeline.stack
-        outer = stack[-1].name if stack else None
+        outer = _name_at(stack, len(stack))
         if self._timing:
-            self._switch(outer, False)
-            self._timing = outer is not None
+            self._switch(outer or None, False)
+            self._timing = bool(outer)
         if self._in_function and self._in_function[-1] is site:
             self._in_function.pop()
-        if outer != name and (self._names is None or name in self._names):
+        has_row = outer != name and (site.model is not None or not outer)
+        if has_row and (self._names is None or name in self._names):
             if type(output) is Tensor:
                 self._outputs[name] += output.numel() * output.element_size()
             else:
@@ -246,6 +248,13 @@ class ProfiledStep:
                 times = figures.backward_s if in_backward else figures.forward_s
                 times[owner] = times.get(owner, 0.0) + seconds * scale
         return figures
+
+
+def _name_at(stack: list[Site], depth: int) -> str:
+    """Of the innermost of so many open calls. A module that no model holds counts as its caller's own code."""
+    while depth > 1 and stack[depth - 1].model is None:
+        depth -= 1
+    return stack[depth - 1].name if depth > 0 else ""
 
 
 def _keep_largest(largest: dict[str, float], latest: dict[str, int]) -> None:

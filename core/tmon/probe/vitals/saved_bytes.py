@@ -37,6 +37,12 @@ def storages_of_weights(models: Models) -> set[int]:
     return {each.storage for tensor in held if tensor is not None and (each := footprint_of(tensor))}
 
 
+def _kept_alive(tensor: Tensor) -> Footprint | None:
+    """A view of an activation keeps all of it. A slice of the data keeps nothing that would not be there anyway."""
+    found = footprint_of(tensor)
+    return found._replace(offset=0, nbytes=found.storage_bytes) if found and tensor.requires_grad else found
+
+
 def saved_by(
     nodes: Iterable[OwnedNode], weights: Collection[int], holders: Callable[[str], Sequence[str]]
 ) -> Saved:
@@ -56,7 +62,7 @@ def saved_by(
         saved[block] += graphs.inputs_of_checkpoint(checkpoint)
     within: dict[str, list[Footprint]] = defaultdict(list)
     for owner, tensors in saved.items():
-        footprints = [found for t in tensors if (found := footprint_of(t)) and found.storage not in weights]
+        footprints = [found for t in tensors if (found := _kept_alive(t)) and found.storage not in weights]
         for name in (WHOLE_GRAPH, *(holders(owner) if owner and footprints else ())):
             within[name] += footprints
     return Saved({name: bytes_of(footprints) for name, footprints in within.items()}, checkpoints)

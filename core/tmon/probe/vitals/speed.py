@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 from time import monotonic, thread_time
 
@@ -19,7 +20,7 @@ from .loaders import Loaders, LoaderWait
 from .phases import StepTimes
 
 _SEARCH_AGAIN_S = 600.0
-_QUICK_TRIES = 3  # A search finds nothing if its worker ends with an epoch.
+_QUICK_TRIES = 6  # A search finds nothing if its worker ends with an epoch.
 _REFRESH_S = 5.0
 
 
@@ -39,6 +40,10 @@ class Speed(Observer):
         self._line: tuple[StackFrame, float | None] | None = None
         self._tries, self._search_at, self._refresh_at = 0, 0.0, 0.0
         self._traced = False
+        self._lightest = (
+            True,
+            math.inf,
+        )  # The least that viewers have asked of the probe: `every`, and the budget.
         self._said: tuple[bool, bool] | None = None
 
     def before_backward(self, step: LoopStep, backward: object) -> None:
@@ -61,7 +66,11 @@ class Speed(Observer):
             workers = 0 if self._wait is None else self._wait.workers
             if self._data_bound.add(row.step, times.phases[0], sum(times.phases), workers):
                 self._judge_loading(row.step)
-            if not self._recompiling.raised:  # Slower steps follow from that.
+            orders = self.context.requests.orders
+            asked = orders.every != (), orders.budget
+            if asked < self._lightest:
+                self._lightest = asked
+            if asked == self._lightest and not self._recompiling.raised:  # Or slower steps follow from those.
                 self._slowdown.add(row.step, times.phases, times.input_size)
         if self._said != (True, True):
             self._say_progress()
@@ -88,7 +97,7 @@ class Speed(Observer):
         iterator = wait.iterator and wait.iterator()
         if self._line is None and iterator is not None:
             first = first_line_of(loaders.dataset_of(iterator))
-            self._line = first and (first, None)
+            self._line = None if first is None else (first, None)
         thread = self.context.tracker.thread
         if self._search is None and now >= self._search_at and self._data_bound.suspects and thread:
             pids = loaders.worker_pids(iterator) if iterator is not None else []
