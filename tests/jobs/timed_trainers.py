@@ -75,7 +75,9 @@ def lightning():
             return torch.optim.SGD(self.parameters(), 0.01)
 
     loaders = (DataLoader(Rows(length), 4, collate_fn=collate) for length in (200, 40))
-    Trainer(max_steps=STEPS, accelerator="cpu", logger=False, enable_progress_bar=False).fit(Model(), *loaders)
+    Trainer(max_steps=STEPS, accelerator="cpu", logger=False, enable_progress_bar=False).fit(
+        Model(), *loaders
+    )
 
 
 {"trainer": trainer, "lightning": lightning}[sys.argv[1]]()

@@ -127,6 +127,15 @@ def test_recompiling_counts_steps_and_clears_when_the_compiler_settles():
     assert "dynamic=True" in message(ledger)
 
 
+def test_a_compiler_that_kept_compiling_and_then_gave_up_is_said_to_have_given_up():
+    rule = Recompiling(ledger := Ledger())
+    for step in range(9):
+        rule.add(step, Compilation("forward", "net.py", 7, gave_up=step == 8))
+    rule.on_step(10_000)
+    assert outcome(ledger) == "warning"
+    assert "has given up on forward" in message(ledger)
+
+
 def growing(nbytes, steps=1500, size=lambda step: 1):
     noise = random.Random(0)
     rule = MemoryGrowth(ledger := Ledger(), "host", lambda rate: MemoryFacts(room_bytes=7200 * MB))

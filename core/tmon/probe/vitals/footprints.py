@@ -19,8 +19,8 @@ class Footprint(NamedTuple):
 
 def footprint_of(tensor: Tensor) -> Footprint | None:
     """This rank's part of it. None for one with no plain memory of its own, such as a sparse tensor."""
-    if type(tensor) is not Tensor:
-        tensor = vars(tensor).get("_local_tensor", tensor)
+    if type(tensor).__name__ == "DTensor":
+        tensor = getattr(tensor, "_local_tensor", tensor)
     try:
         storage = Tensor.untyped_storage(tensor)
         nbytes = tensor.numel() * tensor.element_size()

@@ -56,11 +56,14 @@ def optimizer_bytes(models: Models, device: torch.device) -> Piecemeal[int | Non
 
 def _of_optimizer(optimizer: Any, start: int, weights: set[int], device: torch.device) -> int | None:
     """For some of its parameters. None once there are no more."""
-    parameters = [] if optimizer is None else parameters_of(optimizer)[start : start + _AT_ONCE]
-    if not parameters:
+    if optimizer is None:
         return None
     # ZeroRedundancyOptimizer keeps its state in another.
     states = getattr(vars(optimizer).get("optim", optimizer), "state", {})
+    # ZeRO-3 puts its flat copies of the weights in the groups only while it steps.
+    parameters = (parameters_of(optimizer) or list(states))[start : start + _AT_ONCE]
+    if not parameters:
+        return None
     values: list[object] = [parameter for parameter in parameters if id(parameter) not in weights]
     for parameter in parameters:
         values += [tensor for _, tensor in tensors_in(states.get(parameter))]

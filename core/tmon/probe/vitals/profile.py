@@ -22,6 +22,7 @@ from . import memory_split
 from .job_clock import UNSEEN_S
 from .job_device import JobDevice
 from .module_tree import ModuleTree, Piecemeal
+from .phases import StepTimes
 from .profile_parts import Part, parts_of
 from .profiled_step import ModuleFigures, ProfiledStep
 from .saved_bytes import WHOLE_GRAPH, saved_by, storages_of_weights
@@ -189,12 +190,8 @@ class Profiling(Observer):
         context.budget.add_unseen(unseen_s)
         self._account.charge(profiled.hooks_s() + unseen_s + context.budget.module_hooks_s)
         missed = not step.whole or step.mixed or step.continues or step.attached(Passes).missed
-        if (
-            missed
-            or profiled.overflowed
-            or context.requests.tracing
-            or profiled.like is not self._device.like
-        ):
+        disturbed = step.attached(StepTimes).disturbed or profiled.like is not self._device.like
+        if missed or disturbed or profiled.overflowed:
             self._spoilt += 1
             self._hurried &= self._spoilt < _MOST_SPOILT
             return

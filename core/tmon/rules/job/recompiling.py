@@ -58,8 +58,8 @@ class Recompiling:
         history = self._functions.setdefault((compilation.file, compilation.line), _History(step, step))
         history.steps += step != history.last
         history.last, history.seconds = step, history.seconds + compilation.seconds
-        history.gave_up |= compilation.gave_up
         worse_is_known = self._blamed is not None and self._blamed.gave_up
+        history.gave_up |= compilation.gave_up
         if (history.gave_up or history.steps >= _TOO_OFTEN) and not worse_is_known:
             self._blamed = history
             self._report(step, compilation, history)
