@@ -41,6 +41,7 @@ def probe(monkeypatch):
     end.close()
 
 
+@pytest.mark.slow
 def test_thousands_of_hits_all_reach_two_viewers_of_a_real_job(jobs):
     job = jobs.live("many_modules", "endings.py", pause=0.5)
     watchpoints = tuple(Watchpoint(f"*.param_value: max > {-number}") for number in range(9, 29))
@@ -85,7 +86,9 @@ def test_a_viewer_does_not_join_a_probe_that_left_as_it_took_its_slot(probe, mon
     assert ViewerEnd.connect(probe.pid) is None
 
 
-@pytest.mark.parametrize("request_", [None, Request()], ids=["injected", "sleeping"])
+@pytest.mark.parametrize(
+    "request_", [pytest.param(None, marks=pytest.mark.slow), Request()], ids=["injected", "sleeping"]
+)
 def test_viewers_that_come_as_others_leave_are_all_served(jobs, request_):
     job = jobs.live("steps", "endings.py", request=request_)
     for gap in range(12):
