@@ -63,7 +63,7 @@ def test_a_real_log_gives_its_known_value(logs, name, key, value):
 
 def test_real_logs_have_each_epoch_and_each_eval_set_once(logs):
     assert list(read(logs / "icefall-four-ranks.log").values("loss")) == [(e, "train") for e in range(1, 21)]
-    assert len(read(logs / "timm-summary.csv").store.table("loss")) == 110
+    assert len(read(logs / "timm-summary.csv").sheet("loss")) == 110
     metrics = read(logs / "hf-trainer_state.json").store.metrics()
     assert [name for name in metrics if name.endswith("_loss")] == [f"g{i}_loss" for i in range(6)]
 

@@ -18,7 +18,7 @@ def test_a_validation_at_batch_0_measures_the_epoch_before(tmp_path):
     text = batch(1, 50, 3.0) + validation(1, 2.9) + batch(2, 0, 2.5) + validation(2, 2.0) + batch(2, 50, 1.5)
     run = read_text(tmp_path, text + validation(2, 1.4))
     assert run.values("loss") == {(1, "train"): 3.0, (1, "valid"): 2.0, (2, "train"): 1.5, (2, "valid"): 1.4}
-    assert "on the model of epoch 1" in run.store.table("loss")[0].valid.text
+    assert "on the model of epoch 1" in run.sheet("loss")[0].valid.text
 
 
 def test_each_rank_in_a_shared_file_keeps_its_own_place(tmp_path):

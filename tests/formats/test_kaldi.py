@@ -36,9 +36,9 @@ def exp(tmp_path):
 
 def test_each_epoch_takes_the_log_before_its_model_and_higher_is_better(exp):
     run = read(exp)
-    rows = [(row.epoch, row.step, row.valid.value, row.best) for row in run.store.table("objf")]
+    rows = [(row.epoch, row.step, row.valid.value, row.best) for row in run.sheet("objf")]
     assert rows == [(0, 0, 0.91, False), (1, 1, 0.9101, False), (2, 3, 0.9103, True)]
-    assert [row.step for row in run.store.table("objf", by_step=True)] == [0, 1, 2, 3]
+    assert [row.step for row in run.sheet("objf", by_step=True)] == [0, 1, 2, 3]
     assert [run.values()[2, "valid", name] for name in ("xent", "l2", "counts")] == [-0.3, -0.001, 0.25]
     assert run.facts == {
         "criterion": "smbr",
@@ -74,7 +74,7 @@ def test_an_absent_value_says_why(exp, content, marker, why):
         log.write_text(content)
     if marker:
         (exp / marker).touch()
-    cell = read(exp).store.table("objf")[-1].valid
+    cell = read(exp).sheet("objf")[-1].valid
     assert (cell.value, cell.text.partition(":")[0]) == (None, why)
 
 
