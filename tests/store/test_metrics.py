@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from tmon.events import WATCHED, Metric, Rewind
+from tmon.events import BATCH, WATCHED, Metric, Rewind
 from tmon.store.metrics import MetricStore, digits, higher_is_better
 from tmon.tables.epochs import best_within_an_epoch
 
@@ -91,3 +91,11 @@ def test_the_best_validation_may_lie_within_an_epoch_and_that_is_said():
         best_within_an_epoch(store, "run", "loss")
         == "The best valid loss of all is 0.5, at epoch 2, step 20."
     )
+
+
+def test_thinning_leaves_each_epochs_mean_exact():
+    store = MetricStore(1000)
+    for step in range(9000):
+        store.add(Metric("run", step // 3000, step, "train", "loss", float(step % 7 + step), covers=BATCH))
+    means = [sum(step % 7 + step for step in range(at, at + 3000)) / 3000 for at in (0, 3000, 6000)]
+    assert [row.value for row in store.rows()] == pytest.approx(means, rel=1e-11)

@@ -6,13 +6,13 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from itertools import compress, islice, pairwise
-from operator import lt, ne
+from operator import and_, lt, ne
 from typing import Any, NamedTuple
 
 from ..events import WATCHED, Metric
 from ..events.files import BATCH, REDRAW, SO_FAR, MetricColumn, Place
 
-_BUCKET = 8
+_BUCKET = 32
 _REDRAWS_TO_JUDGE = 12
 
 
@@ -226,18 +226,19 @@ class MetricHistory:
                 finite = bucket
             if finite:
                 kept.update((start + bucket.index(min(finite)), start + bucket.index(max(finite))))
+        dropped = [True] * old
+        for at in kept:
+            dropped[at] = False
         start = bisect_right(self._epochs, -math.inf)
         while start < old:
             stop = bisect_right(self._epochs, self._epochs[start], start)
             row = self._epoch_value(start, stop)
             kept.add(min(row.at, old - 1))
+            dropped[min(row.at, old - 1)] = False
             kind = self._covers[row.at]
             if kind != SO_FAR:
-                lost = [
-                    values[i]
-                    for i in range(start, min(stop, old))
-                    if i not in kept and self._covers[i] == kind
-                ]
+                wanted = map(and_, dropped[start:stop], map(kind.__eq__, self._covers[start:stop]))
+                lost = list(compress(values[start:stop], wanted))
                 total, count = self._thinned_batches.get(row.epoch, (0.0, 0))
                 self._thinned_batches[row.epoch] = sum(lost, total), count + len(lost)
             start = stop

@@ -8,8 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
-from operator import itemgetter
+from itertools import pairwise, repeat
 from typing import Any
 
 from ..events import Metric
@@ -40,19 +39,25 @@ class Sheet(Sequence[EpochRow]):
         self.run = run
         self.higher_is_better = higher_is_better
         self._tracks = tracks
-        self.places, self._positions = align({split: places_of(track) for split, track in tracks.items()})
+        # By step alone, the steps are the places, and a long log is spared a tuple for each row.
+        plain = all(each.epochs[-1] == -math.inf and None not in each.steps for each in tracks.values())
+        keys = {split: track.steps if plain else places_of(track) for split, track in tracks.items()}
+        self._keys, self._positions = align(keys)
+        self._plain = plain
         self.values = {split: self._column(split, track.values) for split, track in tracks.items()}
-        by_epoch = bool(self.places) and self.places[-1][0] != -math.inf
-        self.epochs: list[int | None] = [None] * len(self.places)
-        if by_epoch:
-            self.epochs = [None if place[0] == -math.inf else int(place[0]) for place in self.places]
-        plain = not by_epoch and not any(None in track.steps for track in tracks.values())
-        self.steps: list[int | None] = list(map(itemgetter(1), self.places)) if plain else self._last_steps()
+        self.epochs: list[int | None] = [None] * len(self)
+        if not plain:
+            self.epochs = [None if place[0] == -math.inf else int(place[0]) for place in self._keys]
+        self.steps: list[int | None] = list(self._keys) if plain else self._last_steps()
         self.judged = judged_split(tracks)
         self.best = best_of(self.values.get(self.judged, []), higher_is_better)
 
     def __len__(self) -> int:
-        return len(self.places)
+        return len(self._keys)
+
+    @cached_property
+    def places(self) -> Sequence[tuple[float, ...]]:
+        return list(zip(repeat(-math.inf), self._keys)) if self._plain else self._keys
 
     def __getitem__(self, i: Any) -> Any:
         if isinstance(i, slice):

@@ -120,8 +120,15 @@ class EpochGrid:
 
     def __init__(self, store: MetricStore, metric: str, by_step: bool, runs: Sequence[str]) -> None:
         self._sheets = {run: sheet for run in runs if (sheet := store.sheet(run, metric, by_step))}
-        self.places, self._positions = align({run: sheet.places for run, sheet in self._sheets.items()})
         self._several = len(self._sheets) > 1
+        self._positions: dict[str, Sequence[int | None]] = {
+            run: range(len(s)) for run, s in self._sheets.items()
+        }
+        self._shared_places: Sequence[tuple[float, ...]] = ()
+        if self._several:
+            self._shared_places, self._positions = align(
+                {run: each.places for run, each in self._sheets.items()}
+            )
         # Kaldi's objective comes with figures that belong beside it.
         self._companions = {
             name: store.sheet(run, name, by_step)
@@ -129,6 +136,10 @@ class EpochGrid:
             if metric == "objf" and not self._several and name in store.metrics(run)
         }
         self.columns = [*self._place_columns(by_step), *self._run_columns(), *self._companion_columns()]
+
+    @property
+    def places(self) -> Sequence[tuple[float, ...]]:
+        return self._shared_places or next((sheet.places for sheet in self._sheets.values()), ())
 
     def lines(self) -> list[str]:
         """As text, under the titles."""
@@ -191,7 +202,7 @@ class EpochGrid:
         first, *others = (pick(getattr(self._sheets[run], axis), at) for run, at in self._positions.items())
         for other in others:
             first = [b if a is None else a for a, b in zip(first, other)]
-        return ["-" if number is None else str(number) for number in first]
+        return _formatted(first, "%d", "-")
 
     def _run_columns(self) -> Iterator[_GridColumn]:
         for run, short in short_names(list(self._sheets)).items():
@@ -234,7 +245,7 @@ class EpochGrid:
         field, best = f"{self._prefix(run)}best", self._sheets[run].best
 
         def cells() -> list[str]:
-            marks = [""] * len(self.places)
+            marks = [""] * len(self._positions[run])
             if best is not None:
                 marks[self._positions[run].index(best)] = _BEST
             return marks
@@ -254,6 +265,8 @@ class EpochGrid:
 
 
 def _formatted(values: list[Any], layout: str, absent: str) -> list[str]:
+    if None not in values:  # One call is much quicker than one for each.
+        return ("\n".join(repeat(layout, len(values))) % tuple(values)).split("\n") if values else []
     return [absent if value is None else layout % value for value in values]
 
 

@@ -64,6 +64,7 @@ def course(run: LoggedRun) -> Iterator[Finding]:
     loss, norm, rate = map(_curve, (run.loss(), run.grad_norm(), run.learning_rate()))
     if loss is not None and supervised and min(loss.values) >= 0:
         found = _diverging(loss, rate) or _not_learning(loss, rate)
+        found = None if found and _scores_better(run) else found
         if found is not None:
             yield found
             return
@@ -72,6 +73,16 @@ def course(run: LoggedRun) -> Iterator[Finding]:
         yield from _spikes(norm, restless=converged or not supervised)
     if supervised:
         yield from overfitting.overfitting(run.store, run.name)
+
+
+def _scores_better(run: LoggedRun) -> bool:
+    """A detector's loss may rise as more of its boxes come to count, while its validation score climbs."""
+    metric = run.metrics()[0]
+    track = run.track("valid", metric.__eq__)
+    score = [value for value in track.values if value is not None] if track else []
+    if len(score) < 2 or not run.store.direction(run.name, metric):
+        return False
+    return score[-1] > 2 * score[0] >= 0 and score[-1] > 0.8 * max(score)
 
 
 def _finding(rule: str, message: str, first: Metric, last: Metric, **fields: Any) -> Finding:
