@@ -113,6 +113,33 @@ LAYOUTS = {
         "total_loss",
         {(19, T, "total_loss"): 1.5},
     ),
+    "a_split_with_no_name_is_not_taken_for_the_loss": (
+        "Epoch: 001, Loss: 1.9, Train: 0.7, Val: 0.6, Test: 0.5\n",
+        "value",
+        {(1, T, "loss"): 1.9, (1, T, "value"): 0.7, (1, V, "value"): 0.6, (1, X, "value"): 0.5},
+    ),
+    "cleanrl": (
+        "global_step=17, episodic_return=[17.]\n",
+        "episodic_return",
+        {(17, T, "episodic_return"): 17},
+    ),
+    "wenet": (
+        "2023-01-02 03:04:05,678 DEBUG TRAIN Batch 4/100 loss 8.5 loss_att 1.0 lr 0.0001 rank 0\n"
+        "2023-01-02 03:04:05,678 DEBUG CV Batch 4/0 loss 1.5 history loss 1.5 rank 0\n"
+        "2023-01-02 03:04:05,678 INFO Epoch 4 CV info cv_loss 9.5\n",
+        "loss",
+        {(4, T, "loss"): 8.5, (4, V, "loss"): 9.5},
+    ),
+    "pytorch_cifar": (
+        "".join(
+            f"Epoch: {e}\n [>....]  Step: 50ms | Tot: 0ms | Loss: 9.000 | Acc: 1.000% (1/128)  \b\b 1/391 \r"
+            f" [====>]  Step: 50ms | Tot: 20s | Loss: {2 - e}.500 | Acc: 7{e}.000% (35500/50000)  \b\b 391/391 \n"
+            f" [====>]  Step: 20ms | Tot: 2s | Loss: 1.700 | Acc: 6{e}.000% (6200/10000)  \b\b 100/100 \n"
+            for e in (0, 1)
+        ),
+        "acc",
+        {(0, T, "acc"): 70, (0, X, "acc"): 60, (1, T, "acc"): 71, (1, X, "acc"): 61},
+    ),
     "trainer_state_names_its_judge": (
         json.dumps(
             {

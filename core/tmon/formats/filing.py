@@ -82,7 +82,8 @@ class Filer:
                 self._run, epoch, record.step, split, name, value, source, text, covers, fraction, True
             )
             self._latest[split, name] = _Latest(metric, authority, earlier.lines + 1 if earlier else 1, once)
-            if named is None and (names.is_evaluative(name) or (marks_train and names.is_objective(name))):
+            doubtful = marks_train and names.is_objective(name) and not names.is_loss(name)
+            if named is None and (doubtful or names.is_evaluative(name)):
                 self._unmarked[name] = None
             filed.append((i, metric))
         self._filed = filed if whole else None

@@ -16,6 +16,7 @@ _YOLO_SCORES = re.compile(r"\s*(?:Class\s+Images|classes\s+top1)")
 _YOLO_GROUP = re.compile(r"(Box|Mask|Pose)\(")
 _YOLO_NAMES = {"p": "precision", "r": "recall", "map@.5": "map50", "map@.5:.95": "map50-95"}
 _YOLO_COUNTS = ("labels", "targets", "instances", "images", "img_size", "size")
+_CIFAR_BAR = re.compile(r"\| Loss: (\S+) \| Acc: (\S+)% \(\d+/\d+\)\s+\d+/(\d+)")
 _ITERATION = re.compile(r"\biter: (\d{1,15})\s")
 
 
@@ -142,3 +143,17 @@ class CopyPaste(Layout):
     def _take(self, place: list[tuple[str, object]]) -> list[Found]:
         fields, self._waiting = self._waiting, []
         return [([*place, *fields], "valid")] if fields else []
+
+
+class CifarBars(Layout):
+    """The progress bars of pytorch-cifar's scripts. Only its length tells the test's from the training's."""
+
+    def __init__(self) -> None:
+        self._train_batches = ""
+
+    def read(self, line: str) -> list[Found] | None:
+        bar = _CIFAR_BAR.search(line)
+        if not bar:
+            return None
+        self._train_batches = self._train_batches or bar[3]
+        return [([("loss", bar[1]), ("acc", bar[2])], "train" if bar[3] == self._train_batches else "test")]

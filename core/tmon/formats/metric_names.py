@@ -25,7 +25,8 @@ _HIGHER = word_set(
     "acc accu accuracy top prec f1 fscore auc auroc aucroc auprc bleu sacrebleu chrf rouge rougel "
     "rougelsum meteor cider map ap iou miou dice precision recall psnr ssim snr sdr sisnr pesq stoi "
     "reward objf em r2 correct spearman spearmanr pearson pearsonr mcc matthews ndcg mrr likelihood "
-    "loglike elbo rew rewards return eprewmean rewmean success aacc macc mdice mfscore pck pq nds"
+    "loglike elbo rew rewards return eprewmean rewmean success aacc macc mdice mfscore pck pq nds "
+    "kappa qwk hits score"
 )
 # With one of these, a name that mentions an objective is about it, and is not it.
 _ABOUT = word_set(
@@ -39,7 +40,7 @@ _SETTINGS = word_set(
     "seed epochs workers dropout momentum decay warmup interval patience dir path optimizer scheduler "
     "layers heads hidden resume device betas eps config size bsz dim freq"
 )
-_BOOKKEEPING = word_set("best timestamp pid rank wall eta consumed iterations")
+_BOOKKEEPING = word_set("best fold timestamp pid rank wall eta consumed iterations")
 # Counters, clocks and gauges: an epoch's value is their last, and not their mean.
 _NOT_AVERAGED = word_set(
     "scale count elapsed seen tokens samples mem memory runtime time flos updates episodes timesteps"
@@ -47,8 +48,9 @@ _NOT_AVERAGED = word_set(
 # These need predictions to be decoded or ranked, which is seldom done on the training set.
 _EVALUATIVE = word_set(
     "wer cer eer der fid lpips niqe bleu sacrebleu chrf rouge meteor cider map ap miou auc auroc f1 fscore psnr "
-    "ssim pesq stoi ndcg mrr score"
+    "ssim pesq stoi ndcg mrr score dice iou"
 )
+_SPEEDS = word_set("sec second s ms fps wps wpb ups throughput speed len length")
 _SECONDARY = word_set("precision recall top5 acc5 prec5 ap50 ap75 map50 aacc macc")
 _SYNONYMS = ({"ppl", "perplexity"}, {"acc", "accuracy", "accu"}, {"lr", "learning_rate", "learning rate"})
 _REWARD = re.compile(
@@ -221,6 +223,8 @@ def prominence(metric: str, validated: bool) -> tuple[bool, int]:
     if not is_objective(metric):
         known = metric in ("xent", "l2", "counts", "posterior")
         setting = is_learning_rate(metric) or is_grad_norm(metric)
+        if validated and not (known or setting) and is_averaged(metric) and not _tokens(metric) & _SPEEDS:
+            return False, 7
         return True, 7 if known or validated else 9 if setting else 8 if is_averaged(metric) else 10
     if is_reward(metric):
         rank = 0

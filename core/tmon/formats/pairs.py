@@ -21,6 +21,7 @@ _PATH = re.compile(r"/(?<![\w/]/)[\w.-]+/\S*")
 _EXTENSION = re.compile(r"\.(?:py|pth?|ckpt|log|bin)\b(?::\d+)?")
 _FILE = re.compile(rf"(?<![\w./-])[\w./-]+{_EXTENSION.pattern}")
 _WRAPPER = re.compile(r"(?:tensor|(?:np\.)?float\d*|array)\(\[?([^,()\[\]]+)\]?(?:,[^()]*)?\)")
+_ONE_ITEM = re.compile(rf"=\[({NUMBER})\.?\]")  # As numpy prints an array of one number.
 _TQDM = re.compile(
     r"(?:\d{1,3}%\|[^|]*\| *(?P<done>\d+)/(?P<total>\d+)|(?<!\d)(?P<count>\d+)it) "
     r"\[[\d:]+(?:<[\d:?]+)?, *[\d.?]+ ?[a-z]+/[a-z]+(?:, (?P<postfix>[^\]]*))?\]"
@@ -112,6 +113,8 @@ def parse_line(text: str) -> Line:
     text = text.replace("'", "").replace('"', "")
     if "(" in text:
         text = _WRAPPER.sub(r"\1", text)
+    if "=[" in text:
+        text = _ONE_ITEM.sub(r"=\1", text)
     text = _take_position(text, line)
     _take_pairs(text, line)
     if (subset := _SUBSET.search(text)) and subset[1] not in names.SPLITS:
@@ -186,7 +189,9 @@ def _take_pairs(text: str, line: Line) -> None:
             in_prose = words[-1] in ("is", "was", "of") and "." in (number or "")
             name = _name(tuple(words[-8:]), equals or in_prose)
             if number and subject and len(words) == 1 and name.lead and (name.lead, subject) not in taken:
-                name = _Name(subject, subject, True, name.lead, None)
+                # After a bare "Loss: 0.5", "Val: 0.8" is as likely an accuracy.
+                told = "value" if (None, subject) in taken else subject
+                name = _Name(told, told, told == subject, name.lead, None)
             subject_before, subject = subject, name.metric if name.objective else subject
             line.settings += equals and names.is_setting(words[-1])
             if number and name.metric and not _UNITS.match(text, token.end()):

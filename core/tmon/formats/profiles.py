@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from .layouts import CopyPaste, Layout, YoloConsole
+from .layouts import CifarBars, CopyPaste, Layout, YoloConsole
 
 
 @dataclass(frozen=True)
@@ -198,6 +198,23 @@ PROFILES = (
         ),
         judged_by=("dice",),
     ),
+    Profile(
+        "WeNet",
+        sign=r" TRAIN Batch \d+/\d+ loss ",
+        lines=(
+            LineForm(r" TRAIN Batch (?P<epoch>\d+)/(?P<step>\d+) (?P<pairs>.*)", "train"),
+            LineForm(r" CV Batch \d+/\d+ "),  # Its figures are of single batches.
+            LineForm(r" Epoch (?P<epoch>\d+) CV info (?P<pairs>.*)", "valid"),
+        ),
+    ),
+    Profile(
+        "pytorch-cifar",
+        sign=r"Step: \S+ \| Tot: \S+ \| Loss: ",
+        lines=(LineForm(r"^Epoch: (?P<epoch>\d+)$", "train"),),
+        layout=CifarBars,
+        judged_by=("acc",),
+    ),
+    Profile("torchvision's references", sign=r"^Epoch: \[\d+\] .* eta: .* data: ", judged_by=("acc@1",)),
     Profile("timm", fields=(("epoch", "eval_top1"),), judged_by=("top1",)),
     Profile("DeiT and MAE", fields=(("epoch", "test_acc1"),), judged_by=("acc1",)),
     Profile(
