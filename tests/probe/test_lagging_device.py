@@ -40,9 +40,9 @@ def test_by_default_the_device_is_hardly_idle_and_no_step_is_much_slower(jobs, o
 
 
 def test_gradients_are_read_once_a_step_however_many_micro_batches_it_has(jobs):
-    steps = device_steps(lagging(jobs, "deep.py", "accumulating", 8, "--op-us", 2000))
-    # Each of the eight losses takes three launches.
-    assert min(step["probe_launches"] for step in steps[:8]) <= 8 * 3 + 20
+    steps = device_steps(lagging(jobs, "deep.py", "accumulating", 12, every=1))
+    # Once for the gradients, and once for the weights.
+    assert [step["kernels"]["squares"] for step in steps[9:12]] == [2, 2, 2]
 
 
 def test_a_hunt_waits_at_most_once_for_each_256_ops_and_changes_no_loss(jobs):

@@ -49,6 +49,7 @@ class Device:
         self.fault = None  # The text of the error that every call raises from now on.
         self.memory = {"allocated": 0, "reserved": 0, "peak": 0, "total": 80 << 30}
         self.steps = []
+        self.kernels = Counter()  # Triton's launches on this step, by name.
         self._counts = Counter()
         self._queue = deque(maxlen=QUEUE_DEPTH)
         self._step_began = self.busy_until
@@ -89,7 +90,8 @@ class Device:
         end = max(self.busy_until, self.clock.now())
         names = ("idle_s", "job_launches", "probe_launches", "probe_waits", "probe_waited_s", "kernel_loads")
         self.steps.append({"seconds": end - self._step_began, **{name: self._counts[name] for name in names}})
-        self._step_began, self._counts = end, Counter()
+        self.steps[-1]["kernels"] = self.kernels
+        self._step_began, self._counts, self.kernels = end, Counter(), Counter()
 
 
 class Event:

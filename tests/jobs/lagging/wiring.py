@@ -184,6 +184,7 @@ class Wiring:
 
             def launch(programs, parts, *arguments):
                 device.check()
+                device.kernels[name] += 1
                 with self._simulation():
                     nbytes = sum(t.nbytes for t in getattr(stand_ins, name)(constants, *arguments))
                 device.clock.advance(20e-6)  # Triton's launcher.

@@ -52,18 +52,18 @@ _REDONE: dict[str, tuple[tuple[str, ...], Callable[..., Tensor]]] = {
 
 
 def kind_of(node: Any) -> str:
-    return _names(type(node))[0]
+    return _names(type(node).__name__)[0]
 
 
 def op_name(node: Any) -> str | None:
     """`NllLossBackward0` is `nll_loss`. A custom Function has no op."""
-    return _names(type(node))[1]
+    return _names(type(node).__name__)[1]
 
 
 @functools.lru_cache(1024)
-def _names(node_type: type) -> tuple[str, str | None]:
-    kind = re.sub(r"Backward\d*$", "", node_type.__name__)
-    is_op = re.search(r"Backward\d+$|^CopySlices$|^CopyBackwards$", node_type.__name__)
+def _names(node_type: str) -> tuple[str, str | None]:
+    kind = re.sub(r"Backward\d*$", "", node_type)
+    is_op = re.search(r"Backward\d+$|^CopySlices$|^CopyBackwards$", node_type)
     return kind, re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", kind).lower() if is_op else None
 
 

@@ -71,9 +71,7 @@ class Agent:
         self.watcher: Watcher | None = None
         self._channel = ProbeEnd(sleeps)
         self._publisher = Publisher(self._channel.feed, standing)
-        self._exit_watch = ExitWatch(
-            lambda: self._publisher.steps_put, lambda: self.watcher and self.watcher.before_exit()
-        )
+        self._exit_watch = ExitWatch(lambda: self._publisher.steps_put, self._before_exit)
         self._finished: set[str] = set()
         self._leave_after = time.monotonic() + _FIRST_VIEWER_S
         self._hurry_until = 0.0
@@ -194,6 +192,10 @@ class Agent:
         for name, value in metrics.items():
             if isinstance(value, numbers.Real):
                 self.objectives.add(Term(split, name, epoch), None, float(value))
+
+    def _before_exit(self) -> None:
+        if self.watcher is not None:
+            self.watcher.before_exit()
 
     def at_exit(self) -> None:
         if self.watcher is not None:

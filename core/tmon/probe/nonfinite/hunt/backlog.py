@@ -126,7 +126,7 @@ class Backlog:
         for sighting in sightings if room_bytes else ():
             if sighting.values is not None and not sighting.weight:  # A weight stays alive in any case.
                 storage = sighting.values.untyped_storage()
-                key = sighting.storage if storage._cdata == sighting.storage else sighting
+                key: object = sighting.storage if storage._cdata == sighting.storage else sighting
                 if key not in self._sizes:
                     sizes[key] = storage.nbytes()
         fits = room_bytes and self._held_bytes + sum(sizes.values()) <= room_bytes

@@ -203,7 +203,7 @@ class Causes:
             describe = functools.partial(unseen.uninitialised, call, changed, counts)
         else:
             describe = functools.partial(
-                unseen.from_kernel, call, bad and bad.function and bad.function[0], counts
+                unseen.from_kernel, call, bad.function[0] if bad and bad.function else None, counts
             )
         return self._inherited(Taint(describe, state.position, call.phase, kinds == NEG_INF, stray=stray))
 

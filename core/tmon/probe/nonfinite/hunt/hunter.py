@@ -101,7 +101,7 @@ class Hunter(Listener):
 
         def note() -> None:
             for key, memory in zip(keys, memories):
-                state = memory and memory.state
+                state = memory.state if memory else None
                 if state is not None and self.interrupted is None:
                     trail.taints[key] = (
                         self._causes.of_unread(state) if isinstance(state, Unfilled) else state
