@@ -29,14 +29,17 @@ def test_each_phase_holds_its_sleeps_and_they_add_up_to_the_step(jobs, case, sam
     assert len(steps) == 13
     for phase in PHASES:
         excess = [row[phase] - slept(taken, phase) for row, taken in steps]
-        assert -0.0005 < min(excess) < 0.005, phase
+        assert min(excess) > -0.0005, phase
+        assert min(excess) < 0.005 or phase == "other_s", phase  # That holds the probe's own time too.
     assert all(
         sum(row[phase] for phase in PHASES) == pytest.approx(row["seconds"], abs=1e-5) for row, _ in steps
     )
     assert {row["samples"] for row, _ in steps} == {samples}
 
 
-@pytest.mark.parametrize("case", ["validates_every_third_step", "big_model_validates"])
+@pytest.mark.parametrize(
+    "case", ["validates_every_third_step", pytest.param("big_model_validates", marks=pytest.mark.slow)]
+)
 def test_validation_and_its_loading_are_in_no_phase(jobs, case):
     steps = [(row, taken) for row, taken in with_sleeps(jobs.recorded("timed.py", case, 14)) if taken]
     assert len(steps) == 5

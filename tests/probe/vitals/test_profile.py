@@ -79,6 +79,7 @@ def test_a_checkpointed_block_pays_for_its_recomputation_and_keeps_only_its_inpu
     assert job.losses() == jobs.unwatched("timed.py", case, 10)
 
 
+@pytest.mark.slow
 def test_a_model_that_is_profiled_a_part_at_a_time_gets_the_same_figures(jobs):
     job = jobs.recorded("timed.py", "many_blocks", 36)
     costs, counted = profile(job), json.loads((job.folder / "saved.json").read_text())

@@ -24,7 +24,7 @@ def has_none(job, *rules):
     ("case", "line", "words"),
     [
         ("slow_dataset", "decode", "has 0 workers"),
-        ("slow_collate", "collate", "most of it in busy_collate"),
+        pytest.param("slow_collate", "collate", "most of it in busy_collate", marks=pytest.mark.slow),
         ("slow_stream", "stream", "waits for data"),
         ("new_pass_for_each_batch", "decode", "keep one iterator"),
     ],
@@ -36,6 +36,7 @@ def test_slow_loading_is_found_at_its_line(jobs, case, line, words):
     assert words in found["message"]
 
 
+@pytest.mark.slow
 def test_slow_workers_that_were_forked_before_the_attach_are_found_at_their_line(jobs):
     job = jobs.live("slow_workers", "timed.py", pause=0)
 
@@ -55,6 +56,7 @@ def test_the_start_of_an_epoch_validation_and_checkpoints_are_not_slowness(jobs,
     assert has_none(jobs.recorded("timed.py", case, steps), "data_bound", "slowdown")
 
 
+@pytest.mark.slow
 def test_one_rank_that_is_slow_to_load_is_named_with_its_line(jobs):
     job = jobs.fork("ranks.py", "slow_loader_on_rank_1", "--steps", 45, "fork", record=True).wait()
     found = {row["rule"]: row for row in serious(job.recording)}
@@ -71,7 +73,8 @@ def test_a_slowdown_names_the_phase_that_grew(jobs):
 
 
 @pytest.mark.parametrize(
-    ("case", "words"), [("gives_up_compiling", "given up"), ("keeps_compiling", "keeps")]
+    ("case", "words"),
+    [("gives_up_compiling", "given up"), pytest.param("keeps_compiling", "keeps", marks=pytest.mark.slow)],
 )
 def test_recompiling_is_found_with_its_reason(jobs, case, words):
     found = only(jobs.recorded("timed.py", case, 10), "recompiling")
@@ -80,6 +83,7 @@ def test_recompiling_is_found_with_its_reason(jobs, case, words):
     assert found["source"] == marked_line(TIMED, "compiled")
 
 
+@pytest.mark.slow
 def test_a_compiler_that_gave_up_before_the_attach_is_found(jobs):
     job = jobs.live("gives_up_compiling", "timed.py").steps(6)
     assert [row["rule"] for row in serious(job.pid, "--steps", 3)] == ["recompiling"]
