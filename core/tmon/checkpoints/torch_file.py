@@ -87,7 +87,7 @@ def read_tensors(path: str, span: range | None = None) -> list[SavedTensor]:
     """`span` gives the bytes of one archive, in a file that holds several."""
     saved, storages = _load(path, span)
     try:
-        return list(_Search(path, storages).within(saved, (), False))
+        return list(_TensorSearch(path, storages).within(saved, (), False))
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
         raise damaged(path, "a tensor in it is not as torch saves one") from None
 
@@ -182,7 +182,7 @@ def _item_bytes(dtype: str) -> int:
     return 2 * ITEM_BYTES[REAL_PARTS[dtype]] if dtype in REAL_PARTS else ITEM_BYTES.get(dtype, 1)
 
 
-class _Search:
+class _TensorSearch:
     """Walks a saved object. Each container is entered once, however often it is referred to."""
 
     def __init__(self, path: str, storages: dict[str, range]) -> None:

@@ -150,6 +150,8 @@ class Unreadable(Event):
 
 @dataclass(frozen=True)
 class Progress(Event):
+    """How much of a run's files has been read."""
+
     run: str
     done_bytes: int
     total_bytes: int

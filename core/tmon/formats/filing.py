@@ -10,7 +10,7 @@ from ..events import Event, Fact, Metric
 from ..events.files import BATCH, REDRAW, SO_FAR, WHOLE_RUN_LOSS, MetricColumn
 from ..wording import listed
 from . import metric_names as names
-from .records import Record
+from .records import LogRecord
 from .relaunches import Relaunches
 from .repeats import Bulk
 
@@ -44,7 +44,7 @@ class Filer:
             None  # Of the last record, by their place in its values.
         )
 
-    def file(self, record: Record, source: str, line: str) -> list[Event]:
+    def file(self, record: LogRecord, source: str, line: str) -> list[Event]:
         self._filed = None
         if self._repeats_a_lower_rank(record):
             return []
@@ -90,7 +90,7 @@ class Filer:
         metrics = [metric for _, metric in filed]
         return [*self.relaunches.see(metrics, record.rank, record.may_be_sorted), *metrics]
 
-    def file_more(self, record: Record, bulk: Bulk, sources: Sequence[str]) -> list[MetricColumn] | None:
+    def file_more(self, record: LogRecord, bulk: Bulk, sources: Sequence[str]) -> list[MetricColumn] | None:
         """Files lines of the same form as the record that was just filed. None if each needs its own look."""
         epochs, steps, values, lines = bulk.epochs, bulk.steps, bulk.values, list(map(str.strip, bulk.lines))
         if not self._filed or (record.repeats_old_values and any(m.split != "train" for _, m in self._filed)):
@@ -137,7 +137,7 @@ class Filer:
         doubtful = [name for name in self._unmarked if not any((s, name) in self._latest for s in splits)]
         return unmarked_note(doubtful)
 
-    def _repeats_a_lower_rank(self, record: Record) -> bool:
+    def _repeats_a_lower_rank(self, record: LogRecord) -> bool:
         """Of ranks that share a file, the lowest gives the values. Any of them may give a NaN."""
         metrics, place = tuple(value[:2] for value in record.values), (record.epoch, record.step)
         rank, lines, last_place = self._lowest_ranks.get(metrics, (record.rank, 0, place))
@@ -149,7 +149,7 @@ class Filer:
         )  # What comes only once may be the line's number, and no rank.
         return self.was_redundant or (repeats and place == last_place)
 
-    def _place(self, record: Record) -> tuple[int | None, float | None, str]:
+    def _place(self, record: LogRecord) -> tuple[int | None, float | None, str]:
         """The whole epoch, how far into it a record without a step is, and a remark on that."""
         if record.epoch is None:
             return None, None, record.remark
@@ -162,7 +162,7 @@ class Filer:
         fraction = record.epoch - epoch + 1 if self._fractional and record.step is None else None
         return epoch, fraction, _with_remark("", record.epoch, epoch, record.remark).strip()
 
-    def _is_outranked(self, record: Record, authority: int, earlier: _Latest) -> bool:
+    def _is_outranked(self, record: LogRecord, authority: int, earlier: _Latest) -> bool:
         """`earlier` is of the same epoch."""
         step = earlier.metric.step
         if self._trained and step == record.step and earlier.metric.fraction in (None, 1.0):
@@ -182,7 +182,7 @@ def _is_stale(last: Metric, value: float) -> bool:
     return value == last.value and (last.split != "train" or last.metric.endswith("_epoch"))
 
 
-def _covers(record: Record, authority: int, earlier: _Latest | None, fractional: bool, once: bool) -> str:
+def _covers(record: LogRecord, authority: int, earlier: _Latest | None, fractional: bool, once: bool) -> str:
     """What a train value covers. `earlier` is of the same epoch; `once` says that epochs have one line each."""
     if record.running:
         return SO_FAR

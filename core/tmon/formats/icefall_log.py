@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ..events import SO_FAR, Metric, MetricColumn
 from .numerals import NUMBER
-from .records import Garbled, Record
+from .records import Garbled, LogRecord
 from .repeats import Bulk
 
 TIME = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(?:,\d{3})?")
@@ -64,7 +64,7 @@ class IcefallLog:
             return None
         return self._read_validation(head, rest, source, line)
 
-    def read_more(self, record: Record, bulk: Bulk, sources: Sequence[str]) -> list[MetricColumn]:
+    def read_more(self, record: LogRecord, bulk: Bulk, sources: Sequence[str]) -> list[MetricColumn]:
         """Batch lines of the same form as the one that was just read."""
         epochs, texts = list(map(int, bulk.epochs or ())), [line.rstrip() + _REMARK for line in bulk.lines]
         return [

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..errors import TmonError
 from . import metric_names as names
-from .records import Converter, Record, from_fields
+from .records import Converter, LogRecord, from_fields
 from .text import MAX_JSON_BYTES, MAX_JSON_DEPTH
 
 OPENING = re.compile(r'\s*(?:\[\s*)*(?:\{\s*(?:"|$)|\[\s*$|\[{8})')
@@ -98,7 +98,7 @@ def parse_line(text: str, path: str, number: int) -> Any:
 
 def records(
     value: Any, convert: Converter, split: str | None = None, line: int = 0
-) -> Iterator[tuple[Record, int, Any]]:
+) -> Iterator[tuple[LogRecord, int, Any]]:
     """Each with its line, where that is known, and the part of the value that it was read from."""
     if isinstance(value, list):
         for count, item in enumerate(value, 1):
@@ -134,7 +134,7 @@ def best_metric(value: Any) -> tuple[str, bool | None] | None:
 
 def _nested_records(
     value: dict[str, Any], convert: Converter, split: str | None, line: int
-) -> Iterator[tuple[Record, int, Any]]:
+) -> Iterator[tuple[LogRecord, int, Any]]:
     columns = {key: item for key, item in value.items() if isinstance(item, list) and item and _is_flat(item)}
     own = from_fields(_flatten(value))
     if not own.placed and any(names.is_objective(names.without_split(key)[1]) for key in columns):
@@ -155,7 +155,7 @@ def _nested_records(
 
 def _column_records(
     columns: dict[str, list[Any]], split: str | None, line: int
-) -> Iterator[tuple[Record, int, Any]]:
+) -> Iterator[tuple[LogRecord, int, Any]]:
     """As Keras's history: a list for each name. Only lists of one length can be paired."""
     lengths = sorted({len(column) for column in columns.values()})
     for length in lengths:

@@ -26,6 +26,8 @@ _RATE = re.compile(rf"set-learning-rate (name=output\.affine )?learning-rate=({_
 
 
 class KaldiValue(NamedTuple):
+    """One number of a log, and the line that it is on."""
+
     value: float
     source: str
     line: str

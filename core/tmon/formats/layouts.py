@@ -20,7 +20,7 @@ _CIFAR_BAR = re.compile(r"\| Loss: (\S+) \| Acc: (\S+)% \(\d+/\d+\)\s+\d+/(\d+)"
 _ITERATION = re.compile(r"\biter: (\d{1,15})\s")
 
 
-class Layout:
+class LineLayout:
     """Is offered every line of one file, in order."""
 
     def read(self, line: str) -> list[Found] | None:
@@ -32,7 +32,7 @@ class Layout:
         return []
 
 
-class Boxes(Layout):
+class Boxes(LineLayout):
     """`| name | value |` on each line, between two rules, as reinforcement learning libraries print."""
 
     def __init__(self) -> None:
@@ -56,7 +56,7 @@ class Boxes(Layout):
         return []
 
 
-class YoloConsole(Layout):
+class YoloConsole(LineLayout):
     """A header above each progress bar, and a row for `all` classes under the validation's."""
 
     def __init__(self) -> None:
@@ -102,7 +102,7 @@ def _score_names(titles: list[str]) -> list[str]:
     return found
 
 
-class CopyPaste(Layout):
+class CopyPaste(LineLayout):
     """Detectron2's results: a task, its metrics' names and their values, on three `copypaste:` lines.
 
     They come just before the train line of their iteration, except for those that follow training.
@@ -145,7 +145,7 @@ class CopyPaste(Layout):
         return [([*place, *fields], "valid")] if fields else []
 
 
-class CifarBars(Layout):
+class CifarBars(LineLayout):
     """The progress bars of pytorch-cifar's scripts. Only its length tells the test's from the training's."""
 
     def __init__(self) -> None:

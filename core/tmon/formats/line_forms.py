@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 
 from .numerals import GROUPED
-from .records import Record
+from .records import LogRecord
 
 LINES_TO_LEARN = 6
 
@@ -24,7 +24,7 @@ Columns = list[list[float] | None]  # The epoch, the step and each value. None f
 class LearntForm:
     """A kind of line. Its fields are the epoch, the step and each value, in that order."""
 
-    def __init__(self, line: str, record: Record) -> None:
+    def __init__(self, line: str, record: LogRecord) -> None:
         self.kind = kind_of(record)
         self.metrics = frozenset((split or "train", name) for split, name, _ in record.values)
         self.pattern: re.Pattern[str] | None = None
@@ -39,7 +39,7 @@ class LearntForm:
         self._pieces = _pieces(parts)
         self._groups: list[list[int]] = []  # The slots, as groups of the pattern.
 
-    def learn(self, line: str, record: Record) -> bool:
+    def learn(self, line: str, record: LogRecord) -> bool:
         """False if the line is of another form."""
         parts, slots = self._read(line, record)
         if (self._pieces, self.kind) != (_pieces(parts), kind_of(record)):
@@ -50,7 +50,7 @@ class LearntForm:
             self._compile(parts)
         return True
 
-    def narrow(self, row: Row, record: Record) -> None:
+    def narrow(self, row: Row, record: LogRecord) -> None:
         """Drops the numbers that were equal to a field only by chance, as this line shows."""
         for i, (groups, value) in enumerate(zip(self._groups, fields_of(record))):
             self._groups[i] = [group for group in groups if _number(row[group]) == value] or groups
@@ -76,7 +76,7 @@ class LearntForm:
         places: Sequence[object] = list(zip(epochs, steps)) if epochs and steps else epochs or steps or ()
         return columns if all(map(operator.le, places, places[1:])) else None  # type: ignore[arg-type]
 
-    def _read(self, line: str, record: Record) -> tuple[list[str], list[set[int] | None]]:
+    def _read(self, line: str, record: LogRecord) -> tuple[list[str], list[set[int] | None]]:
         parts = self._numeral.split(_BAR.sub("|\0|", line))
         numerals = list(map(_number, parts[1::2]))
         return parts, [
@@ -106,12 +106,12 @@ class LearntForm:
         self._groups = [[used.index(slot) for slot in sorted(slots or ())] for slots in self._slots]
 
 
-def fields_of(record: Record) -> list[float | None]:
+def fields_of(record: LogRecord) -> list[float | None]:
     epoch = None if record.placed_by_context else record.epoch
     return [epoch, record.step, *(value for _, _, value in record.values)]
 
 
-def kind_of(record: Record) -> tuple[object, ...]:
+def kind_of(record: LogRecord) -> tuple[object, ...]:
     """All of a record but its numbers."""
     flags = record.placed_by_context, record.bar, record.running, record.remark, record.rank
     return *flags, record.epoch is None, record.step is None, *(value[:2] for value in record.values)

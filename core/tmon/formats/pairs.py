@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from . import metric_names as names
 from .numerals import GROUPED, NUMBER
-from .records import Record
+from .records import LogRecord
 
 # All of these see the line in lower case.
 _LOGGER = re.compile(r"^.{0,160}?(?<![\w.])(?:info|debug|warning)(?![\w.])")
@@ -91,7 +91,7 @@ _ABSENT = frozenset(("none", "null", "n/a", "na", "true", "false"))
 class Line:
     """What one line of text says by itself."""
 
-    record: Record = field(default_factory=Record)
+    record: LogRecord = field(default_factory=LogRecord)
     progress: int | None = None  # The 12 of "12/300".
     keras_batches: str | None = None
     split: str | None = None  # The last one that the line names.

@@ -6,7 +6,7 @@ import re
 
 from . import metric_names as names
 from .pairs import Line, parse_line
-from .records import Garbled, Record, Value
+from .records import Garbled, LogRecord, Value
 
 # `  name = 3`, `name ..... 3` and `"name": 3,` are how settings are listed, one to a line.
 _ONE_SETTING = re.compile(r'(?:^|\s)\s[\w.-]+ += \S+\s*$|\.{5} \S+\s*$|^\s*(["\'])[^"\']+\1: \S+\s*$')
@@ -44,13 +44,13 @@ class PrintedLines:
     def last_place(self) -> tuple[float | None, int | None]:
         return self._epoch, self._step
 
-    def follow(self, record: Record) -> None:
+    def follow(self, record: LogRecord) -> None:
         """Takes the place of a record that was read in some other way."""
         self._epoch, self._step = record.epoch, record.step
         self._epoch_is_open = record.step is not None
         self._printed_train = True
 
-    def read(self, text: str) -> Record | None:
+    def read(self, text: str) -> LogRecord | None:
         self.passed_over = False
         if (" = " in text or "....." in text or text.count(":") == 1) and _ONE_SETTING.search(text[-200:]):
             return None
@@ -90,7 +90,7 @@ class PrintedLines:
         record.running |= not words.isdisjoint(_SUMMING_UP) and line.progress is None
         return record
 
-    def _read_unknown_names(self, line: Line, values: list[Value]) -> Record | None:
+    def _read_unknown_names(self, line: Line, values: list[Value]) -> LogRecord | None:
         record = line.record
         record.values, record.tentative = values, True
         record.step = line.progress if record.step is None and record.epoch is not None else record.step
@@ -111,7 +111,7 @@ class PrintedLines:
             self._section_names |= bare
             record.values = [(own or self._section, metric, value) for own, metric, value in record.values]
 
-    def _read_heading(self, line: Line) -> Record | None:
+    def _read_heading(self, line: Line) -> LogRecord | None:
         record, words = line.record, set(line.words)
         if record.bar and not record.placed:
             return None
@@ -135,7 +135,7 @@ class PrintedLines:
         record.values = [value for value in record.values if names.is_learning_rate(value[1])]
         return record
 
-    def place(self, record: Record, trains: bool = True) -> bool:
+    def place(self, record: LogRecord, trains: bool = True) -> bool:
         """Gives a record the epoch and step that it leaves unsaid. False if nothing has said them."""
         if record.epoch is not None:
             self._epoch, self._step = record.epoch, record.step

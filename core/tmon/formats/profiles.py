@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from .layouts import CifarBars, CopyPaste, Layout, YoloConsole
+from .layouts import CifarBars, CopyPaste, LineLayout, YoloConsole
 
 
 @dataclass(frozen=True)
@@ -24,14 +24,14 @@ class LineForm:
 
 
 @dataclass(frozen=True)
-class Profile:
+class TrainerProfile:
     """How to know one trainer's log, whether text, table, JSON or TensorBoard file, and how to read it."""
 
     name: str
     sign: str = ""  # Is found in a line, a header or a tag that no other trainer writes.
     fields: tuple[tuple[str, ...], ...] = ()  # Other signs: the names that a row or an object has together.
     lines: tuple[LineForm, ...] = ()
-    layout: type[Layout] | None = None
+    layout: type[LineLayout] | None = None
     renames: tuple[tuple[str, str], ...] = ()  # An empty new name drops the field.
     valid: str = ""  # The names that are measured on the validation set and do not say so.
     train_mark: str = ""  # A row that has no such name is a validation.
@@ -45,7 +45,7 @@ class Profile:
 
 _N = r"[-+]?(?:[\d.]+(?:e[-+]?\d+)?|nan|inf)"
 
-_OPENMMLAB = Profile(
+_OPENMMLAB = TrainerProfile(
     "OpenMMLab",
     sign=r" - mm\w+ - INFO|BasedRunner|^(?:coco/\w+|accuracy/top1|decode\.loss_ce)$",
     fields=(("mode", "epoch", "iter", "lr"), ("data_time", "time", "step", ".*lr")),
@@ -71,7 +71,7 @@ _OPENMMLAB = Profile(
 )
 
 PROFILES = (
-    Profile(
+    TrainerProfile(
         "Ultralytics",
         sign=r"train/(?:box|obj|dfl)_loss|metrics/(?:accuracy_top1|\w+\([BMP]\))|^\s*Epoch\s+(?:gpu|GPU)_mem\s",
         fields=((r"train/(?:box|obj|dfl)_loss|metrics/(?:accuracy_top1|map.*)",),),
@@ -80,12 +80,12 @@ PROFILES = (
         tensorboard_counts_epochs=True,
         closes_with_best=True,
         judged_by=(
-            r"(?:metrics/)?map(?:50-95|_0\.5:0\.95)\([mp]\)",
-            r"(?:metrics/)?map(?:50-95|_0\.5:0\.95)(?:\(b\))?",
+            r"(?:metrics/)?m_?ap(?:50[-_]95|_0\.5:0\.95)\([mp]\)",
+            r"(?:metrics/)?m_?ap(?:50[-_]95|_0\.5:0\.95)(?:\(b\))?",
             r"metrics/accuracy_top1|top1_acc",
         ),
     ),
-    Profile(
+    TrainerProfile(
         "YOLOv5 and YOLOv7, in results.txt",
         sign=rf"^\s*\d+/\d+ +[\d.]+G(?: +{_N}){{13}}\s*$",
         lines=(
@@ -107,7 +107,7 @@ PROFILES = (
         renames=(*_OPENMMLAB.renames, ("epoch", "")),
     ),
     _OPENMMLAB,
-    Profile(
+    TrainerProfile(
         "Detectron2",
         sign=r"\b(?:d2\.(?:engine|utils|data)[\w.]*|detectron2)(?:\]:| INFO:)"
         r"|^(?:eta_seconds|fast_rcnn/\w+|bbox/AP)$",
@@ -118,7 +118,7 @@ PROFILES = (
         valid=r"(?:.*/)?(?:bbox|segm|keypoints|sem_seg|panoptic_seg|box_proposals)/.*",
         judged_by=("bbox/ap", "segm/ap", "panoptic_seg/pq", "sem_seg/miou", r".*/(?:bbox|segm)/ap"),
     ),
-    Profile(
+    TrainerProfile(
         "Stable-Baselines3",
         sign=r"rollout/ep_(?:rew|len)_mean|(?:^|/)total[_ ]timesteps|eval/mean_reward|^time/fps$|^Eval num_timesteps=",
         renames=((r"(?:time/|misc/)?(?:iterations|episodes|n_?updates|serial_timesteps)", ""),),
@@ -126,13 +126,13 @@ PROFILES = (
         judged_by=("mean_reward", r"(?:rollout/)?ep_?rew(?:ard)?_?mean"),
         supervised=False,
     ),
-    Profile(
+    TrainerProfile(
         "fastai",
         sign=r"^\W*epoch\W+train_loss\W+valid_loss\W(?:.*\W)?time\W*$|^epoch {5}train_loss  valid_loss\b",
         names_judge=r"Better model found at epoch \d+ with (?:val(?:id)?_)?(\S+) value",
         valid=r"(?!train_|valid_|epoch$|time$).*",
     ),
-    Profile(
+    TrainerProfile(
         "Flair",
         sign=r"epoch \d+ - iter \d+/\d+ - loss |EPOCH \d+ done: loss ",
         lines=(
@@ -148,7 +148,7 @@ PROFILES = (
         ),
         judged_by=(r"f1?-score(?: \(micro avg\))?|score",),
     ),
-    Profile(
+    TrainerProfile(
         "BasicSR",
         sign=r"[\[<]epoch: *[\d,]+, iter: *[\d,]+(?:, lr:|>)",
         lines=(
@@ -162,13 +162,13 @@ PROFILES = (
         valid=r"psnr|ssim|niqe|lpips|fid",
         judged_by=("psnr",),
     ),
-    Profile(
+    TrainerProfile(
         "pix2pix and CycleGAN",
         sign=r"\(epoch: \d+, iters: \d+, time: ",
         lines=(LineForm(r"\(epoch: (?P<epoch>\d+), iters: (?P<step>\d+), [^)]*\)(?P<pairs>.*)", "train"),),
         supervised=False,
     ),
-    Profile(
+    TrainerProfile(
         "llm.c",
         sign=r"^s:\d+ (?:tel|trl|eval):",
         lines=(LineForm(r"^s:(?P<step>\d+) (?P<pairs>.*)"),),
@@ -179,13 +179,13 @@ PROFILES = (
             ("eval", "val_hellaswag_acc"),
         ),
     ),
-    Profile(
+    TrainerProfile(
         "build-nanogpt",
         sign=r"^\d+ (?:train|val|hella) \d+\.\d{4,}$",
         lines=(LineForm(r"^(?P<step>\d+) (?P<pairs>(?:train|val|hella) \S+)$"),),
         renames=(("train", "train_loss"), ("val", "val_loss"), ("hella", "val_hellaswag_acc")),
     ),
-    Profile(
+    TrainerProfile(
         "nnU-Net",
         sign=r"^\d{4}-\d\d-\d\d [\d:]{8}\.\d{6}: (?:train loss : |train_loss |Current learning rate: )",
         lines=(
@@ -198,7 +198,7 @@ PROFILES = (
         ),
         judged_by=("dice",),
     ),
-    Profile(
+    TrainerProfile(
         "WeNet",
         sign=r" TRAIN Batch \d+/\d+ loss ",
         lines=(
@@ -207,17 +207,19 @@ PROFILES = (
             LineForm(r" Epoch (?P<epoch>\d+) CV info (?P<pairs>.*)", "valid"),
         ),
     ),
-    Profile(
+    TrainerProfile(
         "pytorch-cifar",
         sign=r"Step: \S+ \| Tot: \S+ \| Loss: ",
         lines=(LineForm(r"^Epoch: (?P<epoch>\d+)$", "train"),),
         layout=CifarBars,
         judged_by=("acc",),
     ),
-    Profile("torchvision's references", sign=r"^Epoch: \[\d+\] .* eta: .* data: ", judged_by=("acc@1",)),
-    Profile("timm", fields=(("epoch", "eval_top1"),), judged_by=("top1",)),
-    Profile("DeiT and MAE", fields=(("epoch", "test_acc1"),), judged_by=("acc1",)),
-    Profile(
+    TrainerProfile(
+        "torchvision's references", sign=r"^Epoch: \[\d+\] .* eta: .* data: ", judged_by=("acc@1",)
+    ),
+    TrainerProfile("timm", fields=(("epoch", "eval_top1"),), judged_by=("top1",)),
+    TrainerProfile("DeiT and MAE", fields=(("epoch", "test_acc1"),), judged_by=("acc1",)),
+    TrainerProfile(
         "DETR",
         fields=((r"test_coco_eval_\w+",),),
         renames=((r"test_coco_eval_(\w+)", r"test_\1_ap"),),  # The first of the list.

@@ -22,7 +22,7 @@ class Garbled(Exception):
 
 
 @dataclass
-class Record:
+class LogRecord:
     """The named numbers of one line, row or JSON object, and where in training they were logged."""
 
     values: list[Value] = field(default_factory=list)
@@ -57,16 +57,16 @@ class Record:
         return any(names.is_objective(metric) for _, metric, _ in self.values)
 
 
-Converter = Callable[[Fields, str | None], Record]  # As `from_fields`.
+Converter = Callable[[Fields, str | None], LogRecord]  # As `from_fields`.
 
 
 def is_position(number: float) -> bool:
     return 0 <= number < _LARGEST_POSITION
 
 
-def from_fields(fields: Fields, split: str | None = None) -> Record:
+def from_fields(fields: Fields, split: str | None = None) -> LogRecord:
     """From the columns of a row or the members of an object. Numbers may be in quotes."""
-    record = Record()
+    record = LogRecord()
     steps: dict[int, int] = {}
     numbers = []
     long_name = None

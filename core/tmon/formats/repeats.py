@@ -15,7 +15,7 @@ from typing import NamedTuple, Protocol
 
 from ..events import Event
 from .line_forms import LINES_TO_LEARN, Columns, LearntForm, Row, fields_of, kind_of
-from .records import Record
+from .records import LogRecord
 
 _SHORTEST_STRETCH = 4
 _SHORTEST_TO_SPLIT = 24
@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
     """What reading one line in full came to."""
 
     events: list[Event]
-    record: Record | None = None  # Where the line held one record and nothing else.
+    record: LogRecord | None = None  # Where the line held one record and nothing else.
     passed_over: bool = False  # No line of this form says anything, whatever its numbers.
     redundant: bool = False  # A lower rank prints the same metrics.
 
@@ -56,11 +56,11 @@ class LineReader(Protocol):
 
     def read_line(self, line: str, number: int) -> Outcome: ...
 
-    def read_more(self, record: Record, bulk: Bulk) -> Sequence[Event] | None:
+    def read_more(self, record: LogRecord, bulk: Bulk) -> Sequence[Event] | None:
         """None if the lines must be read one by one."""
 
 
-class _Stretch(NamedTuple):
+class _WaitingLines(NamedTuple):
     """Lines of one form that wait to be filed."""
 
     indices: list[int]
@@ -74,7 +74,7 @@ class Repeats:
         self._reader = reader
         self._forms: dict[_Key, LearntForm] = {}
         self._passed_over: set[_Key] = set()
-        self._waiting: dict[LearntForm, _Stretch] = {}
+        self._waiting: dict[LearntForm, _WaitingLines] = {}
         self._lines: Sequence[str] = ()
         self._numbers: Sequence[int] = ()
 
@@ -102,7 +102,7 @@ class Repeats:
                 ):
                     if (stretch := self._waiting.get(form)) is None:
                         yield from self._read_waiting() if any(map(form.clashes, self._waiting)) else ()
-                        stretch = self._waiting[form] = _Stretch([], [])
+                        stretch = self._waiting[form] = _WaitingLines([], [])
                     # The lines with this key that follow are matched in one go, up to the first that differs.
                     more = map(form.pattern.fullmatch, lines[i + 1 : min(stop, i + at_once)])
                     rows = [match.groups(), *map(re.Match.groups, takewhile(bool, more))]  # type: ignore[arg-type]
@@ -165,7 +165,7 @@ class Repeats:
         return outcome.events
 
     def _read_middle(
-        self, form: LearntForm, first: Record | None, indices: list[int], columns: Columns
+        self, form: LearntForm, first: LogRecord | None, indices: list[int], columns: Columns
     ) -> Sequence[Event] | None:
         expected = [column and column[0] for column in columns]
         if first is None or kind_of(first) != form.kind or fields_of(first) != expected:

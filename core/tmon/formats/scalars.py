@@ -28,7 +28,7 @@ class TagPoints:
     groups: list[int] = field(default_factory=list)
 
 
-class Scalars:
+class ScalarFiler:
     """One for each event file. A point drops its tag's points at the same and later steps, as in TensorBoard."""
 
     def __init__(self, run: str, path: str, folder: str) -> None:

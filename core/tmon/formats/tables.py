@@ -8,7 +8,7 @@ import unicodedata
 
 from . import metric_names as names
 from .numerals import parse_number
-from .records import Converter, Garbled, Record
+from .records import Converter, Garbled, LogRecord
 
 _DELIMITERS = (",", ";", "\t", "|", "  ", " ")
 _COMMA = {",": "thousands", ";": "decimal"}
@@ -32,7 +32,7 @@ class HeadedTable:
         self.has_objective_and_place = bool(self._positions) and any(map(_is_objective, columns))
         self.rows = 0
 
-    def read(self, line: str, convert: Converter) -> Record | None:
+    def read(self, line: str, convert: Converter) -> LogRecord | None:
         """None for a line that is no row of this table."""
         cells = _cells(line, self._delimiter)
         if self._delimiter == "\t" and len(cells) - cells.count("") == len(self._columns):

@@ -17,7 +17,7 @@ from .filing import Filer
 from .icefall_log import IcefallLog
 from .pairs import parse_line
 from .printed import PrintedLines
-from .records import Garbled, Record, Value
+from .records import Garbled, LogRecord, Value
 from .repeats import Bulk, Outcome, Repeats
 from .tables import HeadedTable, read_header
 from .text import HOLE
@@ -64,10 +64,10 @@ class TrainLog:
         self._document: json_log.Document | None = None
         self._lines_to_try = _OPENING_LINES  # For the start of a JSON document.
         self._unplaced_objects = 0
-        self._tentative: dict[tuple[str, ...], tuple[Record, str, str] | None] = {}  # None once confirmed.
+        self._tentative: dict[tuple[str, ...], tuple[LogRecord, str, str] | None] = {}  # None once confirmed.
         self._judge: JudgedBy | None = None
         self._cut_lines: list[int] = []
-        self._records: list[Record] = []  # Of the line that is being read.
+        self._records: list[LogRecord] = []  # Of the line that is being read.
         self._passed_over = False
         self._sign_lines = _SIGN_LINES  # How many more records a trainer's sign is looked for in.
         self.rank_pattern: re.Pattern[str] | None = None
@@ -169,7 +169,7 @@ class TrainLog:
         record = self._records[0] if len(self._records) == 1 else None
         return Outcome(events, record, self._passed_over, record is not None and self._filer.was_redundant)
 
-    def read_more(self, record: Record, bulk: Bulk) -> Sequence[Event] | None:
+    def read_more(self, record: LogRecord, bulk: Bulk) -> Sequence[Event] | None:
         sources = [f"{self._path}:{number}" for number in bulk.numbers]
         if not self.icefall.recognised:
             return self._filer.file_more(record, bulk, sources)
@@ -196,7 +196,7 @@ class TrainLog:
             if metrics and metrics[0].split == "train":
                 values: list[Value] = [(each.split, each.metric, each.value or 0.0) for each in metrics]
                 self._records.append(
-                    Record(values, metrics[0].epoch, metrics[0].step, rank=self.icefall.rank)
+                    LogRecord(values, metrics[0].epoch, metrics[0].step, rank=self.icefall.rank)
                 )
                 self.rank_pattern = _ICEFALL_RANK if self.icefall.rank else self.rank_pattern
             return
@@ -245,7 +245,7 @@ class TrainLog:
                 self._repeats.forget()
                 self.trainer.follow(*self._printed.last_place)
 
-    def _read_text(self, line: str) -> list[Record]:
+    def _read_text(self, line: str) -> list[LogRecord]:
         if record := self._table.read(line, self.trainer.convert) if self._table else None:
             return [record]
         records = self.trainer.ahead_of(line)
@@ -266,7 +266,7 @@ class TrainLog:
         self._passed_over = self._printed.passed_over and not (self._table or self.trainer.profile.name)
         return records
 
-    def _beside_known_lines(self, line: str) -> list[Record]:
+    def _beside_known_lines(self, line: str) -> list[LogRecord]:
         """A known trainer also prints settings, reports and tracebacks. Only a script's own clear line counts."""
         if not self.trainer.knows_lines and (table := read_header(line)) and table.has_objective_and_place:
             self._table = table
@@ -311,7 +311,7 @@ class TrainLog:
             text = line if line is not None and part is value else json.dumps(part)[:_SHOWN]
             yield from self._file(record, f"{self._path}:{own_number or number}", text)
 
-    def _file(self, record: Record, source: str, line: str) -> list[Event]:
+    def _file(self, record: LogRecord, source: str, line: str) -> list[Event]:
         events = []
         if record.tentative:
             form = tuple(name for _, name, _ in record.values)

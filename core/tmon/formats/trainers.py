@@ -9,12 +9,12 @@ from functools import cache, lru_cache
 
 from ..events.files import JudgedBy
 from . import metric_names as names
-from .layouts import Boxes, Found, Layout
+from .layouts import Boxes, Found, LineLayout
 from .numerals import NUMBER, parse_number
-from .profiles import PROFILES, Profile
-from .records import Fields, Record, from_fields
+from .profiles import PROFILES, TrainerProfile
+from .records import Fields, LogRecord, from_fields
 
-_UNKNOWN = Profile("")
+_UNKNOWN = TrainerProfile("")
 # The name may go on after a space, as in `coco/AP .5` and `f1-score (micro avg)`.
 _PAIR = re.compile(
     rf"(?<![\w./@-])([a-z][\w./@-]*(?: \([a-z ]+\)| \.\d+)?)(?:: *| +)({NUMBER})(?![\w:]|\.\d| days?\b)",
@@ -24,12 +24,12 @@ _LIST_ITEM = re.compile(rf"(?<![\w.]){NUMBER}")
 
 
 @cache
-def _signs() -> list[tuple[re.Pattern[str], Profile]]:
+def _signs() -> list[tuple[re.Pattern[str], TrainerProfile]]:
     return [(re.compile(profile.sign), profile) for profile in PROFILES if profile.sign]
 
 
 @lru_cache(maxsize=256)
-def _known_by(keys: frozenset[str]) -> Profile | None:
+def _known_by(keys: frozenset[str]) -> TrainerProfile | None:
     def has(patterns: tuple[str, ...]) -> bool:
         return all(any(re.fullmatch(pattern, key.strip().lower()) for key in keys) for pattern in patterns)
 
@@ -42,7 +42,7 @@ class Trainer:
     def __init__(self) -> None:
         self.profile = _UNKNOWN
         self._boxes = Boxes()
-        self._layout: Layout | None = None
+        self._layout: LineLayout | None = None
         self._forms: list[tuple[re.Pattern[str], str | None, bool]] = []
         self._names: dict[str, str] = {}
         self._place: tuple[float | None, int | None] | None = None  # Of the last train record.
@@ -62,7 +62,7 @@ class Trainer:
         if self.profile is _UNKNOWN:
             self._adopt(next((profile for sign, profile in _signs() if sign.search(text)), None))
 
-    def _adopt(self, profile: Profile | None) -> None:
+    def _adopt(self, profile: TrainerProfile | None) -> None:
         if profile is not None:
             self.profile = profile
             self._layout = profile.layout() if profile.layout else None
@@ -85,7 +85,7 @@ class Trainer:
             self._names[key] = f"valid/{name}" if name and re.fullmatch(self.profile.valid, name) else name
         return self._names[key]
 
-    def convert(self, fields: Fields, split: str | None = None) -> Record:
+    def convert(self, fields: Fields, split: str | None = None) -> LogRecord:
         """As `from_fields`, for a row or an object."""
         if self.profile is _UNKNOWN:
             fields = list(fields)
@@ -107,11 +107,11 @@ class Trainer:
             self._place_validation(record, *self._place)
         return record
 
-    def ahead_of(self, line: str) -> list[Record]:
+    def ahead_of(self, line: str) -> list[LogRecord]:
         """The records that were waiting for this line."""
         return [self._from_layout(found) for found in self._layout.ahead_of(line)] if self._layout else []
 
-    def read(self, line: str) -> list[Record] | None:
+    def read(self, line: str) -> list[LogRecord] | None:
         """None for a line that the profile does not know."""
         if self.profile.names_judge and (named := re.search(self.profile.names_judge, line)):
             self._named_judge = named[named.lastindex or 0].lower(), None
@@ -145,14 +145,14 @@ class Trainer:
                 return JudgedBy(run, metric, higher if told else names.higher_is_better(metric) is not False)
         return None
 
-    def _read_box(self, fields: Fields) -> Record | None:
+    def _read_box(self, fields: Fields) -> LogRecord | None:
         record = self.convert(fields)
         if not record.placed and record.has_objective and self._place is None:
             self._boxes_counted += 1
             record.count_as(self._boxes_counted, "The boxes have no epoch or step, so they are counted.")
         return record if record.placed else None
 
-    def _read_form(self, match: re.Match[str], split: str | None, running: bool) -> list[Record]:
+    def _read_form(self, match: re.Match[str], split: str | None, running: bool) -> list[LogRecord]:
         groups = {name: text for name, text in match.groupdict().items() if text is not None}
         if subset := groups.pop("subset", ""):
             self._first_subset = self._first_subset or subset
@@ -168,7 +168,7 @@ class Trainer:
             record.values = [(own, self._subset + name, value) for own, name, value in record.values]
         return [record] if record.placed and record.values else []
 
-    def _from_layout(self, found: Found) -> Record:
+    def _from_layout(self, found: Found) -> LogRecord:
         fields, split = found
         record = self.convert(fields, split)
         if record.placed and split == "train":
@@ -178,13 +178,13 @@ class Trainer:
         record.running = split == "train" and self.profile.layout is not None and record.step is None
         return record
 
-    def _is_validation(self, record: Record) -> bool:
+    def _is_validation(self, record: LogRecord) -> bool:
         """mmcv gives its validation rows a learning rate, which is the only train value in them."""
         return all(
             own not in (None, "train") or not names.is_objective(name) for own, name, _ in record.values
         ) and any(own in ("valid", "test") for own, _, _ in record.values)
 
-    def _place_validation(self, record: Record, epoch: float | None, step: int | None) -> None:
+    def _place_validation(self, record: LogRecord, epoch: float | None, step: int | None) -> None:
         if record.epoch is None and epoch is not None and step and epoch <= (record.step or -1) < step:
             record.epoch = record.step  # MMEngine counts validations in epochs.
         if record.epoch in (None, epoch):

@@ -20,6 +20,8 @@ _NAN_MAXIMUM = re.compile(r", max [^\[\n]*\[[^\]\n]*nan\]")
 
 @dataclass
 class _OpenTensor:
+    """A tensor of which more lines may come."""
+
     type: str | None
     rows: diagnostics.Rows = field(default_factory=dict)
     spans: list[Span] = field(default_factory=list)

@@ -18,7 +18,7 @@ from .files import POLL_S, changed_notes, waiting_note
 from .found_files import FoundFiles, LookTimer
 from .grouping import group_runs
 from .listing import list_logs
-from .survey import Survey, Surveyor
+from .survey import LogSurvey, Surveyor
 
 _MOST_RUNS_KEPT_OPEN = 16
 
@@ -35,7 +35,7 @@ class Directory(Source):
         self.modified: float | None = None
         self._surveyor = Surveyor()
         self._timer = LookTimer(1.0)
-        self._surveys: list[Survey] = []
+        self._surveys: list[LogSurvey] = []
         self._runs: dict[str, FoundFiles] = {}
         self._facts: dict[
             str, dict[str, str]
@@ -101,7 +101,7 @@ class Directory(Source):
             events += self._facts_of(name)
         return events
 
-    def _settings(self, name: str, logs: list[Survey]) -> dict[str, str]:
+    def _settings(self, name: str, logs: list[LogSurvey]) -> dict[str, str]:
         """From the folders of its logs, and those above them that are the run's own."""
         found = {key: value for log in logs for key, value in log.settings.items()}
         if name != self.name and os.path.isdir(name):

@@ -22,6 +22,8 @@ def _incompleteness(dump: Dump) -> str:
 
 
 class DumpSource(Source):
+    """The ops of one dump, read again as its index grows."""
+
     def __init__(self, path: str) -> None:
         self.name = path
         self._sizes: dict[Path, int] = {}
@@ -38,6 +40,8 @@ class DumpSource(Source):
 
 
 class DumpComparison(Source):
+    """Compares the ops of two dumps, a few on each poll."""
+
     def __init__(self, a: str, b: str, eps: float) -> None:
         self.name = f"{a} against {b}"
         self.problems: list[str] = []  # Why the comparison cannot show that the two are equal.

@@ -14,7 +14,7 @@ from ..events import Event, Unreadable
 from ..events.files import Purge
 from ..formats import settings, tensorboard
 from ..formats.filing import unmarked_note
-from ..formats.scalars import Scalars, TagPoints
+from ..formats.scalars import ScalarFiler, TagPoints
 from .followed_file import FollowedFile, Form
 from .run_state import RunState
 from .tail import Rewritten
@@ -31,7 +31,7 @@ class EventFile(FollowedFile):
     def __init__(self, path: str, state: RunState) -> None:
         super().__init__(path, state)
         self._splitter = tensorboard.RecordSplitter()
-        self._scalars = Scalars(state.run, path, os.path.dirname(path) or ".")
+        self._scalars = ScalarFiler(state.run, path, os.path.dirname(path) or ".")
         self._points: dict[bytes, TagPoints] = {}
         self._plugins: dict[bytes, bytes] = {}  # By tag. Only a tag's first value need name it.
         self._has_histograms = False

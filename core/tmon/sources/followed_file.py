@@ -13,7 +13,7 @@ from .tail import Tail
 
 if TYPE_CHECKING:
     from .run_state import RunState
-    from .survey import Survey
+    from .survey import LogSurvey
 
 
 class Form(IntEnum):
@@ -32,7 +32,7 @@ class FollowedFile:
         self.path = path
         self.tail = Tail(path)
         self.identities = {self.tail.identity}  # Of this file, and of those that were rotated away.
-        self.survey: Survey | None = None  # Of a file that tmon found by itself.
+        self.survey: LogSurvey | None = None  # Of a file that tmon found by itself.
         self.precedence = 0  # Among the files of its run. Where they overlap, the highest is shown.
         self.tags: list[str] = []  # Its own names for its series, if it has any.
         self.settings: dict[str, str] = {}  # Those of the run that it holds.

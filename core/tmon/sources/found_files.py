@@ -12,7 +12,7 @@ from ..names import natural_key
 from .files import Files
 from .followed_file import FollowedFile
 from .readers import follow
-from .survey import Survey, Surveyor
+from .survey import LogSurvey, Surveyor
 
 _RANKS_START_WITHIN_S = 120
 _IDLE_S = 600.0
@@ -31,7 +31,7 @@ class FoundFiles(Files):
     def paths(self) -> list[str]:
         return [file.path for file in self._files]
 
-    def adopt(self, surveys: Sequence[Survey]) -> None:
+    def adopt(self, surveys: Sequence[LogSurvey]) -> None:
         """These are now the run's logs."""
         by_path = {file.path: file for file in self._files}
         for survey in surveys:
@@ -46,7 +46,7 @@ class FoundFiles(Files):
             file.precedence = order[file.path]
         self._files.sort(key=lambda file: file.precedence)
 
-    def _open(self, survey: Survey, precedence: int = 0) -> None:
+    def _open(self, survey: LogSurvey, precedence: int = 0) -> None:
         try:
             file = follow(survey.path, self._state)
         except TmonError:  # Gone since it was surveyed.
@@ -78,11 +78,11 @@ class FoundFiles(Files):
         self._files.remove(file)
 
 
-def in_order(surveys: Sequence[Survey]) -> list[Survey]:
+def in_order(surveys: Sequence[LogSurvey]) -> list[LogSurvey]:
     """The one to be believed most comes last."""
     undated = {survey.form for survey in surveys if survey.started is None}
 
-    def key(survey: Survey) -> tuple[object, ...]:
+    def key(survey: LogSurvey) -> tuple[object, ...]:
         delay = _RANKS_START_WITHIN_S + survey.rank if survey.rank else 0
         if survey.form not in undated:
             return survey.form, (survey.started or 0.0) - delay, -survey.age, survey.modified

@@ -14,9 +14,9 @@ from ..formats import metric_names as names
 from ..formats.tensorboard import folder_series, folder_split, is_hparams_folder
 from ..names import natural_key
 from .followed_file import Form
-from .survey import Survey
+from .survey import LogSurvey
 
-Logs = list[Survey]
+Logs = list[LogSurvey]
 
 # A folder that holds a part of its parent's run.
 _PART = re.compile(
@@ -28,7 +28,7 @@ _PART = re.compile(
 _LAUNCH = re.compile(r"version_\d+|.*(?:\d{8}[-_T]?\d{6}|\d\d[-_:]\d\d[-_:]\d\d).*")
 
 
-def group_runs(root: str, surveys: Sequence[Survey]) -> dict[str, Logs]:
+def group_runs(root: str, surveys: Sequence[LogSurvey]) -> dict[str, Logs]:
     """By name: the path of each run's folder, or of its log where runs share a folder. One run is called `root`."""
     top = os.path.normpath(root)
     homes: dict[str, Logs] = {}
@@ -69,7 +69,7 @@ def _home(folder: str, top: str) -> str:
     return folder
 
 
-def _is_series_folder(folder: str, survey: Survey) -> bool:
+def _is_series_folder(folder: str, survey: LogSurvey) -> bool:
     """One that `add_scalars` made, or one of a pair such as `train` and `validation`."""
     return bool(folder_split(folder)) or any(folder_series(folder, tag) for tag in survey.tags[:1])
 
@@ -111,7 +111,7 @@ def _runs_of_one_folder(logs: Logs) -> list[Logs]:
     return runs
 
 
-def _contradict(log: Survey, other: Survey) -> bool:
+def _contradict(log: LogSurvey, other: LogSurvey) -> bool:
     if log.form is not other.form or log.continues(other) or other.continues(log):
         return False
     shared = [name for name in log.points if name in other.points and names.is_objective(name)]
@@ -132,7 +132,7 @@ def _is_same_figure(a: float, b: float) -> bool:
     return abs(a - b) <= 0.5001 * 10.0 ** -max(decimals, 2)
 
 
-def _kinship(log: Survey, other: Survey) -> int:
+def _kinship(log: LogSurvey, other: LogSurvey) -> int:
     return next((i for i, (a, b) in enumerate(zip(log.name, other.name)) if a != b), len(log.name))
 
 

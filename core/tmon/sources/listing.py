@@ -27,7 +27,7 @@ _LIKELY = re.compile(r"log|train|metric|result|progress|history|loss|scalars|sum
 _NOT_RESULTS = frozenset(("site-packages", "node_modules", "__pycache__"))
 
 
-class Listing(NamedTuple):
+class LogListing(NamedTuple):
     """The candidates under one folder, and a sentence on what a limit or a refusal left out."""
 
     paths: list[str]
@@ -62,7 +62,7 @@ def folders_under(
             queue.append(entry.path)
 
 
-def list_logs(root: str) -> Listing:
+def list_logs(root: str) -> LogListing:
     paths: list[str] = []
     errors: list[OSError] = []
     left_out = []
@@ -82,7 +82,7 @@ def list_logs(root: str) -> Listing:
         left_out.append(
             f"tmon looks at {MOST_FILES:,} files. That leaves out {len(rest):,}, such as {rest[0]}."
         )
-    return Listing(paths[:MOST_FILES], " ".join(left_out))
+    return LogListing(paths[:MOST_FILES], " ".join(left_out))
 
 
 def _without_repeats(paths: list[str]) -> list[str]:

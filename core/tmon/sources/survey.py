@@ -37,7 +37,7 @@ _NAMED_AS_LOG = re.compile(r"\.(?:log|out|err)\b|^(?:log|stdout|stderr)\b|tfeven
 
 
 @dataclass(eq=False)
-class Survey:
+class LogSurvey:
     """What the start of one log shows."""
 
     path: str
@@ -76,7 +76,7 @@ class Survey:
         """Those of the train metric that has the most."""
         return max(map(list, self.points.values()), key=len) if self.points else []
 
-    def continues(self, earlier: Survey) -> bool:
+    def continues(self, earlier: LogSurvey) -> bool:
         """Whether it starts later in training, and by more than the gap between its own lines explains."""
         if not (self.places and earlier.places) or self.places[0] <= earlier.places[0]:
             return False
@@ -92,9 +92,9 @@ class Surveyor:
     """Looks at each file once, and again if it grows while too little of it is known."""
 
     def __init__(self) -> None:
-        self._known: dict[str, tuple[object, bool, Survey | TmonError | None]] = {}
+        self._known: dict[str, tuple[object, bool, LogSurvey | TmonError | None]] = {}
 
-    def look(self, paths: Iterable[str]) -> list[Survey]:
+    def look(self, paths: Iterable[str]) -> list[LogSurvey]:
         """Those that are logs. A file that has gone stays one."""
         identities = set()
         for path in paths:
@@ -107,10 +107,14 @@ class Surveyor:
             if status.st_size and not settled and version != old_version:
                 found = _survey(path, status)
                 enough = status.st_size > _GIVE_UP_BYTES or isinstance(found, TmonError)
-                if isinstance(found, Survey):
+                if isinstance(found, LogSurvey):
                     enough = len(found.places) >= _ENOUGH_POINTS or status.st_size > _ENOUGH_BYTES
-                self._known[path] = version, enough, old if isinstance(old, Survey) and not found else found
-        return [found for _, _, found in self._known.values() if isinstance(found, Survey)]
+                self._known[path] = (
+                    version,
+                    enough,
+                    old if isinstance(old, LogSurvey) and not found else found,
+                )
+        return [found for _, _, found in self._known.values() if isinstance(found, LogSurvey)]
 
     def refuse(self, path: str, error: TmonError) -> None:
         """For a log that turns out to be unreadable further on."""
@@ -123,7 +127,7 @@ class Surveyor:
         return f"{counted(len(errors), 'file')} could not be read. {errors[0].message}" if errors else ""
 
 
-def _survey(path: str, status: os.stat_result) -> Survey | TmonError | None:
+def _survey(path: str, status: os.stat_result) -> LogSurvey | TmonError | None:
     name = os.path.basename(path)
     named_as_log = bool(_NAMED_AS_LOG.search(name))
     head = b""
@@ -153,7 +157,7 @@ def _survey(path: str, status: os.stat_result) -> Survey | TmonError | None:
     if not file.recognised and not (named_as_log and file.tail.offset > _GIVE_UP_BYTES):
         return None
     started = _time(name) or (None if file.form is Form.TENSORBOARD else _time(text.decode(head)))
-    return Survey(path, file.form, status.st_mtime, started, points, file.tags, file.settings)
+    return LogSurvey(path, file.form, status.st_mtime, started, points, file.tags, file.settings)
 
 
 def _add_points(events: list[Event], points: dict[str, dict[Place, float]]) -> bool:

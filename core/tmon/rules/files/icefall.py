@@ -9,7 +9,7 @@ from dataclasses import replace
 from ...events import Finding
 from ...formats.icefall_log import TIME
 from ...formats.numerals import NUMBER
-from .non_finite import NonFiniteEvidence, Sighting
+from .non_finite import InfCheckLine, NonFiniteEvidence
 
 HEAVY_CLIPPING_PCT = 20.0  # Healthy Zipformers touch 10 now and then.
 SMALL_SCALE = 0.01  # Where icefall starts to warn.
@@ -57,7 +57,7 @@ class IcefallRules:
             if clipping := self._findings.get("clipping"):
                 self._put("clipping", replace(clipping, details=(clipping.details[0], self._dominant)))
         elif match := _NOT_FINITE.search(line):
-            self._non_finite.see_sighting(Sighting(time, match[1], when, source, line))
+            self._non_finite.see_sighting(InfCheckLine(time, match[1], when, source, line))
         elif match := _SMALL_SCALE.search(line):
             self._first_small = self._first_small or when or " in the log"
             self._see_small_scale(float(match[1]), source, line)

@@ -26,7 +26,7 @@ class OriginFinding(Finding):
         return self.run, self.rule, None, self.variant, self.launch
 
 
-class Sighting(NamedTuple):
+class InfCheckLine(NamedTuple):
     """A line of icefall's --inf-check."""
 
     time: str
@@ -41,7 +41,7 @@ class NonFiniteEvidence:
 
     def __init__(self, run: str) -> None:
         self._run = run
-        self._sighting: Sighting | None = None
+        self._sighting: InfCheckLine | None = None
         self._survived = False  # Training went on after the sighting.
         self._scaled = False
         self._logged: dict[str, None] = {}
@@ -56,7 +56,7 @@ class NonFiniteEvidence:
     def _metric(self) -> Metric | None:
         return next(iter(self._metrics.values()), None)
 
-    def see_sighting(self, sighting: Sighting) -> None:
+    def see_sighting(self, sighting: InfCheckLine) -> None:
         first = self._sighting
         if (
             first is None
@@ -133,7 +133,7 @@ class NonFiniteEvidence:
     def _parameters(self) -> list[str]:
         return sorted((name for name in self._bad if name.endswith(".param_value")), key=natural_key)
 
-    def _from_sighting(self, first: Sighting) -> Finding:
+    def _from_sighting(self, first: InfCheckLine) -> Finding:
         module = split_name(first.tensor)[0]
         message = f"{first.tensor} is the first tensor that the log reports as not finite{first.place}."
         if own := [name for name in self._parameters() if _parent(name) == module]:
