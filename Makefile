@@ -24,10 +24,11 @@ snapshots: .venv/dev-installed
 
 # ICEFALL=path/to/a/checkout adds icefall's own hooks to the peers.
 bench: .venv/installed
-	$(BIN)/pip install -q lovely-tensors torchlens
+	$(BIN)/pip install -q lovely-tensors torchlens safetensors tensorboard
 	$(BIN)/python bench/kernels.py --only calls
 	$(BIN)/python bench/attach.py
 	$(BIN)/python bench/viewer.py
+	$(BIN)/python bench/files.py
 	$(BIN)/python bench/overhead.py $(if $(ICEFALL),--icefall $(ICEFALL))
 
 # Installs nothing: it needs torch, Triton, numpy, psutil and pytest in $(PYTHON), and a C compiler.
