@@ -127,6 +127,11 @@ class Budget:
         """For each step."""
         return self.share * max(self.step_s, SHORTEST_STEP_S)
 
+    @property
+    def quick_step_s(self) -> float:
+        """The shortest recent step. A job's first may take many times as long as the rest, so alone it says nothing."""
+        return min(self._steps) if len(self._steps) > 1 else 0.0
+
     def open(self, whole: float = 0.0, thinned: float = 0.0) -> Account:
         """With no shares, the account only measures, and its owner decides when it runs."""
         self._accounts.append(Account(whole, thinned, len(self._accounts)))

@@ -50,7 +50,7 @@ class HeldSampler:
         self.has_parameters, sample = True, self.sample
         wanted = None if only is None else set(map(id, only))
         holders, parameters = [], []
-        for held in self._costs.parameters(sample.concerned):
+        for held in self._admitted(self._costs.parameters(sample.concerned)):
             parameter = held.get()
             pending = id(parameter) not in self._updated if wanted is None else id(parameter) in wanted
             if (
@@ -67,6 +67,20 @@ class HeldSampler:
             grads = gradients_of(some) if with_gradients else [None] * len(some)
             self._measure(list(self._pair(holders[start : start + _AT_ONCE], some, grads)))
 
+    def _admitted(self, everything: list[Held]) -> list[Held]:
+        """Some modules are never seen to be called, as inside torch.compile."""
+        sample = self.sample
+        if sample.allowance is None:
+            return everything
+        for held in everything:
+            sample.admit(held.site.name)
+        copied = sample.looks.following
+        return [
+            h
+            for h in everything
+            if h.site.name not in sample.left_out or copied is None or h.site.name in copied
+        ]
+
     def _pair(
         self, holders: list[Held], parameters: list[Tensor], grads: Sequence[Tensor | None]
     ) -> Iterator[_Found]:
@@ -80,7 +94,7 @@ class HeldSampler:
 
     @measuring
     def on_buffers(self) -> None:
-        buffers = self._costs.buffers(self.sample.concerned)
+        buffers = self._admitted(self._costs.buffers(self.sample.concerned))
         self._measure(
             [(held, "buffer", value, "", 0) for held in buffers if (value := held.get()) is not None]
         )

@@ -15,7 +15,6 @@ from ..kernels import readable
 from ..torch_api.guard import Guard
 from ..torch_api.structure import tensors_in
 from .collection import MOST_CALLS
-from .costs import SampleCosts
 from .declared_limits import type_with_limits
 from .sample import UNREADABLE, OpenSample, measuring, remark_on
 
@@ -36,16 +35,11 @@ class _Gradient:
 
 
 class OutputSampler:
-    """Given an allowance, it leaves modules out once its estimate of the sample's cost is well past that."""
+    """Is told of each call of a module that the sample concerns."""
 
-    def __init__(self, sample: OpenSample, guard: Guard, costs: SampleCosts, timeline: Timeline) -> None:
+    def __init__(self, sample: OpenSample, guard: Guard, timeline: Timeline) -> None:
         self.sample = sample
-        self.allowance_s: float | None = None
-        self.estimate_s = 0.0
-        self.focus: set[str] = set()  # Modules that are never left out.
-        self._costs = costs
         self._timeline = timeline
-        self._outputs_s: dict[str, float] = {}
         self._hooks: Any = guard(self._on_gradient), guard(self._on_gradient_of_base)
         # Each hook's table and key. Their handles would be three more objects each for the garbage collector.
         self._tables: list[dict[int, Any]] = []
@@ -68,8 +62,8 @@ class OutputSampler:
     @measuring
     def _measure(self, site: Site, module: nn.Module, outputs: list[tuple[str, Tensor]]) -> None:
         sample = self.sample
-        if self.allowance_s is not None and sample.is_due(site.name):
-            self._keep_to_allowance(site.name, [readable(output) for _, output in outputs], self.allowance_s)
+        if sample.allowance is not None:
+            sample.admit(site.name, [t for _, output in outputs if (t := readable(output)) is not None])
         for place, output in outputs:
             name, tensor = f"{site.name}.output{place}", readable(output)
             if tensor is None:
@@ -78,17 +72,6 @@ class OutputSampler:
             entry = sample.measure(name, "output", site, tensor, remark_on(output, site.compiled), module)
             if entry is not None and sample.collection.training:
                 sample.looks.for_rules(name, entry, site, module, tensor)
-
-    def _keep_to_allowance(self, name: str, tensors: list[Tensor | None], allowance_s: float) -> None:
-        earlier_s = self._outputs_s.get(name, 0.0)
-        cost_s = self._costs.see_outputs(name, [each for each in tensors if each is not None], earlier_s)
-        over = self.estimate_s + cost_s > 1.3 * allowance_s
-        if over and self._outputs_s and not earlier_s and name not in self.focus:
-            self.sample.left_out[name] = None
-            self.estimate_s -= self._costs.of_held(name) * self.sample.collection.training
-        else:
-            self._outputs_s[name] = earlier_s + cost_s
-            self.estimate_s += cost_s
 
     def _hook_gradient(self, site: Site, module: nn.Module, name: str, output: Tensor) -> None:
         """On the graph's node, not the tensor, so that nothing of ours travels with a tensor that is saved."""

@@ -59,7 +59,7 @@ class Planner:
     def allowance_s(self) -> float:
         """For one sample, by the estimates. Hooking every module is a cost of its own, and worth some work."""
         budget = self._budget
-        stall_s = _STALL_SHARE * max(budget.step_s, SHORTEST_STEP_S) * max(1.0, budget.share * 25)
+        stall_s = _STALL_SHARE * max(budget.quick_step_s, SHORTEST_STEP_S) * max(1.0, budget.share * 25)
         error = sorted(self._errors)[(len(self._errors) - 1) // 2] if self._errors else 1.0
         return max(stall_s - budget.module_hooks_s, budget.module_hooks_s) / min(max(error, 0.2), 4.0)
 

@@ -14,6 +14,7 @@ from ..job.models import Site
 from ..job.parameters import placements_of
 from ..kernels import Skipped
 from ..torch_api.internals import quiet
+from .allowance import Allowance
 from .budget import Account
 from .closer_looks import CloserLooks
 from .collection import MOST_CALLS, Collection, Entry
@@ -30,13 +31,19 @@ class OpenSample:
         self.account = account
         self.due: set[str] | None = None  # The modules that get entries. None for all.
         self.concerned: set[str] | None = None  # Those, and any whose tensors are copied for the next step.
-        self.left_out: dict[str, None] = {}  # Modules that were due, and whose outputs did not fit.
+        self.left_out: dict[str, None] = {}  # Modules that were due, and did not fit.
+        self.allowance: Allowance | None = None  # None for a sample that is taken whatever it costs.
         self.ended = self.failed = False
         self.scale: Tensor | None = None  # The loss scale that the gradients to come are multiplied by.
         self.scale_slot: int | None = None
 
     def is_due(self, module: str) -> bool:
         return (self.due is None or module in self.due) and module not in self.left_out
+
+    def admit(self, module: str, outputs: list[Tensor] | None = None) -> None:
+        """Leaves the module out if it does not fit the allowance."""
+        if self.allowance is not None and self.is_due(module) and not self.allowance.admits(module, outputs):
+            self.left_out[module] = None
 
     def measure(
         self,

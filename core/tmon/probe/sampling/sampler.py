@@ -14,6 +14,7 @@ from ..job.models import Site
 from ..job.timeline import Timeline
 from ..kernels import readable
 from ..step.observer import Context, ModelCall
+from .allowance import Allowance
 from .budget import Account
 from .closer_looks import CloserLooks
 from .collection import Collection, Entry
@@ -45,7 +46,7 @@ class Sampler:
         self.sample = OpenSample(
             collection, CloserLooks(context, collection, memory.previous, timeline), account
         )
-        self.outputs = OutputSampler(self.sample, context.guard, memory.costs, timeline)
+        self.outputs = OutputSampler(self.sample, context.guard, timeline)
         self.held = HeldSampler(
             self.sample, context.models, memory.costs, memory.update_looked_at, clock or 0
         )
@@ -55,7 +56,7 @@ class Sampler:
 
     def choose(self, share: Share | None, focus: set[str], following: Share | None) -> None:
         """`following` is the next step's share, for which watched tensors are copied now."""
-        orders, sample, outputs = self._context.requests.orders, self.sample, self.outputs
+        orders, sample = self._context.requests.orders, self.sample
 
         def names_of(share: Share | None) -> set[str] | None:
             if share is not None and share.names is None and orders.only:
@@ -63,14 +64,13 @@ class Sampler:
             return set() if share is None else share.names
 
         due, sample.looks.following = names_of(share), names_of(following)
-        sample.due, outputs.focus = None if due is None else due | focus, focus
-        outputs.allowance_s = None if share is None else share.allowance_s
+        sample.due = None if due is None else due | focus
         if sample.due is not None and sample.looks.following is not None:
             sample.concerned = sample.due | sample.looks.following
         if sample.collection.training and focus:
             sample.looks.select(dict(orders.selected))
-        if outputs.allowance_s is not None and sample.collection.training:
-            outputs.estimate_s = sum(map(self._costs.of_held, due or self._context.models.names()))
+        if share is not None and share.allowance_s is not None:
+            sample.allowance = Allowance(self._costs, share.allowance_s, focus, sample.collection.training)
             self._costs.renew(due or ())
 
     # ---- The batch ----

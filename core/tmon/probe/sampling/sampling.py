@@ -197,7 +197,8 @@ class Sampling(Observer):
         return {id(parameter) for each in idle for parameter in parameters_of(each)} - updated
 
     def _learn_cost(self, sampler: Sampler) -> None:
-        self._planner.measured(sampler.outputs.estimate_s, sampler.sample.account.latest_s)
+        allowance = sampler.sample.allowance
+        self._planner.measured(allowance.estimate_s if allowance else 0.0, sampler.sample.account.latest_s)
         self.context.budget.sample_period = self._planner.refresh_steps
 
     def _read(self, step: LoopStep, collection: Collection, sampler: Sampler, completes: bool) -> None:
