@@ -53,6 +53,13 @@ def test_a_nan_in_one_ranks_backward_is_not_blamed_on_those_that_it_spread_to(jo
     assert (found["rank"], found["step"], found["phase"], found["module"]) == (1, 6, "backward", "1")
 
 
+def test_a_hunt_follows_an_overflow_through_a_collective_to_the_rank_that_made_it(jobs):
+    (found,) = serious(
+        forked_ranks(jobs, "overflow_on_rank_1_that_is_sent_to_rank_0", 8, hunt=True).recording
+    )
+    assert (found["rank"], found["step"], found["module"], found["op"]) == (1, 6, "1", "aten.exp.default")
+
+
 def test_ranks_that_bypass_their_wrapper_are_seen_to_differ(jobs):
     (found,) = serious(forked_ranks(jobs, "bypassed", 3).recording)
     assert (found["rule"], found["severity"], found["step"], found["total"]) == (

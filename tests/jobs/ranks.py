@@ -48,6 +48,21 @@ def nan_in_the_backward_of_rank_1():
     )
 
 
+def overflow_on_rank_1_that_is_sent_to_rank_0():
+    class Exchange(nn.Module):
+        scale = 1
+
+        def forward(self, x):
+            sent, received = (x.detach() * self.scale).exp(), torch.empty_like(x)
+            dist.all_to_all_single(received, sent)
+            return x + received
+
+    model = nn.Sequential(nn.Linear(8, 3), Exchange(), nn.Linear(3, 3))
+    return fit(
+        model, before=lambda step, x: setattr(Exchange, "scale", 1e4 ** ((step, dist.get_rank()) == (6, 1)))
+    )
+
+
 def bypassed():
     global wrapper
     wrapper = DistributedDataParallel(Net())

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from harness import JOBS, marked_line, rows, serious
-from lag import lagging, needs_compiler
+from lag import device_steps, lagging, needs_compiler
 from probe.test_job_styles import STYLES, replay
 from probe.test_origins import FAULTS, ORIGINS, the_error
 
@@ -26,6 +26,7 @@ def test_summaries_from_the_device_equal_the_cpus(jobs, options):
     on_cpu = jobs.recorded("styles.py", "plain", 12, every=1)
     late = lagging(jobs, "styles.py", "plain", 12, *options, every=1)
     assert late.losses() == on_cpu.losses()
+    assert bool(device_steps(late)[11]["kernels"].get("summaries")) == (not options)
     expected = {row["tensor"]: row for row in rows("tensors", on_cpu.recording)}
     found = {row["tensor"]: row for row in rows("tensors", late.recording)}
     assert found.keys() == expected.keys()

@@ -112,7 +112,7 @@ def _bits(value: float) -> int:
 
 def _layout(t: Tensor) -> RowLayout | None:
     if t.is_contiguous() and (vec := flat_vec(t)):
-        return RowLayout(vec, True, t.numel() // vec, (1, 1, 1), [(1, 0, 0, 0)])
+        return RowLayout(vec, True, t.numel() // vec, (t.numel() // vec, 1, 1), [(1, 0, 0, 0)])
     return layout_of(t)
 
 
