@@ -130,7 +130,9 @@ class CudaTransfer(Transfer):
                 refuse_capture()
                 host = pinned(self.length, torch.float64)
                 start = self._mark()
-                host.copy_(torch.cat(self._parts), non_blocking=True)
+                host.copy_(
+                    self._parts[0] if len(self._parts) == 1 else torch.cat(self._parts), non_blocking=True
+                )
                 self._spans.append((start, self._mark()))
             self._host = host
         self._parts = []
