@@ -216,6 +216,16 @@ def rate_that_grows_too_high():
         yield loss
 
 
+def rate_100_times_too_high():
+    model = nn.Sequential(nn.Linear(16, 128), nn.GELU(), nn.Linear(128, 128), nn.GELU(), nn.Linear(128, 4))
+    return train(model, optimizer=adam(model, 0.1))
+
+
+def far_above_chance():
+    model = classifier()
+    return train(model, lambda model: loss_of(lambda x: model(x + 3 * torch.randn_like(x))), adam(model, 1.0))
+
+
 def regression_diverges():
     def loss(model):
         x, _ = batch()

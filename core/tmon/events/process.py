@@ -52,7 +52,7 @@ class BatchPrints(RankState):
     group: list[int]
     clocks: list[int]  # Equal on ranks that are at the same point of training.
     sums: list[int]
-    source: str | None  # The line that calls the model.
+    source: str | None = None  # The line that calls the model.
 
 
 @dataclass(frozen=True)

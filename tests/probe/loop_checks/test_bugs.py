@@ -145,7 +145,7 @@ def test_a_recheck_clears_a_bug_that_has_gone(jobs):
     "case", ["rate_that_grows_too_high", "rate_far_too_high", slow("regression_diverges")]
 )
 def test_a_rate_that_is_far_too_high_is_the_one_cause(jobs, case):
-    found = serious(jobs.recorded(LOSS, case, 200).recording)
+    found = serious(jobs.recorded(LOSS, case, 300).recording)
     assert found[0]["rule"] == "diverging"
     assert "learning rate" in found[0]["message"]
     assert {row["cause"] for row in found} == {"The run has diverged"}
@@ -164,7 +164,7 @@ def test_a_rate_that_is_far_too_high_is_the_one_cause(jobs, case):
         slow(LOSS, "logits_into_nll", 5, 10, "loss_input"),
         slow(LOSS, "order_never_set", 25, 20, "repeated_data"),
         slow(LOSS, "workers_share_a_seed", 5, 20, "repeated_data"),
-        slow(LOSS, "rate_that_grows_too_high", 200, 150, "diverging"),
+        slow(LOSS, "far_above_chance", 100, 100, "diverging"),
     ],
 )
 def test_a_bug_is_found_after_a_late_attach(jobs, script, case, before, steps, rule):
@@ -175,3 +175,9 @@ def test_a_bug_is_found_after_a_late_attach(jobs, script, case, before, steps, r
 @pytest.mark.parametrize(("script", "case"), [(LOSS, "logits_into_nll"), slow(LOOP, "detached_encoder")])
 def test_the_checks_change_no_number(jobs, script, case):
     assert jobs.recorded(script, case, 15).losses() == jobs.unwatched(script, case, 15)
+
+
+def test_a_rate_100_times_too_high_is_named_though_the_loss_comes_back(jobs):
+    (found,) = serious(jobs.recorded(LOSS, "rate_100_times_too_high", 30).recording)
+    assert (found["rule"], found["step"]) == ("update_too_large", 0)
+    assert "learning rate (0.1)" in found["message"]

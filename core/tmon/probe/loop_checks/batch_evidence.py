@@ -83,7 +83,7 @@ class BatchEvidence(Observer):
             inputs.bytes, self._bytes = 0, self._bytes - inputs.bytes
 
     def on_gradients(self, step: LoopStep, only: list[Tensor] | None) -> None:
-        if only is None and self._may_read(step):
+        if self.context.budget.check_period > 1 and only is None and self._may_read(step):
             losses = step.turn.attached(LossReadings)
             if all(batch.ready() for batch in losses.batches()):
                 self._read_if_jumped(step, losses.loss(), self._last and self._last.loss)
@@ -150,7 +150,11 @@ class BatchEvidence(Observer):
         ]
         spoilt = [name for square, name in named if not math.isfinite(square)]
         if spoilt:
-            return "", f"Gradients with a NaN or Inf: {len(spoilt)} of {len(named)}, {listed(spoilt)}."
+            share = "every parameter" if len(spoilt) == len(named) else listed(spoilt, 2)
+            return (
+                f"the gradient of {share} was not finite",
+                f"Gradients with a NaN or Inf: {listed(spoilt, 20)}.",
+            )
         if not named:
             return "", "The gradients of single parameters were not read on this step."
         total = sum(square for square, _ in named)

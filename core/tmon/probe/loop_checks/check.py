@@ -10,6 +10,7 @@ from torch import Tensor
 from ..job.squares import Squares
 from ..step.observer import Context, Observer
 from ..torch_api.internals import quiet
+from .roster import Roster
 
 _RECHECK_STEPS = 128
 _SHARE = 0.01  # Of the budget, for the rechecks of each check.
@@ -22,34 +23,36 @@ class LoopCheck(Observer):
 
     KIND = "loop"  # Of the Check event that it counts towards.
     WAITING = "The loop takes about ten steps to judge."
+    AT_REST: tuple[
+        str, ...
+    ] = ()  # The points that it is told of even then, and from which it may wake itself.
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, roster: Roster) -> None:
         super().__init__(context)
+        self.roster = roster
         self.account = context.budget.open()
         self.state, self.remark = "pending", self.WAITING
-        self.rest_steps = 0  # It is awake while this is 0.
+        self.resting = True
         self.steps_awake = 0
-        self.on_change: Callable[[], None] = lambda: None
 
     def wake(self) -> None:
-        """A look begins, with the step that is about to."""
+        """A look begins."""
 
     def say(self, state: str, remark: str = "") -> None:
         if (state, remark) != (self.state, self.remark):
             self.state, self.remark = state, remark
-            self.on_change()
+            self.roster.on_state()
 
-    def rest(self, state: str = "done", remark: str = "") -> None:
-        """Ends a look. What it holds of the job's is let go of."""
-        # A busy machine must not put off work that is plainly small.
-        cost_s = min(
-            self.account.latest_s, _MOST_S_PER_PARAMETER * len(self.context.models.held_parameters())
-        )
-        affordable = cost_s / (_SHARE * self.context.budget.allowance_s)
-        self.rest_steps = max(_RECHECK_STEPS, round(affordable))
-        self.state, self.remark = state, remark
+    def rest(self, state: str = "done", remark: str = "", steps: int | None = None) -> None:
+        """Ends a look, and lets go of what it holds of the job's."""
+        if steps is None:
+            # A busy machine must not put off work that is plainly small.
+            most_s = _MOST_S_PER_PARAMETER * len(self.context.models.held_parameters())
+            affordable = min(self.account.latest_s, most_s) / (_SHARE * self.context.budget.allowance_s)
+            steps = max(_RECHECK_STEPS, round(affordable))
+        self.roster.rest(self, steps)
         self.stop()
-        self.on_change()
+        self.say(state, remark)
 
     @property
     def step_number(self) -> int:

@@ -14,6 +14,7 @@ from ..step.observer import Context
 from ..step.records import LoopStep, Update
 from .check import LoopCheck, gradient_of, witnesses_among
 from .lines import at, own_line
+from .roster import Roster
 
 _IN_A_ROW = 6  # A job may drop the gradients of a bad batch on purpose.
 _LEAST_STEPS, _MOST_STEPS = 3, 48
@@ -23,8 +24,8 @@ _MOST_OPTIMIZERS = 8
 class ClearedGradients(LoopCheck):
     """Looks at a few gradients, and at all of them only once those have been seen to be cleared."""
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def __init__(self, context: Context, roster: Roster) -> None:
+        super().__init__(context, roster)
         self._made: dict[
             int, tuple[list[Tensor], Squares]
         ] = {}  # By the optimizer's id, at the last backward.

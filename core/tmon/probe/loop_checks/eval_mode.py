@@ -20,9 +20,11 @@ from ..torch_api import internals
 from .check import LoopCheck
 from .lines import at, own_line
 from .mode_layers import is_batch_norm, kinds_in
+from .roster import Roster
 
 _UPDATES = 10
-_REFRESH_EVERY = 256
+_LEAST_STEPS = 3
+_REFRESH_EVERY = 128
 _MOST_OPTIMIZERS = 16
 _NO_DOUBT = 1 << 20
 _EFFECTS = {"Dropout": "Dropout no longer regularises", "BatchNorm": "BatchNorm's statistics are frozen"}
@@ -40,22 +42,36 @@ class _Mode:
     validated: bool = False  # Between that and the first update in eval mode.
     updates: int = 0  # In eval mode, in a row.
     since: int = 0
+    refresh_at: int = 0
     source: str | None = None
 
 
 class EvalMode(LoopCheck):
-    """Never rests: it reads one flag at each update."""
+    """Each validation wakes it. It then reads one flag at each update, until it is sure."""
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    AT_REST = ("before_validation",)
+
+    def __init__(self, context: Context, roster: Roster) -> None:
+        super().__init__(context, roster)
         self._modes: dict[Hashable, list[_Mode]] = {}
         self._versions: dict[Hashable, int] = {}  # Of the models, when each optimizer's were listed.
-        self._late: bool | None = None
+        self._sure_at = 0  # The step after which it may rest.
         self._validations = 0  # Passes since the last update. One without gradients leaves no doubt.
         self._validation_source: str | None = None
         self._in_doubt = False
 
+    def wake(self) -> None:
+        self._sure_at = self.roster.steps + _LEAST_STEPS
+
+    def begin_step(self, step: LoopStep) -> None:
+        if self.roster.steps > self._sure_at:
+            self._in_doubt = False
+            self.rest()
+
     def before_validation(self, passes: Passes, call: ModelCall) -> None:
+        if self.resting:
+            self.roster.wake(self)
+        self._sure_at = self.roster.steps + _LEAST_STEPS
         if not self._validations and not call.module.training and not self._in_doubt:
             self._validation_source = own_line()
         self._validations += 1 if torch.is_grad_enabled() else _NO_DOUBT
@@ -83,8 +99,6 @@ class EvalMode(LoopCheck):
 
     def _meet(self, update: Update) -> list[_Mode]:
         models = self.context.models
-        if self._late is None:
-            self._late = self.step_number > 1
         if len(self._modes) > _MOST_OPTIMIZERS:
             oldest = next(iter(self._modes))
             del self._modes[oldest], self._versions[oldest]
@@ -96,7 +110,6 @@ class EvalMode(LoopCheck):
             own = [model for model, is_held in trained if is_held] or [model for model, _ in trained]
         modes = [known.get(model) or _Mode(model) for model in dict.fromkeys(own) if model and model.root()]
         self._modes[update.key], self._versions[update.key] = modes, models.version
-        self.say("done")
         return modes
 
     def _survey(self, mode: _Mode) -> None:
@@ -111,18 +124,21 @@ class EvalMode(LoopCheck):
         if mode.training:
             if mode.updates >= _UPDATES:
                 self.clear("eval_mode", mode.model.prefix)
-            mode.has_trained, mode.updates = True, 0
+            mode.has_trained, mode.updates, mode.refresh_at = True, 0, 0
             self._in_doubt = any(each.updates for modes in self._modes.values() for each in modes)
 
     def _count(self, mode: _Mode, step: LoopStep) -> None:
         mode.updates += 1
+        if mode.updates < _UPDATES:
+            self._sure_at, self._in_doubt = self.roster.steps + _LEAST_STEPS, True
         if mode.updates == 1:
             # Training in eval mode looks like validation too. The passes of a compiled model may go unseen.
             mode.validated = self._validations > step.turn.backwards or internals.has_compiled()
             mode.since, mode.source, self._in_doubt = self.step_number, self._validation_source, True
         elif mode.updates == 2:
             mode.model.seen_training = False  # So that its passes are no longer taken for validation.
-        elif mode.updates % _REFRESH_EVERY == _UPDATES:
+        elif mode.updates >= _UPDATES and self.roster.steps >= mode.refresh_at:
+            mode.refresh_at = self.roster.steps + _REFRESH_EVERY
             self._survey(mode)
             if not mode.training:
                 with self.account:
@@ -135,7 +151,7 @@ class EvalMode(LoopCheck):
         if not kinds:
             return
         norms = [each for each in modules if is_batch_norm(each)]
-        if mode.has_trained or not (self._late and norms and self.context.tracker.counted):
+        if mode.has_trained or not (self.roster.late and norms and self.context.tracker.counted):
             self._report(mode, kinds, source, None)
             return
         # Before the attach, BatchNorm counted the batches that it saw in train mode.
@@ -162,7 +178,7 @@ class EvalMode(LoopCheck):
             seen = f"was validated{at(source)}, and has been training wholly in eval mode since step {mode.since:,}"
         else:
             seen = f"has been training wholly in eval mode{at(source)} since step {mode.since:,}"
-            seen += ", when tmon attached" if self._late and not mode.has_trained else ""
+            seen += ", when tmon attached" if self.roster.late and not mode.has_trained else ""
         fix = (
             "Call model.train() after each validation."
             if stuck
@@ -176,7 +192,3 @@ class EvalMode(LoopCheck):
             variant=mode.model.prefix,
             source=source,
         )
-
-    def stop(self) -> bool:
-        self._modes = {}
-        return True

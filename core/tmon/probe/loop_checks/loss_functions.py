@@ -20,8 +20,9 @@ from .check import LoopCheck
 from .lines import at, own_line
 from .loss_faults import LossFault, fault_of
 from .loss_kinds import kind_of
+from .roster import Roster
 
-_FIRST_STEPS, _LATER_STEPS, _MOST_STEPS = 6, 2, 16
+_FIRST_STEPS, _LATER_STEPS, _MOST_STEPS = 8, 2, 16
 _MOST_BACKWARDS = 2  # Of a turn.
 _SIGHTINGS = 2
 # What torch.nn.functional calls, under whichever names the job has imported that.
@@ -46,8 +47,8 @@ class LossFunctions(LoopCheck):
     KIND = "loss"
     WAITING = "The loss takes a few steps to judge."
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def __init__(self, context: Context, roster: Roster) -> None:
+        super().__init__(context, roster)
         self._sightings: Counter[tuple[str, str]] = Counter()
         self._reported: set[tuple[str, str]] = set()
         self._unread = 0
@@ -61,7 +62,6 @@ class LossFunctions(LoopCheck):
         self._copy_steps: set[int] = set()  # On which a module of such a type ran without gradients.
         self._kinds: dict[Hashable, LossKind] = {}
         self._rivals: set[Hashable] = set()  # Optimizers with passes of their own.
-        self._adversarial = False
 
     def wake(self) -> None:
         self._sightings.clear()
@@ -114,7 +114,7 @@ class LossFunctions(LoopCheck):
     def _judge(self, fault: LossFault, source: str | None, may_report: bool) -> None:
         self._unread -= 1
         message, key = fault.message(), (fault.rule, fault.variant)
-        if message is None or self.rest_steps:
+        if message is None or self.resting:
             return
         if not self._sightings[key]:
             self._wrap_kernels()
@@ -155,10 +155,10 @@ class LossFunctions(LoopCheck):
                 self._rivals.add(turn.source.updates[0].key)
                 kind = kind._replace(terms=max(1, turn.source.backwards))
                 self._kinds.update((update.key, kind) for update in turn.updates)
-        self._adversarial |= len(self._rivals) > 1
+        self.roster.adversarial |= len(self._rivals) > 1
         for key, kind in self._kinds.items():
             # Of networks that train in turns, as a GAN's do, only a plain classifier is sure to be supervised.
-            rival = self._adversarial and (kind.classes or 0) <= 2
+            rival = self.roster.adversarial and (kind.classes or 0) <= 2
             self.context.judge.on_loss_kind(key, LossKind(supervised=False) if rival else kind)
 
     def stop(self) -> bool:

@@ -23,6 +23,7 @@ from ..torch_api import internals
 from .check import LoopCheck
 from .graph_cuts import Break, Cut, GraphCuts
 from .lines import at, own_line
+from .roster import Roster
 
 _UPDATES = 10
 _TRACED_STEPS = 4, 7
@@ -67,8 +68,8 @@ class _Starved:
 class MissingGradients(LoopCheck):
     """Modules are followed only if some parameter is still without a gradient after a few updates."""
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def __init__(self, context: Context, roster: Roster) -> None:
+        super().__init__(context, roster)
         self._starved: dict[Hashable, _Starved] = {}
         self._fed: set[int] = set()  # The ids of those that have ever had a gradient.
         self._judged: set[int] = set()  # Of those that are starved, and have had their verdict.

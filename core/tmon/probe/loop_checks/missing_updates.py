@@ -18,20 +18,19 @@ from ..step.observer import Backward, Context
 from ..step.records import IN_BACKWARD, LoopStep, Update
 from .check import LoopCheck, gradient_of, witnesses_among
 from .lines import at, own_lines
+from .roster import Roster
 
 _DROPS = 100
 _FIRST_DROPS = 8  # After these, all the weights are read, and not only the witness.
 _PATIENCE = 4  # Backward calls with no update, before an optimizer is watched.
-_LOOK_EVERY, _LOOK_AGAIN = (
-    32,
-    1024,
-)  # In backward calls: for idle optimizers, and at one that was found harmless.
+# In backward calls: for idle optimizers, and at one that was found harmless.
+_LOOK_EVERY, _LOOK_AGAIN = 32, 256
 _MOST_OPTIMIZERS = 8
 
 
 @dataclass(slots=True)
 class _Record:
-    """What is known of one optimizer. Times are counts of backward calls."""
+    """What is known of one optimizer. Times are counts of the backward calls that the check was awake for."""
 
     stepped_at: int | None = None
     longest_gap: int = 0
@@ -59,14 +58,15 @@ class _Idle:
 class MissingUpdates(LoopCheck):
     """It counts backward calls and not steps, since without an update a step may never end."""
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    AT_REST = ("after_backward",)
+
+    def __init__(self, context: Context, roster: Roster) -> None:
+        super().__init__(context, roster)
         self._records: weakref.WeakKeyDictionary[Optimizer, _Record] = weakref.WeakKeyDictionary()
         self._no_optimizer = _Record()
         self._idle: list[_Idle] = []
         self._backwards = self._updated_at = 0
-        self._look_at = _PATIENCE
-        self._from_start: bool | None = None
+        self._look_at, self._looks = _PATIENCE, 0
         self._caller: tuple[str, ...] = ()  # Of a recent backward.
         self._training_callers: set[tuple[str, ...]] = set()  # Those that an update has followed.
 
@@ -76,7 +76,7 @@ class MissingUpdates(LoopCheck):
             self._training_callers.add(self._caller)
             self._caller = ()
         if update.key == IN_BACKWARD or not update.optimizers:  # The library sees to it.
-            self._look_at, self._idle = now + _LOOK_AGAIN, []
+            self.rest()
         for optimizer in update.optimizers[:_MOST_OPTIMIZERS]:
             record = self._records.get(optimizer) or self._records.setdefault(optimizer, _Record())
             record.longest_gap = max(record.longest_gap, now - (record.stepped_at or now))
@@ -88,10 +88,19 @@ class MissingUpdates(LoopCheck):
             self._idle = [idle for idle in self._idle if idle.record.stepped_at != now]
             self._say()
 
+    def wake(self) -> None:
+        self._look_at, self._looks = self._backwards + _PATIENCE, 0
+
     def after_backward(self, step: LoopStep) -> None:
+        if self.resting:
+            turn = step.turns[-1]
+            if turn.evaluation < _PATIENCE and turn.backwards < _PATIENCE * turn.expected_backwards:
+                return
+            self.roster.wake(self)
         self._backwards += 1
         if self._backwards >= self._look_at:
             self._look_at, self._caller = self._backwards + _LOOK_EVERY, own_lines()
+            self._looks += 1
             with self.account:
                 self._find_idle()
             self._say()
@@ -99,8 +108,8 @@ class MissingUpdates(LoopCheck):
             idle.made = self.squares([idle.witness, idle.witness.grad])
 
     def begin_step(self, step: LoopStep) -> None:
-        if self._from_start is None:
-            self._from_start = step.whole
+        if self._looks and not self._idle and (self.context.tracker.by_hand or not self._caller):
+            self.rest()
 
     def _find_idle(self) -> None:
         models, now = self.context.models, self._backwards
@@ -169,7 +178,7 @@ class MissingUpdates(LoopCheck):
         stepping = [other for other, record in self._records.items() if (record.stepped_at or 0) > idle.since]
         if any(each is idle.witness for other in stepping for each in parameters_of(other)):
             return False
-        return bool(self._from_start or not optimizer.state)
+        return not (self.roster.late and optimizer.state)
 
     def _report(self, idle: _Idle) -> None:
         source, context = next(iter(own_lines()), None), self.context

@@ -18,6 +18,7 @@ from ..torch_api.internals import quiet
 from ..torch_api.structure import tensors_in
 from .check import LoopCheck
 from .lines import own_line
+from .roster import Roster
 
 # Ranks are attached to at different steps, so later checksums are taken on steps that all agree on.
 _FIRST_STEPS, _EARLY_STEPS = 12, 512
@@ -31,8 +32,8 @@ class RankBatches(LoopCheck):
     KIND = "data"
     WAITING = "The batches take a few steps to compare."
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def __init__(self, context: Context, roster: Roster) -> None:
+        super().__init__(context, roster)
         self._group: list[int] = []
         self._due = False
         self._prints: dict[int, int] = {}
@@ -42,12 +43,14 @@ class RankBatches(LoopCheck):
         if not ranks.is_distributed() or dist.get_world_size() == 1:
             self.rest("idle")
             return
-        every = 1 if self.steps_awake <= _FIRST_STEPS else _EARLY_EVERY
-        self._due = step.clock % (every if self.steps_awake <= _EARLY_STEPS else _LATER_EVERY) == 0
-        if self.steps_awake > _FIRST_STEPS and not self._prints:
+        steps, every = self.roster.steps, _EARLY_EVERY if self.roster.steps <= _EARLY_STEPS else _LATER_EVERY
+        self._due = steps <= _FIRST_STEPS or step.clock % every == 0
+        if steps > _FIRST_STEPS + 2 * _EARLY_EVERY and not self._group:
             self.rest(
                 "blind", "The ranks' batches are not compared: no data-parallel model is seen to take them."
             )
+        elif not self._due:
+            self.rest(self.state, self.remark, steps=-step.clock % every - 1)
 
     def before_forward(self, step: LoopStep, call: ModelCall) -> None:
         if not self._due or call.site.model is None or not call.site.model.parameters:

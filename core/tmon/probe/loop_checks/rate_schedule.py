@@ -16,8 +16,9 @@ from ..step.records import LoopStep, Update
 from ..torch_api.hooks import Patch
 from .check import LoopCheck
 from .lines import at, own_line
+from .roster import Roster
 
-_EVERY = 4  # Steps between looks at the rate.
+_REST, _SHORT_REST = 14, 4
 _LISTEN_EVERY, _LISTEN_STEPS = 256, 3  # For a scheduler that is stepped on every batch.
 # As shares of the highest rate: too low for the end of a first epoch, too low to train at, and nothing at all.
 _LOW, _COLLAPSED, _NOTHING = 0.0101, 1.01e-4, 1e-10
@@ -51,30 +52,43 @@ class _Scheduler:
 
 
 class RateSchedule(LoopCheck):
-    """Never rests: it reads the rates on every fourth step."""
+    """It takes short rests, and shorter ones while a rate is low."""
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def __init__(self, context: Context, roster: Roster) -> None:
+        super().__init__(context, roster)
         self._rates: weakref.WeakKeyDictionary[Optimizer, _Rate] = weakref.WeakKeyDictionary()
         self._schedulers: weakref.WeakKeyDictionary[Optimizer, _Scheduler] = weakref.WeakKeyDictionary()
         self._patches: list[Patch] = []
-        self._listening = False
+        self._listening, self._listen_at = False, 0
+
+    def begin_step(self, step: LoopStep) -> None:
+        if self.steps_awake > (_LISTEN_STEPS if self._listening else 1):
+            self._listen(False)
+            doubtful = [
+                rate for rate in self._rates.values() if rate.low_since is not None and not rate.reported
+            ]
+            if any(rate.zero_since is not None and not self._is_frozen(rate) for rate in doubtful):
+                self.rest(
+                    "pending",
+                    f"A learning rate is at 0, which takes {_PATIENCE} steps to judge.",
+                    _SHORT_REST,
+                )
+            else:
+                self.rest(steps=_SHORT_REST if doubtful else _REST)
 
     def after_update(self, step: LoopStep, update: Update) -> None:
-        turn = self.steps_awake % _LISTEN_EVERY
-        if self._listening != (1 <= turn <= _LISTEN_STEPS):
-            self._listen(not self._listening)
-        if self.steps_awake % _EVERY == 1 and update.optimizers:
+        if self.roster.steps >= self._listen_at:
+            self._listen_at = self.roster.steps + _LISTEN_EVERY
+            self._listen(True)
+        if update.optimizers:
             with self.account:
                 self._look(update.optimizers[0], update.name)
-
-    def end_step(self, step: LoopStep) -> None:
-        if self.steps_awake == 2:
-            self._say()
 
     # ---- Schedulers ----
 
     def _listen(self, on: bool) -> None:
+        if on == self._listening:
+            return
         self._listening = on
         if on and not self._patches:
             kinds, heard = (
@@ -126,16 +140,9 @@ class RateSchedule(LoopCheck):
         seen = self._turned_round(scheduler) or self._fallen(rate, scheduler, max(rate.peak, initial))
         if seen is not None:
             self._report(name, rate, heard and heard.source, *seen)
-        elif rate.reported and rate.low_since is None:
+        elif rate.reported and rate.low_since is None and not _length_of_cosine(heard and heard.itself()):
             rate.reported = False
             self.clear("lr_schedule", name)
-        self._say()
-
-    def _say(self) -> None:
-        if any(rate.zero_since is not None and not rate.reported for rate in self._rates.values()):
-            self.say("pending", f"A learning rate is at 0, which takes {_PATIENCE} steps to judge.")
-        else:
-            self.say("done")
 
     def _calls_in_an_epoch(self, scheduler: Any) -> float:
         """At the least, since we cannot tell whether epochs count from 0 or from 1."""
@@ -147,8 +154,11 @@ class RateSchedule(LoopCheck):
         if length is None:
             return None
         in_first_epoch = all(rate.first_epoch == self.context.epochs.epoch for rate in self._rates.values())
-        from_start = all(rate.first_step <= _EVERY for rate in self._rates.values())
-        calls = scheduler.last_epoch if in_first_epoch and from_start else self._calls_in_an_epoch(scheduler)
+        calls = (
+            scheduler.last_epoch
+            if in_first_epoch and not self.roster.late
+            else self._calls_in_an_epoch(scheduler)
+        )
         if calls <= 1.25 * length + 1:
             return None
         seen = (
@@ -175,7 +185,7 @@ class RateSchedule(LoopCheck):
             if step - since >= patience:
                 return since, f"{fall}, so the weights no longer move", _PER_EPOCH
         if rate.low_since is not None and rate.peak and rate.low_epoch == rate.first_epoch:
-            first_epoch = rate.first_step <= _EVERY or not rate.low_epoch
+            first_epoch = not self.roster.late or not rate.low_epoch
             into_next = rate.next_epoch_step is not None and step - rate.next_epoch_step >= _LEAST_PATIENCE
             since = rate.collapsed_since
             lasting = since is not None and rate.latest and step - since >= max(_PATIENCE, since)

@@ -18,6 +18,7 @@ from ..torch_api import frames
 from ..torch_api.internals import quiet
 from .check import LoopCheck
 from .lines import at, is_own_file, own_line
+from .roster import Roster
 
 _ROUNDS = 4  # Of one batch from each worker.
 _LEAST_BATCHES = 12
@@ -47,11 +48,10 @@ class RepeatedBatches(LoopCheck):
     KIND = "data"
     WAITING = "The batches take a few steps to compare."
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def __init__(self, context: Context, roster: Roster) -> None:
+        super().__init__(context, roster)
         self._feeds: dict[int, tuple[weakref.ref[Any] | None, _Feed]] = {}  # By the dataset's id.
         self._found: deque[tuple[str, str | None, str | None]] = deque()  # A variant, its message, its line.
-        self._changed = self._late = False
 
     def start(self) -> None:
         for kind in filter(None, (getattr(dataloader, name, None) for name in _ITERATORS)):
@@ -71,8 +71,8 @@ class RepeatedBatches(LoopCheck):
             with self.account, quiet():
                 feed.prints.append(_print_of(batch))
             self._compare_workers(feed, iterator)
-        if feed.step != self.steps_awake and feed.steps <= _TRAINING_STEPS:
-            feed.step, feed.steps = self.steps_awake, feed.steps + 1
+        if feed.step != self.roster.steps and feed.steps <= _TRAINING_STEPS:
+            feed.step, feed.steps = self.roster.steps, feed.steps + 1
             if feed.steps > _TRAINING_STEPS:
                 self._compare_orders(feed, iterator)
 
@@ -98,7 +98,8 @@ class RepeatedBatches(LoopCheck):
         prints, workers = feed.prints or [], iterator._num_workers
         if len(prints) < max(_LEAST_BATCHES, _ROUNDS * workers) and not ended:
             return
-        feed.prints, self._changed = None, True
+        feed.prints = None
+        self.roster.wake_soon(self)
         repeats = sum(each in prints[max(0, at - workers + 1) : at] for at, each in enumerate(prints))
         # Data that is constant, or has few values, repeats more often than once for each worker.
         if (
@@ -127,9 +128,12 @@ class RepeatedBatches(LoopCheck):
         self._found.append((f"workers {type(dataset).__name__}", message, source))
 
     def _compare_orders(self, feed: _Feed, iterator: Any) -> None:
-        last, feed.last_order, self._changed = feed.last_order, feed.order, True
+        last, feed.last_order = feed.last_order, feed.order
+        self.roster.wake_soon(self)
         # After a late attach, a sampler that is still at epoch 0 shows it without a second pass.
-        never_set = last is None and feed.order == 0 and (self.context.epochs.epoch or 0) >= 2 and self._late
+        never_set = (
+            last is None and feed.order == 0 and (self.context.epochs.epoch or 0) >= 2 and self.roster.late
+        )
         feed.compared |= (
             last is not None or never_set or bool(getattr(_shuffling_sampler(iterator), "epoch", 0) > 1)
         )
@@ -144,31 +148,24 @@ class RepeatedBatches(LoopCheck):
         self._found.append(("order", message if last in (None, feed.order) else None, source))
 
     def begin_step(self, step: LoopStep) -> None:
-        if self.steps_awake == 1:
-            self._late = step.clock > 1
-        if self._changed or self.steps_awake == _LEAST_BATCHES:
-            self._changed = False
-            while self._found:
-                variant, message, source = self._found.popleft()
-                if message is None:
-                    self.clear("repeated_data", variant)
-                else:
-                    self.report("repeated_data", message, variant=variant, source=source)
-            self._say()
-
-    def _say(self) -> None:
+        while self._found:
+            variant, message, source = self._found.popleft()
+            if message is None:
+                self.clear("repeated_data", variant)
+            else:
+                self.report("repeated_data", message, variant=variant, source=source)
         feeds = [feed for _, feed in list(self._feeds.values())]
         training = [feed for feed in feeds if feed.steps > _TRAINING_STEPS or feed.last_order is not None]
-        if not feeds:
-            self.say("idle", "The job draws no batches from a DataLoader, so they are not compared.")
-        elif any(feed.prints is not None for feed in training):
-            self.say("pending", self.WAITING)
+        if self.roster.steps <= _TRAINING_STEPS + 2 or any(feed.prints is not None for feed in training):
+            self.rest("pending", self.WAITING, steps=_TRAINING_STEPS)
+        elif not feeds:
+            self.rest("idle", "The job draws no batches from a DataLoader, so they are not compared.")
         elif any(feed.order is not None and not feed.compared for feed in training):
-            self.say(
+            self.rest(
                 "pending", "Whether the DistributedSampler shuffles anew shows when the next epoch begins."
             )
         else:
-            self.say("done")
+            self.rest()
 
 
 def _shuffling_sampler(iterator: Any) -> DistributedSampler[Any] | None:

@@ -20,6 +20,7 @@ from ..torch_api.hooks import Patch
 from ..torch_api.internals import has_compiled
 from .check import LoopCheck, gradient_of
 from .lines import at, own_line
+from .roster import Roster
 
 _STEPS = 5
 # Each of torch's clipping functions calls this one, under whichever name the job has imported them.
@@ -38,8 +39,8 @@ class _Clipping(NamedTuple):
 class ScaledClipping(LoopCheck):
     """Its hook is in place only from a scaled backward to the end of that step."""
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def __init__(self, context: Context, roster: Roster) -> None:
+        super().__init__(context, roster)
         self._patch: Patch | None = None
         self._scale: Number = None
         self._unscaled: set[int] = set()  # The ids of gradients, since the last backward.

@@ -17,6 +17,7 @@ from ..step.observer import Backward, Context
 from ..step.records import BY_HAND, IN_BACKWARD, LoopStep, Update
 from .check import LoopCheck, gradient_of, witnesses_among
 from .lines import at, own_line
+from .roster import Roster
 
 # A look ends with this many clean updates in a row, or with half of all that it may take.
 _CLEAN, _MOST_UPDATES = 3, 8
@@ -39,8 +40,8 @@ class _Interval:
 class StaleGradients(LoopCheck):
     """A gradient that is gone, or was changed in place, needs no reading. One cleared through `.data` does."""
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def __init__(self, context: Context, roster: Roster) -> None:
+        super().__init__(context, roster)
         self._intervals: dict[Hashable, _Interval] = {}
         self._verdicts: dict[Hashable, list[bool]] = {}
         self._settled: set[Hashable] = set()

@@ -15,6 +15,7 @@ from ..torch_api.structure import tensors_in
 from .check import LoopCheck
 from .lines import at, own_line
 from .mode_layers import is_batch_norm, kinds_in
+from .roster import Roster
 
 _PASSES = 3
 _LEAST_GAP = 3  # Steps between two rounds. Passes that come on every step are part of the training.
@@ -37,17 +38,17 @@ class _Rounds:
 
 
 class TrainMode(LoopCheck):
-    """Never rests, and has work only when a module in train mode is called without gradients."""
+    """It has work only when a module in train mode is called without gradients."""
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    AT_REST = ("before_validation",)
+
+    def __init__(self, context: Context, roster: Roster) -> None:
+        super().__init__(context, roster)
         self.state, self.remark = "done", ""
         self._rounds: weakref.WeakKeyDictionary[nn.Module, _Rounds] = weakref.WeakKeyDictionary()
-        self._rivals_at = -(1 << 20)  # The last step with a pass for an optimizer other than the lead.
 
-    def end_step(self, step: LoopStep) -> None:
-        if len(step.turns) > 1 or (step.continues and step.turn.backwards):
-            self._rivals_at = self.steps_awake
+    def begin_step(self, step: LoopStep) -> None:
+        self.rest(steps=1 << 40)
 
     def before_validation(self, passes: Passes, call: ModelCall) -> None:
         module, rounds = call.module, self._rounds.get(call.module)
@@ -59,10 +60,10 @@ class TrainMode(LoopCheck):
         rounds = rounds or self._rounds.setdefault(module, _Rounds())
         if rounds.harmless or torch.is_grad_enabled():
             return
-        if rounds.step != self.steps_awake:
+        if rounds.step != self.roster.steps:
             # A GAN's generator is sampled in train mode, and so are the networks of its like.
-            apart = self.steps_awake - rounds.step >= _LEAST_GAP and self.steps_awake - self._rivals_at > 64
-            rounds.step, rounds.passes, rounds.kinds = self.steps_awake, 0, None if apart else []
+            apart = self.roster.steps - rounds.step >= _LEAST_GAP and not self.roster.adversarial
+            rounds.step, rounds.passes, rounds.kinds = self.roster.steps, 0, None if apart else []
         if rounds.kinds is None:
             with self.account:
                 rounds.kinds = self._active_kinds(module, rounds)

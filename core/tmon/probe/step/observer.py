@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from ..service.requests import Requests
     from ..torch_api.guard import Guard
     from ..torch_api.hooks import Hooks
+    from .observers import Observers
     from .pending import PendingResults
     from .records import LoopStep, Update
     from .tracker import StepTracker
@@ -108,6 +109,9 @@ class Observer:
 
     def __init__(self, context: Context) -> None:
         self.context = context
+
+    def on_listed(self, observers: Observers) -> None:
+        """For an observer that brings others, which come and go."""
 
     def start(self) -> None:
         """Installs hooks of its own, through `context.hooks`. Any thread may call it."""

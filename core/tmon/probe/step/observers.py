@@ -22,6 +22,7 @@ class Observers:
             point: [getattr(each, point) for each in observers if _overrides(each, point)]
             for point in _POINTS
         }
+        self.tell(Observer.on_listed, self)
 
     def tell(self, point: Callable[..., object], *arguments: Any) -> None:
         """`point` is a method of Observer. Lack of memory costs one observer its measurement, and no more."""
@@ -30,6 +31,19 @@ class Observers:
                 method(*arguments)
             except (Skipped, torch.cuda.OutOfMemoryError):
                 self._on_skipped()
+
+    def points_of(self, observer: Observer, points: Sequence[str]) -> list[str]:
+        return [point for point in points if _overrides(observer, point)]
+
+    def admit(self, guest: Observer, points: Sequence[str]) -> None:
+        """Tells one more observer of these points, after the others."""
+        for point in points:
+            self._methods[point] = [*self._methods[point], getattr(guest, point)]
+
+    def dismiss(self, guest: Observer, points: Sequence[str]) -> None:
+        for point in points:
+            self._methods[point] = methods = self._methods[point].copy()  # The old list may be in use.
+            methods.remove(getattr(guest, point))
 
     def stop(self) -> bool:
         """Whether every one has stopped."""

@@ -12,7 +12,7 @@ from ...wording import number
 CAUSE = "The run has diverged"
 _STILL_FALLING = 0.8  # The later half of a window over the earlier, below which a spike is on its way back.
 _ENOUGH_FOR_QUARTILES = 10
-_BLOW_UP, _NO_PROGRESS = 20, 0.85  # Times the first loss.
+_BLOW_UP, _NO_PROGRESS = 10, 0.85  # Times the first loss.
 
 
 class Beginning(NamedTuple):
@@ -72,6 +72,13 @@ def message(loss: str, began: str, level: float, now: float, since: str, lr: flo
 def blow_up_message(loss: str, first: float, peak: float, now: float, lr: float | None) -> str:
     seen = f"{loss} went from {number(first)} to {number(peak)} in the first steps, and is still at {number(now)}"
     return f"{seen}: those updates wrecked the model, and it has learnt nothing since. {_advice(lr)}"
+
+
+def relapse_message(loss: str, best: float, now: float, since: str, lr: float | None) -> str:
+    seen = f"{loss} had fallen to {number(best)}, and since {since} is back near {number(now)}"
+    return (
+        f"{seen}, which is no better than guessing: the model has lost all that it had learnt. {_advice(lr)}"
+    )
 
 
 def _advice(lr: float | None) -> str:

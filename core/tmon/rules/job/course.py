@@ -14,6 +14,7 @@ from .rule import CurvePoint, LossKind, Rule
 _FIRST_POINTS = 10
 _WINDOW = 50
 _BLOCK = 25  # Points between judgements.
+_RELAPSE_STEPS = 100
 _MOST_BLOCKS = 80
 _MOST_CURVES = 64
 
@@ -72,6 +73,8 @@ class _LossCourse:
         self._at_chance: list[float] = []  # The means of the blocks since it came there.
         self._at_chance_since = 0
         self._near_chance = False
+        self._best = math.inf
+        self._lost_since: int | None = None
 
     @property
     def undecided(self) -> bool:
@@ -122,9 +125,26 @@ class _LossCourse:
         elif not (late or self._has_learnt) and divergence.has_blown_up(first, peak, losses):
             message = divergence.blow_up_message(_name(point), first, max(self._first), now, point.lr)
             self._report_divergence(point, message, self._first_step + 1, now, first)
+        elif (relapse := self._relapse(point, kind, losses)) is not None:
+            message = divergence.relapse_message(_name(point), self._best, now, f"step {relapse:,}", point.lr)
+            self._report_divergence(point, message, relapse, now, self._best)
         else:
             self._has_learnt = True
             self._ledger.clear("diverging", None, point.step, point.label)
+
+    def _relapse(self, point: CurvePoint, kind: LossKind, losses: list[float]) -> int | None:
+        """The step since which a classifier that had learnt something has done no better than guessing."""
+        chance = math.log(kind.classes or 1)
+        if not (kind.classes and kind.plain and (kind.terms == 1 or plateau.is_near(self._first[0], chance))):
+            return None
+        self._best = min(self._best, statistics.fmean(losses[:_BLOCK]), statistics.fmean(losses[_BLOCK:]))
+        if statistics.median(losses) < 0.99 * chance or self._best > 0.95 * chance:
+            self._lost_since = None
+        elif self._lost_since is None:
+            self._lost_since = self._recent[-_BLOCK][0]
+        return (
+            self._lost_since if self._lost_since and point.step - self._lost_since >= _RELAPSE_STEPS else None
+        )
 
     def _report_divergence(
         self, point: CurvePoint, message: str, since: int, now: float, limit: float

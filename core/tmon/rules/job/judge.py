@@ -11,6 +11,7 @@ from ..watches import Watches
 from .activations import Activations
 from .causes import CausalLedger
 from .course import Course
+from .first_updates import FirstUpdates
 from .gradient_spikes import GradientSpikes
 from .limits import DeclaredLimits
 from .origin import NonFiniteFindings
@@ -25,6 +26,7 @@ RULES: tuple[type[Rule], ...] = (
     LossSpikes,
     GradientSpikes,
     Course,
+    FirstUpdates,
     ScaleCollapse,
 )
 BUILT_IN_RULES = (
