@@ -291,6 +291,14 @@ def rewards_grow():
         yield update(optimizer, -(policy.log_prob(policy.sample()) * torch.full((32,), 1 + step / 10)).mean())
 
 
+def episodes_grow_longer():
+    model = classifier()
+    optimizer = adam(model, 1e-5)
+    for step in count():
+        policy = torch.distributions.Categorical(logits=model(batch(200 if 60 <= step < 65 else 20)[0]))
+        yield update(optimizer, -policy.log_prob(policy.sample()).sum())
+
+
 def values_grow():
     model, target = classifier(), classifier()
     optimizer = adam(model, 1e-4)

@@ -101,6 +101,7 @@ LOOK_ALIKES = [
     slow(LOSS, "long_warm_up", 500),
     slow(LOSS, "falls_slowly", 600),
     slow(LOSS, "rewards_grow", 200),
+    slow(LOSS, "episodes_grow_longer", 80),
     slow(LOSS, "values_grow", 200),
     slow(LOSS, "large_first_gradients", 40),
     (LOSS, "adapter_that_starts_at_zero", 100),

@@ -159,7 +159,7 @@ class LossFunctions(LoopCheck):
         for key, kind in self._kinds.items():
             # Of networks that train in turns, as a GAN's do, only a plain classifier is sure to be supervised.
             rival = self.roster.adversarial and (kind.classes or 0) <= 2
-            self.context.judge.on_loss_kind(key, LossKind(supervised=False) if rival else kind)
+            self.context.judge.on_loss_kind(key, kind._replace(supervised=False) if rival else kind)
 
     def stop(self) -> bool:
         self._trained_types = set()

@@ -10,6 +10,7 @@ from ..job.loss_graph import Function, LossGraph, LossTerm, input_of, input_shap
 _ENVIRONMENTS = ("gym", "gymnasium", "dm_env", "pettingzoo", "torchrl", "isaacgym", "isaaclab")
 _REGRESSION = Function.ELEMENT_WISE, Function.ABSOLUTE, Function.SQUARED
 _OF_POLICIES = {"Minimum", "Logsumexp"}  # PPO's clipping, and the log-probabilities of a Categorical.
+_OF_A_CATEGORICAL = {"Logsumexp", "Gather"}
 _MEAN = 1  # A reduction, as ATen numbers them.
 _VOCABULARY = 64  # A cross-entropy over this many classes is weighted by a mask, and not by rewards.
 
@@ -17,8 +18,9 @@ _VOCABULARY = 64  # A cross-entropy over this many classes is weighted by a mask
 def kind_of(graph: LossGraph, bootstrapped: bool) -> LossKind:
     """A job is `bootstrapped` if a copy of its model runs without gradients on each step, and may make the targets."""
     terms = graph.terms
-    if any(name in sys.modules for name in _ENVIRONMENTS) or graph.ops & _OF_POLICIES:
-        return LossKind(supervised=False)
+    in_environment = any(name in sys.modules for name in _ENVIRONMENTS)
+    if in_environment or graph.ops & _OF_POLICIES:
+        return LossKind(supervised=False, rewarded=in_environment or graph.ops >= _OF_A_CATEGORICAL)
     if not terms:
         return LossKind(supervised=graph.hidden and not bootstrapped)
     if not all(_has_fixed_targets(term, bootstrapped) for term in terms):

@@ -10,10 +10,11 @@ from ...wording import number
 from ..course import spikes
 from .causes import CausalLedger
 from .origin import Origin
-from .rule import CurvePoint, Rule
+from .rule import CurvePoint, LossKind, Rule
 
 _WINDOW = 200
 _LEAST_HISTORY = 20
+_LEAP = 50  # Times its largest value so far, for a loss of reinforcement learning.
 _MOST_CURVES = 64
 
 
@@ -25,6 +26,9 @@ class LossSpikes(Rule):
     def __init__(self, ledger: CausalLedger) -> None:
         super().__init__(ledger)
         self._curves: dict[Hashable, _LossHistory] = {}
+
+    def on_loss_kind(self, curve: Hashable, kind: LossKind) -> None:
+        self._curves.setdefault(curve, _LossHistory(self._ledger)).rewarded = kind.rewarded
 
     def on_point(self, point: CurvePoint) -> None:
         history = self._curves.pop(point.curve, None) or _LossHistory(self._ledger)
@@ -41,6 +45,7 @@ class _LossHistory:
         self._ledger = ledger
         self._recent: deque[float] = deque(maxlen=_WINDOW)
         self._highest_level = 0.0
+        self.rewarded = False
         self._level = self._far = self._very_far = math.inf
         self._added = 0
         self._high: list[CurvePoint] = []
@@ -75,6 +80,9 @@ class _LossHistory:
         self._level, self._highest_level = level, max(self._highest_level, abs(level))
         # A loss that has converged to nearly nothing jumps a hundredfold on any hard batch.
         floor = max(self._highest_level / 4, 1.0 if abs(level) < 0.05 else 0.0)
+        if self.rewarded:
+            self._highest_level = max(self._highest_level, top, -ordered[0])
+            floor = max(floor, _LEAP * self._highest_level)
         self._far = level + max(abs(level), 2 * (top - level), 5 * spread, floor)
         self._very_far = level + max(2 * abs(level), 5 * (top - level), 12 * spread, 2 * floor)
 
