@@ -342,6 +342,10 @@ def converged_lbfgs():
         yield optimizer.step(evaluate)
 
 
+def compiled():
+    return train(torch.compile(classifier(), backend="aot_eager"))
+
+
 def overfits():
     import tmon
 

@@ -27,6 +27,21 @@ def replicated():
     return fit(DistributedDataParallel(Net()))
 
 
+def same_batches():
+    return fit(DistributedDataParallel(Net()), before=lambda step, x: x.copy_(torch.arange(8) + step))
+
+
+def same_full_batch():
+    return fit(DistributedDataParallel(Net()), before=lambda step, x: x.copy_(torch.arange(8)))
+
+
+def tensor_parallel():
+    """The ranks share each batch, and each is a data-parallel group of its own."""
+    groups = [dist.new_group([rank]) for rank in range(dist.get_world_size())]
+    model = DistributedDataParallel(Net(), process_group=groups[dist.get_rank()])
+    return fit(model, before=lambda step, x: x.copy_(torch.arange(8) + step))
+
+
 def nan_in_the_data_of_rank_1():
     return fit(
         DistributedDataParallel(Net()),

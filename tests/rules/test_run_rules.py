@@ -3,9 +3,9 @@ import random
 import pytest
 
 from tmon.events import Finding, Hello, Status
+from tmon.rules.job.causes import CausalLedger
 from tmon.rules.job.progress import LossSpikes, ScaleCollapse
 from tmon.rules.job.rule import CurvePoint
-from tmon.rules.ledger import Ledger
 from tmon.run import Run
 
 
@@ -14,7 +14,7 @@ def step(number, loss=None, scale=None, skipped=False):
 
 
 def spikes(losses):
-    ledger = Ledger()
+    ledger = CausalLedger()
     rule = LossSpikes(ledger)
     for number, loss in enumerate(losses):
         rule.on_point(step(number, loss))
@@ -22,7 +22,7 @@ def spikes(losses):
 
 
 def collapses(scale, skips):
-    ledger = Ledger()
+    ledger = CausalLedger()
     rule = ScaleCollapse(ledger)
     for number, skipped in enumerate(skips):
         rule.on_point(step(number, scale=scale, skipped=skipped))

@@ -67,7 +67,7 @@ class BatchEvidence(Observer):
         self._usual: dict[str, Summary] = {}
         self._bytes = 0  # Held for all the steps that have yet to be judged.
         self._rows = 0
-        self._last: Step | None = None
+        self._loss = self._norm = 0.0  # The latest that were known in time.
         self._read_at = -(1 << 20)
 
     def before_forward(self, step: LoopStep, call: ModelCall) -> None:
@@ -83,38 +83,34 @@ class BatchEvidence(Observer):
             inputs.bytes, self._bytes = 0, self._bytes - inputs.bytes
 
     def on_gradients(self, step: LoopStep, only: list[Tensor] | None) -> None:
-        if self.context.budget.check_period > 1 and only is None and self._may_read(step):
-            losses = step.turn.attached(LossReadings)
-            if all(batch.ready() for batch in losses.batches()):
-                self._read_if_jumped(step, losses.loss(), self._last and self._last.loss)
+        """On a big model the gradients are read only on some steps. A jump has them read on this one."""
+        parts = step.turns[-1].attached(LossReadings).parts if self.context.budget.check_period > 1 else ()
+        if parts and only is None and (losses := parts[-1][0]).batch.ready():
+            last, self._loss = self._loss, sum(losses.values())
+            if 0 < _JUMP * last < self._loss < math.inf:
+                self._read_gradients(step)
 
     def before_clipping(self, step: LoopStep, norm: Tensor) -> None:
-        if self._may_read(step):
-            readings = step.turn.attached(GradientReadings)
-            if all(batch.ready() for batch in batches_of(readings.clippings)):
-                self._read_if_jumped(step, readings.jobs_norm(), self._last and self._last.grad_norm)
+        readings = step.turns[-1].attached(GradientReadings)
+        if not readings.squares and all(batch.ready() for batch in batches_of(readings.clippings)):
+            last, self._norm = self._norm, readings.jobs_norm() or 0.0
+            if 0 < _JUMP * last < self._norm < math.inf:
+                self._read_gradients(step)
 
-    def _may_read(self, step: LoopStep) -> bool:
-        """On a big model the gradients are read only on some steps. One more may be, for each of those."""
-        period = self.context.budget.check_period
-        return (
-            period > 1
-            and step.clock >= self._read_at + period
-            and not step.turn.attached(GradientReadings).squares
-        )
-
-    def _read_if_jumped(self, step: LoopStep, value: float | None, last: float | None) -> None:
-        if value is not None and last is not None and 0 < _JUMP * last < value < math.inf:
-            self._read_at, models = step.clock, self.context.models
+    def _read_gradients(self, step: LoopStep) -> None:
+        """At most once for each time that the budget has them read."""
+        readings, models = step.turn.attached(GradientReadings), self.context.models
+        if not readings.squares and step.clock >= self._read_at + self.context.budget.check_period:
+            self._read_at = step.clock
             with self._account:
-                step.turn.attached(GradientReadings).read(all_parameters(models), models)
+                readings.read(all_parameters(models), models)
 
     def end_step(self, step: LoopStep) -> None:
         if not step.whole or step.continues:  # It may get no row, or has had it.
             self.context.pending.add(step, (), functools.partial(self._conclude, step))
 
     def on_row(self, step: LoopStep, row: Step) -> None:
-        self._last, self._rows = row, self._rows + 1
+        self._rows += 1
         self._conclude(step)
 
     def _conclude(self, step: LoopStep) -> None:

@@ -52,13 +52,12 @@ def has_blown_up(first: float, peak: float, recent: Sequence[float]) -> bool:
 
     That is the mark of a model whose units were killed, so that it now gives one answer to everything.
     """
-    return (
-        0 < _BLOW_UP * first < peak and statistics.median(recent[len(recent) // 2 :]) > _NO_PROGRESS * first
-    )
+    now = statistics.median(recent[len(recent) // 2 :])
+    return first > 0 and peak > _BLOW_UP * max(first, now) and now > _NO_PROGRESS * first
 
 
 def _far_apart(level: float, later: float, spread: float) -> bool:
-    return math.log(later / level) > 3 * math.log(spread)
+    return math.log(later / level) > 3.5 * math.log(spread)
 
 
 def message(loss: str, began: str, level: float, now: float, since: str, lr: float | None) -> str:

@@ -11,7 +11,8 @@ from ...wording import number
 STEPS = 300
 # A model that guesses cannot do better than chance on balanced labels. A restless one does a little worse.
 _BELOW, _ABOVE = 0.985, 1.12
-_SIGNIFICANT = 2.0  # Standard errors of the slope.
+# A fall counts if it is certain, in standard errors of the slope, or likely and of some size.
+_CERTAIN, _LIKELY, _SIZEABLE = 3.0, 1.0, 0.005
 
 
 def is_near(loss: float, chance: float) -> bool:
@@ -19,17 +20,22 @@ def is_near(loss: float, chance: float) -> bool:
     return 0.95 * chance <= loss <= 1.25 * chance
 
 
+def is_below(means: Sequence[float], chance: float) -> bool:
+    return statistics.fmean(means[len(means) // 2 :]) < _BELOW * chance
+
+
 def stays_at(means: Sequence[float], chance: float) -> bool:
     """`means` are of equal runs of steps, four at least. A loss that falls, however slowly, does not stay."""
     level = statistics.fmean(means[len(means) // 2 :])
-    return _BELOW * chance <= level <= _ABOVE * chance and not _falls(means)
+    return level <= _ABOVE * chance and not (is_below(means, chance) or _falls(means))
 
 
 def _falls(means: Sequence[float]) -> bool:
     places = range(len(means))
     slope, intercept = statistics.linear_regression(places, means)
     residual = sum((mean - intercept - slope * at) ** 2 for at, mean in enumerate(means)) / (len(means) - 2)
-    return slope < -_SIGNIFICANT * math.sqrt(residual / (len(means) * statistics.pvariance(places)))
+    error = math.sqrt(residual / (len(means) * statistics.pvariance(places)))
+    return -slope > error * (_LIKELY if -slope * len(means) > _SIZEABLE * means[-1] else _CERTAIN)
 
 
 def message(loss: str, level: float, classes: int, span: str, lr: float | None) -> str:

@@ -101,6 +101,8 @@ def _diverging(loss: _Curve, rate: _Curve | None) -> Finding | None:
     while since > stride and statistics.median(values[since - stride : since]) > ceiling:
         since -= stride
     since = next(at for at in range(since, len(values)) if values[at] > ceiling)
+    while since and values[since - 1] > ceiling:
+        since -= 1
     if loss.steps(since) < _LEAST_STEPS:
         return None
     now, first = statistics.median(values[-window:]), loss.metric(since)

@@ -110,7 +110,8 @@ class _LossCourse:
         # A run that had diverged before the attach can still be told by what an untrained model scores.
         if late and chance and kind.plain and typical > 2 * chance * kind.terms:
             typical, began = chance * kind.terms, "for a model that only guesses"
-        beginning = divergence.Beginning(typical, None if late else self._first[0], chance, late)
+        at_once = not late and self.points == _FIRST_POINTS + _WINDOW
+        beginning = divergence.Beginning(typical, self._first[0] if at_once else None, chance, late)
         level, now = divergence.level_left_behind(beginning, losses), statistics.median(losses)
         if level is not None and self._diverged is None:
             since = next(step for step, loss in self._recent if loss > beginning.ceiling(level))
@@ -187,7 +188,9 @@ class _LossCourse:
         least = plateau.STEPS // _BLOCK
         # The fall from a random start to chance is left out, once there are enough steps without it.
         means = self._at_chance[-max(least, len(self._at_chance) * 2 // 3) :]
-        if len(means) >= least and plateau.stays_at(means, chance):
+        if len(means) >= least and plateau.is_below(means, chance):
+            self._ledger.clear("not_learning", None, point.step, point.label)
+        elif len(means) >= least and plateau.stays_at(means, chance):
             level, span = statistics.fmean(means), f"from step {self._at_chance_since:,} to {point.step:,}"
             self._ledger.report(
                 "not_learning",
