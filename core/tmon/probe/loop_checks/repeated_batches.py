@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import UserDict, deque
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -31,9 +31,7 @@ _ITERATORS = "_SingleProcessDataLoaderIter", "_MultiProcessingDataLoaderIter"
 class _Feed:
     """The passes over one dataset."""
 
-    prints: list[Hashable] | None = field(
-        default_factory=list
-    )  # Of the workers' batches, until they are judged.
+    prints: list[Hashable] | None  # Of the workers' batches, until they are judged.
     iterator: int = 0  # The id of the latest pass's.
     order: int | None = None  # The seed of this pass's shuffle.
     last_order: int | None = None  # Of the last pass that was trained on.

@@ -9,10 +9,9 @@ from collections.abc import Sequence
 from ...wording import number
 
 STEPS = 300
-# A model that guesses cannot do better than chance on balanced labels. A restless one does a little worse.
-_BELOW, _ABOVE = 0.985, 1.12
-# A fall counts if it is certain, in standard errors of the slope, or likely and of some size.
-_CERTAIN, _LIKELY, _SIZEABLE = 3.0, 1.0, 0.005
+# As shares of chance. A model that guesses comes this close to it, and drifts this little.
+_CLOSE, _DRIFT = 0.005, 0.0035
+_WELL_BELOW = 0.985
 
 
 def is_near(loss: float, chance: float) -> bool:
@@ -21,21 +20,24 @@ def is_near(loss: float, chance: float) -> bool:
 
 
 def is_below(means: Sequence[float], chance: float) -> bool:
-    return statistics.fmean(means[len(means) // 2 :]) < _BELOW * chance
+    return statistics.fmean(means[len(means) // 2 :]) < _WELL_BELOW * chance
 
 
-def stays_at(means: Sequence[float], chance: float) -> bool:
-    """`means` are of equal runs of steps, four at least. A loss that falls, however slowly, does not stay."""
-    level = statistics.fmean(means[len(means) // 2 :])
-    return level <= _ABOVE * chance and not (is_below(means, chance) or _falls(means))
+def stays_at(means: Sequence[float], chance: float, rounding: float = 0.0) -> bool:
+    """`means` are of equal runs of steps, four at least. A loss that falls, however slowly, does not stay.
 
-
-def _falls(means: Sequence[float]) -> bool:
+    A restless model guesses worse than chance, by about as much as its loss jitters. One that is steadily worse
+    is still at its random start, and one that is better has learnt something.
+    """
     places = range(len(means))
     slope, intercept = statistics.linear_regression(places, means)
-    residual = sum((mean - intercept - slope * at) ** 2 for at, mean in enumerate(means)) / (len(means) - 2)
-    error = math.sqrt(residual / (len(means) * statistics.pvariance(places)))
-    return -slope > error * (_LIKELY if -slope * len(means) > _SIZEABLE * means[-1] else _CERTAIN)
+    squares = sum((mean - intercept - slope * at) ** 2 for at, mean in enumerate(means))
+    jitter = math.sqrt(squares / (len(means) - 2))
+    slope_error = jitter / math.sqrt(len(means) * statistics.pvariance(places))
+    falls = -slope > slope_error and -slope * len(means) > _DRIFT * chance
+    above = statistics.fmean(means[len(means) // 2 :]) - chance
+    lowest, highest = -max(_CLOSE * chance / 2, jitter / 2), max(_CLOSE * chance, 2.5 * jitter)
+    return lowest - rounding <= above <= highest + rounding and not falls
 
 
 def message(loss: str, level: float, classes: int, span: str, lr: float | None) -> str:

@@ -128,7 +128,10 @@ def _not_learning(loss: _Curve, rate: _Curve | None) -> Finding | None:
     resumed = (loss.metric(0).step or 0) > loss.steps(0) or (loss.metric(0).epoch or 0) > 1
     if resumed or abs(level / chance - 1) > 0.01 or not all(plateau.is_near(mean, chance) for mean in means):
         return None
-    if not plateau.stays_at(means, chance) or statistics.median(values[: start + 1]) > 1.25 * chance:
+    if (
+        not plateau.stays_at(means, chance, rounding=0.005)
+        or statistics.median(values[: start + 1]) > 1.25 * chance
+    ):
         return None
     first, last = loss.metric(start), loss.metric(-1)
     span = f"from {place_in_words(first)} to {place_in_words(last)}"

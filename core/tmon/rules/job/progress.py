@@ -57,9 +57,8 @@ class _LossHistory:
         if loss > self._far:
             self._high.append(step)
             if len(self._high) == 1:
-                self._ledger.undescribed.add(
-                    step.step
-                )  # Its batch will be gone by the time that we are sure.
+                # Its batch will be gone by the time that we are sure.
+                self._ledger.undescribed.add(step.step)
             if loss > self._very_far or len(self._high) >= 3:
                 self._report()
             if len(self._high) < _LEAST_HISTORY:
