@@ -222,7 +222,7 @@ def rate_100_times_too_high():
 
 
 def far_above_chance():
-    model = classifier()
+    model = nn.Linear(16, 4)
     return train(model, lambda model: loss_of(lambda x: model(x + 3 * torch.randn_like(x))), adam(model, 1.0))
 
 

@@ -31,14 +31,18 @@ class ClearedGradients(LoopCheck):
         ] = {}  # By the optimizer's id, at the last backward.
         self._streaks: Counter[str] = Counter()  # By the optimizer's name.
         self._unread = 0
+        self._reading = False
 
     def begin_step(self, step: LoopStep) -> None:
-        suspicious = self._unread or any(0 < streak < _IN_A_ROW for streak in self._streaks.values())
-        if self.steps_awake > (_MOST_STEPS if suspicious else _LEAST_STEPS):
+        suspicious = any(0 < streak < _IN_A_ROW for streak in self._streaks.values())
+        self._reading = suspicious or self.steps_awake <= _LEAST_STEPS
+        if self.steps_awake > _MOST_STEPS or not (self._reading or self._unread):
             self.rest()
 
     def after_backward(self, step: LoopStep) -> None:
         optimizers, self._made = self.context.models.optimizers, {}
+        if not self._reading or step.turn.backwards < step.turn.expected_backwards:
+            return
         for optimizer in optimizers if len(optimizers) <= _MOST_OPTIMIZERS else ():
             with self.account:
                 witnesses = witnesses_among(
