@@ -140,7 +140,7 @@ def plot(
         for row, label in enumerate(labels)
     ]
     flaws = [AxisMark(x, NOT_FINITE, "error") for x, y in points if not math.isfinite(y)]
-    placed = {margin + 1 + across(m.x) // 2: m for m in (*flaws, *marks) if first <= m.x <= last}
+    placed = [(margin + 1 + across(m.x) // 2, m) for m in (*flaws, *marks) if first <= m.x <= last]
     return Plot(lines, _x_axis(x_name, first, last, width, placed), log, bool(flaws))
 
 
@@ -167,11 +167,11 @@ def _draw(cells: Cells, dots: list[tuple[int, int | None]], curve: Curve) -> Non
     cells.update({place: (chr(0x2800 + pattern), curve.tone) for place, pattern in bits.items()})
 
 
-def _x_axis(name: str, first: float, last: float, width: int, marks: dict[int, AxisMark]) -> Line:
+def _x_axis(name: str, first: float, last: float, width: int, marks: list[tuple[int, AxisMark]]) -> Line:
     left, right = (f"{x:,.0f}" if x == int(x) else f"{x:.4g}" for x in (first, last))
     left, right = f" {name} {left} ", f" {right} "
     spans = [(letter, "faint") for letter in (left.ljust(width - len(right), "─") + right)[:width]]
-    for column, mark in marks.items():
+    for column, mark in marks:
         # A mark that falls on a label moves off it, so that both can be read.
         spans[max(0, min(max(column, len(left)), width - len(right) - 1))] = mark.letter, mark.tone
     return spans

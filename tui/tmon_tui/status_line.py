@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from tmon import pace, verdict
 from tmon.wording import duration, long_time, number
 
@@ -45,10 +47,11 @@ def status_line(session: Session, width: int) -> Line:
         step, status, live = lead.latest, lead.status, state == "LIVE"
         total = status.total_steps if status else None
         left_s = pace.seconds_left(lead) if live else None
+        spoilt = step.loss is not None and not math.isfinite(step.loss)
         items += [
             (6, line("" if step.epoch is None else f"epoch {step.epoch}")),
             (1, line(f"step {step.step:,}" + (f"/{total:,}" if total else ""))),
-            (4, line("" if step.loss is None else f"loss {number(step.loss)}")),
+            (4, line("" if step.loss is None else f"loss {number(step.loss)}", "error" * spoilt)),
             (5, line(_pace(lead.step_s) if lead.step_s and live else "")),
             (3, line("" if left_s is None else f"about {long_time(left_s)} left")),
         ]

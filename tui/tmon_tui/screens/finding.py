@@ -66,9 +66,12 @@ def finding_lines(finding: Finding, width: int) -> list[Line]:
     if finding.source:
         lines += [line(), *context(finding.source, 2)]
     if finding.details:
+        # The folder of the user's own file is in the link below, and would wrap every line that names it.
+        folder = os.path.dirname(finding.source or "")
+        details = [text.replace(f" {folder}/", " ") if folder else text for text in finding.details]
         lines += [
             line(),
-            *(row for detail in finding.details for row in wrapped(detail, width, indent="    ")),
+            *(row for detail in details for row in wrapped(detail, width, indent="    ")),
         ]
     return lines
 
