@@ -15,6 +15,7 @@ OF_TENSORS = {
     "not-in-optimizer": "not_in_optimizer",
     "broken-limit": "max_abs",
 }
+QUICK = ("exp-overflow", "no-zero-grad")
 
 
 def rules_found(jobs, *options, **request):
@@ -22,7 +23,9 @@ def rules_found(jobs, *options, **request):
     return [row["rule"] for row in serious(job.recording)]
 
 
-@pytest.mark.parametrize("fault", OF_TENSORS)
+@pytest.mark.parametrize(
+    "fault", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in OF_TENSORS]
+)
 def test_each_fault_in_the_demos_tensors_comes_first(jobs, fault):
     found = rules_found(jobs, "--fault", fault, "--epochs", 5, "--frames", 2, every=5)
     assert next(rule for rule in found if rule not in ("slowdown", "data_bound")) == OF_TENSORS[fault]

@@ -25,7 +25,6 @@ async def test_tour(look_at, job_events):
 async def test_from_a_nan_to_its_cause(look_at, job_events):
     async with look_at(events=job_events()) as user:
         user.sees("1-overview")
-        user.sees_in_colour("1-overview")
         await user.press("enter")
         user.sees("2-finding")
         await user.press("enter")

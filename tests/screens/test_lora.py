@@ -68,7 +68,7 @@ async def test_wide(look_at, events):
         await user.press("6")
         user.sees("time")
         await user.press("1")
-        await user.resize(122, 40)
+        await user.resize(122, 39)
         user.sees_in_colour("picture")
 
 

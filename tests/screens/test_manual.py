@@ -1,4 +1,5 @@
 import re
+from urllib.parse import unquote
 
 from harness import ROOT
 from tmon.rules.job.judge import BUILT_IN_RULES
@@ -48,7 +49,24 @@ def test_every_option_is_documented():
     } == set()
 
 
+def test_the_walkthrough_quotes_the_demos_own_lines():
+    script = (ROOT / "tui" / "tmon_tui" / "examples" / "train.py").read_text().splitlines()
+    quoted = re.findall(r"^[> ] +(\d+)  (.*)", (ROOT / "docs" / "walkthrough.md").read_text(), re.MULTILINE)
+    assert quoted
+    assert [(number, script[int(number) - 1]) for number, _ in quoted] == quoted
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", title).lower().replace(" ", "-") for title in titles}
+
+
 def test_every_link_in_the_manual_leads_somewhere():
-    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
-        for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
-            assert (page.parent / target.replace("%5B", "[").replace("%5D", "]")).exists(), (page, target)
+    broken = []
+    for page in (*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")):
+        for link in re.findall(r"\]\(([^)]+)\)", page.read_text()):
+            path, _, anchor = unquote(link).partition("#")
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append((page.name, link))
+    assert broken == []

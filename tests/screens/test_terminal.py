@@ -81,7 +81,8 @@ def terminal():
 
 def test_the_demo_shows_live_data_on_every_screen_and_ends_its_job(terminal):
     user = terminal("demo", "--fault", "broken-limit")
-    user.expect(r"sleeping probe  LIVE.* step \d+")
+    user.expect(r"LIVE.* step \d+")
+    user.expect("had a sleeping probe", after="i")
     (job,) = psutil.Process(user.process.pid).children()
     user.expect(r"\d+/256 .*balancer", after="2")
     user.expect(r"embed.weight.param_grad", after="3")
@@ -99,7 +100,8 @@ def test_the_picker_attaches_and_a_dropped_connection_leaves_the_job_clean(termi
     user.expect(rf" {job.pid} ")
     listed = re.findall(r"^[> ] *(\d+) ", user.text(), re.MULTILINE)
     user.expect(rf"> *{job.pid} ", after="j" * listed.index(str(job.pid)))
-    user.expect("injected  LIVE", after="\r")
+    user.expect("LIVE", after="\r")
+    user.expect("has injected a probe", after="i")
     user.hang_up()
     user.process.wait(30)
     wait_for(lambda: job.latest() == 0)

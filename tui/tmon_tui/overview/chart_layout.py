@@ -10,7 +10,7 @@ from .chart_panels import ChartPanel
 
 TALLEST_CHART = 14
 _SMALL_WIDTH, _SMALL_HEIGHT, _LEAST_HEIGHT = 32, 7, 4
-_TWO_COLUMNS = 150
+_TWO_COLUMNS = 120
 
 
 class ChartLayout:
@@ -25,6 +25,8 @@ class ChartLayout:
         beside = 1 + columns * self._rows
         below = width // (_SMALL_WIDTH + 8) if room >= TALLEST_CHART + _SMALL_HEIGHT else 0
         self._beside, self._below = charts[1:beside], charts[beside : beside + below]
+        if len(self._below) == 1:  # A row to itself would be too much for one of the least wanted.
+            self._below = []
         self.shown = [*charts[:1], *self._beside, *self._below]
 
     def draw(self, log: bool | None) -> list[Line]:

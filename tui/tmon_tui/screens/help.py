@@ -15,6 +15,10 @@ from ..text import Line, exactly, line, wrapped
 
 _TERM_WIDTH = 13
 _TWO_COLUMNS = 140
+_LEVELS = {
+    "sleeping probe": "The job had a sleeping probe, which tmon has woken.",
+    "injected": "tmon has injected a probe into the job, and takes it out when the last viewer leaves.",
+}
 _CHECK_STATES = {"done": "Checked for:", "pending": "Too early for:", "blind": "Cannot check for:"}
 
 
@@ -61,6 +65,8 @@ def note_lines(session: Session, width: int) -> list[Line]:
     if lead is not None and lead.hello is not None:
         about = f"Process {lead.hello.pid} on {lead.hello.host}, with torch {lead.hello.torch}: {lead.hello.command}"
         lines += [line(), *wrapped(about, width)]
+    if run.link is not None and run.link.level in _LEVELS:
+        lines += wrapped(_LEVELS[run.link.level], width)
     if lead is not None and lead.status is not None and lead.status.backend:
         lines += wrapped(f"Its tensors are summarised by tmon's kernels in {lead.status.backend}.", width)
     for path in (path for source in session.monitor.sources for path in getattr(source, "paths", ())):
