@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 
-from .events import Check
+from .events import Check, Status
+from .names import tensor_kind
 from .run import Run
 from .wording import listed, percent
 
@@ -45,7 +46,7 @@ def checked(run: Run, rank: int | None) -> str:
     if not all_checks:
         early = lead is None or lead.steps < _STEPS_TO_JUDGE or run.tensors.samples < _SAMPLES_TO_JUDGE
         return "That is too few steps to judge what builds up: dead units, stuck weights, spikes." * early
-    period = lead.status.check_period if lead is not None and lead.status is not None else 1
+    period = _check_period(lead.status) if lead is not None and lead.status is not None else 1
     labels = {"NaN": f"NaN (beyond the loss, every {period:,} steps)"} if period > 1 else {}
     kinds = {state: [labels.get(c.kind, c.kind) for c in all_checks if c.state == state] for state in _STATES}
     return " ".join(f"{_LABELS[state]}: {', '.join(names)}." for state, names in kinds.items() if names)
@@ -70,12 +71,21 @@ def how_often(run: Run, rank: int | None) -> str:
     if lead is None or lead.status is None:
         return ""
     status, progress = lead.status, first_sample(run, rank)
-    text = "Loss, gradients and weights checked every step"
-    if (period := min(status.check_period, status.period)) > 1:
-        text = f"Loss checked every step, gradients and weights every {period:,}"
+    unread = {tensor_kind(name) for name in run.tensors.unread(rank)}
+    gradients = "gradient norm" if "param_grad" in unread else "gradients"
+    weights = "readable weights" if "param_value" in unread else "weights"
+    text = f"Loss, {gradients} and {weights} checked every step"
+    if (period := _check_period(status)) > 1:
+        text = f"Loss checked every step, {gradients} and {weights} every {period:,}"
     if progress or not tensors_checked(run, rank):
         return f"{text}; {progress}." if progress else f"{text}."
-    return f"{text}, all tensors every {f'{status.period:,}' if status.period > 1 else 'step'}."
+    every = f"{status.period:,}" if status.period > 1 else "step"
+    return f"{text}, {'the readable' if unread else 'all'} tensors every {every}."
+
+
+def _check_period(status: Status) -> int:
+    """A sample finds a NaN too."""
+    return min(status.check_period, status.period)
 
 
 def budget(run: Run, rank: int | None) -> str:

@@ -1,5 +1,5 @@
 from made_up import job, run_of, sample, status, steps
-from tmon import verdict
+from tmon import coverage, verdict
 from tmon.events import ModelOutline, Unread
 from tmon.tables.tensors import printed_tensors, tensors_table
 
@@ -22,6 +22,9 @@ def test_what_cannot_be_read_has_a_row_and_is_never_counted_as_checked():
     run = run_of(*job(steps(1, 30), status(), sample({"fc.output": 1}), unread))
     assert "and 1 tensor." in verdict.nothing_found(run)
     assert "fc.weight.param_value could not be read: it is packed in 4 bits." in verdict.caveats(run)
+    assert coverage.how_often(run, None) == (
+        "Loss, gradients and readable weights checked every step, the readable tensors every 16."
+    )
     row = next(row for row in printed_tensors(run).rows() if row["tensor"] == "fc.weight.param_value")
     assert (row["nan"], row["max"], row["remark"]) == (None, None, "unread: it is packed in 4 bits")
 

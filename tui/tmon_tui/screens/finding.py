@@ -46,7 +46,7 @@ class FindingPage(TextPage):
                     "Ops", target, lambda: navigator.open_ops(f"{module}." if module else finding.op or "")
                 )
             )
-        if finding.source:
+        if finding.source and _has_line(finding):
             links.append(
                 PageLink("Source", finding.source, lambda: navigator.open_file(finding.source or ""))
             )
@@ -63,8 +63,8 @@ def finding_lines(finding: Finding, width: int) -> list[Line]:
     for name, value in _facts(finding):
         rows = wrapped(value, width - 10)
         lines += [[(f"{name if i == 0 else '':<10}", "faint"), *row] for i, row in enumerate(rows)]
-    if finding.source:
-        lines += [line(), *context(finding.source, 2)]
+    if _has_line(finding):
+        lines += [line(), *context(finding.source or "", 2)]
     if finding.details:
         # The folder of the user's own file is in the link below, and would wrap every line that names it.
         folder = os.path.dirname(finding.source or "")
@@ -74,6 +74,11 @@ def finding_lines(finding: Finding, width: int) -> list[Line]:
             *(row for detail in details for row in wrapped(detail, width, indent="    ")),
         ]
     return lines
+
+
+def _has_line(finding: Finding) -> bool:
+    """A TensorBoard file or a checkpoint is named without one."""
+    return (finding.source or "").rpartition(":")[2].isdigit()
 
 
 def _facts(finding: Finding) -> list[tuple[str, str]]:
