@@ -1,4 +1,4 @@
-"""Jobs on the real libraries: DeepSpeed, FSDP, and Hugging Face's Trainer with PEFT. They know nothing of tmon.
+"""Jobs on the real libraries: DeepSpeed, FSDP, Accelerate, Lightning and Trainer with PEFT.
 
 Rank 0 prints the library's own figures for each step: its number, the loss, the rate and the gradient norm.
 """
@@ -18,7 +18,7 @@ MICRO_BATCHES = 2
 
 def model_and_batches():
     model = nn.Sequential(nn.Linear(16, 32), nn.LayerNorm(32), nn.GELU(), nn.Linear(32, 4))
-    generator = torch.Generator().manual_seed(dist.get_rank())
+    generator = torch.Generator().manual_seed(dist.get_rank() if dist.is_initialized() else 0)
     inputs = (torch.randn(8, 16, generator=generator) for _ in count())
     return model, ((x, x[:, :4].argmax(1)) for x in inputs)
 
@@ -148,7 +148,74 @@ def trainer(report, zero_stage=None):
     job.train()
 
 
+def norm_of(model):
+    return torch.stack([p.grad.norm() for p in model.parameters() if p.grad is not None]).norm()
+
+
+def accelerate(report):
+    """It calls the optimizer after every micro-batch, and the wrapper leaves most of those calls out."""
+    from accelerate import Accelerator
+
+    model, batches = model_and_batches()
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=MICRO_BATCHES)
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), 1e-3))
+    for step in count():
+        losses = []
+        for x, y in islice(batches, MICRO_BATCHES):
+            with accelerator.accumulate(model):
+                losses.append(F.cross_entropy(model(x), y))
+                accelerator.backward(losses[-1])
+                if accelerator.sync_gradients:
+                    norm = accelerator.clip_grad_norm_(model.parameters(), 0.5)
+                optimizer.step()
+                optimizer.zero_grad()
+        report(step, sum(losses) / MICRO_BATCHES, 1e-3, norm)
+
+
+def lightning(report, by_hand):
+    """With accumulation, or `by_hand` with two optimizers. The step is the one that its loggers get."""
+    import lightning as L
+
+    class Module(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = model_and_batches()[0], model_and_batches()[0] if by_hand else None
+            self.automatic_optimization, self.losses, self.norms = not by_hand, [], []
+
+        def training_step(self, batch):
+            x, y = batch
+            self.losses.append(F.cross_entropy(self.first(x), y))
+            for at, optimizer in enumerate(self.optimizers() if by_hand else ()):
+                with self.toggled_optimizer(optimizer):
+                    optimizer.zero_grad()
+                    self.manual_backward(F.cross_entropy((self.first, self.second)[at](x), y) * (1 + 8 * at))
+                    optimizer.step()
+            return self.losses[-1]
+
+        def on_before_optimizer_step(self, optimizer):
+            self.norms.append(norm_of(self.first))
+
+        def on_train_batch_end(self, outputs, batch, at):
+            if self.norms:
+                step = self.trainer.fit_loop.epoch_loop._batches_that_stepped
+                report(step, sum(self.losses) / len(self.losses), 1e-3, self.norms[0])
+                self.losses, self.norms = [], []
+
+        def configure_optimizers(self):
+            models = (self.first, self.second)[: 1 + by_hand]
+            return [torch.optim.Adam(model.parameters(), 1e-3 / (1 + at)) for at, model in enumerate(models)]
+
+    quiet = dict.fromkeys(
+        ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
+    )
+    options = {} if by_hand else {"accumulate_grad_batches": MICRO_BATCHES, "gradient_clip_val": 0.5}
+    L.Trainer(max_epochs=1, accelerator="cpu", **quiet, **options).fit(Module(), model_and_batches()[1])
+
+
 CASES = {
+    "accelerate": accelerate,
+    "lightning": lambda report: lightning(report, by_hand=False),
+    "lightning_by_hand": lambda report: lightning(report, by_hand=True),
     "zero_0": lambda report: deepspeed(report, 0),
     "zero_1": lambda report: deepspeed(report, 1),
     "zero_2": lambda report: deepspeed(report, 2),
@@ -181,7 +248,7 @@ def run(rank, args):
         if next(taken) == args.steps:
             raise Finished
 
-    if args.case != "trainer":
+    if "zero" in args.case or "fsdp" in args.case:
         dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=args.ranks)
     torch.set_num_threads(1)
     torch.manual_seed(0)

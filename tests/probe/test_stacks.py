@@ -17,13 +17,13 @@ RANKS = {
     "fsdp2_syncing": 2,
     "fsdp1": 2,
 }
-RANKS |= {"trainer": 1, "trainer_with_zero_2": 1}
+RANKS |= {"trainer": 1, "trainer_with_zero_2": 1, "accelerate": 1, "lightning": 1, "lightning_by_hand": 1}
 
 
 @pytest.fixture(scope="module")
 def zygote():
     with started_zygote(
-        "transformers.trainer", "transformers.models.gpt2.modeling_gpt2", "peft", "deepspeed"
+        "transformers.trainer", "transformers.models.gpt2.modeling_gpt2", "peft", "deepspeed", "lightning"
     ) as process:
         yield process
 
@@ -53,7 +53,7 @@ def test_a_stack_watched_from_its_start_shows_its_own_figures_and_keeps_them(job
     assert serious(job.recording) == []
 
 
-@pytest.mark.parametrize("case", ["zero_2", "zero_3", "fsdp2", "trainer"])
+@pytest.mark.parametrize("case", ["zero_2", "zero_3", "fsdp2", "trainer", "lightning_by_hand"])
 def test_a_stack_that_is_joined_late_shows_its_own_figures_and_keeps_them(jobs, case):
     job = start(jobs, case, "--pause", 0.1)
     wait_for(lambda: len(printed(job)) > 2, 240)

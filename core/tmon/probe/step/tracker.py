@@ -247,6 +247,7 @@ class StepTracker:
             step.number, step.continues = (self.next_number or 1) - 1, True
 
     def _number_by_trainer(self, step: LoopStep, key: Hashable, number: int) -> LoopStep:
+        goes_first = self.next_number != number + 1
         self.next_number = self.next_number or number
         self._decide(None)
         if step.number not in (None, number) and len(step.turns) > 1:
@@ -255,7 +256,8 @@ class StepTracker:
             step.continues = self._last is not None and self._last.number == number and self._last.whole
         step.number, self.next_number = number, number + 1
         self._rhythms.note_step(key, number)
-        if self._lead is None or self._rhythms.outpaces(key, self._lead):
+        wins_a_tie = goes_first and self._rhythms.turns_of(key) >= self._rhythms.turns_of(self._lead)
+        if wins_a_tie or self._rhythms.outpaces(key, self._lead):
             self._lead = key
         return step
 
