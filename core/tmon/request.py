@@ -18,6 +18,8 @@ def new_id() -> str:
 
 @dataclass(frozen=True)
 class Watchpoint:
+    """A user's own rule, as it was typed."""
+
     text: str
     name: str = ""
     severity: str = "warning"
@@ -50,6 +52,8 @@ class Task:
 
 @dataclass(frozen=True)
 class Request:
+    """What one viewer, or `tmon run`, asks of the probe."""
+
     budget_pct: float = DEFAULT_BUDGET_PCT
     every: int | None = None
     hunt: bool = False

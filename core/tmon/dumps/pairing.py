@@ -11,6 +11,8 @@ from ..events import Op, Trace
 
 
 class Pair(NamedTuple):
+    """The same op in two dumps. A side is None where only the other dump has the op."""
+
     step: int
     a: Op | None
     b: Op | None

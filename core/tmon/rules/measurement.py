@@ -40,6 +40,8 @@ class Change(NamedTuple):
 
 @dataclass(slots=True)
 class Measurement:
+    """One tensor on one step, as the rules see it."""
+
     name: str
     kind: str  # output, grad, param_value, param_grad, buffer, input or target
     type: str  # The module's class.

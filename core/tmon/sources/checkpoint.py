@@ -33,7 +33,7 @@ _MOST_THREADS = 4
 _SAVED_S = 2.0  # A file that has been left alone for this long is no longer being written.
 
 
-class _Part(NamedTuple):
+class _ElementRange(NamedTuple):
     """The elements of one tensor that a thread summarises in one go."""
 
     tensor: NamedTensor
@@ -179,13 +179,15 @@ class CheckpointSource(Source):
         return [self._listing()]
 
 
-def _parts(tensor: NamedTensor) -> list[_Part]:
+def _parts(tensor: NamedTensor) -> list[_ElementRange]:
     stored = tensor.stored
     if stored.unread:
         return []
     # One whose elements are out of order is read whole, and so only once.
     size = _PART_BYTES // ITEM_BYTES[stored.dtype] if stored.strides is None else max(stored.count, 1)
-    return [_Part(tensor, at, min(at + size, stored.count)) for at in range(0, max(stored.count, 1), size)]
+    return [
+        _ElementRange(tensor, at, min(at + size, stored.count)) for at in range(0, max(stored.count, 1), size)
+    ]
 
 
 def _unlisted_note(roles: Counter[Role]) -> str:

@@ -11,7 +11,7 @@ from .followed_file import FollowedFile, Form
 
 
 @dataclass(slots=True)
-class _Span:
+class _MetricSpan:
     """The stretch of training for which one file gives one metric."""
 
     first: Place
@@ -28,7 +28,7 @@ class Overlaps:
     def __init__(self) -> None:
         self.note = ""
         # By split, metric, and whether the values have epochs.
-        self._spans: dict[tuple[str, str, bool], dict[FollowedFile, _Span]] = {}
+        self._spans: dict[tuple[str, str, bool], dict[FollowedFile, _MetricSpan]] = {}
         self._launches: set[tuple[FollowedFile, FollowedFile]] = set()
 
     def admit(self, event: Metric | MetricColumn | Rewind, file: FollowedFile) -> list[Metric | MetricUpdate]:
@@ -42,7 +42,7 @@ class Overlaps:
             return [] if any(other.precedence > file.precedence for other in spans) else [event]
         admitted: list[Metric | MetricUpdate] = []
         if (own := spans.get(file)) is None:
-            own = _Span(
+            own = _MetricSpan(
                 first, last, (event.at(0) if isinstance(event, MetricColumn) else event).step is not None
             )
             admitted += self._take_over(event, own, file, spans)
@@ -69,7 +69,11 @@ class Overlaps:
         return [*admitted, event]
 
     def _take_over(
-        self, event: Metric | MetricColumn, own: _Span, file: FollowedFile, spans: dict[FollowedFile, _Span]
+        self,
+        event: Metric | MetricColumn,
+        own: _MetricSpan,
+        file: FollowedFile,
+        spans: dict[FollowedFile, _MetricSpan],
     ) -> list[Rewind]:
         """For a file's first value of a metric."""
         lower = [other for other in spans if _replaces_all(file, other, event.split)]
@@ -94,7 +98,7 @@ class Overlaps:
         return rewinds
 
 
-def _start(higher: _Span, lower: _Span, same_form: bool) -> Place:
+def _start(higher: _MetricSpan, lower: _MetricSpan, same_form: bool) -> Place:
     """Where one file counts steps and another kind of file does not, only their epochs can be compared."""
     return higher.first if same_form or higher.stepped == lower.stepped else (higher.first[0], -math.inf)
 

@@ -13,6 +13,8 @@ from ..wording import listed
 
 
 class FindingStore:
+    """The latest version of each finding. It is kept for each rank, and merged over the ranks on demand."""
+
     def __init__(self, ignores: Sequence[Ignore] = ()) -> None:
         self._ignores = ignores
         self._findings: dict[Hashable, dict[int | None, Finding]] = {}

@@ -12,6 +12,8 @@ _MOST_OPS = 200_000
 
 @dataclass(frozen=True, eq=False)
 class TracedStep:
+    """All the ops of one step on one rank."""
+
     step: int
     epoch: int | None
     rank: int
@@ -19,6 +21,8 @@ class TracedStep:
 
 
 class TraceStore:
+    """Joins the parts of op traces into whole steps, and keeps the latest `most_steps`."""
+
     def __init__(self, most_steps: int | None = None, selection: Selection | None = None) -> None:
         self._selection = selection
         self.steps: list[TracedStep] = []

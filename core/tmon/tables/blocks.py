@@ -14,7 +14,7 @@ _COUNTED = re.compile(r"(.*?\d)\.(.+)", re.DOTALL)  # block3
 _NUMBER = re.compile(r"\d+")
 
 
-class Place(NamedTuple):
+class BlockPart(NamedTuple):
     """A tensor's name, cut in two."""
 
     block: str  # As `model.layers.3`.
@@ -27,14 +27,14 @@ class Place(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4)
-def places_of(names: tuple[str, ...]) -> dict[str, Place]:
+def places_of(names: tuple[str, ...]) -> dict[str, BlockPart]:
     """Of the tensors that are inside a repeated block. In a model with none, every module is a block."""
     for pattern in (_NUMBERED, _COUNTED):
-        places = {name: Place(*match.groups()) for name in names if (match := pattern.fullmatch(name))}
+        places = {name: BlockPart(*match.groups()) for name in names if (match := pattern.fullmatch(name))}
         if len({place.block for place in places.values()}) > 1:
             return _within_stages(places)
     cuts = {name: _own_module(name) for name in names}
-    return {name: Place(name[:at], name[at + 1 :]) for name, at in cuts.items() if at > 0}
+    return {name: BlockPart(name[:at], name[at + 1 :]) for name, at in cuts.items() if at > 0}
 
 
 def _own_module(name: str) -> int:
@@ -42,7 +42,7 @@ def _own_module(name: str) -> int:
     return len(owner) if kind.startswith(("output", "grad")) else owner.rfind(".")
 
 
-def _within_stages(places: dict[str, Place]) -> dict[str, Place]:
+def _within_stages(places: dict[str, BlockPart]) -> dict[str, BlockPart]:
     """Where the numbered modules are stages that each hold a list of blocks, as in a ResNet, those blocks.
 
     A numbered list inside a block, of its own steps or of its experts, is part of that block.
@@ -60,4 +60,4 @@ def _within_stages(places: dict[str, Place]) -> dict[str, Place]:
     hold_nothing_else = all(part.count(".") == 0 for part in outside)
     if not alike or not (hold_nothing_else or len(set(sizes.values())) > 1) or len(inner) < len(places) * 0.8:
         return places
-    return {name: Place(f"{places[name].block}.{match[1]}", match[2]) for name, match in inner.items()}
+    return {name: BlockPart(f"{places[name].block}.{match[1]}", match[2]) for name, match in inner.items()}

@@ -36,7 +36,7 @@ _MARK = Column("", "severity", 1, lambda row: MARKS.get(row["severity"], "?"))
 _SINCE = Column("SINCE", "step", 6, right=True)
 
 
-class Cause(NamedTuple):
+class CauseHeading(NamedTuple):
     """The key of a heading."""
 
     key: Hashable
@@ -109,14 +109,14 @@ def findings_table(findings: Sequence[Finding], empty: str = "") -> Table:
 def findings_tree(findings: Sequence[Finding], empty: str = "") -> Table:
     """For the screen, where a group can be folded."""
     flat, groups = findings_table(findings, empty=empty), grouped(findings)
-    headed = {Cause(group.key): group for group in groups if len(group.findings) > 1}
+    headed = {CauseHeading(group.key): group for group in groups if len(group.findings) > 1}
     under = {_key(finding): [cause] for cause, group in headed.items() for finding in group.findings}
     keys: list[Hashable] = []
     for group in groups:
-        keys += [*([Cause(group.key)] if len(group.findings) > 1 else []), *map(_key, group.findings)]
+        keys += [*([CauseHeading(group.key)] if len(group.findings) > 1 else []), *map(_key, group.findings)]
 
     def row(key: Any) -> Row:
-        if not isinstance(key, Cause):
+        if not isinstance(key, CauseHeading):
             return {**flat.row(key), "indented": key in under}
         worst, title = headed[key].worst, headed[key].title
         banner, caption = f"{MARKS.get(worst.severity, '?')} {title}", f"{title}. The worst: {worst.message}"
@@ -132,7 +132,7 @@ def findings_tree(findings: Sequence[Finding], empty: str = "") -> Table:
         empty=empty,
         headings=(lambda key: under.get(key, [])) if headed else None,
         flat=flat,
-        starts_folded=lambda height: [Cause(group.key) for group in to_fold(groups, height)],
+        starts_folded=lambda height: [CauseHeading(group.key) for group in to_fold(groups, height)],
     )
 
 

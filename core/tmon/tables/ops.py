@@ -32,7 +32,7 @@ _TAKES_NO_MEMORY = re.compile(
 )
 
 
-class Stretch(NamedTuple):
+class OpsHeading(NamedTuple):
     """The key of a heading: consecutive ops of one module and phase."""
 
     phase: str
@@ -133,18 +133,18 @@ def ops_table(traced: TracedStep | None, empty: str = "") -> Table:
         empty,
     )
     keys: list[Any] = []
-    under: dict[int, Stretch] = {}
-    held: dict[Stretch, list[Op]] = {}
+    under: dict[int, OpsHeading] = {}
+    held: dict[OpsHeading, list[Op]] = {}
     seen: Counter[tuple[str, str | None]] = Counter()
     for place, members in groupby(ops.values(), lambda op: (op.phase, op.module)):
-        stretch, indices = Stretch(*place, seen[place]), [op.number for op in members]
+        stretch, indices = OpsHeading(*place, seen[place]), [op.number for op in members]
         seen[place] += 1
         keys += [stretch, *indices]
         under.update(dict.fromkeys(indices, stretch))
         held[stretch] = [ops[index] for index in indices]
 
     def grouped_row(key: Any) -> Row:
-        if not isinstance(key, Stretch):
+        if not isinstance(key, OpsHeading):
             return row(key)
         members = held[key]
         time = f", {short_time(sum(op.seconds or 0.0 for op in members))}" if timed else ""

@@ -63,6 +63,8 @@ def _nothing(args: Namespace, most: int) -> TmonError:
 
 
 class _Printer:
+    """Prints the traced steps of one rank as they arrive."""
+
     def __init__(self, args: Namespace, records: Records | None) -> None:
         self.count = self.most = 0
         self._args = args

@@ -52,7 +52,7 @@ class _Dim:
 
 
 @dataclass
-class _Site:
+class _TensorSums:
     """What has been summed for one named tensor."""
 
     type_name: str | None = None
@@ -71,7 +71,7 @@ class Diagnostics:
     def __init__(self, wanted: Callable[[], bool] = always) -> None:
         self._wanted = wanted
         self._given_up = False
-        self._sites: dict[str, _Site] = {}
+        self._sites: dict[str, _TensorSums] = {}
         self._allowances: dict[torch.device, int] = {}
         self._held: dict[torch.device, int] = {}
         self._lock = threading.Lock()
@@ -82,7 +82,7 @@ class Diagnostics:
             return
         # Sums begun during the job's inference mode could not be updated outside it.
         with self._lock, torch.inference_mode():
-            site = self._sites.setdefault(name, _Site())
+            site = self._sites.setdefault(name, _TensorSums())
             site.type_name = type_name or site.type_name
             try:
                 with skipping_on_out_of_memory():
@@ -98,7 +98,7 @@ class Diagnostics:
         self._given_up = self._given_up or not self._wanted()
         return not self._given_up
 
-    def _accumulate(self, site: _Site, t: Tensor) -> None:
+    def _accumulate(self, site: _TensorSums, t: Tensor) -> None:
         stream = None
         if t.is_cuda:
             with torch.cuda.device(t.device):
@@ -123,7 +123,7 @@ class Diagnostics:
                 dim.batches += 1
                 self._add_products(site, dim, axes, index, t)
 
-    def _add_products(self, site: _Site, dim: _Dim, axes: Axes, index: int, t: Tensor) -> None:
+    def _add_products(self, site: _TensorSums, dim: _Dim, axes: Axes, index: int, t: Tensor) -> None:
         size = t.shape[index]
         # Taken out while in use, so that running out of memory cannot leave half a sum.
         products, dim.products = dim.products, None

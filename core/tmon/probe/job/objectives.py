@@ -15,6 +15,8 @@ _Key = tuple[str, str, str, int | None, int | None]  # source, split, metric, ep
 
 
 class Term(NamedTuple):
+    """The metric, split and epoch that a logged value belongs to."""
+
     split: str
     metric: str
     epoch: int | None
@@ -23,6 +25,8 @@ class Term(NamedTuple):
 
 @dataclass(slots=True)
 class _Mean:
+    """The running mean of one term, and the last step that added to it."""
+
     total: float = 0.0
     count: int = 0
     step: int | None = None

@@ -14,7 +14,7 @@ from torch import Tensor
 from . import fused, portable
 from .device_values import DeviceValues
 from .errors import skipping_on_out_of_memory
-from .fused import Launch
+from .fused import KernelLaunch
 from .gpu import gpu_for
 from .runs import Runs
 from .transfer import Transfer, has_streams, made_current, refuse_capture, transfer_for
@@ -56,7 +56,7 @@ class DeviceWork:
         """`op` names a function of both fused.py and portable.py."""
         return self._choose(t.device, getattr(fused, op)(t, *arguments), op, t, *arguments)
 
-    def _choose(self, device: torch.device, launch: Launch | None, op: str, *arguments: Any) -> Pending:
+    def _choose(self, device: torch.device, launch: KernelLaunch | None, op: str, *arguments: Any) -> Pending:
         def work() -> DeviceValues:
             reading, backend = None, self._torch_reason or "torch"
             if launch and not self._torch_reason and (gpu := gpu_for(device)):

@@ -76,7 +76,7 @@ class Variant(NamedTuple):
         return [(self.op, {**common, "FLAT": self.flat})]
 
 
-class Launch(NamedTuple):
+class KernelLaunch(NamedTuple):
     """One read of some tensors, ready to be queued once its variant has been compiled."""
 
     variant: Variant
@@ -116,7 +116,7 @@ def _layout(t: Tensor) -> RowLayout | None:
     return layout_of(t)
 
 
-def summary(t: Tensor) -> Launch | None:
+def summary(t: Tensor) -> KernelLaunch | None:
     if t.dtype not in SUMMARIZED or not t.numel() or not (layout := _layout(t)):
         return None
     variant = Variant("summary", t.dtype, layout.vec, layout.flat)
@@ -139,7 +139,7 @@ def summary(t: Tensor) -> Launch | None:
         merge(1, 1, out.data_ptr(), partials.data_ptr(), programs)
         return DeviceValues([out], unchanged)
 
-    return Launch(variant, run)
+    return KernelLaunch(variant, run)
 
 
 def sharing(runs: Runs) -> list[tuple[Runs, int]]:
@@ -190,7 +190,7 @@ def _kept_table(
     return table, segment, firsts[-1]
 
 
-def summaries(runs: Runs, vec: int) -> Launch | None:
+def summaries(runs: Runs, vec: int) -> KernelLaunch | None:
     """For one of `sharing`'s groups."""
     variant, count = Variant("summaries", runs.tensors[0].dtype, vec), len(runs.counts)
 
@@ -201,10 +201,10 @@ def summaries(runs: Runs, vec: int) -> Launch | None:
         merge(count, 1, out.data_ptr(), partials.data_ptr(), table.data_ptr())
         return DeviceValues([out], unchanged)
 
-    return Launch(variant, run) if variant.dtype in SUMMARIZED else None
+    return KernelLaunch(variant, run) if variant.dtype in SUMMARIZED else None
 
 
-def _one_value_each(op: str, runs: Runs, vec: int) -> Launch | None:
+def _one_value_each(op: str, runs: Runs, vec: int) -> KernelLaunch | None:
     variant, count = Variant(op, runs.tensors[0].dtype, vec), len(runs.counts)
 
     def run(read: Kernel) -> DeviceValues:
@@ -213,7 +213,7 @@ def _one_value_each(op: str, runs: Runs, vec: int) -> Launch | None:
         read(programs, 1, out.data_ptr(), segment, table.data_ptr(), count)
         return DeviceValues([out], unchanged)
 
-    return Launch(variant, run) if variant.dtype in FLOATS else None
+    return KernelLaunch(variant, run) if variant.dtype in FLOATS else None
 
 
 # For one of `sharing`'s groups.
@@ -221,7 +221,7 @@ finite = functools.partial(_one_value_each, "finite")
 squares = functools.partial(_one_value_each, "squares")
 
 
-def in_range(t: Tensor, low: float, high: float) -> Launch | None:
+def in_range(t: Tensor, low: float, high: float) -> KernelLaunch | None:
     if t.dtype not in FLOATS or not t.numel() or not (layout := _layout(t)):
         return None
     variant = Variant("in_range", t.dtype, layout.vec, layout.flat)
@@ -234,10 +234,10 @@ def in_range(t: Tensor, low: float, high: float) -> Launch | None:
         read(_ceil_div(layout.rows, segment), 1, out.data_ptr(), segment, *bounds, *tensor)
         return DeviceValues([out], unchanged)
 
-    return Launch(variant, run)
+    return KernelLaunch(variant, run)
 
 
-def compare(x: Tensor, previous: Tensor, rtol: float, atol: float) -> Launch | None:
+def compare(x: Tensor, previous: Tensor, rtol: float, atol: float) -> KernelLaunch | None:
     if x.dtype not in FLOATS or x.dtype != previous.dtype or not x.numel():
         return None
     if not (layout := layout_of(x, previous)):
@@ -254,10 +254,10 @@ def compare(x: Tensor, previous: Tensor, rtol: float, atol: float) -> Launch | N
         )
         return DeviceValues([out], unchanged)
 
-    return Launch(variant, run)
+    return KernelLaunch(variant, run)
 
 
-def channels(t: Tensor, dim: int) -> Launch | None:
+def channels(t: Tensor, dim: int) -> KernelLaunch | None:
     count, stride = t.shape[dim], t.stride(dim)
     if t.dtype not in FLOATS or not t.numel() or count > _MOST_CHANNELS:
         return None
@@ -276,4 +276,4 @@ def channels(t: Tensor, dim: int) -> Launch | None:
         merge(_ceil_div(count, _MERGE_COLUMNS), 1, out.data_ptr(), partials.data_ptr(), count, parts)
         return DeviceValues([out], unchanged)
 
-    return Launch(variant, run)
+    return KernelLaunch(variant, run)

@@ -14,7 +14,7 @@ import torch
 from . import compiler
 from .device_values import DeviceValues
 from .errors import Skipped, is_device_fault, is_out_of_memory, skipping_on_out_of_memory
-from .fused import Kernel, Launch, Variant
+from .fused import Kernel, KernelLaunch, Variant
 from .transfer import Transfer, capturing, has_streams, made_current, transfer_for
 from .trial import trial
 
@@ -45,7 +45,7 @@ class Gpu:
         self._trusted: dict[Variant, Sequence[Kernel]] = {}
         self._failure: str | None = None
 
-    def run(self, launch: Launch) -> tuple[DeviceValues | None, str]:
+    def run(self, launch: KernelLaunch) -> tuple[DeviceValues | None, str]:
         """The values, or None if torch must make them; and the back end's name. The device must be current."""
         if not self.prepare(launch.variant):
             return None, self._failure or COMPILING

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import fused, portable
 from .device_values import DeviceValues, joined
-from .fused import Kernel, Launch, Variant
+from .fused import Kernel, KernelLaunch, Variant
 from .layout import flat_vec
 from .runs import sort_tensors
 
@@ -49,7 +49,7 @@ def _layouts(x: Tensor) -> list[Tensor]:
     return [x, x.view(-1)[1:], x[:, :45, :144], x[:, :45, ::2]]
 
 
-def _cases(variant: Variant, device: torch.device) -> Iterator[tuple[Launch | None, tuple[Any, ...]]]:
+def _cases(variant: Variant, device: torch.device) -> Iterator[tuple[KernelLaunch | None, tuple[Any, ...]]]:
     now, then = (_layouts(_sample(variant.dtype, device, phase)) for phase in (0.0, 0.25))
     for x, previous in zip(now, then):
         if variant.op in ("summaries", "finite", "squares"):

@@ -43,7 +43,7 @@ class Cut(NamedTuple):
     source: str | None
 
 
-class _Place(NamedTuple):
+class _CallSite(NamedTuple):
     """The line that has called a module, and the last line of its function."""
 
     file: str
@@ -64,7 +64,7 @@ class GraphCuts:
         self._holding_fed = {path for name in fed for path in (TOP_LEVEL, *lineage(name))}
         # The starved modules that have run with a graph since the last one that is fed.
         self._chain: list[str] = []
-        self._places: list[_Place] = []
+        self._places: list[_CallSite] = []
         self._output: Tensor | None = None
 
     def on_input(self, site: Site, module: nn.Module, args: tuple[Any, ...]) -> None:
@@ -126,7 +126,7 @@ def _definition_of(module: nn.Module) -> str | None:
     return f"{code.co_filename}:{code.co_firstlineno}" if code and is_own_file(code.co_filename) else None
 
 
-def _callers_place() -> list[_Place]:
+def _callers_place() -> list[_CallSite]:
     """Nothing for a module that one of torch's own has called, such as a Sequential."""
     caller = next(
         each for each in frames.stack() if not each.f_code.co_filename.endswith("modules/module.py")
@@ -134,10 +134,10 @@ def _callers_place() -> list[_Place]:
     code = caller.f_code
     if not frames.is_users_file(code.co_filename):
         return []
-    return [_Place(code.co_filename, caller.f_lineno, max(line or 0 for _, _, line in code.co_lines()))]
+    return [_CallSite(code.co_filename, caller.f_lineno, max(line or 0 for _, _, line in code.co_lines()))]
 
 
-def _line_that_cuts(place: _Place) -> str | None:
+def _line_that_cuts(place: _CallSite) -> str | None:
     """Follows the module's output through the assignments after its call. What is only logged does not count."""
     names: set[str] = set()
     for line in range(place.line, place.end + 1):

@@ -29,7 +29,7 @@ _MOST_OPTIMIZERS = 8
 
 
 @dataclass(slots=True)
-class _Record:
+class _OptimizerRecord:
     """What is known of one optimizer. Times are counts of the backward calls that the check was awake for."""
 
     stepped_at: int | None = None
@@ -43,7 +43,7 @@ class _Idle:
     """The parameters of an optimizer that is not stepping, or all of them in a job that has none."""
 
     optimizer: Optimizer | None
-    record: _Record
+    record: _OptimizerRecord
     parameters: list[Tensor]
     witness: Tensor
     since: int  # A count of backward calls.
@@ -62,8 +62,8 @@ class MissingUpdates(LoopCheck):
 
     def __init__(self, context: Context, roster: Roster) -> None:
         super().__init__(context, roster)
-        self._records: weakref.WeakKeyDictionary[Optimizer, _Record] = weakref.WeakKeyDictionary()
-        self._no_optimizer = _Record()
+        self._records: weakref.WeakKeyDictionary[Optimizer, _OptimizerRecord] = weakref.WeakKeyDictionary()
+        self._no_optimizer = _OptimizerRecord()
         self._idle: list[_Idle] = []
         self._backwards = self._updated_at = 0
         self._look_at, self._looks = _PATIENCE, 0
@@ -78,7 +78,7 @@ class MissingUpdates(LoopCheck):
         if update.key == IN_BACKWARD or not update.optimizers:  # The library sees to it.
             self.rest()
         for optimizer in update.optimizers[:_MOST_OPTIMIZERS]:
-            record = self._records.get(optimizer) or self._records.setdefault(optimizer, _Record())
+            record = self._records.get(optimizer) or self._records.setdefault(optimizer, _OptimizerRecord())
             record.longest_gap = max(record.longest_gap, now - (record.stepped_at or now))
             record.stepped_at = now
             if record.variant:
@@ -118,7 +118,9 @@ class MissingUpdates(LoopCheck):
             return
         for optimizer in optimizers:
             record = (
-                self._no_optimizer if optimizer is None else self._records.setdefault(optimizer, _Record())
+                self._no_optimizer
+                if optimizer is None
+                else self._records.setdefault(optimizer, _OptimizerRecord())
             )
             waited = now - (record.stepped_at or 0) >= max(_PATIENCE, 4 * record.longest_gap)
             if not waited or now < record.not_before or any(idle.record is record for idle in self._idle):

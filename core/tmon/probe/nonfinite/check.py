@@ -231,7 +231,7 @@ class NonFiniteCheck(Observer):
                 functools.partial(self._judge, step, turn, self.context.models.version),
                 account,
             )
-        self._origins.roster.remember()
+        self._origins.parameter_names.remember()
         self._loss_wait.cancel()
         self._say_how_often()
 

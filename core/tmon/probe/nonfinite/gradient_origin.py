@@ -24,7 +24,7 @@ from ..torch_api.internals import quiet
 from ..vitals.gradient_norm import GradientReadings
 from .evidence import Evidence
 from .loss_ops import SteepOp, steep_ops_before
-from .roster import Roster
+from .parameter_names import ParameterNames
 
 if TYPE_CHECKING:
     from .hunt.hunter import Trail
@@ -41,7 +41,7 @@ class GradientOrigins:
     """The backward half of the check on every step."""
 
     def __init__(self, context: Context) -> None:
-        self.roster = Roster(context.models)
+        self.parameter_names = ParameterNames(context.models)
         self._context = context
         self._steep: list[SteepOp] | None = None  # As of the last pass that had every module hooked.
 
@@ -79,7 +79,7 @@ class GradientOrigins:
         clipped: bool = False,
     ) -> Origin:
         """`trail` is from a hunt, and is of the gradients as they were when `squares` read them."""
-        held = self.roster.by_id()
+        held = self.parameter_names.by_id()
         bad = {key for each in squares for key in each.bad() if key in held}
         good = [held[key].site for each in squares for key in each.read() if key in held and key not in bad]
         if not bad:  # Of parameters that FSDP has swapped since.

@@ -105,4 +105,8 @@ class WeightCheck:
 
     def held(self, ids: list[int]) -> list[Held]:
         wanted = set(ids)
-        return [held for key, held in self._origins.roster.by_id().items() if key in wanted] if ids else []
+        return (
+            [held for key, held in self._origins.parameter_names.by_id().items() if key in wanted]
+            if ids
+            else []
+        )

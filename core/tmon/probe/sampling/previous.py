@@ -12,6 +12,8 @@ MOST_BYTES = 256_000_000
 
 
 class Previous:
+    """Copies of tensors from an earlier step, up to a limit in bytes, to compare later values with."""
+
     def __init__(self) -> None:
         self._earlier: dict[str, Tensor | str] = {}
         self._kept: dict[str, Tensor | str] = {}

@@ -32,6 +32,8 @@ def when_torch_is_imported(request: Request | None = None) -> None:
 
 
 class _TorchImport:
+    """An import finder that calls `then` once the job has imported torch."""
+
     def __init__(self, then: Callable[[], None]) -> None:
         self._then = then
         self._finding = False

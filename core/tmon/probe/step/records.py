@@ -61,20 +61,26 @@ class Resumption(NamedTuple):
 
 
 class _Attachments(dict[type, Any]):
+    """One instance of each class, made on first use."""
+
     def __missing__(self, kind: type) -> Any:
         found = self[kind] = kind()
         return found
 
 
 class _Attached(Protocol):
+    """The type of `attached`."""
+
     def __call__(self, kind: type[T], /) -> T: ...
 
 
 class _Find(Protocol):
+    """The type of `find`."""
+
     def __call__(self, kind: type[T], /) -> T | None: ...
 
 
-class _Holder:
+class _HasAttachments:
     """Lets each observer keep state of its own on a step or a turn.
 
     `attached(kind)` is the one instance of `kind` that belongs to this object, and makes it on first use.
@@ -91,7 +97,7 @@ class _Holder:
 
 
 @dataclass(eq=False, slots=True)
-class Turn(_Holder):
+class Turn(_HasAttachments):
     """The passes that lead up to an update, and the optimizers that use their gradients.
 
     An evaluation is a run of backward calls whose gradients add up. Most turns have one.
@@ -119,7 +125,7 @@ class Turn(_Holder):
 
 
 @dataclass(eq=False, slots=True)
-class LoopStep(_Holder):
+class LoopStep(_HasAttachments):
     """One turn of the training loop, from the end of the one before.
 
     If an optimizer that was not foreseen steps after its step has ended, observers get one more LoopStep

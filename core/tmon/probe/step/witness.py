@@ -15,7 +15,7 @@ from .records import Fate
 _SMALL = 1 << 14
 
 
-class _Mark(NamedTuple):
+class _VersionedParameter(NamedTuple):
     """A parameter, with its own and its gradient's counts of changes in place."""
 
     held: Held
@@ -31,8 +31,8 @@ class Witness:
         self._models = models
         self._candidates: list[Held] = []
         self._version = -1
-        self._before: list[_Mark] = []
-        self._marks: list[_Mark] = []
+        self._before: list[_VersionedParameter] = []
+        self._marks: list[_VersionedParameter] = []
         self._values: Squares | None = None
         self._searches = 0
 
@@ -100,11 +100,11 @@ def _grad(parameter: Tensor | None) -> Tensor | None:
     return parameter.grad if parameter is not None and parameter.is_leaf else None
 
 
-def _marks_of(candidates: list[Held]) -> list[_Mark]:
+def _marks_of(candidates: list[Held]) -> list[_VersionedParameter]:
     marks = []
     for held in candidates:
         parameter = held.get()
         grad = _grad(parameter)
         if parameter is not None and grad is not None:
-            marks.append(_Mark(held, id(parameter), parameter._version, grad._version))
+            marks.append(_VersionedParameter(held, id(parameter), parameter._version, grad._version))
     return marks

@@ -25,7 +25,7 @@ _UNSEEN_S = 7 * HOOK_S
 _MOST_OPS = 300_000
 
 
-class _Mode(TorchDispatchMode):
+class _TracingMode(TorchDispatchMode):
     """Hands every op to a tracer, which runs it."""
 
     supports_higher_order_operators = True
@@ -59,7 +59,7 @@ class Tracer:
     def __init__(self, guard: Guard) -> None:
         self.active = False
         self._guard = guard
-        self._mode: Any = _Mode(self)
+        self._mode: Any = _TracingMode(self)
         self._entered = False
         self._listener: Listener = Several([])
         self._on_cuda = False

@@ -29,7 +29,7 @@ _LEAST_HISTORY = 20
 _SPIKES = "The gradient norm has spiked"
 
 
-class _Curve(NamedTuple):
+class _FiniteValues(NamedTuple):
     """The finite values of a track."""
 
     track: Track
@@ -46,7 +46,7 @@ class _Curve(NamedTuple):
         return max((last.step or 0) - (first.step or 0), 30 * epochs, len(self.values[start:]))
 
 
-def _curve(track: Track | None) -> _Curve | None:
+def _curve(track: Track | None) -> _FiniteValues | None:
     if track is None:
         return None
     values: Sequence[Any] = track.values
@@ -54,7 +54,7 @@ def _curve(track: Track | None) -> _Curve | None:
     if None in values or not math.isfinite(sum(values)):
         places = [at for at, value in enumerate(values) if value is not None and math.isfinite(value)]
         values = [values[at] for at in places]
-    return _Curve(track, places, values) if len(values) >= _LEAST_POINTS else None
+    return _FiniteValues(track, places, values) if len(values) >= _LEAST_POINTS else None
 
 
 def course(run: LoggedRun) -> Iterator[Finding]:
@@ -90,7 +90,7 @@ def _finding(rule: str, message: str, first: Metric, last: Metric, **fields: Any
     return Finding(rule, "warning", message, **where, **fields)  # type: ignore[arg-type]
 
 
-def _diverging(loss: _Curve, rate: _Curve | None) -> Finding | None:
+def _diverging(loss: _FiniteValues, rate: _FiniteValues | None) -> Finding | None:
     values = loss.values
     window = min(_LEAST_STEPS, max(4, len(values) // 3))
     beginning = divergence.Beginning(statistics.median(values[: min(10, len(values) // 5)]), values[0])
@@ -111,7 +111,7 @@ def _diverging(loss: _Curve, rate: _Curve | None) -> Finding | None:
     return _finding("diverging", message, first, loss.metric(-1), worst=now, limit=ceiling, size=4)
 
 
-def _not_learning(loss: _Curve, rate: _Curve | None) -> Finding | None:
+def _not_learning(loss: _FiniteValues, rate: _FiniteValues | None) -> Finding | None:
     """The loss must have been at chance all along, since a healthy one may well end near some ln(k)."""
     values, start = loss.values, len(loss.values) // 10
     if rate is not None:
@@ -139,7 +139,7 @@ def _not_learning(loss: _Curve, rate: _Curve | None) -> Finding | None:
     return _finding("not_learning", message, first, last, worst=level, limit=chance, size=3)
 
 
-def _spikes(norm: _Curve, restless: bool) -> Iterator[Finding]:
+def _spikes(norm: _FiniteValues, restless: bool) -> Iterator[Finding]:
     """The worst of each few values, since a spike often lasts several."""
     values, found = norm.values, 0
     for start in range(_LEAST_HISTORY, len(values), _CHUNK):

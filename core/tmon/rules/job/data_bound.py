@@ -34,7 +34,7 @@ class LoaderFacts(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Stretch:
+class _StepWindow:
     """Some steps in a row."""
 
     first: int
@@ -52,8 +52,8 @@ class DataBound:
     def __init__(self, ledger: Ledger) -> None:
         self.raised = False
         self._ledger = ledger
-        self._open: _Stretch | None = None
-        self._stretches: deque[_Stretch] = deque(maxlen=_STRETCHES)
+        self._open: _StepWindow | None = None
+        self._stretches: deque[_StepWindow] = deque(maxlen=_STRETCHES)
         self._held_back = 0
 
     @property
@@ -66,7 +66,7 @@ class DataBound:
 
     def add(self, step: int, wait_s: float, seconds: float, workers: int) -> bool:
         """True when a stretch has ended, and it is time to `judge`."""
-        stretch = self._open = self._open or _Stretch(step)
+        stretch = self._open = self._open or _StepWindow(step)
         stretch.steps += 1
         stretch.wait_s += wait_s
         stretch.seconds += seconds
@@ -82,7 +82,7 @@ class DataBound:
         stretches = self._stretches
         if len(stretches) < _STRETCHES:
             return
-        whole = _Stretch(
+        whole = _StepWindow(
             stretches[0].first,
             sum(each.steps for each in stretches),
             sum(each.wait_s for each in stretches),
@@ -98,7 +98,7 @@ class DataBound:
             self.raised = False
             self._ledger.clear(NAME, None, step)
 
-    def _report(self, step: int, whole: _Stretch, loader: LoaderFacts) -> None:
+    def _report(self, step: int, whole: _StepWindow, loader: LoaderFacts) -> None:
         self.raised, share, line = True, whole.wait_s / whole.seconds, loader.line
         wait_s, work_s = whole.wait_s / whole.steps, (whole.seconds - whole.wait_s) / whole.steps
         where = ""

@@ -114,7 +114,7 @@ class NonFiniteFindings:
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._events: list[_Event] = []
+        self._events: list[_Occurrence] = []
 
     def report(self, origin: Origin, harm: Harm, step: int, since: int | None = None) -> None:
         """`since` is the first step on which it may have arisen, where not every step was checked."""
@@ -124,7 +124,7 @@ class NonFiniteFindings:
         if event is None:
             tensor = origin.tensor or next(iter(harm.buffers), None)
             variant = f"{origin.phase} {step}"
-            event = _Event(origin, harm, step if since is None else since, step, step, tensor, variant)
+            event = _Occurrence(origin, harm, step if since is None else since, step, step, tensor, variant)
             self._events.append(event)
         elif (origin.exact, origin.hunted) > (event.origin.exact, event.origin.hunted):
             event.origin, event.pinned = origin, step
@@ -157,7 +157,7 @@ class NonFiniteFindings:
 
 
 @dataclass
-class _Event:
+class _Occurrence:
     """One place that has struck."""
 
     origin: Origin

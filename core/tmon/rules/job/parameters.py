@@ -19,7 +19,7 @@ _LARGE_UPDATE = 0.1
 
 
 @dataclass(slots=True)
-class _Track:
+class _ParameterState:
     """One parameter at its last sample."""
 
     value: Summary | None = None  # When it last had a gradient, so that an update should have followed.
@@ -38,7 +38,7 @@ class Parameters(Rule):
 
     def __init__(self, ledger: CausalLedger) -> None:
         super().__init__(ledger)
-        self._tracks: dict[str, _Track] = {}
+        self._tracks: dict[str, _ParameterState] = {}
         self._typical = 0.0
         self._trains = False  # Some weight does. Otherwise the gradients may be wanted for the input alone.
 
@@ -61,7 +61,7 @@ class Parameters(Rule):
             name = value.name.removesuffix(".param_value")
             track = self._tracks.get(name)
             if track is None:
-                track = self._tracks[name] = _Track(
+                track = self._tracks[name] = _ParameterState(
                     matrix=len(value.shape) > 1, from_zero=not value.summary.abs_mean
                 )
             if grad is not None:
@@ -76,7 +76,7 @@ class Parameters(Rule):
                 self._judge_update(value, value.update_ratio, track, step)
 
     def _judge_stillness(
-        self, name: str, value: Measurement, grad: Measurement, track: _Track, step: int
+        self, name: str, value: Measurement, grad: Measurement, track: _ParameterState, step: int
     ) -> None:
         still = value.summary == track.value
         size = grad.summary.abs_mean or 0.0
@@ -127,7 +127,7 @@ class Parameters(Rule):
             size=2.5,
         )
 
-    def _judge_update(self, value: Measurement, ratio: float, track: _Track, step: int) -> None:
+    def _judge_update(self, value: Measurement, ratio: float, track: _ParameterState, step: int) -> None:
         first, samples = self._ledger.streak("update_too_large", value.name, step, ratio > _LARGE_UPDATE)
         # Weights that start at zero take a while to outgrow their updates: longest if those are mostly noise.
         if samples >= 3 and step - first >= (150 if track.from_zero else 40):

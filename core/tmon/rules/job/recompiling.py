@@ -30,7 +30,7 @@ class Compilation(NamedTuple):
 
 
 @dataclass(slots=True)
-class _History:
+class _CompileHistory:
     """The compilations of one function. Those of one step, as for each layer of a model, count once."""
 
     first: int
@@ -45,8 +45,8 @@ class Recompiling:
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._functions: dict[tuple[str, int], _History] = {}
-        self._blamed: _History | None = None
+        self._functions: dict[tuple[str, int], _CompileHistory] = {}
+        self._blamed: _CompileHistory | None = None
 
     @property
     def raised(self) -> bool:
@@ -55,7 +55,9 @@ class Recompiling:
     def add(self, step: int, compilation: Compilation) -> None:
         if len(self._functions) > _MOST_FUNCTIONS:
             self._functions.clear()
-        history = self._functions.setdefault((compilation.file, compilation.line), _History(step, step))
+        history = self._functions.setdefault(
+            (compilation.file, compilation.line), _CompileHistory(step, step)
+        )
         history.steps += step != history.last
         history.last, history.seconds = step, history.seconds + compilation.seconds
         worse_is_known = self._blamed is not None and self._blamed.gave_up
@@ -73,7 +75,7 @@ class Recompiling:
             self._blamed, history.first, history.steps, history.seconds = None, step, 0, 0.0
             self._ledger.clear(NAME, None, step)
 
-    def _report(self, step: int, compilation: Compilation, history: _History) -> None:
+    def _report(self, step: int, compilation: Compilation, history: _CompileHistory) -> None:
         what = compilation.function + (
             f" ({os.path.basename(compilation.source)})" if compilation.source else ""
         )

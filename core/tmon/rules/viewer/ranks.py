@@ -16,6 +16,8 @@ _PROGRESS = {"data": 0, "validation": 0, "forward": 1, "backward": 2, "optimizer
 
 
 class RankComparison:
+    """Compares the ranks' fingerprints of their weights, and reports ranks that have drifted apart."""
+
     def __init__(self) -> None:
         self.compared = 0  # Pairs of fingerprints.
         # For each group and clock: the first fingerprint, and a hash of every rank's.

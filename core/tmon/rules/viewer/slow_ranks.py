@@ -26,7 +26,7 @@ def _with_update(step: Step, seconds: float | None) -> float | None:
     return None if seconds is None else seconds + (step.optimizer_s or 0.0)
 
 
-class _Stretch(NamedTuple):
+class _UnsyncedPart(NamedTuple):
     """A part of a step in which ranks may not have waited for each other. On a GPU its time is the device's."""
 
     seconds: Callable[[Step], float | None]
@@ -38,16 +38,16 @@ class _Stretch(NamedTuple):
 
 # Shortest first: sharded models, and those with buffers, already meet in forward.
 _STRETCHES = (
-    _Stretch(
+    _UnsyncedPart(
         lambda step: step.data_s, _lasting_mean, "load its batches", "its data and its host", SLOW_LOADING
     ),
-    _Stretch(
+    _UnsyncedPart(
         lambda step: _with_update(step, step.before_forward_s),
         statistics.median,
         "get from one backward to the next forward",
         "its data, its host and what it alone does in the loop",
     ),
-    _Stretch(
+    _UnsyncedPart(
         lambda step: _with_update(step, step.before_backward_s),
         statistics.median,
         "get from one backward to the next",

@@ -18,7 +18,7 @@ from ..graph_search import data_origin
 from . import unseen
 from .accusation import Accusation, blame
 from .history import History
-from .sighting import HuntedOp, Memory, Sighting, later
+from .sighting import HuntedOp, Sighting, StorageState, later
 
 CONSTANTS = ("lift_fresh", "lift_fresh_copy", "scalar_tensor")
 _MOST_SCRIPTS = 8  # On one step.
@@ -45,7 +45,7 @@ class Taint:
 
 @dataclass(slots=True)
 class Unfilled:
-    """Memory that `empty` gave or a collective is to fill. No op that we see will say what it comes to hold."""
+    """StorageState that `empty` gave or a collective is to fill. No op that we see will say what it comes to hold."""
 
     call: Call
     position: int
@@ -64,7 +64,7 @@ class Causes:
         self.troubled = False  # Some value has been seen not to be finite.
         self.unfilled = 0
         # Bad values that no op has used yet. Unseen code that gives a bad result has likely been given one.
-        self.loose: dict[Memory, Taint] = {}
+        self.loose: dict[StorageState, Taint] = {}
         self._models, self._history, self._directory, self._guilty = models, history, directory, guilty
         self._scripts = self._script_bytes = 0
         self._names: dict[int, str] | None = None
@@ -83,7 +83,8 @@ class Causes:
             elif isinstance(output.memory.state, Unfilled):
                 output.memory.state.partly_written = True
         for each in (*op.inputs, *op.outputs) if taint is not None else ():
-            each.memory = Memory()  # A cycle through the taint would keep tensors until the next collection.
+            # A cycle through the taint would keep tensors until the next collection.
+            each.memory = StorageState()
 
     def allocate(self, op: HuntedOp, chance: Callable[[], Summary | None] | None) -> None:
         (output,) = op.outputs
@@ -120,7 +121,7 @@ class Causes:
         """For such memory that has turned out not to be finite, though no op has read it."""
         return self._from_unfilled(state, None)
 
-    def _set(self, memory: Memory, state: Taint | Unfilled | None) -> None:
+    def _set(self, memory: StorageState, state: Taint | Unfilled | None) -> None:
         self.unfilled += isinstance(state, Unfilled) - isinstance(memory.state, Unfilled)
         memory.state = state
         if isinstance(state, Taint):

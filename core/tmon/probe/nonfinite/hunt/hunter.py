@@ -22,7 +22,7 @@ from ...tracing.schema import tensors_of, written
 from .backlog import Backlog, Judged
 from .causes import CONSTANTS, Causes, Taint, Unfilled, earliest
 from .history import History
-from .sighting import HuntedOp, Memory, Sighting, later, strided_copy
+from .sighting import HuntedOp, Sighting, StorageState, later, strided_copy
 
 # These overwrite their input, and seldom make a NaN or Inf. A large input is copied beforehand only
 # once one of them has.
@@ -67,7 +67,7 @@ class Hunter(Listener):
         self._backlog.begin_step()
         self._history = History()
         self._causes = Causes(models, self._history, directory, self._guilty)
-        self._memories: weakref.WeakKeyDictionary[Any, Memory] = weakref.WeakKeyDictionary()
+        self._memories: weakref.WeakKeyDictionary[Any, StorageState] = weakref.WeakKeyDictionary()
         self._tested: Trail | None = None
 
     # ---- What the checks ask ----
@@ -194,7 +194,7 @@ class Hunter(Listener):
             return False
         return any(memory is not None and memory.state is not None for memory in self._known(tensors))
 
-    def _known(self, values: Sequence[Tensor | None]) -> list[Memory | None]:
+    def _known(self, values: Sequence[Tensor | None]) -> list[StorageState | None]:
         return [None if t is None else self._memories.get(t.untyped_storage()) for t in map(readable, values)]
 
     def _may_pass_unread(self, inputs: list[Tensor], outputs: list[Tensor]) -> bool:
@@ -294,8 +294,8 @@ class Hunter(Listener):
         self._backlog.read(sightings)
         return sightings
 
-    def _memory_of(self, storage: Any) -> Memory:
-        return self._memories.get(storage) or self._memories.setdefault(storage, Memory())
+    def _memory_of(self, storage: Any) -> StorageState:
+        return self._memories.get(storage) or self._memories.setdefault(storage, StorageState())
 
 
 def _is_on_host(tensor: Tensor) -> bool:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from .causes import Taint, Unfilled
 
 
-class Memory:
+class StorageState:
     """What is known of one storage on this step. It changes as ops are judged, in their order."""
 
     __slots__ = ("state",)
@@ -36,7 +36,7 @@ class Memory:
 class Sighting:
     """One tensor as an op found it or left it."""
 
-    def __init__(self, value: Tensor, memory_of: Callable[[Any], Memory]) -> None:
+    def __init__(self, value: Tensor, memory_of: Callable[[Any], StorageState]) -> None:
         tensor = readable(value)
         self.plain = type(value) in (Tensor, nn.Parameter)  # A script cannot stand in for a DTensor.
         self.identity = value._cdata
@@ -47,7 +47,7 @@ class Sighting:
         self.floating = tensor is not None and tensor.is_floating_point() and tensor.numel() > 0
         self.function: tuple[str, int] | None = None  # The custom Function that returned it, and its node.
         if tensor is None:
-            self.memory, self.storage, self.whole, self.weight = Memory(), 0, False, False
+            self.memory, self.storage, self.whole, self.weight = StorageState(), 0, False, False
             return
         storage, base = tensor.untyped_storage(), value._base
         self.memory, self.storage = memory_of(storage), storage._cdata
@@ -135,7 +135,7 @@ def strided_copy(tensor: Tensor, most_bytes: int) -> Tensor | None:
 def later(sighting: Sighting) -> tuple[Callable[[], Summary | None], Callable[[], str]]:
     """What gives the tensor's summary, and what gives its counts. Neither keeps the tensor alive."""
     twin = copy.copy(sighting)
-    summaries, twin.values, twin.memory = LateSummaries([twin]), None, Memory()
+    summaries, twin.values, twin.memory = LateSummaries([twin]), None, StorageState()
     return functools.partial(summaries.of, twin), functools.partial(summaries.counts, twin)
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from ..job.models import Held, Models
 
 
-class Roster:
-    """What it remembers holds no tensor."""
+class ParameterNames:
+    """The names of the models' parameters, now and before the models last changed. It holds no tensor."""
 
     def __init__(self, models: Models) -> None:
         self._models = models
