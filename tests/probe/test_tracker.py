@@ -146,7 +146,9 @@ def test_a_trainers_numbers_are_taken_as_they_are(seed):
 def test_under_a_trainer_the_first_optimizer_leads_whichever_a_late_attach_meets_first(missed):
     turns = [turn(key, number=n) for n in range(50, 60) for key in ("first", "second", "third")]
     log = play(flat(turns[missed:]), resume=lambda keys, seen_all: None)
-    assert {step.lead for step in log.ended if step.is_own and step.number > 51} == {"first"}
+    assert {(step.lead, step.turns[0].updates[0].key) for step in log.ended if step.is_own} == {
+        ("first", "first")
+    }
 
 
 @pytest.mark.parametrize("seed", SEEDS)

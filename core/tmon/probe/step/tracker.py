@@ -253,7 +253,7 @@ class StepTracker:
         if step.number not in (None, number) and len(step.turns) > 1:
             step = self._split(step)
         if step.number is None:
-            step.continues = self._last is not None and self._last.number == number and self._last.whole
+            step.continues = self._last is not None and self._last.number == number
         step.number, self.next_number = number, number + 1
         self._rhythms.note_step(key, number)
         wins_a_tie = goes_first and self._rhythms.turns_of(key) >= self._rhythms.turns_of(self._lead)
