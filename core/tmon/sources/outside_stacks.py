@@ -149,7 +149,9 @@ class OutsideStacks:
         if stack.pid not in self._watches:
             since = max(rank.stepped_at, rank.heard_at) if rank else self._last_step_at()
             step_s = statistics.median_low(rank.seconds) if rank and rank.seconds else None
-            self._watches[stack.pid] = pauses.PauseWatch(stack.pid, since, rank and rank.step, step_s)
+            self._watches[stack.pid] = pauses.PauseWatch(
+                stack.pid, since, rank.step if rank else None, step_s
+            )
         # With no probe to count its steps, a healthy job can be caught on the same line again and again.
         progress = self._cpu_mark(stack.pid) if self._refused else None
         pause = self._watches[stack.pid].look(stack.time, stack.frames, progress)

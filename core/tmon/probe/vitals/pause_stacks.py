@@ -68,7 +68,7 @@ class PauseStacks(Observer):
         ends, step = list(self._ends), self._last_step
         gaps = [later - earlier for earlier, later in zip(ends, ends[1:])]  # noqa: RUF007
         step_s = statistics.median_low(gaps) if gaps else None
-        self._pause = watch = pauses.PauseWatch(os.getpid(), since, step and step.number, step_s)
+        self._pause = watch = pauses.PauseWatch(os.getpid(), since, step.number if step else None, step_s)
         self._paused_since = since
         return watch
 
