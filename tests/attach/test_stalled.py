@@ -230,4 +230,4 @@ def test_the_shared_job_that_hangs_is_found_at_its_line_and_its_twin_is_quiet(jo
     )
     assert "stalled" not in tmon("violations", fixed.wait().recording).stdout
     (found,) = wait_for(lambda: time.sleep(1) or serious(hung.recording))
-    assert (found["rule"], found["step"], found["source"]) == ("stalled", 99, marked_line(script, "hangs"))
+    assert (found["rule"], found["step"], found["source"]) == ("stalled", 100, marked_line(script, "hangs"))

@@ -162,7 +162,7 @@ def rank_0_scores(model):
 
 def train(rank, case, ranks):
     torch.set_num_threads(1)
-    torch.manual_seed(0)
+    torch.manual_seed(rank)
     model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1))
     if ranks > 1:
         dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=ranks)
