@@ -14,6 +14,7 @@ import psutil
 
 from tmon.feed import codec
 from tmon.request import Request
+from tmon.sources.base import backlog
 from tmon_tui.cli import main
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -53,6 +54,10 @@ def rows(*arguments, code=0):
     with redirect_stdout(io.StringIO()) as output:
         assert main([*map(str, arguments), "--format", "json"]) == code
     return json.loads(output.getvalue(), parse_constant=refuse)
+
+
+def drain(source):
+    return [event for events in backlog(source) for event in events]
 
 
 def serious(source, *options):

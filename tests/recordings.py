@@ -1,10 +1,10 @@
 """Writes recordings from events, as a probe would."""
 
+from harness import drain
 from tmon.events import Hello, Sample, Step
 from tmon.feed import codec
 from tmon.feed.recording import Recorder
 from tmon.run import Run
-from tmon.sources.base import drain
 from tmon.sources.recording import Recording
 
 HELLO = Hello(0, 1, 7, "a/b", "train", "2", 1.0)

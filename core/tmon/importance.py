@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from .names import lineage
-from .store.diagnostics import DiagnosticsIndex, DiagnosticsTensors
 from .store.tensor_set import TensorSet
 
 
@@ -78,7 +77,3 @@ def distinct_shares(weights: Mapping[str, float]) -> dict[str, float]:
 
 def classic_lines(shares: Mapping[str, float]) -> list[str]:
     return [f"{name} {shares[name]:.4g}" for name in sorted(shares)]
-
-
-def from_diagnostics(index: DiagnosticsIndex) -> dict[str, float]:
-    return shares(of_parameters(DiagnosticsTensors(index)))

@@ -8,7 +8,7 @@ from contextlib import closing
 
 import pytest
 
-from harness import JOBS, TMON, marked_line, rows, tmon, wait_for
+from harness import JOBS, TMON, drain, marked_line, rows, tmon, wait_for
 from recordings import HELLO, add, opened, record, step
 from tmon import verdict
 from tmon.attach.exit_status import ExitStatus
@@ -17,7 +17,6 @@ from tmon.feed.process_identity import own_identity
 from tmon.feed.recording import Recorder
 from tmon.request import Request
 from tmon.run import Run
-from tmon.sources.base import drain
 from tmon.sources.live import LiveJob
 from tmon.sources.recording import Recording
 

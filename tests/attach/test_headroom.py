@@ -129,3 +129,12 @@ def test_a_job_near_its_limit_is_refused_and_one_with_room_is_not(jobs, limit, u
     leave(250 * MB)
     assert rows("tensors", job.pid)
     assert job.steps().finish().stderr.read_text() == ""
+
+
+def test_a_job_whose_files_must_be_smaller_than_the_feed_is_refused(jobs):
+    job = jobs.live("plain", pause=0.02)
+    resource.prlimit(job.pid, resource.RLIMIT_FSIZE, (MB, resource.RLIM_INFINITY))
+    assert "ulimit -f" in tmon("tensors", job.pid, code=2).stderr
+    resource.prlimit(job.pid, resource.RLIMIT_FSIZE, (8 * MB, resource.RLIM_INFINITY))
+    assert rows("tensors", job.pid)
+    assert job.steps().finish().stderr.read_text() == ""

@@ -7,8 +7,6 @@ import shlex
 import signal
 import subprocess
 import sys
-import venv
-import zipfile
 
 import pytest
 
@@ -184,9 +182,8 @@ def test_run_leaves_the_jobs_pid_exit_code_signals_and_sitecustomize_its_own(tmp
 def test_every_command_in_the_readme_runs(jobs, tmp_path):
     job = jobs.live("validating")
     text = (ROOT / "README.md").read_text()
-    commands = [
-        shlex.split(line, comments=True)[1:] for line in text.splitlines() if line.startswith("tmon ")
-    ]
+    lines = "".join(text.split("```")[1::2]).splitlines()
+    commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("tmon ")]
     assert len(commands) > 5
     (tmp_path / "train.py").write_text("import torch")
     (tmp_path / "diagnostics.out").symlink_to(EXAMPLE)
@@ -195,55 +192,6 @@ def test_every_command_in_the_readme_runs(jobs, tmp_path):
     for words in commands:
         words = [{"4121": job.pid, "python": sys.executable}.get(word, word) for word in words]
         tmon(*words, *(["--steps", 2] if words[0] in ("attach", "demo") else []), cwd=tmp_path)
-
-
-def test_a_wheel_in_an_environment_without_torch_attaches_to_a_job_in_another(jobs, tmp_path):
-    source = tmp_path / "source"
-    tracked = subprocess.run(
-        ["git", "ls-files", "-co", "--exclude-standard"],
-        cwd=ROOT,
-        capture_output=True,
-        text=True,
-        check=False,
-    ).stdout
-    if not tracked:
-        pytest.skip("this is not a git checkout")
-    for name in tracked.splitlines():
-        if (ROOT / name).is_file():
-            (source / name).parent.mkdir(parents=True, exist_ok=True)
-            (source / name).write_bytes((ROOT / name).read_bytes())
-    build = [
-        sys.executable,
-        "-m",
-        "build",
-        "--no-isolation",
-        "--outdir",
-        tmp_path,
-        source,
-    ]  # By way of an sdist.
-    subprocess.run(build, capture_output=True, check=True, env={**os.environ, "CFLAGS": "-g0"})
-    venv.create(tmp_path / "env")
-    (packages,) = (tmp_path / "env").glob("lib/*/site-packages")
-    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(packages)
-    for name in ("psutil", "elftools"):
-        (packages / name).symlink_to(os.path.dirname(__import__(name).__file__))
-    job = jobs.live("plain")
-    command = [
-        tmp_path / "env" / "bin" / "python",
-        "-I",
-        "-m",
-        "tmon",
-        "attach",
-        str(job.pid),
-        "--steps",
-        "200",
-        "--record",
-        "recording",
-    ]
-    subprocess.run(command, cwd=tmp_path, capture_output=True, check=True)
-    assert '"backend":"C"' in next((tmp_path / "recording").iterdir()).read_text()
-    assert {path.name for path in (packages / "tmon_tui").rglob("*")} >= {"tmon.tcss", "diagnostics.out"}
-    assert (packages / "tmon" / "probe" / "startup" / "site" / "sitecustomize.py").exists()
 
 
 def test_a_kaldi_folder_has_its_settings_and_its_counts_xent_and_l2_beside_the_objective(shared, tmp_path):

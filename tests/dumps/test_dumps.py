@@ -5,12 +5,11 @@ import psutil
 import pytest
 import torch
 
-from harness import rows, tmon
+from harness import drain, rows, tmon
 from tmon.dumps.comparison import _compare_files
 from tmon.errors import TmonError
 from tmon.request import Request, Task
 from tmon.run import Run
-from tmon.sources.base import drain
 from tmon.sources.dump import DumpComparison
 
 
@@ -115,8 +114,8 @@ def test_a_folder_that_is_not_empty_is_refused_and_left_as_it_is(tmp_path):
 
 
 def test_when_files_can_grow_no_more_the_dump_stops_and_the_job_goes_on(jobs, tmp_path):
-    job = jobs.live("busy")
-    psutil.Process(job.pid).rlimit(psutil.RLIMIT_FSIZE, (620_000, 620_000))
+    job = jobs.live("ten_megabytes")
+    psutil.Process(job.pid).rlimit(psutil.RLIMIT_FSIZE, (8_000_000, 8_000_000))
     assert (
         "The dump is incomplete: File too large"
         in tmon("tensors", job.pid, "--dump", tmp_path / "dump", code=2).stderr

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from harness import ROOT, rows, tmon, wait_for
+from harness import ROOT, drain, rows, tmon, wait_for
 from recordings import HELLO, add, opened, record, sample, step
 from tmon.events import (
     WATCHED,
@@ -23,7 +23,6 @@ from tmon.events import (
 from tmon.feed import codec, recording
 from tmon.request import Request, Watchpoint
 from tmon.run import Run
-from tmon.sources.base import drain
 from tmon.sources.recording import Recording
 
 VERSION_1 = ROOT / "tests" / "fixtures" / "recording-v1"

@@ -10,6 +10,7 @@ from fixtures.file_runs import read
 from tmon import importance
 from tmon.diagnostics_diff import compare
 from tmon.formats.classic import kaldi_line, violation_lines
+from tmon.store.diagnostics import DiagnosticsTensors
 
 DIAGNOSTICS = (
     *("abs-penalizer", "conformer-old", "old-2022-03-04", "old-2022-07", "old-2023-05"),
@@ -99,7 +100,9 @@ def test_classic_violations_keep_the_scripts_faults(shared, diagnostics):
 
 @pytest.mark.parametrize("name", ["zipformer-early", "zipformer-small"])
 def test_importance_is_the_scripts(diagnostics, name):
-    shares = importance.from_diagnostics(read(diagnostics / f"{name}.out").index)
+    shares = importance.shares(
+        importance.of_parameters(DiagnosticsTensors(read(diagnostics / f"{name}.out").index))
+    )
     assert importance.classic_lines(shares) == (diagnostics / f"{name}.importance").read_text().splitlines()
 
 

@@ -3,10 +3,10 @@ import math
 import pytest
 
 from fixtures.file_runs import icefall_line, read_text, tensor_lines
+from harness import drain
 from tmon.errors import TmonError
 from tmon.events import DiagnosticsRead, Finding, Progress
 from tmon.formats.classic import violation_lines
-from tmon.sources.base import drain
 from tmon.sources.paths import open_paths
 
 BALANCER = "Balancer[0.05,0.95,0.2,10.0]"

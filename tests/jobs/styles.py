@@ -72,6 +72,13 @@ def busy():
             assert not copy.deepcopy(model).up._forward_hooks
 
 
+def ten_megabytes():
+    model = nn.Linear(2500, 1000)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    while True:
+        yield update(optimizer, model(torch.randn(2, 2500)).square().mean())
+
+
 def known_values():
     """The same batch on every step, and no learning, so that a test can work out every number."""
     model, x = Net(), torch.randn(4, 5, 8)

@@ -3,10 +3,9 @@ import sys
 import pytest
 import torch
 
-from harness import JOBS, TMON, rows, serious, tmon
+from harness import JOBS, TMON, drain, rows, serious, tmon
 from tmon.request import Request
 from tmon.run import Run
-from tmon.sources.base import drain
 from tmon.sources.recording import Recording
 
 STEPS = 9

@@ -7,11 +7,11 @@ import re
 import pytest
 from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
 
-from harness import ROOT
+from harness import ROOT, drain
 from tmon.events import Ended, Link, Load, Status, Steps
 from tmon.request import Request
 from tmon.run import Run
-from tmon.sources.base import Source, drain
+from tmon.sources.base import Source
 from tmon.sources.opening import open_sources
 from tmon.sources.recording import Recording
 from tmon_tui import paced

@@ -5,9 +5,8 @@ import gzip
 
 import pytest
 
-from harness import ROOT, rows, tmon
+from harness import ROOT, drain, rows, tmon
 from tmon.events import Ended, Hello, Link, Load, Steps
-from tmon.sources.base import drain
 from tmon.sources.recording import Recording
 from tmon_tui.glossary import explain
 

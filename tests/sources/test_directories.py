@@ -6,9 +6,9 @@ import pytest
 
 from fixtures.commands import command, rows_of
 from fixtures.file_runs import Folded, icefall_batch, icefall_line, icefall_validation, read
+from harness import drain
 from tmon.run import Run
 from tmon.sources import listing
-from tmon.sources.base import drain
 from tmon.sources.paths import open_paths
 
 

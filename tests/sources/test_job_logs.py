@@ -4,9 +4,9 @@ import sys
 
 from fixtures.event_files import write_scalars
 from fixtures.file_runs import Folded
+from harness import drain
 from tmon.events import WATCHED, Finding, Metric, Note
 from tmon.run import Run
-from tmon.sources.base import drain
 from tmon.sources.job_logs import JobLogs
 
 JOB = """

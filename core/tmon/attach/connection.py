@@ -10,7 +10,7 @@ import psutil
 from ..feed.channel import ViewerEnd, feed_path
 from ..request import Request
 from . import process as proc
-from .refusal import Refusal, for_lack_of_memory, of_another_user
+from .refusal import Refusal, for_lack_of_room, of_another_user
 
 if TYPE_CHECKING:
     from .injection import Injection
@@ -67,7 +67,7 @@ class Connection:
 
     def _connect(self) -> None:
         if feed_path(self.process.pid) is not None:
-            refusal = None if self._injections else for_lack_of_memory(self.process)
+            refusal = None if self._injections else for_lack_of_room(self.process)
             if refusal is not None:
                 raise refusal
             self.end = ViewerEnd.connect(self.process.pid)

@@ -1,4 +1,4 @@
-"""Whether a process has the memory to spare that the probe takes. One that has not would be killed."""
+"""Whether a process's limits leave room for the probe. One that is short of memory would be killed."""
 
 from __future__ import annotations
 
@@ -38,6 +38,12 @@ def shortage(process: psutil.Process) -> Shortage | None:
     limits += [Shortage(*room, shared) for room in (*_under_cgroups(process.pid), *_on_the_host())]
     short = [limit for limit in limits if limit.left_bytes < limit.needed_bytes]
     return min(short, key=lambda limit: limit.left_bytes, default=None)
+
+
+def file_size_limit(pid: int) -> int | None:
+    """In bytes. It also holds for the feed, which is a file in memory."""
+    limit = re.search(r"^Max file size\s+(\d+)", _text(_PROC / f"{pid}/limits"), re.MULTILINE)
+    return int(limit[1]) if limit else None
 
 
 def _text(path: Path) -> str:

@@ -15,7 +15,7 @@ from ..errors import TmonError
 from ..feed.channel import feed_path
 from ..wording import listed
 from . import process as proc
-from .refusal import for_lack_of_memory, foreseen_refusal
+from .refusal import for_lack_of_room, foreseen_refusal
 
 _LAUNCHER = re.compile(
     r"(^|/)(torchrun|deepspeed|accelerate-launch)( |$)|distributed\.(run|launch)|accelerate\S* launch"
@@ -128,7 +128,7 @@ def _describe(process: psutil.Process) -> Job:
     with contextlib.suppress(PermissionError):
         if feed_path(process.pid) is not None:
             attach = "sleeping probe"
-    refusal = foreseen_refusal(process) if attach == "injection" else for_lack_of_memory(process)
+    refusal = foreseen_refusal(process) if attach == "injection" else for_lack_of_room(process)
     if refusal is not None:
         attach, reason = "logs only", str(refusal)
     if process.status() == psutil.STATUS_STOPPED:

@@ -13,9 +13,10 @@ from pathlib import Path
 import psutil
 
 from ..errors import TmonError
+from ..feed.channel import LEAST_BYTES
 from ..wording import size
 from . import process as proc
-from .headroom import shortage
+from .headroom import file_size_limit, shortage
 
 PROBE_FOLDER = Path(__file__).resolve().parents[1] / "probe" / "startup"
 RUN_HINT = "Next time, start the job with `tmon run -- COMMAND`, which needs no rights."
@@ -71,7 +72,7 @@ def foreseen_refusal(process: psutil.Process) -> Refusal | None:
         return Refusal(f"tmon injects only on x86-64, and this processor is {platform.machine()}.", RUN_HINT)
     if proc.has_shadow_stack(pid) and not can_remote_exec(pid):
         return Refusal(f"Process {pid} has a shadow stack, which injection would upset.", RUN_HINT)
-    return _by_yama(process) or _by_a_debugger(pid) or _by_files(process) or for_lack_of_memory(process)
+    return _by_yama(process) or _by_a_debugger(pid) or _by_files(process) or for_lack_of_room(process)
 
 
 def ptrace_refusal(process: psutil.Process) -> Refusal | None:
@@ -87,8 +88,15 @@ def ptrace_refusal(process: psutil.Process) -> Refusal | None:
     return None
 
 
-def for_lack_of_memory(process: psutil.Process) -> Refusal | None:
+def for_lack_of_room(process: psutil.Process) -> Refusal | None:
     """This also holds for a sleeping probe, which loads most of itself when it is woken."""
+    largest_file = file_size_limit(process.pid)
+    if largest_file is not None and largest_file < LEAST_BYTES:
+        return Refusal(
+            f"Process {process.pid} may write files of only {size(largest_file)} (ulimit -f), "
+            f"and the probe's shared memory is a file of {size(LEAST_BYTES)} or more.",
+            f"Raise it with: prlimit --pid {process.pid} --fsize=unlimited",
+        )
     short = shortage(process)
     if short is None:
         return None

@@ -17,7 +17,7 @@ import zlib
 from ..errors import TmonError
 from ..request import Request
 from . import codec
-from .lanes import FeedReader, FeedWriter
+from .lanes import RINGS_BYTES, FeedReader, FeedWriter
 
 VERSION = 3
 NAME = "tmon-feed"
@@ -29,6 +29,7 @@ _SLOT_HEADER = struct.Struct("<II")  # Length and checksum.
 _SLOT_BYTES = 64 << 10
 _SLOTS_AT = 4096
 _LANES_AT = _SLOTS_AT + SLOTS * _SLOT_BYTES
+LEAST_BYTES = _LANES_AT + RINGS_BYTES + (1 << 20)  # With room for the journal to begin.
 LAST_WORD_AT, _LAST_WORD_BYTES = 1024, 128  # A line as in a recording, written as the process ends.
 
 _FLOCK = struct.Struct("hhqqi4x")

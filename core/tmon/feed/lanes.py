@@ -15,6 +15,7 @@ from .ring import RingReader, RingWriter
 
 _STEPS_BYTES = 2 << 20
 _BULK_BYTES = 4 << 20
+RINGS_BYTES = _STEPS_BYTES + _BULK_BYTES
 _FRAMES_PER_RING = 8
 
 
@@ -25,7 +26,7 @@ class FeedWriter:
         self.bulk_bytes = 0  # All that has gone into the ring of summaries and traces.
         self._steps = RingWriter(fd, offset, _STEPS_BYTES)
         self._bulk = RingWriter(fd, offset + _STEPS_BYTES, _BULK_BYTES)
-        self._journal = JournalWriter(fd, offset + _STEPS_BYTES + _BULK_BYTES)
+        self._journal = JournalWriter(fd, offset + RINGS_BYTES)
         self._frames = {self._steps: bytearray(), self._bulk: bytearray()}
         self._number = self._committed = 0
 
@@ -81,7 +82,7 @@ class FeedReader:
     def __init__(self, fd: int, offset: int) -> None:
         self.steps = RingReader(fd, offset, _STEPS_BYTES)
         self.bulk = RingReader(fd, offset + _STEPS_BYTES, _BULK_BYTES)
-        self.journal = JournalReader(fd, offset + _STEPS_BYTES + _BULK_BYTES)
+        self.journal = JournalReader(fd, offset + RINGS_BYTES)
         self._floor = self.journal.published
         self._waiting: list[Record] = []  # From the rings, and ahead of what has been read of the journal.
 

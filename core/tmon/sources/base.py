@@ -33,7 +33,3 @@ def backlog(source: Source) -> Iterator[list[Event]]:
     while not source.caught_up:
         yield source.poll()
     yield source.finish()
-
-
-def drain(source: Source) -> list[Event]:
-    return [event for events in backlog(source) for event in events]
