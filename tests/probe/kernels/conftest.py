@@ -1,3 +1,4 @@
+import functools
 import importlib.util
 import shutil
 import subprocess
@@ -28,14 +29,20 @@ def interpreter():
 
 
 @pytest.fixture(scope="session")
-def baseline_library(tmp_path_factory):
-    """The loops that processors without AVX2 get."""
+def narrow_library(tmp_path_factory):
+    """Builds the loops that processors with vectors of fewer floats get."""
     if not shutil.which("cc"):
         pytest.skip("there is no C compiler")
-    path = tmp_path_factory.mktemp("baseline") / "baseline.so"
-    source = Path(native.__file__).with_name("summary.c")
-    subprocess.run(["cc", "-O3", "-shared", "-fPIC", "-DTMON_BASELINE_ONLY", source, "-o", path], check=True)
-    return native.Library(str(path))
+
+    @functools.cache
+    def build(lanes):
+        path = tmp_path_factory.mktemp("narrow") / "narrow.so"
+        source = Path(native.__file__).with_name("summary.c")
+        command = ["cc", "-O3", "-shared", "-fPIC", f"-DMOST_LANES={lanes}", source, "-o", path]
+        subprocess.run(command, check=True)
+        return native.Library(str(path))
+
+    return build
 
 
 @pytest.fixture
@@ -47,8 +54,8 @@ def measure(request, monkeypatch):
         return lambda op, *arguments: process.call(interpreted.measure, op, arguments, name == "triton")[0]
     if name == "c":
         assert batch.library, "the C kernel is not built"
-    elif name == "c-baseline":
-        monkeypatch.setattr(batch, "library", request.getfixturevalue("baseline_library"))
+    elif name.startswith("c-"):
+        monkeypatch.setattr(batch, "library", request.getfixturevalue("narrow_library")(int(name[2:])))
     else:
         monkeypatch.setattr(batch, "library", None)
         monkeypatch.setattr(portable, "CHUNK", 3000)

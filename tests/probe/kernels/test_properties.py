@@ -19,7 +19,7 @@ SPECIALS = st.sampled_from([(), (), (0.0, -0.0), (math.nan,), (-math.inf,), (mat
 
 
 def backends(*names):
-    return pytest.mark.parametrize("measure", ["c", "c-baseline", "torch", *names], indirect=True)
+    return pytest.mark.parametrize("measure", ["c", "c-4", "c-8", "torch", *names], indirect=True)
 
 
 def examples(count):

@@ -11,8 +11,8 @@ from probe.kernels.reference import FLOATS, LAYOUTS, arrange, make
 from tmon.probe.kernels import portable
 from tmon.summary import unpack
 
-every_backend = pytest.mark.parametrize("measure", ["c", "c-baseline", "torch", "triton"], indirect=True)
-cpu_backends = pytest.mark.parametrize("measure", ["c", "c-baseline", "torch"], indirect=True)
+every_backend = pytest.mark.parametrize("measure", ["c", "c-4", "c-8", "torch", "triton"], indirect=True)
+cpu_backends = pytest.mark.parametrize("measure", ["c", "c-4", "c-8", "torch"], indirect=True)
 
 
 @every_backend

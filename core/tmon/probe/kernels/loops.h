@@ -17,7 +17,14 @@ typedef int64_t vl __attribute__((vector_size(4 * LANES)));
 #define KEEP_D(mask, x) ((vd)((mask) & (vl)(x)))
 
 /* The minima and maxima return `b` where `a` is NaN. */
-#if LANES == 8
+#if LANES == 16
+#define MIN_F(a, b) _mm512_min_ps(a, b)
+#define MAX_F(a, b) _mm512_max_ps(a, b)
+#define MIN_D(a, b) _mm512_min_pd(a, b)
+#define MAX_D(a, b) _mm512_max_pd(a, b)
+#define WIDEN(floats) _mm512_cvtps_pd(_mm256_loadu_ps(floats))
+#define WIDEN_HALF(x, h) _mm512_cvtps_pd((h) ? _mm512_extractf32x8_ps(x, 1) : _mm512_castps512_ps256(x))
+#elif LANES == 8
 #define MIN_F(a, b) _mm256_min_ps(a, b)
 #define MAX_F(a, b) _mm256_max_ps(a, b)
 #define MIN_D(a, b) _mm256_min_pd(a, b)
@@ -55,7 +62,7 @@ typedef int64_t vl __attribute__((vector_size(4 * LANES)));
 TARGET static void ISA(to_floats)(int dtype, const char *restrict from, int64_t stride, int64_t n,
                                   float *restrict to) {
     int64_t i = 0;
-#if LANES == 8
+#if LANES >= 8
     if (dtype == F16 && stride == 2)
         for (; i + 8 <= n; i += 8) _mm256_storeu_ps(to + i, _mm256_cvtph_ps(LOAD(__m128i, from + 2 * i)));
 #endif

@@ -26,12 +26,6 @@ class Runs:
         self.addresses: list[int] = []
         self.counts: list[int] = []
 
-    def add(self, position: int, t: Tensor) -> None:
-        self.positions.append(position)
-        self.tensors.append(t)
-        self.addresses.append(address_of(t))
-        self.counts.append(t.numel())
-
     def select(self, members: Sequence[int]) -> Runs:
         part = Runs()
         for column in self.__slots__:
@@ -53,13 +47,16 @@ def sort_tensors(ts: Sequence[Tensor]) -> Sorted:
     rest = []
     dtype = device = None
     for position, t in enumerate(ts):
-        if not (t.numel() and (t.is_contiguous() or _is_dense(t))):
+        if not ((count := t.numel()) and (t.is_contiguous() or _is_dense(t))):
             rest.append((position, t))
             continue
         if t.dtype is not dtype or t.device != device:
             dtype, device = t.dtype, t.device
             runs = groups.get((dtype, device)) or groups.setdefault((dtype, device), Runs())
-        runs.add(position, t)
+        runs.positions.append(position)
+        runs.tensors.append(t)
+        runs.addresses.append(address_of(t))
+        runs.counts.append(count)
     return list(groups.values()), rest
 
 

@@ -23,7 +23,7 @@
 #define PREFETCH_BYTES 2048
 #define TILE_ROWS 8
 #define TILE_COLUMNS 512
-#define WIDEST_VECTOR 8
+#define WIDEST_VECTOR 16
 
 /* As in summary.py. */
 #define LOWEST_EXPONENT (-149)
@@ -67,13 +67,20 @@ static inline float float_of_half(uint16_t half) {
 #define LANES 4
 #include "loops.h"
 
-#if defined(__x86_64__) && !defined(TMON_BASELINE_ONLY)
-#define HAS_AVX2_LOOPS
+#ifndef MOST_LANES /* The tests lower it, to reach the loops that their processor would not choose. */
+#define MOST_LANES WIDEST_VECTOR
+#endif
+
+#ifdef __x86_64__
 #include <cpuid.h>
 #include <immintrin.h>
 #define ISA(name) name##_avx2
 #define TARGET __attribute__((target("avx2,fma,f16c")))
 #define LANES 8
+#include "loops.h"
+#define ISA(name) name##_avx512
+#define TARGET __attribute__((target("avx512f,avx512dq,fma,f16c")))
+#define LANES 16
 #include "loops.h"
 #endif
 
@@ -83,11 +90,13 @@ static const struct loops *loops = &loops_baseline;
  * interface, so that Python can refuse a stale build. */
 EXPORT int tmon_setup(parallel_fn parallel) {
     openmp_parallel = parallel;
-#ifdef HAS_AVX2_LOOPS
+#ifdef __x86_64__
     unsigned a, b, c, d;
     __builtin_cpu_init();
-    if (__builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_FMA) && (c & bit_F16C))
-        loops = &loops_avx2;
+    if (__builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_FMA) && (c & bit_F16C)) {
+        if (MOST_LANES >= 8) loops = &loops_avx2;
+        if (MOST_LANES >= 16 && __builtin_cpu_supports("avx512dq")) loops = &loops_avx512;
+    }
 #endif
     return 2;
 }

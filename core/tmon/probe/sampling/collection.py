@@ -7,7 +7,7 @@ import math
 import struct
 import time
 from array import array
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -127,11 +127,11 @@ class Collection:
                 for statistic in range(at + _COUNTS, at + WIDTH):
                     rows[statistic] /= scales[entry.scale]
 
-    def measurements(self, kinds: Container[str] | None = None) -> dict[str, Measurement]:
-        """After `read`. They cost more than all the rest, so a caller may ask for some kinds only."""
+    def measurements(self, everything: bool) -> dict[str, Measurement]:
+        """After `read`. They cost more than all the rest, so a caller may ask only for those with extras."""
         measurements = {}
         for row, (name, entry) in zip(_ROW.iter_unpack(self._rows), self.entries.items()):
-            if kinds is None or entry.kind in kinds or entry.extras is not None:
+            if everything or entry.extras is not None:
                 measurement = measurements[name] = Measurement(
                     name,
                     entry.kind,

@@ -17,7 +17,7 @@ from .collection import Entry
 from .costs import SampleCosts
 from .sample import UNREADABLE, OpenSample, measuring, remark_on
 
-_UPDATE_EVERY_STEPS = 10
+UPDATE_EVERY_STEPS = 10
 _AT_ONCE = 128
 
 _Found = tuple[Held, str, Tensor | None, str, int]  # With its kind, its remark and its parameter's id.
@@ -135,7 +135,7 @@ class HeldSampler:
         return entry
 
     def _keep_for_update(self, name: str, held: Held, tensor: Tensor) -> None:
-        if not 0 < self._clock - self._looked_at.get(name, -_UPDATE_EVERY_STEPS) < _UPDATE_EVERY_STEPS:
+        if not 0 < self._clock - self._looked_at.get(name, -UPDATE_EVERY_STEPS) < UPDATE_EVERY_STEPS:
             self._looked_at[name], self.measures_updates = self._clock, True
             self._before_update[name] = held, _subsample(tensor).clone()
 

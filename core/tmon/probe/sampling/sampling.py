@@ -23,6 +23,7 @@ from .budget import Account
 from .collection import Collection
 from .costs import SampleCosts
 from .focus import Screens, Suspects
+from .held import UPDATE_EVERY_STEPS
 from .planner import Planner, Share
 from .sampler import Sampler, SamplerMemory
 
@@ -55,7 +56,7 @@ class Sampling(Observer):
         self._served: set[object] = set()  # Viewers and watchpoints.
         self._poisoned = False
         self._followers: dict[Hashable, int] = {}  # Each optimizer, and the clock of its latest turn.
-        self._rounds = self._read_count = 0
+        self._rounds = self._read_count = self._judged_all_at = 0
         self._validation: Sampler | None = None
         self._validation_due = 0.0
         self._validation_passes = 0
@@ -204,10 +205,10 @@ class Sampling(Observer):
     def _read(self, step: LoopStep, collection: Collection, sampler: Sampler, completes: bool) -> None:
         context, number = self.context, max(0, step.number or 0)
         collection.read()
-        # What the rules judge of parameters changes slowly, and on a big model costs as much as measuring them.
-        large, self._read_count = len(collection.entries) > _MANY_TENSORS, self._read_count + 1
-        whole = not large or self._read_count <= _ROUNDS_TO_JUDGE or sampler.held.measures_updates
-        measurements = collection.measurements(None if whole or context.judge.watches else ("output",))
+        self._read_count += 1
+        whole = self._judges_all(collection, sampler)
+        self._judged_all_at = self._read_count if whole else self._judged_all_at
+        measurements = collection.measurements(everything=whole or bool(context.judge.watches))
         self._publish(collection, measurements, number)
         for name, measurement in measurements.items():
             if parameter := collection.entries[name].parameter:
@@ -228,6 +229,12 @@ class Sampling(Observer):
             done = self._rounds == _ROUNDS_TO_JUDGE
             state, remark = ("done", "") if done else ("pending", waiting)
             context.publisher.put(Check(context.publisher.rank, "tensors", state, remark))
+
+    def _judges_all(self, collection: Collection, sampler: Sampler) -> bool:
+        """What the rules judge changes slowly, and on a big model costs as much as measuring it."""
+        if len(collection.entries) <= _MANY_TENSORS or self._read_count <= _ROUNDS_TO_JUDGE:
+            return True
+        return sampler.held.measures_updates or self._read_count - self._judged_all_at > UPDATE_EVERY_STEPS
 
     def _publish(self, collection: Collection, measurements: dict[str, Measurement], number: int) -> None:
         self.context.budget.backends = (
@@ -280,7 +287,7 @@ class Sampling(Observer):
 
         def read() -> None:
             collection.read()
-            self._publish(collection, collection.measurements(()), number)
+            self._publish(collection, collection.measurements(everything=False), number)
 
         self.context.pending.add(None, [collection.batch], read, sampler.sample.account)
         cost_s = 2 * sampler.sample.account.latest_s + self.context.budget.module_hooks_s

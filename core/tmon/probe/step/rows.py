@@ -66,7 +66,8 @@ class Rows:
         if main.loss is not None and self._counted is None:
             self._counted = main
             context.objectives.add_watched_loss(row.epoch, row.step, main.loss)
-        context.judge.on_step(row)
+        if context.requests.orders.watchpoints:
+            context.judge.watches.judge_run(row)
         context.publisher.put_step(row)
         self._observers.tell(Observer.on_row, step, row)
 

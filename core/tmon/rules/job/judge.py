@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable
+from operator import attrgetter
 
-from ...events import Step
 from ..measurement import Range
 from ..watches import Watches
 from .activations import Activations
@@ -37,6 +37,7 @@ BUILT_IN_RULES = (
     *("grads_not_cleared", "no_update", "no_gradient", "eval_mode", "train_mode", "scaled_clipping"),
     *("lr_schedule", "loss_input", "loss_broadcast", "repeated_data", "overfitting"),
 )
+_WANTS_HUNT = attrgetter("wants_hunt")
 
 
 class Judge:
@@ -47,15 +48,16 @@ class Judge:
         self.watches = Watches(self.ledger)
         self.non_finite = NonFiniteFindings(self.ledger)
         self._rules = [rule(self.ledger) for rule in RULES]
-        self._on_channels = [
-            rule for rule in self._rules if type(rule).wants_channels is not Rule.wants_channels
-        ]
+        self._on_channels, self._on_points = self._overriding("wants_channels"), self._overriding("on_point")
         self._ranges: dict[tuple[str, str], list[Range]] = {}
         self.may_want = functools.cache(self._may_want)
 
+    def _overriding(self, method: str) -> list[Rule]:
+        return [rule for rule in self._rules if getattr(type(rule), method) is not getattr(Rule, method)]
+
     @property
     def wants_hunt(self) -> bool:
-        return any(rule.wants_hunt for rule in self._rules)
+        return any(map(_WANTS_HUNT, self._rules))
 
     def _may_want(self, type_name: str, dtype: str) -> bool:
         """Whether any rule ever needs more than a summary of the outputs of such modules."""
@@ -78,13 +80,8 @@ class Judge:
             rule.on_loss_kind(curve, kind)
 
     def on_point(self, point: CurvePoint) -> None:
-        for rule in self._rules:
+        for rule in self._on_points:
             rule.on_point(point)
-
-    def on_step(self, step: Step) -> None:
-        for rule in self._rules:
-            rule.on_step(step)
-        self.watches.judge_run(step)
 
     def on_sample(self, sample: SampledStep) -> None:
         for rule in self._rules:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from ...events import Step
 from ..measurement import Measurement, Range
 from .causes import CausalLedger
 from .origin import Origin
@@ -73,9 +72,6 @@ class Rule:
 
     def on_point(self, point: CurvePoint) -> None:
         """After each turn."""
-
-    def on_step(self, step: Step) -> None:
-        """After each step, and again if its row is amended."""
 
     def on_sample(self, sample: SampledStep) -> None:
         """After each sampled step."""
