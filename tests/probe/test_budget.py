@@ -100,3 +100,11 @@ def test_the_rows_on_screen_stay_fresh_within_the_budget(monkeypatch, step_s, ol
     job.run(3000, look)
     assert max(later - earlier for earlier, later in pairwise(seen[3:])) <= oldest_s + 1e-6
     assert sum(job.costs[1000:]) / 2000 <= 0.0102 * step_s
+
+
+@pytest.mark.parametrize(("idle_s", "share"), [(600.0, 1.0), (0.0, 1 / 21)])
+def test_a_pause_hides_none_of_the_cost_but_a_long_validation_is_the_jobs_time(idle_s, share):
+    job = Simulation(0.3, 1e-3, 50, 2e-4).run(100)
+    before = job.budget.figures.cost
+    job.budget.record(600.3, 1e-3, counts=True, idle_s=idle_s)
+    assert job.budget.figures.cost == pytest.approx(share * before, rel=0.05)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 import os
 import threading
 from array import array
@@ -29,6 +30,7 @@ LONGEST_WAIT_S = 30.0
 forced = os.environ.get("TMON_BACKEND") == "torch"
 library = None if forced else native.load()
 _first_device_lock = threading.Lock()
+_FIRST = operator.itemgetter(0)
 
 
 class Batch:
@@ -169,6 +171,10 @@ class Batch:
 
     def values(self, slot: int) -> Sequence[float]:
         return array("d", self._result(slot)).tolist()
+
+    def firsts(self, slots: Iterable[int]) -> list[float]:
+        """The value of each slot of `elements` that has only one."""
+        return list(map(_FIRST, map(self._result, slots)))
 
     def packed(self, slots: Iterable[int]) -> bytes:
         """The slots' values, end to end, as native float64."""

@@ -84,7 +84,7 @@ class BatchEvidence(Observer):
 
     def on_gradients(self, step: LoopStep, only: list[Tensor] | None) -> None:
         """On a big model the gradients are read only on some steps. A jump has them read on this one."""
-        parts = step.turns[-1].attached(LossReadings).parts if self.context.budget.check_period > 1 else ()
+        parts = step.turn.attached(LossReadings).parts if self.context.budget.check_period > 1 else ()
         if parts and only is None and (losses := parts[-1][0]).batch.ready():
             last, self._loss = self._loss, sum(losses.values())
             if 0 < _JUMP * last < self._loss < math.inf:

@@ -67,11 +67,8 @@ class NonFiniteCheck(Observer):
             and call.site.model.is_root(call.site)
         ):
             self._report_unheeded_loss()
-        inputs = [
-            t
-            for _, t in tensors_in((*call.args, call.kwargs))
-            if not t.requires_grad and t.is_floating_point()
-        ]
+        given = tensors_in((*call.args, *call.kwargs.values()))
+        inputs = [t for _, t in given if not t.requires_grad and t.is_floating_point()]
         if len(evidence.inputs) < _MOST_INPUTS:
             evidence.inputs += [(call.site, tensor) for tensor in inputs]
         if self._faults.hunter is not None:
@@ -101,7 +98,7 @@ class NonFiniteCheck(Observer):
             elif not hunted:
                 self._loss_wait.wait_in_backward(step, losses.batch, backward.losses, look)
         evidence.inputs, step.attached(Passes).began_nr = [], None
-        if ranks.is_distributed() and self._gradients.running:
+        if self._gradients.running and ranks.is_distributed():
             with self._gradients:
                 self._origins.watch_local_gradient(evidence, backward.losses)
 

@@ -21,6 +21,8 @@ _EVERY_STEP = 0.55
 _LEAST_LEFT = 0.12
 # The cost on screen is of about the last this many steps, or seconds if that is more.
 _MEMORY_STEPS, _MEMORY_S = 512, 20.0
+# A step as long as this many holds a pause, as between a notebook's cells. Its idle time would hide our cost.
+_PAUSE_STEPS = 4
 
 
 def _call_s() -> float:
@@ -160,14 +162,19 @@ class Budget:
         self._background_counted_s = self._background_s
         self._unseen_s = self._waited_s = self._tracing_s = 0.0
 
-    def record(self, wall_s: float, hooks_s: float, counts: bool) -> None:
-        """At the end of a whole step. One that does not `count` had costs that come only once."""
+    def record(self, wall_s: float, hooks_s: float, counts: bool, idle_s: float = 0.0) -> None:
+        """At the end of a whole step. One that does not `count` had costs that come only once.
+
+        `idle_s` is how long the training thread neither ran nor waited for data.
+        """
         ours_s, tracing_s = hooks_s - self._waited_s + self._unseen_s, self._tracing_s
         charged_s = sum([account.spent_s for account in self._accounts])
         background_s = self._background_s - self._background_counted_s
         self.skip()
         job_s = max(wall_s - ours_s - tracing_s, wall_s / 20)
         self._steps.append(job_s)
+        if self.step_s and job_s > _PAUSE_STEPS * self.step_s:
+            job_s = max(job_s - idle_s, self.step_s)
         self._count += 1
         if counts:
             self._fixed.append(max(0.0, ours_s - charged_s))

@@ -51,7 +51,7 @@ class OutputSampler:
         sample, last, self._last_name = self.sample, self._last_name, site.name
         if sample.ended or (site.wrapper and last == site.name):
             return
-        tensors = [("", output)] if type(output) is Tensor else list(tensors_in(output))
+        tensors = tensors_in(output)
         self._measure(site, module, tensors)
         if sample.collection.training and site.name not in sample.left_out:
             began = perf_counter()

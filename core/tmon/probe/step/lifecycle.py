@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from threading import get_ident
-from time import perf_counter
+from time import perf_counter, thread_time
 
 from torch import Tensor
 
@@ -14,7 +14,7 @@ from ..kernels import load_waiting_kernels
 from ..sampling.budget import HOOK_S
 from ..service.requests import Orders
 from ..torch_api.internals import graph_task_id
-from .observer import Context, Observer
+from .observer import Context, Figures, Observer
 from .observers import Observers
 from .records import LoopStep
 from .rows import Rows
@@ -34,7 +34,7 @@ class Lifecycle:
         self.gradients_told = True  # Observers have been told of the gradients of the latest backward.
         self._rows = Rows(context, observers)
         self._orders = Orders()
-        self._ended_at = perf_counter()
+        self._ended_at, self._ran_s = perf_counter(), 0.0
         self._hooks_s, self._calls = 0.0, 0
         self._models_version = -1
         self._published_at = 0.0
@@ -49,8 +49,9 @@ class Lifecycle:
 
     def say_hello(self) -> None:
         """Late, since a process that never trains has nothing to say, and its rank is known only by now."""
-        self.context.publisher.introduce()
-        self.introduced = True
+        if not self.introduced:
+            self.context.publisher.introduce()
+            self.introduced = True
 
     def tell_of_gradients(self, step: LoopStep, only: list[Tensor] | None = None) -> None:
         self.gradients_told = True
@@ -123,7 +124,7 @@ class Lifecycle:
                     self._unjudged.append(metric)
 
     def _account(self, step: LoopStep) -> None:
-        context, now = self.context, perf_counter()
+        context, now, ran_s = self.context, perf_counter(), thread_time()
         hooks_s, calls = context.guard.spent_s(), context.guard.calls
         context.budget.add_unseen((calls - self._calls) * HOOK_S)
         discovered, self._models_version = (
@@ -131,7 +132,9 @@ class Lifecycle:
             context.models.version,
         )
         if step.whole:
-            context.budget.record(now - self._ended_at, hooks_s - self._hooks_s, counts=not discovered)
+            wall_s, loading_s = now - self._ended_at, step.attached(Figures).values.get("data_s", 0.0)
+            idle_s = max(0.0, wall_s - (ran_s - self._ran_s) - loading_s)
+            context.budget.record(wall_s, hooks_s - self._hooks_s, not discovered, idle_s)
         else:
             context.budget.skip()
-        self._ended_at, self._hooks_s, self._calls = now, hooks_s, calls
+        self._ended_at, self._ran_s, self._hooks_s, self._calls = now, ran_s, hooks_s, calls

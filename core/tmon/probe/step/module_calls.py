@@ -309,5 +309,5 @@ class ModuleCalls:
 
 def _keywords_of_call() -> dict[str, Any]:
     """torch gives a global hook only the positional arguments. The others are variables of its caller."""
-    keywords = frames.variables(next(frames.stack())).get("kwargs")
+    keywords = frames.variables(frames.caller()).get("kwargs")
     return keywords if type(keywords) is dict else {}

@@ -95,16 +95,19 @@ def _ready(work: Sequence[Late], deadline: float) -> bool:
 class Scalars:
     """The values of one-element tensors, read now in stream order. Make it inside `quiet`."""
 
-    __slots__ = ("_slots", "batch")
+    __slots__ = ("_slots", "_values", "batch")
 
     def __init__(self, values: Iterable[object]) -> None:
         self.batch = batch = Batch()
         tensors = map(readable, values)
         self._slots = [batch.elements(t, 0, 1) for t in tensors if t is not None and t.numel() == 1]
+        self._values: list[float] | None = None
         batch.seal()
 
     def values(self) -> list[float]:
-        return [self.batch.values(slot)[0] for slot in self._slots]
+        if self._values is None:
+            self._values = self.batch.firsts(self._slots)
+        return self._values
 
 
 Number = float | Scalars | None

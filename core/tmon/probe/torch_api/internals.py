@@ -44,6 +44,8 @@ set_eval_frame: Callable[[Any], Any] = _find("_C._dynamo.eval_frame.set_eval_fra
 # Whether a saved tensor says if a hook holds it. Where it does not, we look out for such hooks ourselves.
 SHOWS_UNPACK_HOOKS = _find("_C._autograd.SavedTensor.unpack_hook", None) is not None
 
+_OLD_DYNAMO = not hasattr(TorchDispatchMode, "ignore_compile_internals")
+
 _GUARDS = [
     (_find(f"_C.{guard}", contextlib.nullcontext), _find(f"_C.{is_needed}", lambda: True))
     for guard, is_needed in (
@@ -111,7 +113,7 @@ def between_compilations() -> Iterator[bool]:
 
 def upsets_compiled_code() -> bool:
     """An older Dynamo compiles again for any global hook or dispatch mode, and in the end gives up."""
-    return not hasattr(TorchDispatchMode, "ignore_compile_internals") and has_compiled()
+    return _OLD_DYNAMO and has_compiled()
 
 
 def has_compiled() -> bool:
