@@ -101,6 +101,15 @@ def test_gradient_norms_with_heavy_tails_are_no_spike(seed):
     assert warnings([0.001] * 5000, noisy(lambda step: 0.01, 5000, 1.3, seed)) == []
 
 
+def test_a_norm_that_has_begun_to_jump_about_is_no_spike(tmp_path):
+    jumps = {222: 3.4, 225: 11, 286: 3, 295: 7}
+    norms = [jumps.get(step, norm) for step, norm in enumerate(noisy(lambda step: 0.7, 300, 0.2))]
+    assert warnings(norms=norms) == []
+    assert logged(tmp_path, every=1, loss=noisy(falling, 300), grad_norm=norms) == []
+    assert warnings(norms=[*norms[:225], 40]) == ["grad_spike"]
+    assert warnings(norms=[*norms[:200], 3, 12, 48]) == ["grad_spike"]
+
+
 def large_updates(ratios):
     judge = Judge()
     for step, ratio in ratios.items():

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import islice
 
 from ...wording import number
 
 WINDOW = 200
 OVER_HIGHEST = 3  # Times the largest norm of the window, at the least.
+_LATEST, _OVER_LATEST = 20, 6  # A norm that has just begun to jump about soon jumps further.
 CONVERGED_LOSS = 0.05
 MOST_FINDINGS = 20
 
@@ -18,8 +20,10 @@ def bound(history: Sequence[float], restless: bool) -> tuple[float, float]:
     A `restless` norm jumps in healthy runs too: that of a loss near zero on any hard batch, or of a policy.
     """
     ordered = sorted(history)
+    # The very last value is left out, since a spike may build up over two steps.
+    latest = max(islice(reversed(history), 1, _LATEST), default=0.0)
     level, highest = ordered[len(ordered) // 2], ordered[-1]
-    return level, max(10 * level, OVER_HIGHEST * highest) * (10 if restless else 1)
+    return level, max(10 * level, OVER_HIGHEST * highest, _OVER_LATEST * latest) * (10 if restless else 1)
 
 
 def cause(step: int) -> str:

@@ -24,10 +24,15 @@ class _NormHistory:
     recent: deque[float] = field(default_factory=lambda: deque(maxlen=spikes.WINDOW))
     seen: int = 0
     supervised: bool = True
+    converged: bool = False
     level: float = math.inf
     bound: float = math.inf
     highest: float = 0.0  # Of `recent`, or a little more.
     high: list[CurvePoint] = field(default_factory=list)  # The spike under way.
+
+    def set_bound(self) -> None:
+        self.level, self.bound = spikes.bound(self.recent, self.converged or not self.supervised)
+        self.highest = max(self.recent)
 
 
 class GradientSpikes(Rule):
@@ -56,6 +61,8 @@ class GradientSpikes(Rule):
             return
         history = self._history(point.curve)
         history.seen += 1
+        if norm > history.bound and not history.high:
+            history.set_bound()
         if norm > history.bound:
             history.high.append(point)
             self._report(history)
@@ -65,11 +72,8 @@ class GradientSpikes(Rule):
             history.high = []
             history.recent.append(norm)
             if len(history.recent) >= _LEAST_HISTORY and (history.seen % 16 == 0 or norm > history.highest):
-                converged = point.loss is not None and abs(point.loss) < spikes.CONVERGED_LOSS
-                history.level, history.bound = spikes.bound(
-                    history.recent, converged or not history.supervised
-                )
-                history.highest = max(history.recent)
+                history.converged = point.loss is not None and abs(point.loss) < spikes.CONVERGED_LOSS
+                history.set_bound()
 
     def _report(self, history: _NormHistory) -> None:
         first, worst = history.high[0], max(point.grad_norm or 0.0 for point in history.high)
