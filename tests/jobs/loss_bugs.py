@@ -193,6 +193,15 @@ def validation_in_one_order():
 # ---- The course of the run ----
 
 
+def validates_on_every_step():
+    model = classifier(nn.Dropout(0.1))
+    for loss in train(model):
+        with torch.no_grad():
+            model.eval()(batch()[0])
+        model.train()
+        yield loss
+
+
 def wide():
     return classifier(nn.GELU(), nn.Linear(32, 32))
 

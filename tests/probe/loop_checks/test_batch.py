@@ -52,6 +52,7 @@ def states(job):
     [
         ("no_shuffling", 2, dict.fromkeys(("loop", "loss", "data", "course"), "Too early for")),
         ("no_shuffling", 120, dict.fromkeys(("loop", "loss", "data", "course"), "Checked")),
+        ("validates_on_every_step", 120, {"loop": "Checked"}),
         pytest.param("order_never_set", 9, {"data": "Too early for"}, marks=pytest.mark.slow),
         pytest.param(
             "compiled", 20, {"loss": "Cannot check", "data": "Cannot check"}, marks=pytest.mark.slow

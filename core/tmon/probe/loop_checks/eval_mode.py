@@ -67,6 +67,8 @@ class EvalMode(LoopCheck):
         if self.roster.steps > self._sure_at:
             self._in_doubt = False
             self.rest()
+        elif self.steps_awake > _LEAST_STEPS and not self._in_doubt:
+            self.say("done")  # A job that validates or acts on every step never lets it rest.
 
     def before_validation(self, passes: Passes, call: ModelCall) -> None:
         if self.resting:
