@@ -398,6 +398,18 @@ def backward_slows_down():
     return fit(noise(), model, lambda step: setattr(model, "backward_s", 0.01 if step < 70 else 0.08))
 
 
+def episodes_grow_longer():
+    model = nn.Linear(8, 2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-5)
+    for step in count():
+        log_probs = []
+        for _ in range(2 if step < 70 else 16):
+            policy = torch.distributions.Categorical(logits=model(torch.randn(1, 8)))
+            log_probs.append(policy.log_prob(policy.sample()))
+            time.sleep(0.005)
+        yield update(optimizer, -torch.cat(log_probs).mean())
+
+
 # ---- Compiling ----
 
 

@@ -72,6 +72,12 @@ def test_a_slowdown_names_the_phase_that_grew(jobs):
     assert 45 <= found["step"] <= 95
 
 
+def test_steps_that_slow_down_as_episodes_grow_longer_are_only_information(jobs):
+    (found,) = rows("violations", jobs.recorded("timed.py", "episodes_grow_longer", 130).recording)
+    assert (found["rule"], found["severity"]) == ("slowdown", "info")
+    assert "episodes have grown" in found["message"]
+
+
 @pytest.mark.parametrize(
     ("case", "words"),
     [("gives_up_compiling", "given up"), pytest.param("keeps_compiling", "keeps", marks=pytest.mark.slow)],

@@ -32,6 +32,7 @@ class StepTimes:
     # Data, forward, backward, optimizer and other, without validation and the waits that begin an epoch.
     phases: list[float] = field(default_factory=list)
     input_size: int = 0  # Elements, in the first input of each micro-batch.
+    episode_ops: int = 0  # Nodes of the graph. They are counted only in reinforcement learning.
     wait: LoaderWait | None = None  # The longest.
     disturbed: bool = False  # The job compiled, or its ops were traced.
 

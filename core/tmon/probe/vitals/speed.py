@@ -13,7 +13,7 @@ from ...rules.job.recompiling import Recompiling
 from ...rules.job.slowdown import Slowdown
 from ..step.observer import Context, Observer
 from ..step.records import LoopStep
-from ..torch_api import loaders
+from ..torch_api import internals, loaders
 from ..torch_api.compilations import CompilationLog
 from .loader_line import LineSearch, first_line_of
 from .loaders import Loaders, LoaderWait
@@ -40,6 +40,7 @@ class Speed(Observer):
         self._line: tuple[StackFrame, float | None] | None = None
         self._tries, self._search_at, self._refresh_at = 0, 0.0, 0.0
         self._traced = False
+        self._sequence_nr = 0  # Autograd's, at the end of the last step.
         self._lightest = (
             True,
             math.inf,
@@ -50,6 +51,9 @@ class Speed(Observer):
         self._traced |= bool(self.context.requests.tracing)
 
     def end_step(self, step: LoopStep) -> None:
+        if self.context.judge.rewarded:
+            began, self._sequence_nr = self._sequence_nr, internals.next_sequence_nr()
+            step.attached(StepTimes).episode_ops = began and self._sequence_nr - began
         compilations = self._compilations.take_new()
         for compilation in compilations:
             self._recompiling.add(step.clock if step.number is None else step.number, compilation)
@@ -71,7 +75,7 @@ class Speed(Observer):
             if asked < self._lightest:
                 self._lightest = asked
             if asked == self._lightest and not self._recompiling.raised:  # Or slower steps follow from those.
-                self._slowdown.add(row.step, times.phases, times.input_size)
+                self._slowdown.add(row.step, times.phases, times.input_size, times.episode_ops)
         if self._said != (True, True):
             self._say_progress()
 

@@ -47,6 +47,7 @@ class Judge:
         self.ledger = CausalLedger()
         self.watches = Watches(self.ledger)
         self.non_finite = NonFiniteFindings(self.ledger)
+        self.rewarded = False  # Some loss is of reinforcement learning.
         self._rules = [rule(self.ledger) for rule in RULES]
         self._on_channels, self._on_points = self._overriding("wants_channels"), self._overriding("on_point")
         self._ranges: dict[tuple[str, str], list[Range]] = {}
@@ -76,6 +77,7 @@ class Judge:
         return [state for rule in self._rules if (state := rule.coverage()) is not None]
 
     def on_loss_kind(self, curve: Hashable, kind: LossKind) -> None:
+        self.rewarded |= kind.rewarded
         for rule in self._rules:
             rule.on_loss_kind(curve, kind)
 

@@ -40,6 +40,7 @@ class Pace(NamedTuple):
     lasted_s: float
     seconds: float
     input_size: float
+    episode_ops: float
     running_s: float  # Of the training thread, on a core.
     queued_s: float  # Of the training thread, waiting for a core.
     phases: Sequence[float]
@@ -54,7 +55,7 @@ class Slowdown:
     def __init__(self, ledger: Ledger, thread_times: Callable[[], tuple[float, float]]) -> None:
         self._ledger, self._thread_times = ledger, thread_times
         self._warm_up = _WARM_UP_STEPS
-        self._steps: list[tuple[float, Sequence[float], int]] = []
+        self._steps: list[tuple[float, Sequence[float], int, int]] = []
         self._first, self._lasted_s, self._thread_began = 0, 0.0, (0.0, 0.0)
         self._early: list[Pace] = []  # All that were not slow, thinned as they grow.
         self._stride = self._stretches = 1
@@ -69,7 +70,8 @@ class Slowdown:
     def has_judged(self) -> bool:
         return self._stretches > _LEAST_BASE + _LASTING_STRETCHES
 
-    def add(self, step: int, phases: Sequence[float], input_size: int) -> None:
+    def add(self, step: int, phases: Sequence[float], input_size: int, episode_ops: int = 0) -> None:
+        """`episode_ops` is the size of the step's graph, for a job whose steps may each play an episode."""
         if self._warm_up:
             self._warm_up -= 1
             self._thread_began = self._thread_times()
@@ -77,7 +79,7 @@ class Slowdown:
         if not self._steps:
             self._first = step
         seconds = sum(phases)
-        self._steps.append((seconds, phases, input_size))
+        self._steps.append((seconds, phases, input_size, episode_ops))
         self._lasted_s += seconds
         count = len(self._steps)
         if count >= _STRETCH_STEPS and (self._lasted_s >= _STRETCH_S or count >= _MOST_STRETCH_STEPS):
@@ -85,11 +87,12 @@ class Slowdown:
 
     def _end_stretch(self) -> Pace:
         steps, self._steps = sorted(self._steps, key=lambda step: step[0]), []
-        seconds, phases, _ = steps[(len(steps) - 1) // 2]
+        seconds, phases, _, _ = steps[(len(steps) - 1) // 2]
         began, self._thread_began, self._lasted_s = self._thread_began, self._thread_times(), 0.0
         running_s, queued_s = ((now - then) / len(steps) for now, then in zip(self._thread_began, began))
         size = sum([step[2] for step in steps]) / len(steps)
-        return Pace(self._first, seconds * len(steps), seconds, size, running_s, queued_s, phases)
+        ops = sum([step[3] for step in steps]) / len(steps)
+        return Pace(self._first, seconds * len(steps), seconds, size, ops, running_s, queued_s, phases)
 
     def _judge(self, step: int, pace: Pace) -> None:
         self._stretches += 1
@@ -154,6 +157,9 @@ class Slowdown:
         hint = _HINTS[grown]
         if larger:
             hint = f"The batches have grown too, to {number(now.input_size / base.input_size, 2)} times their size."
+        elif now.episode_ops > _LARGER_INPUT * base.episode_ops > 0:
+            larger, times = True, number(now.episode_ops / base.episode_ops, 2)
+            hint = f"The episodes have grown too: a step has {times} times as many ops."
         elif queued_s > (now.seconds - base.seconds) / 2:
             hint = (
                 f"The host is overloaded: the job waits {short_time(now.queued_s)} of each step for a core."
@@ -189,6 +195,7 @@ def _median(paces: Sequence[Pace]) -> Pace:
     usual = sorted(paces, key=lambda pace: pace.seconds)[(len(paces) - 1) // 2]
     return usual._replace(
         input_size=statistics.fmean(pace.input_size for pace in paces),
+        episode_ops=statistics.fmean(pace.episode_ops for pace in paces),
         running_s=statistics.fmean(pace.running_s for pace in paces),
         queued_s=statistics.fmean(pace.queued_s for pace in paces),
     )
