@@ -37,7 +37,7 @@ gpu-check:
 	$(CC) -O3 -shared -fPIC $(KERNEL)/summary.c -o $(KERNEL)/_summary.abi3.so
 	$(PYTHON) -m pytest -q $(wildcard tests/probe/*cuda*.py tests/probe/kernels/*cuda*.py)
 	$(PYTHON) bench/kernels.py --device cuda --only bandwidth
-	$(PYTHON) bench/overhead.py --device cuda --models gpt2 --rounds 16 --steps 8 --warm-up 200 \
+	$(PYTHON) bench/overhead.py --device cuda --models gpt2 --rounds 16 --steps 8 --warm-up 200 --copies 2 \
 		--only 'sleeping probe' default every hunt 'anomaly mode'
 
 # torch goes first and by itself, so that nothing else chooses another build of it.

@@ -2,15 +2,16 @@
 
     python bench/overhead.py [--models transformer conv deep] [--device cuda] [--icefall CHECKOUT]
 
-Each mode is a process of its own. They take turns at a few steps each, in a new order every round, so that
-a busy machine slows all alike. A ratio is the mean over the rounds, less the highest and lowest tenth, of
-the mode's time over that of the plain jobs; the noise is twice its standard error. A second plain job shows
-what differs between processes for no reason. On a CPU the time is the whole process's CPU time, so the probe's
-own thread counts. `deep` has 1,001 modules.
+Each mode has a process of its own, and those whose cost is small have several, since two plain processes can
+differ by 2% for as long as they live. They take turns at a few steps each, in a new order every round, so that
+a busy machine slows all alike. A ratio is the mode's time over that of the plain jobs, without the tenth of the
+rounds in which it was highest and lowest. The noise is twice its standard error, over rounds and processes. On a
+CPU the time is the whole process's CPU time, so the probe's own thread counts. `deep` has 1,001 modules.
 """
 
 import argparse
 import contextlib
+import math
 import random
 import statistics
 import tempfile
@@ -23,6 +24,7 @@ from tmon.sources.live import LiveJob
 
 PEERS = ("anomaly mode", "DebugMode", "lovely-tensors", "TorchLens")
 ICEFALL_PEERS = ("icefall inf-check", "icefall diagnostics")
+CHEAP = ("sleeping probe", "default")
 SLOW = ("lovely-tensors", "TorchLens", "icefall diagnostics", "diagnostics")
 
 
@@ -60,7 +62,7 @@ class Mode:
 
     def shown(self):
         rank = self.run.rank(None)
-        return "" if rank is None or rank.status.cost is None else f"{1 + rank.status.cost:.3f}"
+        return None if rank is None or rank.status is None else rank.status.cost
 
     def stop(self):
         if self.job is not None:
@@ -69,10 +71,11 @@ class Mode:
 
 
 def start_modes(model, args, folder):
-    modes = [Mode(name, Worker(model, args.device)) for name in ("plain", "plain, again")]
+    modes = [Mode("plain", Worker(model, args.device)) for _ in range(args.copies)]
     for name, (options, request) in tmon_modes(folder).items():
         if not args.only or name in args.only:
-            modes.append(Mode(name, Worker(model, args.device, run=options), request))
+            copies = args.copies if name in CHEAP else 1
+            modes += [Mode(name, Worker(model, args.device, run=options), request) for _ in range(copies)]
     for peer in (*PEERS, *(ICEFALL_PEERS if args.icefall else ())):
         if not args.only or peer in args.only:
             modes.append(Mode(peer, Worker(model, args.device, peer, args.icefall)))
@@ -96,16 +99,26 @@ def measure(model, args):
         report(model, modes)
 
 
+def ratio_of(mode, plain):
+    """And its standard error."""
+    ratios = sorted(seconds / plain[turn] for turn, seconds in mode.times.items())
+    kept = ratios[len(ratios) // 10 : len(ratios) - len(ratios) // 10]
+    return statistics.fmean(kept), statistics.pstdev(kept) / len(kept) ** 0.5
+
+
 def report(model, modes):
-    plain = {turn: (seconds + modes[1].times[turn]) / 2 for turn, seconds in modes[0].times.items()}
+    plains = [mode for mode in modes if mode.name == "plain"]
+    plain = {turn: statistics.fmean(mode.times[turn] for mode in plains) for turn in plains[0].times}
+    between = statistics.stdev(ratio_of(mode, plain)[0] for mode in plains)
     title = f"{model}, {1000 * statistics.median(plain.values()):.0f} ms a step"
     print(f"\n{title:<32}{'ratio':>8}{'noise':>8}{'on screen':>11}")
-    for mode in modes[1:]:
-        base = modes[0].times if mode is modes[1] else plain
-        ratios = sorted(seconds / base[turn] for turn, seconds in mode.times.items())
-        kept = ratios[len(ratios) // 10 : len(ratios) - len(ratios) // 10]
-        noise = 2 * statistics.pstdev(kept) / len(kept) ** 0.5
-        print(f"{mode.name:<32}{statistics.fmean(kept):>8.3f}{noise:>8.3f}{mode.shown():>11}", flush=True)
+    for name in dict.fromkeys(mode.name for mode in modes if mode.name != "plain"):
+        copies = [mode for mode in modes if mode.name == name]
+        ratios, errors = zip(*(ratio_of(mode, plain) for mode in copies))
+        error = math.hypot(max(between, *errors) / len(copies) ** 0.5, between / len(plains) ** 0.5)
+        costs = [cost for mode in copies if (cost := mode.shown()) is not None]
+        shown = f"{1 + statistics.fmean(costs):.3f}" if costs else ""
+        print(f"{name:<32}{statistics.fmean(ratios):>8.3f}{2 * error:>8.3f}{shown:>11}", flush=True)
 
 
 def main():
@@ -114,6 +127,7 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=32)
     parser.add_argument("--steps", type=int, default=4, help="in each turn")
+    parser.add_argument("--copies", type=int, default=4, help="processes of each cheap mode; at least 2")
     parser.add_argument("--warm-up", type=int, default=16, help="steps")
     parser.add_argument("--icefall", default="", help="the path of a checkout")
     parser.add_argument("--only", nargs="+", help="these modes")

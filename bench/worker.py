@@ -8,6 +8,7 @@ python bench/worker.py MODEL DEVICE [PEER [ICEFALL]]
 import contextlib
 import importlib.util
 import sys
+import threading
 import time
 
 import torch
@@ -77,6 +78,8 @@ def with_peer(peer, model, step, icefall):
 
 
 def main(name, device, peer="", icefall=""):
+    # Every real job has had a second thread, after which malloc and C++'s shared pointers take locks.
+    threading.Thread().start()
     if device == "cpu":
         torch.set_num_threads(1)
     model, step = trainer(name, device)

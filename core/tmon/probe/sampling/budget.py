@@ -174,7 +174,8 @@ class Budget:
         job_s = max(wall_s - ours_s - tracing_s, wall_s / 20)
         self._steps.append(job_s)
         if self.step_s and job_s > _PAUSE_STEPS * self.step_s:
-            job_s = max(job_s - idle_s, self.step_s)
+            busy = max(job_s - idle_s, self.step_s) / job_s
+            job_s, background_s = busy * job_s, busy * background_s
         self._count += 1
         if counts:
             self._fixed.append(max(0.0, ours_s - charged_s))
