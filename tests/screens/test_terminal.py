@@ -45,9 +45,8 @@ class Terminal:
         while select.select([self._ours], [], [], 0)[0]:
             data = os.read(self._ours, 65536)
             self.output += data
-            self._stream.feed(
-                re.sub(rb"\x1b\[[<>]\d*u", b"", data)
-            )  # The kitty keyboard protocol is new to pyte.
+            # The kitty keyboard protocol is new to pyte.
+            self._stream.feed(re.sub(rb"\x1b\[[<>]\d*u", b"", data))
         return "\n".join(self._screen.display)
 
     def expect(self, pattern, after=""):

@@ -73,9 +73,8 @@ def rank_rows(ranks: Mapping[int, Rank], width: int, most: int) -> list[Line]:
     if len(timed) < 2:
         return []
     shown = list(timed)
-    if (
-        len(shown) > most
-    ):  # Those that reach backward last hold up the others. The quickest is for comparison.
+    # Those that reach backward last hold up the others. The quickest is for comparison.
+    if len(shown) > most:
         by_delay = sorted(timed, key=lambda number: timed[number]["data"] + timed[number]["forward"])
         shown = [*by_delay[:-most:-1], by_delay[0]]
     cell_s = (max(sum(timed[number].values()) for number in shown) or 1.0) / (width - 19)

@@ -65,9 +65,8 @@ def share_out(columns: Sequence[Column], width: int) -> Widths:
     while needs(chosen) > width and any(column.optional for column in chosen):
         most = max(column.optional for column in chosen)
         chosen = [column for column in chosen if column.optional != most]
-    while (
-        needs(chosen) > width and len(chosen) > 1
-    ):  # A number that the edge cut short would be another number.
+    # A number that the edge cut short would be another number.
+    while needs(chosen) > width and len(chosen) > 1:
         chosen.pop()
     spare, shares = max(0, width - needs(chosen)), sum(column.grows for column in chosen) or 1
     return [(column, column.width + spare * column.grows // shares) for column in chosen]

@@ -17,9 +17,8 @@ from .stored import ITEM_BYTES, REAL_PARTS, StoredTensor, cut_short, damaged, st
 
 _ZIP = b"PK\x03\x04"
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
-_LOCAL_HEADER = struct.Struct(
-    "<26xHH"
-)  # Of a zip member. It ends with the lengths of its name and extra field.
+# Of a zip member. It ends with the lengths of its name and extra field.
+_LOCAL_HEADER = struct.Struct("<26xHH")
 _STORAGES = {
     "Float": "float32",
     "Double": "float64",
@@ -260,9 +259,8 @@ class _TensorSearch:
     ) -> StoredTensor:
         dtype = _short_name(more[2]) if maker.endswith("v3") else _dtype_of(storage)
         place = self._storages[storage[2]]
-        offset += (
-            storage[5][1] if len(storage) > 5 and storage[5] else 0
-        )  # A view of a storage, in old files.
+        # A view of a storage, in old files.
+        offset += storage[5][1] if len(storage) > 5 and storage[5] else 0
         start = place.start + offset * _item_bytes(dtype)
         tensor = stored_tensor(self._path, start, dtype, tuple(shape), tuple(strides))
         if tensor.byte_count and not place.start <= start <= place.stop - tensor.span_bytes:

@@ -40,9 +40,8 @@ class Filer:
         self._fractional = False  # Epochs come as 0.5, 1.0, 1.5.
         self._trained = False  # Hugging Face has printed its closing summary.
         self._unmarked: dict[str, None] = {}
-        self._filed: list[tuple[int, Metric]] | None = (
-            None  # Of the last record, by their place in its values.
-        )
+        # Of the last record, by their place in its values.
+        self._filed: list[tuple[int, Metric]] | None = None
 
     def file(self, record: LogRecord, source: str, line: str) -> list[Event]:
         self._filed = None
@@ -144,9 +143,8 @@ class Filer:
         if record.rank <= rank:
             self._lowest_ranks[metrics] = record.rank, 1 + lines * (record.rank == rank), place
         repeats = record.rank > rank and all(math.isfinite(value) for _, _, value in record.values)
-        self.was_redundant = (
-            repeats and lines > 1
-        )  # What comes only once may be the line's number, and no rank.
+        # What comes only once may be the line's number, and no rank.
+        self.was_redundant = repeats and lines > 1
         return self.was_redundant or (repeats and place == last_place)
 
     def _place(self, record: LogRecord) -> tuple[int | None, float | None, str]:

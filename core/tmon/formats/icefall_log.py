@@ -37,9 +37,8 @@ class IcefallLog:
         self.place = ""
         self.rank = 0  # Of the last batch line.
         self._batches: dict[str | None, tuple[int, int]] = {}  # The last epoch and batch of each rank.
-        self._validated: set[tuple[str | None, str | None]] = (
-            set()
-        )  # Ranks and sets, since their last batch line.
+        # Ranks and sets, since their last batch line.
+        self._validated: set[tuple[str | None, str | None]] = set()
         self._resumed_mid_epoch = False
         self._resumed_epoch: int | None = None
 

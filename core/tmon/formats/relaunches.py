@@ -16,9 +16,8 @@ class Relaunches:
     """One for each file. Only train values show a relaunch: an old checkpoint may be evaluated at any time."""
 
     def __init__(self) -> None:
-        self.series: dict[
-            tuple[str, str], Place | None
-        ] = {}  # By split and metric: this launch's last place.
+        # By split and metric: this launch's last place.
+        self.series: dict[tuple[str, str], Place | None] = {}
         self._count = 0
         self._last: Metric | None = None
         self._lowest_rank = math.inf

@@ -105,9 +105,8 @@ class ScalarFiler:
         """The epoch of each group, in a file that has a tag for it."""
         tag = self._epoch_tag
         named = ready.get(tag or "", TagPoints())
-        least = int(
-            tag == "train/epoch" and "train/learning_rate" in self.waiting
-        )  # Hugging Face rounds to 0.
+        # Hugging Face rounds to 0.
+        least = int(tag == "train/epoch" and "train/learning_rate" in self.waiting)
         told = {
             group: max(least, math.ceil(value - 1e-6))
             for group, value in zip(named.groups, named.values)

@@ -23,9 +23,8 @@ from .tables import HeadedTable, read_header
 from .text import HOLE
 from .trainers import Trainer
 
-_LONGEST_TEXT = (
-    20_000  # Of a line that is not JSON. The middle of a longer one is a dump of settings or of data.
-)
+# Of a line that is not JSON. The middle of a longer one is a dump of settings or of data.
+_LONGEST_TEXT = 20_000
 _OPENING_LINES = 5
 _SHOWN = 2000
 _FIRST_LINE = re.compile(r"(?:[ \t]*[\r\n])*([ \t]*\S[^\r\n]*)")
@@ -37,9 +36,8 @@ _JSON_MEMBER = re.compile(r'\s*"[^"]*": ')  # Out of its object, it has no place
 _ABOUT_TRAINING = re.compile(r"loss|epoch|step|acc", re.IGNORECASE)
 _SIGN_LINES = 30
 _ICEFALL_RANK = re.compile(r"\(\d+/\d+\) ")
-_OTHER_READERS = re.compile(
-    r"[\0{|=]|-{10}|finite|scale|ominating|^\W*\[ *\d+[/,]"
-)  # JSON, boxes, icefall, tutorials.
+# JSON, boxes, icefall, tutorials.
+_OTHER_READERS = re.compile(r"[\0{|=]|-{10}|finite|scale|ominating|^\W*\[ *\d+[/,]")
 _LETTERS = re.compile(r"[a-zA-Z]{2}")
 
 

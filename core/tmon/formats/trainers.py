@@ -49,9 +49,8 @@ class Trainer:
         self._first_subset = self._subset = ""
         self._named_judge: tuple[str, bool | None] = "", None  # And whether higher is better, if known.
         self._boxes_counted = 0
-        self.knows_lines = (
-            False  # The profile has read some of this file's, so the others need not be guessed at.
-        )
+        # The profile has read some of this file's, so the others need not be guessed at.
+        self.knows_lines = False
 
     @property
     def reads_lines(self) -> bool:

@@ -74,9 +74,8 @@ class CheckpointSource(Source):
 
     def __init__(self, path: str, whole: bool = False) -> None:
         self.name = path
-        self.selected: tuple[str, int] | None = (
-            None  # Set by the screens: a tensor, and the first value to show.
-        )
+        # Set by the screens: a tensor, and the first value to show.
+        self.selected: tuple[str, int] | None = None
         self.detail: Detail | None = None
         self._whole = whole
         self._threads = ThreadPoolExecutor(min(_MOST_THREADS, len(os.sched_getaffinity(0))))

@@ -37,9 +37,8 @@ class Directory(Source):
         self._timer = LookTimer(1.0)
         self._surveys: list[LogSurvey] = []
         self._runs: dict[str, FoundFiles] = {}
-        self._facts: dict[
-            str, dict[str, str]
-        ] = {}  # By run, the settings in which it differs from the others.
+        # By run, the settings in which it differs from the others.
+        self._facts: dict[str, dict[str, str]] = {}
         self._left_out = ""
         self._sent_notes: dict[str, str] = {}
 

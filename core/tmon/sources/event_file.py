@@ -158,8 +158,7 @@ class EventFile(FollowedFile):
         )
         if plugin == b"hparams":
             self.settings |= tensorboard.hparams_of(value.metadata.plugin_data.content)
-        elif (
-            plugin == b"text" and value.tag == b"args/text_summary" and value.tensor.string_val
-        ):  # Hugging Face
+        # Hugging Face
+        elif plugin == b"text" and value.tag == b"args/text_summary" and value.tensor.string_val:
             self.settings |= settings.parse(value.tensor.string_val[0].decode(errors="replace"), is_json=True)
         return tensorboard.scalar_of(value.tensor) if plugin == b"scalars" else None

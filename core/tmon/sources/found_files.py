@@ -52,9 +52,8 @@ class FoundFiles(Files):
         except TmonError:  # Gone since it was surveyed.
             return
         file.tail.park()
-        if not any(
-            file.tail.identity in other.identities for other in self._files
-        ):  # Or it was rotated here.
+        # Or it was rotated here.
+        if not any(file.tail.identity in other.identities for other in self._files):
             file.survey, file.precedence = survey, precedence
             self._files.append(file)
 

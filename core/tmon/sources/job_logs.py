@@ -22,9 +22,8 @@ _MOST_FOLDERS = 2000
 _NOT_A_LOG = re.compile(
     r"^/(?:proc|dev|sys)/|\.(?:pth?|ckpt|bin|safetensors|npy|npz|db|sqlite3?|wandb|lock|arrow)$"
 )
-_EVENT_FILE = re.compile(
-    r"tfevents\.(\d+)\..*?\.(\d+)\.\d+(?:\D.*)?$"
-)  # Its start time, and its writer's pid.
+# Its start time, and its writer's pid.
+_EVENT_FILE = re.compile(r"tfevents\.(\d+)\..*?\.(\d+)\.\d+(?:\D.*)?$")
 
 
 class JobLogs(FoundFiles):

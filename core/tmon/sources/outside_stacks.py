@@ -212,9 +212,8 @@ class _StackReader:
         if began < self._survey_at:
             self._stacks = list(self._read_again(answering))
             return
-        with contextlib.suppress(
-            TmonError, psutil.Error, RuntimeError
-        ):  # The last, if the viewer is exiting.
+        # The last, if the viewer is exiting.
+        with contextlib.suppress(TmonError, psutil.Error, RuntimeError):
             self._stacks = job_stacks(self._pid)[0]
         rest_s = min((time.monotonic() - began) / _SURVEY_SHARE, pauses.PATIENCE_S / 2)
         self._survey_at = time.monotonic() + max(pauses.onset_s(), rest_s)

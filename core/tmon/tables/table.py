@@ -30,9 +30,8 @@ class Column:
     grows: int = 0  # Its share of the width that is left over.
     optional: int = 0  # Where there is no room, the highest go first.
     is_name: bool = False  # Shortened in the middle, so that both its ends still show.
-    fit: Callable[[Row, int], str] | None = (
-        None  # The cell for a given width, where it can do better than that.
-    )
+    # The cell for a given width, where it can do better than that.
+    fit: Callable[[Row, int], str] | None = None
     tone: str = ""  # Of its cells, in a row that has none of its own.
     help: str = ""  # What it means, under `?`. Without it, the glossary's entry for the title.
 

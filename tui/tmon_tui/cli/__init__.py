@@ -11,9 +11,8 @@ from importlib import import_module
 def main(arguments: list[str] | None = None) -> int:
     from .parser import build_parser
 
-    gc.set_threshold(
-        50_000
-    )  # A long log makes many objects and few cycles, and each collection walks them all.
+    # A long log makes many objects and few cycles, and each collection walks them all.
+    gc.set_threshold(50_000)
     parser = build_parser()
     args = parser.parse_args(arguments)
     if args.command is None:

@@ -30,9 +30,8 @@ def main(args: Namespace) -> None:
         raise TmonError("There is no command to run.", "Try: tmon run -- python train.py")
     request = dataclasses.replace(request_from(args), alerts=args.on_finding is not None)
     if request.tasks and not dataclasses.replace(request, tasks=()).asks_for_work:
-        request = dataclasses.replace(
-            request, steps=request.tasks[0].steps or None
-        )  # A dump, and then sleep.
+        # A dump, and then sleep.
+        request = dataclasses.replace(request, steps=request.tasks[0].steps or None)
     if "python" in os.path.basename(command[0]) and command[1:2] and command[1] in ("-I", "-E", "-S"):
         if request.asks_for_work:
             raise TmonError(

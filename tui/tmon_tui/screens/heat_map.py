@@ -59,9 +59,8 @@ class HeatMapPage(Page):
         self._paced: Paced[HeatMap] = Paced(_REST)
         self._choices: Hashable = None
         self._row = self._block = self._top = 0
-        self._by_peers: bool | None = (
-            None  # Against time. Until the user chooses, whichever suits the tensor.
-        )
+        # Against time. Until the user chooses, whichever suits the tensor.
+        self._by_peers: bool | None = None
 
     def body(self) -> Iterable[Widget]:
         return (self._text,)

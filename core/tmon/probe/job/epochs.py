@@ -35,9 +35,8 @@ class Epochs:
         self._epochs: dict[str, int] = {}
         self._variable = ""
         self._restarting: set[str] = set()  # Names of variables that count the rounds of an inner loop.
-        self._names: dict[
-            int, tuple[CodeType, list[str]]
-        ] = {}  # Each function's candidates, by its code's id.
+        # Each function's candidates, by its code's id.
+        self._names: dict[int, tuple[CodeType, list[str]]] = {}
         self._new_pass: int | None = None  # A pass has begun, of this many batches (0 if we cannot tell).
         self._passes_count = True
         self._stepped = False

@@ -111,7 +111,7 @@ def maker_of_values(node: Node) -> tuple[Node | None, bool]:
 
 
 def loss_graph(losses: Sequence[Tensor]) -> LossGraph:
-    graph, seen = LossGraph(), set()
+    graph, seen = LossGraph(), set[Any]()
     queue = deque((loss.grad_fn, False, False) for loss in losses)
     while queue and len(seen) < _MOST_NODES:
         node, weighted, chosen_from = queue.popleft()
@@ -151,7 +151,8 @@ def targets_of(losses: Sequence[Tensor], models: Models) -> list[Tensor]:
 
 def leaves_of(losses: Sequence[Tensor]) -> list[Tensor]:
     """The tensors that backward will give a gradient. It walks the whole graph."""
-    nodes, seen, leaves = [loss.grad_fn for loss in losses], set(), []
+    nodes: list[Any] = [loss.grad_fn for loss in losses]
+    seen, leaves = set(), []
     while nodes:
         node = nodes.pop()
         if node is not None and node not in seen:

@@ -18,5 +18,5 @@ def inputs_of(call: ModelCall) -> list[tuple[str, Tensor]]:
         return []
     if len(args) == 1 and not keywords and type(args[0]) is Tensor:
         return [] if args[0].grad_fn is not None else [(f"{site.name}.input", args[0])]
-    given = args[0] if len(args) == 1 and not keywords else {**dict(enumerate(args)), **keywords}
+    given = args[0] if len(args) == 1 and not keywords else dict([*enumerate(args), *keywords.items()])
     return [(f"{site.name}.input{place}", each) for place, each in tensors_in(given) if each.grad_fn is None]

@@ -62,9 +62,8 @@ class Model:
     buffers: list[Held] = field(default_factory=list)
     seen_training: bool = False
     rewalks: int = 0
-    averaged: str | None = (
-        None  # The key of the trained model, if the root only holds it beside copies of it.
-    )
+    # The key of the trained model, if the root only holds it beside copies of it.
+    averaged: str | None = None
 
     def is_root(self, site: Site) -> bool:
         return bool(self.parameters) and site.name == (self.prefix or TOP_LEVEL)

@@ -65,9 +65,8 @@ class Optimizers:
             known.first_group = ()
         groups, self._latest, known.called = optimizer.param_groups, known, next(self._calls)
         for tensor in parameters_of(optimizer) if self._grad_versions else ():
-            if (
-                id(tensor) in self._grad_versions and tensor.grad is not None
-            ):  # Backward did not put it there.
+            # Backward did not put it there.
+            if id(tensor) in self._grad_versions and tensor.grad is not None:
                 self._unplaced.pop(id(tensor), None)
         self._grad_versions = {}
         part, lr = (id(groups[0]), groups[0].get("lr")) if groups else (None, None)

@@ -15,15 +15,15 @@ from . import deepspeed
 from .models import Models
 
 
-def all_parameters(models: Models) -> list[Tensor]:
-    return models.parameter_tensors()
+def trained_parameters(models: Models) -> list[Tensor]:
+    return [parameter for parameter in models.parameter_tensors() if parameter.requires_grad]
 
 
-def updated_by(updates: Sequence[Update], models: Models) -> list[Tensor]:
-    """The models' parameters that these updates change. With none, or if they hold only copies: all trained ones."""
+def updated_by(update: Update, models: Models) -> list[Tensor]:
+    """The models' parameters that it changes. All trained ones, if its optimizer holds only copies."""
     own = models.parameter_tensors()
-    lists = [group["params"] for update in updates for group in update.groups]
-    if len(updates) > 1 or 0 < sum(map(len, lists)) != len(own):
+    lists = [group["params"] for group in update.groups]
+    if 0 < sum(map(len, lists)) != len(own):
         held = set(map(id, chain.from_iterable(lists)))
         own = list(compress(own, map(held.__contains__, map(id, own)))) or own
     return [parameter for parameter in own if parameter.requires_grad]

@@ -73,9 +73,8 @@ class Scalers:
         if scale is None:
             return None
         originals = {id(scaled()): original for scaled, original in pairs}
-        if all(
-            id(root) in originals for root in roots
-        ):  # A scaled loss can overflow where the loss does not.
+        # A scaled loss can overflow where the loss does not.
+        if all(id(root) in originals for root in roots):
             return [originals[id(root)] for root in roots], None, scale
         return roots, scale, scale
 

@@ -15,7 +15,6 @@ from ...rules.job.origin import describe_non_finite
 from ...summary import Summary, pool
 from ...wording import listed, number, percent, shape_text
 from ..job.model_inputs import inputs_of
-from ..job.parameters import all_parameters
 from ..kernels import Batch, readable
 from ..step.observer import Context, ModelCall, Observer
 from ..step.pending import batches_of
@@ -103,7 +102,7 @@ class BatchEvidence(Observer):
         if not readings.squares and step.clock >= self._read_at + self.context.budget.check_period:
             self._read_at = step.clock
             with self._account:
-                readings.read(all_parameters(models), models)
+                readings.read(models.parameter_tensors(), models)
 
     def end_step(self, step: LoopStep) -> None:
         if not step.whole or step.continues:  # It may get no row, or has had it.

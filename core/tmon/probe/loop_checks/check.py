@@ -23,9 +23,8 @@ class LoopCheck(Observer):
 
     KIND = "loop"  # Of the Check event that it counts towards.
     WAITING = "The loop takes about ten steps to judge."
-    AT_REST: tuple[
-        str, ...
-    ] = ()  # The points that it is told of even then, and from which it may wake itself.
+    # The points that it is told of even then, and from which it may wake itself.
+    AT_REST: tuple[str, ...] = ()
 
     def __init__(self, context: Context, roster: Roster) -> None:
         super().__init__(context)

@@ -26,9 +26,8 @@ class ClearedGradients(LoopCheck):
 
     def __init__(self, context: Context, roster: Roster) -> None:
         super().__init__(context, roster)
-        self._made: dict[
-            int, tuple[list[Tensor], Squares]
-        ] = {}  # By the optimizer's id, at the last backward.
+        # By the optimizer's id, at the last backward.
+        self._made: dict[int, tuple[list[Tensor], Squares]] = {}
         self._streaks: Counter[str] = Counter()  # By the optimizer's name.
         self._unread = 0
         self._reading = False

@@ -92,7 +92,7 @@ class EvalMode(LoopCheck):
         if modes is None or self._versions[update.key] != self.context.models.version:
             modes = self._meet(update)
         for mode in modes:
-            sentinel = mode.sentinel and mode.sentinel()
+            sentinel = None if mode.sentinel is None else mode.sentinel()
             if sentinel is None or sentinel.training != mode.training:
                 self._survey(mode)
             if not mode.training:
@@ -119,10 +119,8 @@ class EvalMode(LoopCheck):
         with self.account:
             layers = [each for each in root.modules() if not each._modules] if root is not None else []
             sentinel = next((each for each in layers if each.training), layers[-1] if layers else None)
-        mode.sentinel, mode.training = (
-            sentinel and weakref.ref(sentinel),
-            sentinel is None or sentinel.training,
-        )
+        mode.sentinel = None if sentinel is None else weakref.ref(sentinel)
+        mode.training = sentinel is None or sentinel.training
         if mode.training:
             if mode.updates >= _UPDATES:
                 self.clear("eval_mode", mode.model.prefix)

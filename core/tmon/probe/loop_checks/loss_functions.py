@@ -53,9 +53,8 @@ class LossFunctions(LoopCheck):
         self._reported: set[tuple[str, str]] = set()
         self._unread = 0
         self._patches: list[Patch] = []
-        self._calls: list[
-            tuple[int, int, str | None]
-        ] = []  # Autograd's sequence numbers around each, and its line.
+        # Autograd's sequence numbers around each, and its line.
+        self._calls: list[tuple[int, int, str | None]] = []
         self._began_nr = 0
         self._hidden = self._seen = False
         self._trained_types: set[type] = set()

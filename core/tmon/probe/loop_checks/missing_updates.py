@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 
 from ...rules.job.causes import STANDSTILL
 from ..job.loss_graph import leaves_of
-from ..job.parameters import all_parameters
 from ..job.scope import parameters_of
 from ..job.squares import Squares
 from ..step.observer import Backward, Context
@@ -125,7 +124,7 @@ class MissingUpdates(LoopCheck):
             waited = now - (record.stepped_at or 0) >= max(_PATIENCE, 4 * record.longest_gap)
             if not waited or now < record.not_before or any(idle.record is record for idle in self._idle):
                 continue
-            parameters = all_parameters(models) if optimizer is None else parameters_of(optimizer)
+            parameters = models.parameter_tensors() if optimizer is None else parameters_of(optimizer)
             witnesses = witnesses_among([each for each in parameters if gradient_of(each) is not None])
             if witnesses:
                 self._idle.append(_Idle(optimizer, record, parameters, witnesses[-1], now, self.step_number))
@@ -170,7 +169,7 @@ class MissingUpdates(LoopCheck):
     def _means_to_train(self, idle: _Idle, backward: Backward) -> bool:
         """Attacks, saliency maps and estimates of importance drop their gradients on purpose."""
         models, optimizer = self.context.models, idle.optimizer
-        weights = {*map(id, all_parameters(models)), *map(id, idle.parameters)}
+        weights = {*map(id, models.parameter_tensors()), *map(id, idle.parameters)}
         if any(id(leaf) not in weights for leaf in leaves_of(backward.losses)):
             return False
         if idle.record.stepped_at is not None:
@@ -199,9 +198,8 @@ class MissingUpdates(LoopCheck):
             source=source,
             explains=(*STANDSTILL, "not_in_optimizer"),
         )
-        for (
-            finding
-        ) in context.judge.ledger.take_changed():  # The step's end, which does this, may never come.
+        # The step's end, which does this, may never come.
+        for finding in context.judge.ledger.take_changed():
             context.publisher.put(finding)
 
     def _say(self) -> None:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch.distributed as dist
 
 from ...events import BatchPrints
 from ..job import ranks
-from ..job.parameters import all_parameters, placements_of
+from ..job.parameters import placements_of
 from ..kernels import Batch, readable
 from ..step.observer import Context, ModelCall
 from ..step.records import LoopStep
@@ -83,14 +84,14 @@ class RankBatches(LoopCheck):
             return list(dist.get_process_group_ranks(group))
         # Under `fully_shard`, the first dim of a parameter's mesh is data-parallel.
         sharded = any(kind.__name__ == "FSDPModule" for kind in type(call.module).__mro__)
-        shard: Any = next((each for each in all_parameters(models) if placements_of(each)), None)
+        shard: Any = next((each for each in models.parameter_tensors() if placements_of(each)), None)
         return (
             list(dist.get_process_group_ranks(shard.device_mesh.get_group(0)))
             if sharded and shard is not None
             else []
         )
 
-    def _read(self, clock: int, batch: Batch, slots: list[int]) -> None:
+    def _read(self, clock: int, batch: Batch, slots: Sequence[int]) -> None:
         self._prints[clock] = zlib.crc32(batch.packed(slots))
         if len(self._prints) > _KEPT:
             del self._prints[next(iter(self._prints))]

@@ -139,7 +139,7 @@ class RateSchedule(LoopCheck):
         scheduler = heard.itself() if heard is not None and heard.calls > 1 else None
         seen = self._turned_round(scheduler) or self._fallen(rate, scheduler, max(rate.peak, initial))
         if seen is not None:
-            self._report(name, rate, heard and heard.source, *seen)
+            self._report(name, rate, heard.source if heard else None, *seen)
         elif rate.reported and rate.low_since is None and not _length_of_cosine(heard and heard.itself()):
             rate.reported = False
             self.clear("lr_schedule", name)
@@ -187,8 +187,8 @@ class RateSchedule(LoopCheck):
         if rate.low_since is not None and rate.peak and rate.low_epoch == rate.first_epoch:
             first_epoch = not self.roster.late or not rate.low_epoch
             into_next = rate.next_epoch_step is not None and step - rate.next_epoch_step >= _LEAST_PATIENCE
-            since = rate.collapsed_since
-            lasting = since is not None and rate.latest and step - since >= max(_PATIENCE, since)
+            fell = rate.collapsed_since
+            lasting = fell is not None and rate.latest and step - fell >= max(_PATIENCE, fell)
             if first_epoch and (into_next or lasting):
                 when = "within the first epoch" if epoch is not None else f"by step {step:,}"
                 return rate.low_since, f"{fall} {when}, so the rest of the run hardly trains", _PER_EPOCH

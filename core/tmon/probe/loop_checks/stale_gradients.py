@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ...rules.job.causes import UPHEAVAL
 from ...wording import listed
-from ..job.parameters import all_parameters
 from ..job.scope import parameters_of
 from ..job.squares import Squares
 from ..step.observer import Backward, Context
@@ -64,7 +63,7 @@ class StaleGradients(LoopCheck):
     def end_step(self, step: LoopStep) -> None:
         for update in step.turn.updates:
             if update.key == BY_HAND:
-                self._next_interval(update, all_parameters(self.context.models))
+                self._next_interval(update, self.context.models.parameter_tensors())
 
     def _next_interval(self, update: Update, parameters: list[Tensor]) -> None:
         ended = self._intervals.get(update.key)

@@ -19,7 +19,7 @@ from torch import Tensor
 from ...events import Check
 from ...rules.job.origin import Harm
 from ..job import deepspeed, ranks
-from ..job.parameters import all_parameters, gradients_of
+from ..job.parameters import gradients_of
 from ..job.recalled_timeline import recalled_timeline
 from ..kernels import readable
 from ..sampling.budget import Account
@@ -182,13 +182,13 @@ class NonFiniteCheck(Observer):
             return
         hunter = self._faults.hunter
         if hunter is not None and not readings.squares:
-            readings.read(only or all_parameters(self.context.models), self.context.models)
+            readings.read(only or self.context.models.parameter_tensors(), self.context.models)
         squares = readings.squares[-1] if readings.squares else None
         if squares is None or (squares.batch.ready() and not squares.bad()):
             return
         with quiet():
             if hunter is not None:
-                parameters = only or all_parameters(self.context.models)
+                parameters = only or self.context.models.parameter_tensors()
                 earlier = evidence.gradient_trail if only else None
                 evidence.gradient_trail = hunter.trail(
                     gradients_of(parameters), list(map(id, parameters)), earlier
@@ -203,7 +203,7 @@ class NonFiniteCheck(Observer):
         if not readings.squares and all(batch.ready() for batch in batches_of(readings.clippings)):
             jobs_norm = readings.jobs_norm()
             if jobs_norm is not None and not math.isfinite(jobs_norm):
-                readings.read(all_parameters(self.context.models), self.context.models)
+                readings.read(self.context.models.parameter_tensors(), self.context.models)
                 self.on_gradients(step, None)
 
     def after_update(self, step: LoopStep, update: Update) -> None:

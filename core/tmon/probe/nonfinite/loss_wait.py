@@ -22,9 +22,8 @@ from ..step.pending import PATIENCE_S
 from ..step.records import LoopStep
 
 _SHARE = 0.5  # Of the budget.
-_MEASURE_EVERY = (
-    16  # While it does not wait, it still does on one step in so many, to see if that has changed.
-)
+# While it does not wait, it still does on one step in so many, to see if that has changed.
+_MEASURE_EVERY = 16
 _FIRST_LAUNCH_S = 30 * HOOK_S
 # A trial times some steps that wait and some that do not. The first of the latter are left out.
 _FIRST_TRIAL, _TRIAL_EVERY, _TRIAL_STEPS, _SETTLING_STEPS = 64, 2048, 8, 2

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ...rules.job.origin import Harm, Origin
 from ..job.models import Held
-from ..job.parameters import gradients_of, updated_by, values_of
+from ..job.parameters import gradients_of, trained_parameters, updated_by, values_of
 from ..job.squares import Squares, squares_cost_s
 from ..kernels import readable, summarize
 from ..step.observer import Context
@@ -32,7 +32,7 @@ class WeightCheck:
         if self.unchecked:
             return
         with self.account, quiet():
-            parameters = updated_by([update], models)
+            parameters = updated_by(update, models)
             squares = Squares(values_of(parameters, models), list(map(id, parameters)))
         evidence.weights.append(squares)
         if self._version != models.version:
@@ -79,7 +79,7 @@ class WeightCheck:
 
     def harmed_now(self) -> list[int] | None:
         """None if the job has dropped its model, or the device does not answer."""
-        parameters = updated_by([], self._context.models)
+        parameters = trained_parameters(self._context.models)
         squares = Squares(values_of(parameters, self._context.models), list(map(id, parameters)))
         return self.harmed(squares) if parameters and squares.batch.wait(PATIENCE_S) else None
 

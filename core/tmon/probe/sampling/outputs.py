@@ -27,9 +27,8 @@ class _Gradient:
     name: str
     label: str | None
     at: int  # Among the gradients that its node receives.
-    shape: tuple[
-        int, ...
-    ] = ()  # Where the gradient may come in the shape of the tensor that the output views.
+    # Where the gradient may come in the shape of the tensor that the output views.
+    shape: tuple[int, ...] = ()
     base_at: int = 0
     taken: bool = False
 

@@ -86,9 +86,8 @@ class ModelCall:
 class Backward:
     """A call of backward. It holds the graph, so it must not be kept."""
 
-    losses: list[
-        Tensor
-    ]  # Its roots, or what a loss scaler made them from. Empty on a pipeline's early stage.
+    # Its roots, or what a loss scaler made them from. Empty on a pipeline's early stage.
+    losses: list[Tensor]
     divisor: Tensor | float | None  # What their sum must be divided by, to give the loss.
     scale: Tensor | float | None  # What the gradients will be multiplied by.
 

@@ -124,7 +124,7 @@ def number_of(value: object) -> Number:
 
 
 def value_of(number: Number) -> float | None:
-    return next(iter(number.values()), None) if type(number) is Scalars else number
+    return next(iter(number.values()), None) if isinstance(number, Scalars) else number
 
 
 def batches_of(numbers: Iterable[Number]) -> list[Batch]:

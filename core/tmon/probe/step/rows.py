@@ -28,9 +28,8 @@ class TurnFigures:
     grad_square_share: float | None = None
     skipped: bool = False
     skip_cause: Origin | None = None
-    rates: dict[Hashable, tuple[str, float | None]] = field(
-        default_factory=dict
-    )  # Each optimizer's name and rate.
+    # Each optimizer's name and rate.
+    rates: dict[Hashable, tuple[str, float | None]] = field(default_factory=dict)
     judged: bool = False
 
 

@@ -84,9 +84,8 @@ class Witness:
         now = self._read_values()
         if not all(each.batch.wait(PATIENCE_S) for each in (self._values or now, now)):
             return Fate.KEPT
-        if str(now.values()[: len(marks)]) != str(
-            (self._values or now).values()[: len(marks)]
-        ):  # NaN is NaN.
+        # NaN is NaN.
+        if str(now.values()[: len(marks)]) != str((self._values or now).values()[: len(marks)]):
             return Fate.MOVED
         cleared = all(square <= 0 for square in now.values()[len(marks) :])
         were_zero = self._values is not None and not any(self._values.values()[len(marks) :])

@@ -31,9 +31,8 @@ class Listing:
     def __init__(self) -> None:
         self._ops: list[Op] = []
         self._batch = Batch()
-        self._late: list[
-            tuple[list[list[float] | None], int, int]
-        ] = []  # Where each summary goes, and its slot.
+        # Where each summary goes, and its slot.
+        self._late: list[tuple[list[list[float] | None], int, int]] = []
         self._watches: dict[torch.device, Stopwatch] = {}
         self._timed: list[tuple[int, Mark]] = []
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..job import ranks
 from ..job.models import Models
-from ..job.parameters import gradients_of, shards_of, updated_by
+from ..job.parameters import gradients_of, shards_of, trained_parameters
 from ..job.squares import Squares, squares_cost_s
 from ..step.observer import Context, Observer
 from ..step.pending import Number, batches_of, number_of, value_of
@@ -83,11 +83,11 @@ class GradientNorm(Observer):
         models, readings = self.context.models, step.turn.attached(GradientReadings)
         if self._version != models.version:
             self._version = models.version
-            self.account.estimate_s = squares_cost_s(updated_by([], models))
+            self.account.estimate_s = squares_cost_s(trained_parameters(models))
         with self.account:
             if only is None:
                 readings.squares, readings.absent = [], 0
-            readings.read(updated_by([], models) if only is None else only, models)
+            readings.read(trained_parameters(models) if only is None else only, models)
 
     def before_clipping(self, step: LoopStep, norm: Tensor) -> None:
         step.turn.attached(GradientReadings).clippings.append(number_of(norm))

@@ -20,9 +20,8 @@ class LossReadings:
     parts: list[tuple[Scalars, Number]] = field(default_factory=list)  # Each with what it is divided by.
     evaluation: int = 0
     scale: Number = None
-    updates: list[tuple[Update, Number, Number]] = field(
-        default_factory=list
-    )  # With its rate, and found_inf.
+    # With its rate, and found_inf.
+    updates: list[tuple[Update, Number, Number]] = field(default_factory=list)
 
     def batches(self) -> list[Batch]:
         numbers = [self.scale]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..job import deepspeed
 from ..job.models import Models
-from ..job.parameters import all_parameters, gradients_of, values_of
+from ..job.parameters import gradients_of, values_of
 from ..job.scope import parameters_of
 from ..torch_api.structure import tensors_in
 from .footprints import Footprint, bytes_of, footprint_of
@@ -40,12 +40,12 @@ def weight_bytes(models: Models, device: torch.device) -> Piecemeal[int]:
 def gradient_bytes(models: Models, device: torch.device) -> int | None:
     if any(map(deepspeed.keeps_gradients, models.engines)):
         return None
-    return bytes_of(_footprints(gradients_of(all_parameters(models)), device))
+    return bytes_of(_footprints(gradients_of(models.parameter_tensors()), device))
 
 
 def optimizer_bytes(models: Models, device: torch.device) -> Piecemeal[int | None]:
     """With any copies of the weights that an optimizer updates in their place. It holds none between pieces."""
-    weights, total = set(map(id, all_parameters(models))), None
+    weights, total = set(map(id, models.parameter_tensors())), None
     for reference in [weakref.ref(optimizer) for optimizer in models.optimizers]:
         start = 0
         while (found := _of_optimizer(reference(), start, weights, device)) is not None:

@@ -245,9 +245,8 @@ class Profiling(Observer):
         """A job that has run out of memory may have done so before its first profile."""
         models = self.context.models
         with quiet():
-            if (
-                models.all and self._unpublished
-            ):  # If the job has dropped its models, we know less than we did.
+            # If the job has dropped its models, we know less than we did.
+            if models.all and self._unpublished:
                 self._publishing = self._events(in_parts=False)
             elif models.all and error is not None and not self._tree.steps:
                 self._gradient_bytes = memory_split.gradient_bytes(models, self._place())

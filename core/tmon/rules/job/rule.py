@@ -32,9 +32,8 @@ class LossKind(NamedTuple):
     classes: int | None = None  # If it is a cross-entropy.
     terms: int = 1  # How many micro-batches' losses add up to a step's.
     plain: bool = False  # It is that cross-entropy's mean, and nothing else.
-    rewarded: bool = (
-        False  # It is of reinforcement learning, and so leaps with the episodes in a healthy run.
-    )
+    # It is of reinforcement learning, and so leaps with the episodes in a healthy run.
+    rewarded: bool = False
 
 
 class SampledStep(NamedTuple):

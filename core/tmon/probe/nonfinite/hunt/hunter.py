@@ -60,9 +60,8 @@ class Hunter(Listener):
     needs_views = False
 
     def __init__(self, models: Models, directory: str | None, earlier: Hunter | None) -> None:
-        self._guilty: set[object] = (
-            earlier._guilty if earlier else set()
-        )  # Ops' names, also with their modules.
+        # Ops' names, also with their modules.
+        self._guilty: set[object] = earlier._guilty if earlier else set()
         self._backlog: Backlog = earlier._backlog if earlier else Backlog()
         self._backlog.begin_step()
         self._history = History()
@@ -256,9 +255,8 @@ class Hunter(Listener):
             elif call.schema.uninitialised and outputs[0].is_floating_point() and not call.schema.writes:
                 op = HuntedOp(call, position, [], {}, [], [Sighting(outputs[0], self._memory_of)])
                 chance = None
-                if (
-                    not _in_custom_function()
-                ):  # There it is for a kernel to fill, and what it holds is no matter.
+                # There it is for a kernel to fill, and what it holds is no matter.
+                if not _in_custom_function():
                     self._backlog.read(op.outputs)
                     chance = None if op.outputs[0].kinds == 0 else later(op.outputs[0])[0]
                 self._backlog.add(functools.partial(self._causes.allocate, op, chance), op.outputs)
