@@ -44,6 +44,12 @@ def plain():
     return fit(Net())
 
 
+def with_idle_modules():
+    model = Net()
+    model.unused_dropout, model.adapters, model.unused_head = nn.Dropout(), nn.ModuleDict(), nn.Linear(3, 1)
+    return fit(model)
+
+
 def nudged():
     model = Net()
     model.down.weight.data[1, 2] += 0.01

@@ -231,3 +231,8 @@ def test_a_framework_keeps_its_results_and_gives_its_epochs_and_metrics(jobs, fr
 def test_an_optimizer_that_steps_now_and_then_adds_no_step_and_loses_none(jobs):
     rank = replay(jobs.recorded("healthy.py", "wasserstein", 50)).rank(0)
     assert (rank.latest.step, rank.steps) == (49, 50)
+
+
+def test_modules_that_neither_run_nor_hold_a_tensor_are_not_waited_for(jobs):
+    run = replay(jobs.recorded("styles.py", "with_idle_modules", 4, every=1))
+    assert run.tensors.modules_seen() == (4, 4)

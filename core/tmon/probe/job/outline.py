@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections import Counter
 
 from ...events import ModelOutline
+from ...names import lineage
 from ...wording import listed
 from ..step.observer import Context, Observer, Passes
 from ..step.records import LoopStep
 from ..torch_api import internals
 from .models import Model
-
-_CONTAINERS = ("ModuleDict", "ModuleList", "ParameterDict", "ParameterList")
 
 
 class Outline(Observer):
@@ -63,10 +62,10 @@ class Outline(Observer):
                 count = getattr(parameter, "ds_numel", None) or parameter.numel() * (held.site.shards or 1)
                 by_dtype[str(parameter.dtype).removeprefix("torch.")] += count
                 trained += count * parameter.requires_grad
-        # PEFT leaves three empty containers in each layer that it adapts, which would never be sampled.
-        empty = {site.name for site in list(models.sites.values()) if site.leaf and site.type in _CONTAINERS}
-        empty -= {held.site.name for held in models.held_parameters()}
-        modules = [name for name in models.names() if name not in empty]
+        # One that neither runs nor holds a tensor is never sampled, as the dropout of a fused attention.
+        holders = (held.site.name for held in (*models.held_parameters(), *models.buffers()))
+        sampled = {path for name in (*models.run_order, *holders) for path in lineage(name)}
+        modules = [name for name in models.names() if name in sampled]
         dtype = max(by_dtype, key=by_dtype.__getitem__, default="")
         publisher.put(ModelOutline(publisher.rank, _type_of(main), by_dtype.total(), trained, dtype, modules))
 
