@@ -71,7 +71,11 @@ def loads(kind: type[T], data: bytes | str, migrate: Migration | None = None) ->
 
 
 def encode(event: events.Event) -> bytes:
-    return dumps({"event": type(event).__name__.lower(), **_members(event)})
+    members = {"event": type(event).__name__.lower(), **_members(event)}
+    if not isinstance(event, events.Sample):
+        return dumps(members)
+    rows = base64.b64encode(members.pop("rows"))  # Most of its size, and it needs no escaping.
+    return b'%b,"rows":"%b"}' % (dumps(members)[:-1], rows)
 
 
 def kind_of(payload: bytes) -> str:

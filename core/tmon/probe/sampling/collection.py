@@ -45,9 +45,9 @@ class Extras:
     detail: tuple[int, int, int] | None = None  # The histogram, the raw values, and their offset.
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, init=False)
 class Entry:
-    """One name. A module that is called twice has two slots, and they are pooled."""
+    """One name, as `Collection.add` fills it in. A module that is called twice has two slots, which are pooled."""
 
     kind: str
     type: str
@@ -55,11 +55,11 @@ class Entry:
     dtype: torch.dtype
     remark: str
     slot: int
-    later_slots: tuple[int, ...] = ()
-    scale: int | None = None  # The slot of the loss scale that its summaries are to be divided by.
-    parameter: int = 0  # The parameter's id.
-    zeros: int = 0  # Those that a sparse tensor leaves out.
-    extras: Extras | None = None
+    later_slots: tuple[int, ...]
+    scale: int | None  # The slot of the loss scale that its summaries are to be divided by.
+    parameter: int  # The parameter's id, or 0.
+    zeros: int  # Those that a sparse tensor leaves out.
+    extras: Extras | None
 
     @property
     def calls(self) -> int:
@@ -91,8 +91,11 @@ class Collection:
         self._rows = array("d")  # The entries' summaries, packed.
 
     def add(self, name: str, kind: str, type_name: str, tensor: Tensor, remark: str, slot: int) -> Entry:
-        entry = self.entries[name] = self._spare.pop() if self._spare else Entry.__new__(Entry)
-        Entry.__init__(entry, kind, type_name, (*tensor.shape,), tensor.dtype, remark, slot)
+        entry = self.entries[name] = self._spare.pop() if self._spare else Entry()
+        entry.kind, entry.type, entry.remark = kind, type_name, remark
+        entry.shape, entry.dtype, entry.slot = (*tensor.shape,), tensor.dtype, slot
+        entry.later_slots, entry.scale, entry.extras = (), None, None
+        entry.parameter = entry.zeros = 0
         return entry
 
     def recycle(self) -> None:

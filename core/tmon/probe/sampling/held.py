@@ -102,7 +102,8 @@ class HeldSampler:
     def _measure(self, found: list[_Found]) -> None:
         sample, entries = self.sample, self.sample.collection.entries
         tensors = readable_weights([each[2] for each in found])
-        due = [t is not None and sample.is_due(each[0].site.name) for each, t in zip(found, tensors)]
+        all_due = sample.due is None and not sample.left_out
+        due = [t is not None and (all_due or sample.is_due(f[0].site.name)) for f, t in zip(found, tensors)]
         slots = iter(sample.collection.batch.summaries([t for t in compress(tensors, due) if t is not None]))
         for (held, kind, value, remark, parameter), tensor, is_due in zip(found, tensors, due):
             name = f"{held.name}.{kind}"

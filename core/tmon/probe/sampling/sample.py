@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import Parameter
 
 from ..job.models import Site
 from ..job.parameters import placements_of
@@ -100,7 +101,7 @@ def measuring(method: Callable[..., None]) -> Callable[..., None]:
 
 
 def remark_on(value: object, compiled: bool = False) -> str:
-    placements = () if type(value) in (Tensor, nn.Parameter) else placements_of(value)
+    placements = () if type(value) is Tensor or type(value) is Parameter else placements_of(value)
     if placements and not all(placement.is_replicate() for placement in placements):
         return "partial" if any(placement.is_partial() for placement in placements) else "shard"
     return "compiled" if compiled else ""

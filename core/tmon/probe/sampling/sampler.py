@@ -19,6 +19,7 @@ from .budget import Account
 from .closer_looks import CloserLooks
 from .collection import Collection, Entry
 from .costs import SampleCosts
+from .gradient_hooks import GradientHooks
 from .held import HeldSampler
 from .outputs import OutputSampler
 from .planner import Share
@@ -31,6 +32,7 @@ class SamplerMemory:
     """What outlives a step."""
 
     costs: SampleCosts
+    gradient_hooks: GradientHooks
     previous: Previous = field(default_factory=Previous)
     update_looked_at: dict[str, int] = field(default_factory=dict)
     spare_entries: list[Entry] = field(default_factory=list)
@@ -46,7 +48,7 @@ class Sampler:
         self.sample = OpenSample(
             collection, CloserLooks(context, collection, memory.previous, timeline), account
         )
-        self.outputs = OutputSampler(self.sample, context.guard, timeline)
+        self.outputs = OutputSampler(self.sample, memory.gradient_hooks, timeline)
         self.held = HeldSampler(
             self.sample, context.models, memory.costs, memory.update_looked_at, clock or 0
         )

@@ -23,6 +23,7 @@ from .budget import Account
 from .collection import Collection
 from .costs import SampleCosts
 from .focus import Screens, Suspects
+from .gradient_hooks import GradientHooks
 from .held import UPDATE_EVERY_STEPS
 from .planner import Planner, Share
 from .sampler import Sampler, SamplerMemory
@@ -45,7 +46,7 @@ class Sampling(Observer):
         super().__init__(context)
         self._faults = faults
         self._diagnostics = diagnostics
-        self._memory = SamplerMemory(SampleCosts(context.models))
+        self._memory = SamplerMemory(SampleCosts(context.models), GradientHooks(context.guard))
         self._planner = Planner(context.budget, self._names, self._memory.costs.of)
         self._screens = Screens(context.budget)
         self._suspects = Suspects(context.budget, context.judge.ledger.suspects)
@@ -300,4 +301,5 @@ class Sampling(Observer):
         self._memory.previous.clear()
         self._memory.costs.clear()
         self._memory.spare_entries.clear()
+        self._memory.gradient_hooks.clear()
         return True

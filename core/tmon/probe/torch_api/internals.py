@@ -9,6 +9,8 @@ from types import CodeType
 from typing import Any, TypeVar
 
 import torch
+from torch import is_grad_enabled
+from torch._C import _set_grad_enabled
 from torch.utils._python_dispatch import TorchDispatchMode
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -62,18 +64,18 @@ class quiet:
     __slots__ = ("_grad", "_guards")
 
     def __enter__(self) -> None:
-        self._grad = torch.is_grad_enabled()
+        self._grad = is_grad_enabled()
         self._guards: list[Any] = []
         for make, is_needed in _GUARDS:
             if is_needed():
                 self._guards.append(make())
                 self._guards[-1].__enter__()
         if self._grad:
-            torch._C._set_grad_enabled(False)
+            _set_grad_enabled(False)
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if self._grad:
-            torch._C._set_grad_enabled(True)
+            _set_grad_enabled(True)
         while self._guards:
             self._guards.pop().__exit__(None, None, None)
 
