@@ -116,21 +116,25 @@ def _not_log_probabilities(rows: Tensor, dim: int, loss: str, normalised: bool, 
 
 def _broadcast(term: LossTerm, models: Models) -> LossFault | None:
     node = term.node if term.function is Function.ELEMENT_WISE else input_of(term.node)
-    expand, shape = input_of(node), input_shape(node)
+    if node is None:
+        return None
+    swapped = input_of(node) is None  # The model's output was passed as the target.
+    expand = given = node.next_functions[swapped][0]
     while op_of(expand) == "ToCopy":
         expand = input_of(expand)
     own = input_shape(expand) if op_of(expand) == "Expand" else None
-    if own is None or shape is None:
+    if expand is None or own is None:
         return None
+    shape = tuple(expand._input_metadata[0].shape)
     padded = (1,) * (len(shape) - len(own)) + own
     stretched = [dim for dim, size in enumerate(shape) if size > padded[dim]]
     kept = [dim for dim, size in enumerate(padded) if size > 1]
-    target = saved_by(node, models).get("target")
+    target = saved_by(node, models).get("self" if swapped else "target")
     if target is not None and not target.is_contiguous():
         of_target = [dim for dim in kept if target.stride(dim) == 0]
         if all(target.stride(dim) == 0 for dim in stretched):
             return None  # A scalar.
-    elif target is None or input_of(node) is not expand:
+    elif target is None or given is not expand:
         # l1_loss saves no target, and autocast may save a copy. A batch against itself gives a square.
         of_target = [
             dim for dim in kept if any(abs(dim - d) == 1 and shape[d] == shape[dim] for d in stretched)

@@ -11,6 +11,7 @@ _ENVIRONMENTS = ("gym", "gymnasium", "dm_env", "pettingzoo", "torchrl", "isaacgy
 _REGRESSION = Function.ELEMENT_WISE, Function.ABSOLUTE, Function.SQUARED
 _OF_POLICIES = {"Minimum", "Logsumexp"}  # PPO's clipping, and the log-probabilities of a Categorical.
 _OF_A_CATEGORICAL = {"Logsumexp", "Gather"}
+_OF_A_GAUSSIAN = {"Neg", "Log"}  # Either shows that a squared difference may be a log-probability.
 _MEAN = 1  # A reduction, as ATen numbers them.
 _VOCABULARY = 64  # A cross-entropy over this many classes is weighted by a mask, and not by rewards.
 
@@ -23,7 +24,7 @@ def kind_of(graph: LossGraph, bootstrapped: bool) -> LossKind:
         return LossKind(supervised=False, rewarded=in_environment or graph.ops >= _OF_A_CATEGORICAL)
     if not terms:
         return LossKind(supervised=graph.hidden and not bootstrapped)
-    if not all(_has_fixed_targets(term, bootstrapped) for term in terms):
+    if not all(_has_fixed_targets(term, graph.ops, bootstrapped) for term in terms):
         return LossKind(supervised=False)
     classes = {_classes_of(term) for term in terms}
     first = terms[0]
@@ -33,11 +34,13 @@ def kind_of(graph: LossGraph, bootstrapped: bool) -> LossKind:
     return LossKind(True, classes.pop() if len(classes) == 1 else None, plain=plain)
 
 
-def _has_fixed_targets(term: LossTerm, bootstrapped: bool) -> bool:
+def _has_fixed_targets(term: LossTerm, ops: set[str], bootstrapped: bool) -> bool:
     if term.function in _REGRESSION:
         compared = term.node if term.function is Function.ELEMENT_WISE else input_of(term.node)
         of_chosen_actions = op_of(maker_of_values(compared)[0]) == "Gather"
-        return not (bootstrapped or term.weighted or of_chosen_actions)
+        # Other weights are masks, or those of a diffusion model's time steps.
+        by_rewards = term.weighted and term.function is Function.SQUARED and bool(ops & _OF_A_GAUSSIAN)
+        return not (bootstrapped or by_rewards or of_chosen_actions)
     soft_targets = term.function is Function.LOG_SOFTMAX and not term.chosen_from
     return not term.weighted or soft_targets or (_classes_of(term) or 0) >= _VOCABULARY
 
