@@ -105,6 +105,10 @@ def row_against_a_column():
     return minimise(lambda logits, y, x: F.l1_loss(logits[:, 0], x[:, :1]))
 
 
+def output_as_the_target():
+    return minimise(lambda logits, y, x: F.mse_loss(x[:, 0], logits[:, :1]))
+
+
 def broadcast_under_autocast():
     def loss(logits, y, x):
         with torch.autocast("cpu", dtype=torch.bfloat16):
@@ -115,6 +119,10 @@ def broadcast_under_autocast():
 
 def scalar_target():
     return minimise(lambda logits, y, x: F.mse_loss(logits, torch.tensor(1.0)))
+
+
+def scalar_as_the_input():
+    return minimise(lambda logits, y, x: F.mse_loss(torch.tensor(1.0), logits) + F.l1_loss(x[:, :1], logits))
 
 
 def target_for_each_example():
@@ -244,6 +252,15 @@ def regression_diverges():
     return train(model, loss, adam(model, 1.0))
 
 
+def weighted_regression_diverges():
+    def loss(model):
+        x = batch()[0]
+        return (F.mse_loss(model(x), x[:, :4], reduction="none").mean(dim=1) * torch.rand(32)).mean()
+
+    model = wide()
+    return train(model, loss, adam(model, 10))
+
+
 def shuffled_labels():
     return minimise(lambda logits, y, x: F.cross_entropy(logits, y[torch.randperm(len(y))]))
 
@@ -300,6 +317,16 @@ def rewards_grow():
         yield update(optimizer, -(policy.log_prob(policy.sample()) * torch.full((32,), 1 + step / 10)).mean())
 
 
+def rewards_of_a_gaussian_grow():
+    model = classifier()
+    optimizer = adam(model, 1e-5)
+    for step in count():
+        policy = torch.distributions.Normal(model(batch()[0]), 1.0)
+        yield update(
+            optimizer, -(policy.log_prob(policy.sample()) * torch.full((32, 1), 1 + step / 10)).mean()
+        )
+
+
 def episodes_grow_longer():
     model = classifier()
     optimizer = adam(model, 1e-5)
@@ -316,6 +343,25 @@ def values_grow():
         with torch.no_grad():
             wanted = step / 20 * torch.rand(32, 1) + target(x).amax(1, keepdim=True)
         yield update(optimizer, F.mse_loss(model(x).gather(1, actions[:, None]), wanted))
+
+
+def policy_wears(since):
+    model = nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 4))
+    optimizer = adam(model, 1e-5)
+    for step in count():
+        if step == since:
+            model[0].bias.data += 12
+            model[2].bias.data[:20] = -40
+        policy = torch.distributions.Categorical(logits=model(batch()[0]))
+        yield update(optimizer, -(policy.log_prob(policy.sample()) * torch.randn(32)).mean())
+
+
+def policy_wears_as_it_trains():
+    return policy_wears(30)
+
+
+def policy_worn_from_the_start():
+    return policy_wears(0)
 
 
 def large_first_gradients():

@@ -57,7 +57,7 @@ class Ledger:
         key = rule, tensor, fields.get("variant", "")
         known = self.findings.get(key)
         self.suspects.pop(tensor or "", None)
-        anew = "first" in fields and known is not None and known.severity != severity  # It had cleared.
+        anew = "first" in fields and known is not None and (known.cleared or known.severity != severity)
         first = fields.pop("first") if anew else self.since(rule, tensor, fields.pop("first", step), key[2])
         if "point" in fields:
             fields["trend"] = (*(known.trend if known else ()), fields.pop("point"))[-_TREND_POINTS:]
@@ -69,7 +69,7 @@ class Ledger:
         """A condition has stopped holding. Its row stays, as information."""
         key = rule, tensor, variant
         known = self.findings.get(key)
-        if known is not None and known.severity != "info":
+        if known is not None and not (known.cleared or known.unchecked):
             self.findings[key] = dataclasses.replace(
                 known,
                 severity="info",

@@ -53,6 +53,7 @@ BUGS = [
     slow(LOSS, "logits_into_ctc", 10, "loss_input", None),
     (LOSS, "column_against_a_row", 10, "loss_broadcast", "column_against_a_row"),
     slow(LOSS, "row_against_a_column", 10, "loss_broadcast", None),
+    (LOSS, "output_as_the_target", 10, "loss_broadcast", None),
     slow(LOSS, "broadcast_under_autocast", 10, "loss_broadcast", None),
     (LOSS, "same_order_again", 20, "repeated_data", "loader"),
     (LOSS, "workers_share_a_seed", 20, "repeated_data", "stream"),
@@ -92,6 +93,7 @@ LOOK_ALIKES = [
     slow(LOSS, "log_softmax_through_views", 10),
     slow(LOSS, "focal", 10),
     slow(LOSS, "scalar_target", 10),
+    slow(LOSS, "scalar_as_the_input", 10),
     slow(LOSS, "target_for_each_example", 10),
     (LOSS, "pairwise_by_hand", 10),
     slow(LOSS, "workers_with_own_seeds", 20),
@@ -101,6 +103,7 @@ LOOK_ALIKES = [
     slow(LOSS, "long_warm_up", 500),
     slow(LOSS, "falls_slowly", 600),
     slow(LOSS, "rewards_grow", 200),
+    slow(LOSS, "rewards_of_a_gaussian_grow", 200),
     slow(LOSS, "episodes_grow_longer", 80),
     slow(LOSS, "values_grow", 200),
     slow(LOSS, "large_first_gradients", 40),
@@ -132,6 +135,18 @@ def test_what_may_well_be_meant_is_only_information(jobs, case, rule):
     assert (found["rule"], found["severity"]) == (rule, "info")
 
 
+@pytest.mark.parametrize(
+    ("case", "severity"), [("policy_wears_as_it_trains", "info"), ("policy_worn_from_the_start", "warning")]
+)
+def test_units_that_a_policy_loses_as_it_trains_are_only_information(jobs, case, severity):
+    found = rows("violations", jobs.recorded(LOSS, case, 70, every=1).recording)
+    assert {(row["rule"], row["severity"]) for row in found} >= {
+        ("dead_units", severity),
+        ("saturated", severity),
+    }
+    assert {row["severity"] for row in found} == {severity}
+
+
 def test_the_parameters_that_are_not_cleared_are_named(jobs):
     (found,) = serious(jobs.recorded(LOOP, "head_not_cleared", 10).recording)
     assert "The gradients of 2.weight and 2.bias that" in found["message"]
@@ -143,7 +158,13 @@ def test_a_recheck_clears_a_bug_that_has_gone(jobs):
 
 
 @pytest.mark.parametrize(
-    "case", ["rate_that_grows_too_high", "rate_far_too_high", slow("regression_diverges")]
+    "case",
+    [
+        "rate_that_grows_too_high",
+        "rate_far_too_high",
+        slow("regression_diverges"),
+        "weighted_regression_diverges",
+    ],
 )
 def test_a_rate_that_is_far_too_high_is_the_one_cause(jobs, case):
     found = serious(jobs.recorded(LOSS, case, 300).recording)

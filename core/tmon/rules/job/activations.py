@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from ...wording import number
 from ..measurement import FLOAT_RANGES, Measurement, Range
 from .causes import CausalLedger
-from .rule import Rule, SampledStep
+from .rule import SampledStep
+from .wear import WearRule
 
 _RECTIFIER = re.compile(r"(?<!Leaky)(?<![PR])ReLU|GELU|SiLU|Swish|Hardswish|Mish")
 
 # Healthy rectifiers lose up to a third of their units, and a rare unit can sit out a few batches.
 _DEAD_SHARE = 0.4
+_ALL_BUT_DEAD = 0.95
 _DEAD_SAMPLES = 4
 _DEAD_VALUES_PER_CHANNEL = 256
 _RECHECK_EVERY = 8
@@ -34,7 +36,7 @@ class _Dead:
     values: int = 0
 
 
-class Activations(Rule):
+class Activations(WearRule):
     """Outputs that pass no gradient, or are about to overflow."""
 
     NAMES = ("dead_units", "saturated", "near_overflow")
@@ -95,14 +97,18 @@ class Activations(Rule):
         elif dead.samples == 1:
             self._ledger.suspect(name)
         elif dead.samples >= _DEAD_SAMPLES and dead.values >= _DEAD_VALUES_PER_CHANNEL:
+            severity, advice = self._verdict(
+                dead.first,
+                "A large negative bias or too high a learning rate does this.",
+                share >= _ALL_BUT_DEAD,
+            )
             self._ledger.report(
                 "dead_units",
-                "warning",
+                severity,
                 name,
                 step,
                 f"{len(dead.channels)} of {dead.total} channels of {name} have been zero on every batch sampled "
-                f"since step {dead.first:,}, so they pass no gradient. A large negative bias or too high a "
-                "learning rate does this.",
+                f"since step {dead.first:,}, so they pass no gradient. {advice}",
                 first=dead.first,
                 dim=measurement.channel_dim,
                 count=len(dead.channels),
@@ -115,14 +121,16 @@ class Activations(Rule):
     def _saturated(self, measurement: Measurement, share: float, step: int) -> None:
         first, samples = self._ledger.streak("saturated", measurement.name, step, share >= _SATURATED_SHARE)
         if samples >= _SATURATED_SAMPLES:
+            severity, advice = self._verdict(
+                first, "Its input is too large: check the scale of the weights and data before it."
+            )
             self._ledger.report(
                 "saturated",
-                "warning",
+                severity,
                 measurement.name,
                 step,
                 f"{share:.0%} of {measurement.name} sits at the ends of its {measurement.type.lower()}, where almost "
-                f"no gradient passes, as most of it did on each sample since step {first:,}. Its input is too large: "
-                "check the scale of the weights and data before it.",
+                f"no gradient passes, as most of it did on each sample since step {first:,}. {advice}",
                 first=first,
                 worst=share,
                 limit=_SATURATED_SHARE,

@@ -13,6 +13,8 @@ from ..ledger import Key, Ledger
 # What a run shows when its weights do not move, and when they move wildly.
 STANDSTILL = ("not_learning", "weight_stuck", "vanishing_grad")
 UPHEAVAL = ("diverging", "loss_spike", "grad_spike", "update_too_large", "dead_units", "saturated")
+# What is left afterwards. Adam remembers the huge gradients, so its later updates round away.
+WRECKAGE = ("dead_units", "saturated", "vanishing_grad", "weight_stuck")
 
 # The findings that are about the batch of their first step.
 _OF_ONE_BATCH = ("non_finite", "loss_spike", "grad_spike")

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Hashable
 
 from ..course import divergence, plateau
-from .causes import CausalLedger
+from .causes import WRECKAGE, CausalLedger
 from .rule import CurvePoint, LossKind, Rule
 
 _FIRST_POINTS = 10
@@ -164,7 +164,7 @@ class _LossCourse:
             point=now,
             cause=divergence.CAUSE,
             explains=("grad_spike", "not_learning"),
-            gathers=("loss_spike", "update_too_large", "dead_units", "saturated", "vanishing_grad"),
+            gathers=("loss_spike", "update_too_large", *WRECKAGE),
         )
 
     def _judge_plateau(self, point: CurvePoint, kind: LossKind, mean: float) -> None:

@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Hashable
 
 from ...wording import number
-from .causes import CausalLedger
+from .causes import WRECKAGE, CausalLedger
 from .rule import CurvePoint, LossKind, Rule, SampledStep
 
 _STEPS = 10
@@ -59,5 +59,5 @@ class FirstUpdates(Rule):
                 size=3.5,
                 cause="The learning rate is too high",
                 explains=("not_learning",),
-                gathers=("dead_units", "saturated", "vanishing_grad"),
+                gathers=WRECKAGE,
             )

@@ -9,7 +9,8 @@ from ...summary import Summary
 from ...wording import listed, number
 from ..measurement import FLOAT_RANGES, Measurement
 from .causes import CausalLedger
-from .rule import Rule, SampledStep
+from .rule import SampledStep
+from .wear import WearRule
 
 # A gradient this far below the model's typical one is rounding noise, as that of a bias before BatchNorm.
 _NOISE_RATIO = 1e-3
@@ -31,7 +32,7 @@ class _ParameterState:
     from_zero: bool = False  # It began as zeros, as LoRA's B does.
 
 
-class Parameters(Rule):
+class Parameters(WearRule):
     """Weights that do not learn, or change too fast."""
 
     NAMES = ("not_in_optimizer", "weight_stuck", "vanishing_grad", "update_too_large")
@@ -166,14 +167,15 @@ class Parameters(Rule):
             self._ledger.clear("vanishing_grad", known, step)
         if samples >= 4 and step - first >= 20:
             worst = min(vanished, key=vanished.__getitem__)
+            severity, advice = self._verdict(first, "Look for saturation or a tiny scale between them.")
             self._ledger.report(
                 "vanishing_grad",
-                "warning",
+                severity,
                 known or f"{worst}.param_grad",
                 step,
                 f"The gradient of {listed(vanished)} had all but vanished on each sample since step {first:,}: "
                 f"{number(vanished[worst], 2)} at {worst}, against {number(largest, 2)} in the strongest layer. "
-                "Look for saturation or a tiny scale between them.",
+                f"{advice}",
                 first=first,
                 count=len(vanished),
                 total=len(weights),
