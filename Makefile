@@ -29,6 +29,7 @@ bench: .venv/installed
 	$(BIN)/python bench/attach.py
 	$(BIN)/python bench/viewer.py
 	$(BIN)/python bench/files.py
+	$(BIN)/python bench/lagging.py
 	$(BIN)/python bench/overhead.py $(if $(ICEFALL),--icefall $(ICEFALL))
 
 # Installs nothing: it needs torch, Triton, numpy, psutil and pytest in $(PYTHON), and a C compiler.

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 
 from ...events import ModelOutline
-from ...names import lineage
 from ...wording import listed
 from ..step.observer import Context, Observer, Passes
 from ..step.records import LoopStep
@@ -64,8 +63,7 @@ class Outline(Observer):
                 trained += count * parameter.requires_grad
         # One that neither runs nor holds a tensor is never sampled, as the dropout of a fused attention.
         holders = (held.site.name for held in (*models.held_parameters(), *models.buffers()))
-        sampled = {path for name in (*models.run_order, *holders) for path in lineage(name)}
-        modules = [name for name in models.names() if name in sampled]
+        modules = list(dict.fromkeys((*models.run_order, *holders)))
         dtype = max(by_dtype, key=by_dtype.__getitem__, default="")
         publisher.put(ModelOutline(publisher.rank, _type_of(main), by_dtype.total(), trained, dtype, modules))
 

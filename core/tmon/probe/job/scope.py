@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -33,7 +33,7 @@ class Scope:
             users = frames.is_users_file(frame.f_code.co_filename)
             for name, value in {**(frame.f_globals if users else {}), **frames.variables(frame)}.items():
                 self._look_at(name, value, users, inside=True)
-        self._members = {key: set(map(id, module.modules())) for key, module in self._modules.items()}
+        self._members = {key: _members_of(module) for key, module in self._modules.items()}
         held = set().union(*(members - {key} for key, members in self._members.items()))
         self.roots = [module for key, module in self._modules.items() if key not in held]
 
@@ -74,10 +74,13 @@ class Scope:
 
     def averaged_child(self, holder: nn.Module) -> str | None:
         """If a module holds only a trained model and untrained copies of it, as for an EMA: the model's key."""
-        children = {
-            k: child for k, child in holder._modules.items() if child is not None and list(child.parameters())
-        }
-        if len(children) < 2 or any(p is not None and p.requires_grad for p in holder._parameters.values()):
+        # Equal layers of a stack, of which all but one are frozen, are no copies.
+        if all(key.isdigit() for key, _ in holder._modules.items()):
+            return None
+        children = {k: child for k, child in holder._modules.items() if _has_parameters(child)}
+        if len(children) < 2 or len({type(_copied(child)) for child in children.values()}) > 1:
+            return None
+        if any(p is not None and p.requires_grad for p in holder._parameters.values()):
             return None
         optimized = set().union(*map(parameter_ids, self.optimizers)) & set(map(id, holder.parameters()))
 
@@ -85,16 +88,32 @@ class Scope:
             return parameter.requires_grad and (not optimized or id(parameter) in optimized)
 
         trained = [key for key, child in children.items() if any(map(is_trained, child.parameters()))]
-        layouts = {_layout(child) for child in children.values()}
-        # Equal layers of a stack, of which all but one are frozen, are no copies.
-        return trained[0] if len(trained) == len(layouts) == 1 and not trained[0].isdigit() else None
+        layouts = {
+            tuple((name, parameter.shape) for name, parameter in _copied(child).named_parameters())
+            for child in children.values()
+        }
+        return trained[0] if len(trained) == len(layouts) == 1 else None
 
 
-def _layout(module: nn.Module) -> tuple[object, ...]:
+def _members_of(root: nn.Module) -> set[int]:
+    """The ids of `root.modules()`, which takes several times as long."""
+    members, waiting = {id(root)}, [root]
+    while waiting:
+        for _, child in vars(waiting.pop()).get("_modules", {}).items():
+            if child is not None and id(child) not in members:
+                members.add(id(child))
+                waiting.append(child)
+    return members
+
+
+def _has_parameters(module: nn.Module | None) -> TypeGuard[nn.Module]:
+    return module is not None and next(module.parameters(), None) is not None
+
+
+def _copied(module: nn.Module) -> nn.Module:
+    """Inside any wrappers, torch's for an average among them."""
     module = unwrapped(module)
-    if type(module).__name__ == "AveragedModel":
-        module = unwrapped(module.get_submodule("module"))
-    return type(module), *((name, parameter.shape) for name, parameter in module.named_parameters())
+    return unwrapped(module.get_submodule("module")) if type(module).__name__ == "AveragedModel" else module
 
 
 def _contents(name: str, value: Any) -> list[tuple[str, Any]]:
