@@ -19,11 +19,11 @@ from ..job import ranks
 from ..job.models import Site
 from ..job.timeline import Timeline
 from ..kernels import capturing
-from ..sampling.budget import MODULE_HOOKS_S
 from ..torch_api import frames, internals
 from ..torch_api.guard import Hook
 from ..torch_api.hooks import Patch
 from ..torch_api.internals import never_compiled, next_sequence_nr
+from .hook_cost import HookCost
 from .lifecycle import Lifecycle
 from .observer import ModelCall, Observer, Passes
 from .records import Fate, LoopStep, Phase
@@ -41,6 +41,7 @@ class ModuleCalls:
         self._lifecycle = lifecycle
         self._context = context = lifecycle.context
         self._account = context.budget.open(whole=0.25, thinned=0.02)
+        self._cost = HookCost()
         self._timeline = self._no_timeline = Timeline()  # The latter stays empty.
         self._passes = Passes()  # Those that the hooks are serving: a step's, or a validation pass.
         self._validating = False
@@ -92,13 +93,13 @@ class ModuleCalls:
             return
         self._stays_hooked &= passes.validated
         calls = passes.timeline.end_pass()
-        self._charge(calls, own=not passes.watches)
+        seconds = self._cost.end_pass(calls)
+        self._charge(seconds, own=not passes.watches)
         if step.turn.whole and calls:
-            self._account.estimate_s = calls * MODULE_HOOKS_S
+            self._account.estimate_s = seconds
             self._context.models.remember(passes.timeline)
 
-    def _charge(self, calls: int, own: bool) -> None:
-        seconds = calls * MODULE_HOOKS_S
+    def _charge(self, seconds: float, own: bool) -> None:
         self._context.budget.add_unseen(seconds)
         self._context.budget.module_hooks_s = 0.0 if self._always_hooked else seconds
         if own or self._always_hooked:
@@ -242,7 +243,9 @@ class ModuleCalls:
             self._serve(passes, validating=False)
         passes.missed = False
         passes.seen += 1
-        passes.began_nr = next_sequence_nr() if passes.began_nr is None else passes.began_nr
+        if passes.began_nr is None:
+            passes.began_nr = next_sequence_nr()
+            self._cost.begin_pass()
         self._first_pass_at = perf_counter() if passes.seen == 1 else self._first_pass_at
         idle = passes.seen > 3 and not step.turn.backwards and not self._context.models.optimizers
         if idle and perf_counter() - self._first_pass_at > _FORWARD_ONLY_S:
@@ -273,7 +276,7 @@ class ModuleCalls:
     def _end_validation(self) -> None:
         passes = self._passes
         if passes.timeline is not None:
-            self._context.budget.add_unseen(passes.timeline.end_pass() * MODULE_HOOKS_S)
+            self._context.budget.add_unseen(passes.timeline.end_pass() * self._cost.call_s)
         if passes.watches:
             self._lifecycle.observers.tell(Observer.after_validation, passes)
             self._lifecycle.collect()
