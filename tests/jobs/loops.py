@@ -475,7 +475,35 @@ def optimizer_for_each_layer():
         yield loss, 1e-3, norm
 
 
+def weights_given_to_backward():
+    """As the first WGAN's code, which ascends one term, and as a loss for each example that backward averages."""
+    model = Net()
+    optimizer = Adam(model.parameters(), 1e-3)
+    while True:
+        optimizer.zero_grad()
+        x, y = batch()
+        each, score = F.cross_entropy(model(x), y, reduction="none"), model(x).sigmoid().mean()
+        each.backward(torch.full_like(each, 1 / len(each)))
+        score.backward(torch.tensor(-0.1))
+        norm = norm_of(model.parameters())
+        optimizer.step()
+        yield each.mean() - 0.1 * score, 1e-3, norm
+
+
+def actor_in_bursts():
+    """As SAC does: on every second step, the actor takes two."""
+    critic, actor = Net(), Net()
+    for_critic, for_actor = Adam(critic.parameters(), 1e-3), Adam(actor.parameters(), 1e-4)
+    for step in count():
+        loss, norm = update(for_critic, loss_of(critic))
+        for _ in range(2 * (step % 2 == 0)):
+            update(for_actor, 9 * loss_of(actor))
+        yield loss, 1e-3, norm
+
+
 HEALTHY = [
+    weights_given_to_backward,
+    actor_in_bursts,
     sharpness_optimizer,
     gradient_penalty,
     two_losses_on_one_graph,

@@ -131,6 +131,25 @@ def test_an_optimizer_that_steps_at_random_adds_no_step_and_loses_none(seed):
     assert log.number_of_each_update() == true_numbers(loop)
 
 
+@pytest.mark.parametrize("others", [["actor"], ["actor", "temperature"]])
+@pytest.mark.parametrize(("delay", "offset"), [(2, 0), (2, 1), (3, 0), (3, 2)])
+def test_an_optimizer_that_makes_up_for_its_delay_in_bursts_never_takes_the_lead(others, delay, offset):
+    def burst():
+        return flat(turn(key) for _ in range(delay) for key in others)
+
+    loop = [turn("critic") + (burst() if step % delay == offset else []) for step in range(36)]
+    loop += [turn("critic") for _ in range(delay)]
+    log = play(flat(loop))
+    assert log.numbers() == list(range(len(loop)))
+    assert log.number_of_each_update() == true_numbers(loop)
+
+
+@pytest.mark.parametrize("critics", [2, 3, 5])
+def test_an_optimizer_that_only_goes_first_is_not_the_lead(critics):
+    log = play(flat(turn(key) for _ in range(10) for key in ["generator", *["critic"] * critics]))
+    assert log.numbers() == list(range(10 * critics))
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_trainers_numbers_are_taken_as_they_are(seed):
     rng = random.Random(seed)

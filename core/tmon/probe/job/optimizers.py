@@ -17,6 +17,7 @@ from .models import Models
 from .scope import Scope, parameter_ids, parameters_of
 
 _MOST_SCANS = 3
+_BURST = 3  # One that steps in bursts is at times this far ahead of another that steps as often.
 
 
 @dataclass
@@ -147,8 +148,14 @@ class Optimizers:
         if not (seen_all or alone or keys[-1] == IN_BACKWARD):
             return None
         counts = {known.key: max(map(_own_count, known.members), default=0) for known in active}
+        most = max(counts.values())
+        slack, stepped = min(_BURST, most // 10), set().union(*map(parameter_ids, members))
+        unseen = (_own_count(other) for other in others if not parameter_ids(other) & stepped)
+        if slack and keys[-1] != IN_BACKWARD and any(abs(count - most) <= slack for count in unseen):
+            return None
         if all(counts.values()):
-            lead = min(active, key=lambda known: (-counts[known.key], known.place))
+            tied = [known for known in active if most - counts[known.key] <= slack]
+            lead = min(tied, key=lambda known: (known.place, -counts[known.key]))
         else:
             lead = min(active, key=lambda known: known.place)
         # One that keeps no count can borrow that of another, which follows it on each step.

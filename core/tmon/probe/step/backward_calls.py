@@ -50,7 +50,7 @@ class BackwardCalls:
         if self._step is not None:
             return
         if keywords.get("accumulate_grad", args[6:7] == (True,)):
-            self._before(args, keywords)
+            self._before(args[:1], keywords)
             self._through_engine = self._step is not None
         elif self._lifecycle.ours() and not capturing():  # `torch.autograd.grad`
             self._context.tracker.other_pass()
@@ -77,8 +77,10 @@ class BackwardCalls:
         roots = [tensor for _, tensor in tensors_in(args[0] if args else keywords.get("tensors"))]
         losses, divisor, scale = self._scalers.unscaled(roots) or context.trainers.unscaled(roots)
         # A vector is a loss for each example. Anything larger is a pipeline stage's activations.
-        losses = [tensor for tensor in losses if tensor.numel() == 1 or tensor.dim() == 1]
-        lifecycle.observers.tell(Observer.before_backward, step, Backward(losses, divisor, scale))
+        kept = [tensor for tensor in losses if tensor.numel() == 1 or tensor.dim() == 1]
+        given = args[1] if len(args) > 1 else keywords.get("grad_tensors")
+        weights = () if given is None else _weights_of(kept, losses, given)
+        lifecycle.observers.tell(Observer.before_backward, step, Backward(kept, divisor, scale, weights))
 
     def _after(self, *_: object) -> None:
         lifecycle, tracker, step = self._lifecycle, self._context.tracker, self._step
@@ -111,3 +113,10 @@ class BackwardCalls:
         self._lifecycle.tell_of_gradients_at_last()
         if isinstance(norm, Tensor) and (args[1] if len(args) > 1 else keywords.get("norm_type", 2)) == 2:
             self._lifecycle.observers.tell(Observer.before_clipping, step, norm)
+
+
+def _weights_of(kept: list[Tensor], roots: list[Tensor], given: object) -> list[Tensor | None]:
+    """The gradient that backward was given for each of the roots that are kept."""
+    by_root = dict(zip(map(id, roots), given if isinstance(given, (list, tuple)) else [given]))
+    weights = [by_root.get(id(loss)) for loss in kept]
+    return [w if isinstance(w, Tensor) and w.shape == loss.shape else None for w, loss in zip(weights, kept)]

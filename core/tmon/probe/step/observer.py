@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -90,6 +90,7 @@ class Backward:
     losses: list[Tensor]
     divisor: Tensor | float | None  # What their sum must be divided by, to give the loss.
     scale: Tensor | float | None  # What the gradients will be multiplied by.
+    weights: Sequence[Tensor | None] = ()  # One for each loss, where the job gave backward a `gradient`.
 
 
 @dataclass(slots=True)

@@ -127,5 +127,6 @@ class Rhythms:
         rhythm = self._all[key]
         if rhythm.step is None:
             return False
-        more_often = rhythm.streak > 1 and rhythm.turns > self.turns_of(lead)
+        # Without its latest streak, or two that step equally often in bursts would lead by turns.
+        more_often = rhythm.streak > 1 and rhythm.turns - rhythm.streak > self.turns_of(lead)
         return more_often or max(rhythm.streak, rhythm.longest_streak) > _LONG_STREAK

@@ -6,6 +6,7 @@ the lead's turn before them. docs/jobs.md has the whole definition.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Protocol
 
@@ -16,7 +17,7 @@ from .rhythm import Rhythms
 _PATIENCE_EVALUATIONS = 32
 # The same update this often with no pass between means passes that we cannot see, as in a CUDA graph.
 _MOST_REPEATS = 3
-# So many new optimizers in a row means a new one for each step.
+# So many new optimizers in a row means a new one for each step, and so many turns of one that it has taken over.
 _MOST_UNDECIDED = 4
 
 # Is given the optimizers that have stepped since a late attach, and answers None while it is too early to tell.
@@ -145,7 +146,7 @@ class StepTracker:
         if step is not None and step.turn.backwards and not step.turn.updates and self.by_hand:
             self.updated(Update(BY_HAND))
             step = self.step
-        self._decide(self._undecided[0].turn.updates[0].key if self._succeeds() else None)
+        self._decide(self._successor())
         if step is not None and (step.number is not None or step.turn.passes):
             if step.number is None:
                 step.number, step.whole = self.next_number or 0, False
@@ -263,8 +264,8 @@ class StepTracker:
 
     def _number_by_turns(self, step: LoopStep, key: Hashable) -> LoopStep:
         rhythms = self._rhythms
-        if self._undecided and self._has_taken_over(key):
-            self._decide(key)
+        if self._undecided and self._stays_undecided(step, key):
+            return step
         if self._lead in (None, BY_HAND) or (
             key != self._lead and step.turn.shares is None and rhythms.takes_over(key, self._lead)
         ):
@@ -283,11 +284,32 @@ class StepTracker:
             rhythms.note_step(key, step.number)
         return step
 
-    def _has_taken_over(self, key: Hashable) -> bool:
-        """Whether a new optimizer has stepped twice, or many have stepped once, with no turn of the lead's."""
-        turns = [step.turn for step in self._undecided]
-        again = any(turn.updates[0].key == key for turn in turns)
-        return again or sum(bool(turn.passes) for turn in turns) >= _MOST_UNDECIDED
+    def _stays_undecided(self, step: LoopStep, key: Hashable) -> bool:
+        """Weighs new optimizers against the lead. True for a turn of the lead's that must wait too.
+
+        A few turns in a row may only make up for a delay, as an actor's do in SAC. Then the lead
+        comes back, and takes as many.
+        """
+        rival, burst, leads = self._contest()
+        if key == self._lead:
+            return leads + 1 < burst
+        turns = self._rhythms.turns_of(key)
+        if key == rival and (leads or turns >= _MOST_UNDECIDED):
+            self._decide(key)
+        elif turns == 1 and step.turn.passes and burst > 1 and not leads:  # Its short phase is over.
+            self._decide(rival)
+        elif len(self._undecided_turns()) >= _MOST_UNDECIDED and burst == 1:
+            self._decide(key)
+        return False
+
+    def _undecided_turns(self) -> list[Hashable]:
+        return [step.turn.updates[0].key for step in self._undecided if step.turn.shares is None]
+
+    def _contest(self) -> tuple[Hashable, int, int]:
+        """Of the undecided turns: the optimizer with most but for the lead, how many, and the lead's."""
+        turns = Counter(self._undecided_turns())
+        leads = turns.pop(self._lead, 0)
+        return *(turns.most_common(1) or [(None, 0)])[0], leads
 
     def _decide(self, successor: Hashable) -> None:
         """Numbers the turns of new optimizers: as steps if one has taken over, or else as parts of one."""
@@ -300,17 +322,23 @@ class StepTracker:
         self._lead = self._lead if successor is None else successor
         for step in steps:
             key = step.turn.updates[0].key
-            own = key == successor if repeated else successor is not None and bool(step.turn.passes)
+            if repeated or successor is None:
+                own = key == self._lead and step.turn.shares is None
+            else:
+                own = bool(step.turn.passes)
             if own and not (went_first and repeated):
                 self._take_number(step)
             else:
                 self._join_last(step)
+            went_first &= not own
             step.lead = key if own else self._lead
             self._rhythms.note_step(key, step.number or 0)
 
-    def _succeeds(self) -> bool:
-        """For the job's end: whether a new optimizer came after so many steps that it is likely a successor."""
-        return bool(self._undecided) and self._rhythms.turns_of(self._lead) > 2 * _MOST_REPEATS
+    def _successor(self) -> Hashable:
+        """For the job's end: a new optimizer that has stepped twice, or that came after many steps."""
+        rival, burst, leads = self._contest()
+        likely = burst > 1 or self._rhythms.turns_of(self._lead) > 2 * _MOST_REPEATS
+        return rival if likely and not leads else None
 
     def _listen(self, step: LoopStep, update: Update, again: bool) -> None:
         """After a late attach, waits until it can tell which optimizer leads and how far it has got."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
+from torch import Tensor
+
 from ..kernels import Batch
 from ..step.observer import Backward, Observer
 from ..step.pending import Number, Scalars, batches_of, number_of, value_of
@@ -47,7 +49,8 @@ class Losses(Observer):
         if readings.evaluation != turn.evaluation:  # The job has thrown the earlier gradients away.
             readings.evaluation, readings.parts = turn.evaluation, []
         with quiet():
-            losses = Scalars([loss if loss.numel() == 1 else loss.double().sum() for loss in backward.losses])
+            terms = list(map(_weighted, backward.losses, backward.weights)) or backward.losses
+            losses = Scalars([loss if loss.numel() == 1 else loss.double().sum() for loss in terms])
         readings.parts.append((losses, number_of(backward.divisor)))
         if len(readings.parts) == 1:
             readings.scale = number_of(backward.scale)
@@ -73,6 +76,11 @@ def _read(turns: list[Turn]) -> None:
         if turn.updates and not readings.updates:  # By hand.
             figures.rates[turn.updates[0].key] = "", None
         readings.updates = []
+
+
+def _weighted(loss: Tensor, weight: Tensor | None) -> Tensor:
+    """A weight that is not finite is left to the check of the gradients: no op of the loss made it."""
+    return loss if weight is None else loss.float() * weight.to(loss.device).float().nan_to_num(0, 0, 0)
 
 
 def _divided(value: float, by: Number) -> float:
