@@ -79,7 +79,10 @@ class Alerts:
         self._thread = threading.Thread(target=self._serve, name="alerts", daemon=True)
 
     def look(self, run: Run) -> None:
-        """Not while a file is still being read: what it reports may have cleared further on."""
+        """Queues an alert for each new or worse finding.
+
+        It waits for a file's end, where a finding may have cleared.
+        """
         version = run.version(Finding)
         if version == self._version or (run.loading is not None and run.link is None):
             return

@@ -102,7 +102,7 @@ class OpenedRun:
         return _plain(values_table(self._run.metrics, by_step, chosen).records())
 
     def ops(self, rank: int | None = None) -> list[OpRow]:
-        """Of the lowest rank, unless told which.
+        """The traced ops of the lowest rank, unless told which.
 
         A running job is attached to again on the first call, and not before: tracing can move its last bits.
         """

@@ -28,7 +28,7 @@ class FindingGroup(NamedTuple):
 
     @property
     def rule(self) -> str:
-        """Empty if its findings are of several."""
+        """The rule of its findings, or empty if they are of several."""
         return self.worst.rule if all(f.rule == self.worst.rule for f in self.findings) else ""
 
     @property
@@ -71,7 +71,7 @@ def grouped(findings: Sequence[Finding]) -> list[FindingGroup]:
 
 
 def to_fold(groups: Sequence[FindingGroup], height: int) -> list[FindingGroup]:
-    """Those that would push a later warning or error off a screen of `height` rows."""
+    """The groups to fold: those that would push a later warning or error off a screen of `height` rows."""
     last = max((at for at, group in enumerate(groups) if group.serious), default=0)
     spare, folded = height - last - 1, []
     for group in groups[:last]:

@@ -27,7 +27,10 @@ def samples_per_s(rank: Rank) -> float | None:
 
 
 def seconds_left(rank: Rank) -> float | None:
-    """At the mean pace of the later half of what was watched, which takes in validation but not warm-up."""
+    """The time left, at the mean pace of the later half of what was watched.
+
+    That takes in validation, but not warm-up.
+    """
     total = rank.status.total_steps if rank.status else None
     seconds = rank.curves.of("seconds")
     if total is None or rank.latest is None or total <= rank.latest.step or len(seconds) < 3:
@@ -37,7 +40,7 @@ def seconds_left(rank: Rank) -> float | None:
 
 
 def memory_parts(run: Run, rank: int | None) -> dict[str, int]:
-    """Those that were measured, in bytes, on this rank or the lowest."""
+    """The bytes of weights, gradients, optimizer state and activations, where measured, on this rank or the lowest."""
     split = next(iter(run.states(MemorySplit, rank)), None)
     if split is None:
         return {}

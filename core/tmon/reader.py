@@ -74,7 +74,7 @@ class Reader:
         return poller
 
     def replace(self, old: Source, new: Source) -> None:
-        """Nothing more of the old one is folded."""
+        """Puts a new source in the place of another. Nothing more of the old one is folded."""
         at = self.sources.index(old)
         self._pollers[at].stop()
         self.sources[at], self._pollers[at] = new, self._start(new)
@@ -107,7 +107,7 @@ class Reader:
 
     @property
     def errors(self) -> list[Exception]:
-        """Of the sources whose latest poll failed."""
+        """The errors of the sources whose latest poll failed."""
         return [poller.folded.error for poller in self._pollers if poller.folded.error is not None]
 
     def hurry(self) -> None:

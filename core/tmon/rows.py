@@ -6,7 +6,7 @@ from typing import TypedDict
 
 
 class FindingRow(TypedDict):
-    """As `tmon violations` gives it."""
+    """A finding, as `tmon violations` gives it."""
 
     rule: str
     severity: str
@@ -42,7 +42,7 @@ class OtherUpdateRow(TypedDict):
 
 
 class StepRow(TypedDict):
-    """As `tmon steps` gives it."""
+    """A step, as `tmon steps` gives it."""
 
     step: int
     rank: int
@@ -69,7 +69,7 @@ class StepRow(TypedDict):
 
 
 class TensorRow(TypedDict):
-    """As `tmon tensors` gives it."""
+    """A tensor, as `tmon tensors` gives it."""
 
     tensor: str
     step: int | None
@@ -94,7 +94,7 @@ class TensorRow(TypedDict):
 
 
 class MetricRow(TypedDict):
-    """As `tmon epochs` gives it."""
+    """A metric's value, as `tmon epochs` gives it."""
 
     run: str
     epoch: int | None
@@ -116,7 +116,7 @@ class LayoutRow(TypedDict):
 
 
 class OpRow(TypedDict):
-    """As `tmon ops` gives it."""
+    """An op, as `tmon ops` gives it."""
 
     step: int
     epoch: int | None

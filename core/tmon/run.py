@@ -103,7 +103,7 @@ class Run:
         self.versions[ev.Finding] += sum(map(self.findings.add, filter(self.selection.of_event, findings)))
 
     def settle(self) -> None:
-        """For when the sources have been read to their ends, for now."""
+        """Runs the rules that need whole sources. Call it when the sources have been read to their ends, for now."""
         while self._validated:
             self._report(self._rules_of(self._validated.popitem()[1]).on_validation(self.metrics))
         if not self._replay.watchpoints or self.loading:
@@ -122,7 +122,7 @@ class Run:
         return self._replay.watchpoints
 
     def add_watchpoint(self, watchpoint: Watchpoint) -> None:
-        """It applies to all that files have given, and to a job's samples and steps from now on."""
+        """Adds a watchpoint. It applies to all that files have given, and to a job's samples and steps from now on."""
         self._replay.watchpoints += (watchpoint,)
         self._unjudged.update(self.tensors.files)
         for launch in self._launches:
@@ -148,7 +148,7 @@ class Run:
 
     @property
     def launches(self) -> list[LaunchStore]:
-        """Those of the job on the screens, oldest first. `ranks` and `states` are the last one's."""
+        """The launches of the job on the screens, oldest first. `ranks` and `states` are the last one's."""
         run = self._shown.launch.run
         return [store for launch, store in self._launches.items() if launch.run == run] or [self._shown]
 
@@ -175,7 +175,7 @@ class Run:
         return sorted((state for state in found if rank in (None, state.rank)), key=lambda state: state.rank)
 
     def _take(self, event: ev.Event) -> bool | None:
-        """False if it changed nothing."""
+        """Folds in one event. False if it changed nothing."""
         match event:
             case ev.Finding():
                 return self.findings.add(event)

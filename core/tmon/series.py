@@ -19,7 +19,7 @@ _WINDOWS = 14  # How many windows of smoothing fit side by side into a curve.
 
 
 class Series:
-    """At most `capacity` points. Old ones are thinned so that spikes and non-finite points survive."""
+    """A curve of at most `capacity` points. Old ones are thinned so that spikes and non-finite points survive."""
 
     __slots__ = ("_capacity", "steps", "values")
 
@@ -87,7 +87,10 @@ class NoisySeries(Series):
 
     @classmethod
     def of(cls, steps: Sequence[float], values: Sequence[float], stretches: int = 256) -> NoisySeries:
-        """Of points in order. Of each stretch of a long curve, it keeps the extremes and a non-finite value."""
+        """A series of points in order.
+
+        Of each stretch of a long curve, it keeps the extremes and a non-finite value.
+        """
         series, size = cls(5 * stretches + 1), len(values) // stretches + 1
         for start in range(0, len(values), size):
             part = values[start : start + size]

@@ -84,7 +84,7 @@ def interruption(run: Run, rank: int | None, now: float | None = None) -> str:
 
 
 def nothing_found(run: Run, rank: int | None = None, now: float | None = None) -> str:
-    """For when there is no error or warning. It says how much that is worth."""
+    """The headline when there is no error or warning. It says how much that is worth."""
     lead, stopped = run.rank(rank), interruption(run, rank, now)
     if lead is not None and lead.latest is not None:
         span = f"{lead.first_step:,} to {lead.latest.step:,}" if lead.steps > 1 else f"{lead.latest.step:,}"

@@ -34,7 +34,7 @@ def watch(
     on_poll: Callable[[], None] = lambda: None,
     say: Callable[[str], None] = lambda _: None,
 ) -> list[tuple[int, Done]]:
-    """Until every rank has served the request, or the task `until`. Returns each one's pid and answer.
+    """Follows a job until every rank has served the request, or the task `until`. Returns each one's pid and answer.
 
     With `logs`, the job's own logs are read too. It raises if the job takes no step, unless what has come
     suffices: the metrics in its logs, or a finding that says why.
@@ -111,7 +111,10 @@ class _Patience:
         self._said = self._said_where = False
 
     def spent(self, content: bool, explained: bool) -> bool:
-        """True to make do with validation passes. A job idle for too long raises, unless that is `explained`."""
+        """Whether to stop waiting for steps, and make do with validation passes.
+
+        A job idle for too long raises, unless that is `explained`.
+        """
         ranks, link = self._run.ranks.values(), self._run.link
         waiting_for = (link and link.waiting) or "its next step"
         steps = sum(rank.steps for rank in ranks)

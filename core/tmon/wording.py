@@ -39,7 +39,7 @@ def size(byte_count: float) -> str:
 
 
 def percent(share: float | None) -> str:
-    """Never rounds to 0% or 100% what is not. Unknown is empty."""
+    """Words a share. It never rounds to 0% or 100% what is not. Unknown is empty."""
     if share is None:
         return ""
     if 0 < share < 0.001:
@@ -48,7 +48,7 @@ def percent(share: float | None) -> str:
 
 
 def amount(count: int) -> str:
-    """As people give the size of a model: 135 M, 8.03 B."""
+    """Words a count as people give the size of a model: 135 M, 8.03 B."""
     for unit, scale in (("B", 1e9), ("M", 1e6), ("k", 1e3)):
         if count >= max(0.9995 * scale, 10_000):
             return f"{number(count / scale)} {unit}"
@@ -65,7 +65,7 @@ def short_time(seconds: float | None) -> str:
 
 
 def long_time(seconds: float) -> str:
-    """To two units, as `2 h 10 min`."""
+    """Words a time to two units, as `2 h 10 min`."""
     minutes = round(seconds / 60)
     if minutes < 60:
         return duration(seconds)

@@ -88,7 +88,10 @@ class Viewer(TerminalApp[None]):
         self._eager_until = time.monotonic() + _EAGER_FOR_S
 
     def _changed(self) -> None:
-        """Once a second is enough to read by. Just after a key, someone is waiting for what it asked."""
+        """Redraws early just after a key, when someone is waiting for what it asked.
+
+        Otherwise once a second is enough.
+        """
         if self.session.has_new_error():
             self.bell()
         if self.session.monitor.hopeless:

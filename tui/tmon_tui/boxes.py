@@ -23,7 +23,7 @@ def box(title: Line, body: Sequence[Line], width: int, height: int, foot: Line |
 
 
 def side_by_side(*columns: Sequence[Line]) -> list[Line]:
-    """Of columns that are equally tall, and whose lines are as wide as they."""
+    """Joins columns that are equally tall, and whose lines are each as wide as their column."""
     return [[span for part in parts for span in part] for parts in zip(*columns)]
 
 

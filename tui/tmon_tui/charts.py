@@ -98,7 +98,10 @@ def plot(
     marks: Sequence[AxisMark] = (),
     unit: Callable[[float], str] | None = None,
 ) -> Plot | None:
-    """None if there is nothing to draw, or no room. A `!` on the axis marks a value that was not finite."""
+    """Draws curves.
+
+    None if there is nothing to draw, or no room. A `!` on the axis marks a value that was not finite.
+    """
     points = [point for curve in curves for point in curve.points]
     if not points or rows < 2 or width < 20:
         return None
@@ -145,7 +148,7 @@ def plot(
 
 
 def _labels(values: list[float], unit: Callable[[float], str] | None) -> list[str]:
-    """For the top, the middle and the bottom, with as many digits as tell them apart."""
+    """The labels for the top, the middle and the bottom, with as many digits as tell them apart."""
     rows = len(values)
     labelled = {0, rows - 1, *([rows // 2] if rows > 4 else [])} if values[0] > values[-1] else {rows // 2}
     digits = next((d for d in (3, 4, 5) if len({number(values[r], d) for r in labelled}) == len(labelled)), 6)

@@ -63,7 +63,7 @@ def _axis(powers: dict[int, int], length: int) -> str:
 def _range_marks(
     dtype: str, low: tuple[float, int | None], high: tuple[float, int | None], width: int
 ) -> Line:
-    """Each limit has `^` at its column, or an arrow if it lies beyond the axis."""
+    """The line that marks a dtype's range. Each limit has `^` at its column, or an arrow if it lies beyond the axis."""
     left, right = f"{dtype} loses digits below {number(low[0], 2)}", f"overflows above {number(high[0], 2)}"
     end = width if high[1] is None else high[1] + 1
     right += " >" if high[1] is None else " ^"

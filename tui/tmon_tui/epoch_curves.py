@@ -16,7 +16,10 @@ _FEWEST_EPOCHS = 3  # With fewer, as in most fine-tuning, a chart is by step.
 
 
 def curves_of(store: MetricStore, runs: Sequence[str], metric: str, by_step: bool) -> tuple[list[Curve], str]:
-    """And what their x axis counts. Of several runs, the first few, each in the split that it is judged by."""
+    """The curves, and what their x axis counts.
+
+    Of several runs, the first few, each in the split that it is judged by.
+    """
     runs = runs[:MOST_CURVES]
     sheets = {run: sheet for run in runs if (sheet := store.sheet(run, metric, by_step))}
     if not sheets:

@@ -73,7 +73,7 @@ def grid(heat: HeatMap, rows: Sequence[int], width: int, cursor: tuple[int, int]
 
 
 def _cell(cell: HeatCell | None, width: int, under_cursor: bool) -> Span:
-    """With a space after it, where there is room."""
+    """Draws a cell, with a space after it, where there is room."""
     (letter, tone), room = _shade(cell), max(1, width - 1)
     if under_cursor:
         return (f"[{letter}]" if room > 2 else "▣").ljust(width), f"{tone.replace('faint', '')} strong"

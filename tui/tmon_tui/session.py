@@ -124,7 +124,7 @@ class Session:
 
     @property
     def tensors(self) -> TensorSet:
-        """Those on screen. A job's own come before any in its logs."""
+        """The tensors on screen. A job's own come before any in its logs."""
         store, files = self.run.tensors, self.files
         if store or self.file is None:
             return store.of_rank(self.rank)
@@ -139,7 +139,7 @@ class Session:
         return tensor is not None and self.tensors.get(tensor) is not None
 
     def findings(self) -> list[Finding]:
-        """In the order of their groups."""
+        """The findings on screen, in the order of their groups."""
         made_from = id(self.run), self.run.version(Finding, Hello), self.rank, self.file, len(self.files)
         if made_from != self._findings[0]:
             self._findings = made_from, [f for group in grouped(self._own_findings()) for f in group.findings]
@@ -158,7 +158,7 @@ class Session:
         return new
 
     def _own_findings(self) -> list[Finding]:
-        """Of several files of tensors, those of the one on screen, with a trend through them all."""
+        """The findings of the source on screen. With several files of tensors, each gets a trend through them all."""
         findings, files = self.run.findings.of(self.rank), self.files
         if len(files) < 2:
             return findings
@@ -184,7 +184,7 @@ class Session:
         return self._recording is not None or len(self.files) > 1
 
     def travel(self, stops: int) -> None:
-        """Through the files, or through a recording's sampled steps and those of its findings."""
+        """Moves through the files, or through a recording's sampled steps and those of its findings."""
         run = self.monitor.run
         if self._recording is None:
             self._file = max(0, min(self._file + (1 if stops > 0 else -1), len(self.files) - 1))
@@ -286,7 +286,7 @@ class Session:
 
 
 def new_path(what: str, suffix: str = "") -> str:
-    """In the current folder, and not in use."""
+    """A path in the current folder that is not in use."""
     stem = os.path.abspath(f"tmon-{what}-{time.strftime('%Y%m%d-%H%M%S')}")
     paths = (f"{stem}{f'-{n}' if n > 1 else ''}{suffix}" for n in range(1, 1000))
     return next(path for path in paths if not os.path.lexists(path))

@@ -22,7 +22,7 @@ def _gauge(share: float, width: int, tone: str) -> Line:
 
 
 def phases_in_a_line(rank: Rank, width: int) -> Line:
-    """Empty if the phases were not measured."""
+    """The step's phases as one line. Empty if the phases were not measured."""
     phases = pace.phase_seconds(rank)
     total = sum(phases.values())
     if not total:

@@ -98,7 +98,7 @@ def fitted(items: list[tuple[int, Line]], width: int, gap: str = "  ") -> Line:
 
 
 def in_rows(items: Iterable[Line], width: int, gap: str = "   ") -> list[Line]:
-    """As many to a row as fit."""
+    """Lays out items, as many to a row as fit."""
     rows: list[Line] = []
     for item in filter(None, items):
         if rows and length(rows[-1]) + len(gap) + length(item) <= width:

@@ -41,7 +41,7 @@ class Connection:
         return "its main thread to wake" if self._injections else "it to import torch"
 
     def poll(self, request: Request | None) -> list[bytes]:
-        """With no request it only listens, to a probe that comes by itself."""
+        """Connects if need be, and returns the new events. With no request it injects nothing, and only listens."""
         alive = proc.is_alive(self.process)
         if self.end is None and alive and self.refusal is None:
             try:

@@ -24,7 +24,7 @@ class ExitStatus:
             self._pidfd = os.pidfd_open(process.pid)
 
     def code(self) -> int | None:
-        """For a process that has ended. It is negative for a signal."""
+        """The exit code of a process that has ended. It is negative for a signal."""
         for read in (self._of_the_zombie, self._of_the_pidfd):
             with contextlib.suppress(OSError, psutil.Error, ValueError):
                 if (status := read()) is not None:

@@ -41,7 +41,7 @@ def shortage(process: psutil.Process) -> Shortage | None:
 
 
 def file_size_limit(pid: int) -> int | None:
-    """In bytes. It also holds for the feed, which is a file in memory."""
+    """The largest file that the process may write, in bytes. This also limits the feed, which is a file in memory."""
     limit = re.search(r"^Max file size\s+(\d+)", _text(_PROC / f"{pid}/limits"), re.MULTILINE)
     return int(limit[1]) if limit else None
 
@@ -92,7 +92,7 @@ def _under_cgroups(pid: int) -> Iterator[tuple[str, int]]:
 
 
 def _cgroup_folders(pid: int) -> Iterator[Path]:
-    """Those of the process's memory cgroup and of the ones above it, as far as we can see them."""
+    """The folders of the process's memory cgroup and of the ones above it, as far as we can see them."""
     groups = {}
     for line in _text(_PROC / f"{pid}/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)

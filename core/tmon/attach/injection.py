@@ -110,7 +110,7 @@ def _remote_exec(pid: int, wake: bool) -> bool:
 
 
 def bootstrap_source() -> str:
-    """It runs in the job's __main__, so it assigns nothing."""
+    """The Python source that an injection runs. It runs in the job's __main__, so it assigns nothing."""
     run = f"exec(compile({_BOOTSTRAP.read_text()!a}, {str(_BOOTSTRAP)!a}, 'exec'), {{}})"
     interrupt = "__import__('_thread').interrupt_main()"
     return f"try: {run}\nexcept KeyboardInterrupt: {interrupt}\nexcept BaseException: pass"

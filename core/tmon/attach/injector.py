@@ -142,7 +142,7 @@ def _divert(thread: Tracee, order: InjectorOrder, stopped: Registers) -> None:
 
 
 def _call_off(thread: Tracee, leaving: Registers, vector_state: bytes) -> None:
-    """For a thread that did hold the lock of the pending calls after all, and now waits for itself."""
+    """Abandons the injected call, when the thread has deadlocked on the lock of the pending calls."""
     thread.interrupt()
     thread.next_stop()
     if system_calls.waits_on_a_futex(thread.registers()):

@@ -91,7 +91,7 @@ def descendants(process: psutil.Process) -> list[psutil.Process]:
 
 
 def family(process: psutil.Process) -> list[psutil.Process]:
-    """It and the processes below it that may be ranks or their workers."""
+    """The process, and those below it that may be ranks or their workers."""
     found = []
     with contextlib.suppress(psutil.Error):
         for each in (process, *process.children(recursive=True)):
@@ -114,7 +114,7 @@ def find_jobs() -> list[Job]:
 
 
 def _looks_like_training(process: psutil.Process) -> bool:
-    """For another user's process, whose libraries we cannot see."""
+    """Guesses from the command line, for another user's process, whose libraries we cannot see."""
     words = process.cmdline()
     python = bool(words) and "python" in os.path.basename(words[0])
     named = process.name().startswith("pt_") or re.search("train|torch|finetun", " ".join(words[1:]))

@@ -28,7 +28,7 @@ class Mapping(NamedTuple):
 
 
 def mappings(pid: int) -> list[Mapping]:
-    """Those of files. Raises PermissionError for another user's process."""
+    """The process's mapped files. Raises PermissionError for another user's process."""
     found = []
     for line in os.fsdecode(Path(f"/proc/{pid}/maps").read_bytes()).splitlines():
         span, rights, offset, _, _, *path = line.split(maxsplit=5)
@@ -39,7 +39,7 @@ def mappings(pid: int) -> list[Mapping]:
 
 
 def has_torch(pid: int) -> bool | None:
-    """None for a process that we may not look into."""
+    """Whether the process has loaded torch. None for a process that we may not look into."""
     try:
         return b"libtorch_python" in Path(f"/proc/{pid}/maps").read_bytes()
     except PermissionError:
@@ -68,7 +68,7 @@ def environment(process: psutil.Process) -> dict[str, str]:
 
 
 def started_by_tmon(process: psutil.Process) -> bool:
-    """True from the moment that `tmon run` starts, before it has become the job."""
+    """Whether `tmon run` started the process. That is true even before it has become the job."""
     words = [os.path.basename(word) for word in process.cmdline()[:4]]
     starting = "tmon" in words and words[words.index("tmon") + 1 :][:1] == ["run"]
     return starting or ENVIRONMENT_VARIABLE in environment(process)

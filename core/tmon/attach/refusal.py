@@ -89,7 +89,7 @@ def ptrace_refusal(process: psutil.Process) -> Refusal | None:
 
 
 def for_lack_of_room(process: psutil.Process) -> Refusal | None:
-    """This also holds for a sleeping probe, which loads most of itself when it is woken."""
+    """Refuses a process whose limits leave no room for the probe. A sleeping one needs it too, once it is woken."""
     largest_file = file_size_limit(process.pid)
     if largest_file is not None and largest_file < LEAST_BYTES:
         return Refusal(

@@ -32,7 +32,7 @@ _AT_ONCE = 8
 
 
 def job_stacks(pid: int) -> tuple[list[Stack], list[TmonError]]:
-    """Of the job's ranks and their workers, and why any could not be read. Raises if none could."""
+    """The stacks of the job's ranks and their workers, and why any could not be read. Raises if none could."""
     processes = jobs.family(jobs.examine(pid, may_be_stopped=True))
     read: dict[psutil.Process, Threads] = {}
     failures = []

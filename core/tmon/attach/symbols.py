@@ -22,7 +22,10 @@ _MOST_PLACES = 3
 
 
 def addresses(pid: int, names: Iterable[str]) -> dict[str, int]:
-    """Of functions of Python or of the C library. Raises LookupError with the name of one that is not found."""
+    """The addresses of functions of Python or of the C library.
+
+    Raises LookupError with the name of one that is not found.
+    """
     found = {}
     for name in names:
         # The executable's own copy is the one that runs, where an extension has also loaded libpython.
@@ -77,7 +80,7 @@ def loaded(pid: int, names: re.Pattern[str], executable: bool = False) -> Iterat
 
 
 def _ways_to(pid: int, mapping: Mapping, executable: str) -> Iterator[str]:
-    """Never by a path whose file has been replaced since: its addresses would be wrong."""
+    """Paths that open a mapped file. None leads to a file that has replaced it, whose addresses would be wrong."""
     if mapping.path == executable:
         yield f"/proc/{pid}/exe"
     yield f"/proc/{pid}/map_files/{mapping.start:x}-{mapping.end:x}"

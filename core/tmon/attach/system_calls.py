@@ -38,13 +38,13 @@ def asleep_in(pid: int) -> int | None:
 
 
 def may_stop(pid: int) -> bool:
-    """False while a stop could cut a call short, make it fail, or lose its timeout."""
+    """Whether the thread may be stopped now: not if that could cut a system call short, fail it or lose its timeout."""
     number = asleep_in(pid)
     return number is None or number in _RESUMED
 
 
 def repeated(stopped: Registers) -> Registers:
-    """For a thread that entered such a call just as it was stopped: has the kernel make the call again."""
+    """Registers that make the kernel repeat a system call, which the thread entered just as it was stopped."""
     failed = stopped.rax == -errno.EINTR and stopped.orig_rax in _REPEATABLE
     return stopped.changed(rax=_ERESTARTNOHAND) if failed else stopped
 
@@ -64,5 +64,5 @@ def waits_on_a_futex(stopped: Registers) -> bool:
 
 
 def interrupted(stopped: Registers) -> Registers:
-    """As if a signal had ended the call."""
+    """Registers that make the system call fail, as if a signal had ended the call."""
     return stopped.changed(rax=-errno.EINTR, orig_rax=-1)

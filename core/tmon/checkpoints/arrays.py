@@ -34,7 +34,7 @@ def to_array(piece: memoryview, dtype: str) -> Array:
 def arrays_of(
     tensor: StoredTensor, first: int = 0, stop: int | None = None, most: int = PIECE_ELEMENTS
 ) -> Iterator[Array]:
-    """Its elements in order. Each array may overwrite the last."""
+    """The tensor's elements in order, a piece at a time. Each array may overwrite the last."""
     return (to_array(piece, tensor.dtype) for piece in tensor.pieces(first, stop, most))
 
 

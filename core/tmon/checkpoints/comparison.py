@@ -20,7 +20,10 @@ _STATUSES = ("differs", "only_a", "only_b", "unread", "equal")
 def compare(
     a: Sequence[NamedTensor], b: Sequence[NamedTensor], eps: float, on_progress: Callable[[float], None]
 ) -> list[TensorChange]:
-    """Most changed first; then the tensors that only one has; then the equal ones."""
+    """What changed between two checkpoints.
+
+    Most changed first; then the tensors that only one has; then the equal ones.
+    """
     ours, theirs = ({each.name: each.stored for each in side} for side in (a, b))
     total, done = sum(tensor.byte_count for name, tensor in ours.items() if name in theirs), 0
     changes = [TensorChange(name, "only_b") for name in theirs if name not in ours]

@@ -42,7 +42,7 @@ def values_from(tensor: StoredTensor, offset: int) -> list[float]:
 
 
 def _channel_stats(rows: Array) -> Array:
-    """In the order of CHANNEL_STATS, over each row's finite values."""
+    """Each row's statistics over its finite values, in the order of CHANNEL_STATS."""
     finite = np.isfinite(rows)
     kept, count = np.where(finite, rows, 0.0), finite.sum(1)
     means = [part.sum(1) / count for part in (kept > 0, np.abs(kept), kept, kept * kept)]

@@ -44,7 +44,7 @@ _OTHER_FILES = (
 
 
 def is_checkpoint(path: str) -> bool:
-    """By its first bytes. Also by its name, so that a spoilt one is not taken for a log."""
+    """Goes by the file's first bytes, and also by its name, so that a damaged checkpoint is not taken for a log."""
     if path == "-" or not os.path.isfile(path):
         return False
     head = _head(path)

@@ -51,7 +51,7 @@ class StoredTensor:
 
     @property
     def span_bytes(self) -> int:
-        """From its first element to the end of its last."""
+        """The bytes from its first element to the end of its last."""
         if self.strides is None or not self.byte_count:
             return self.byte_count
         return (1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides))) * ITEM_BYTES[

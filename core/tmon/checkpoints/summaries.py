@@ -33,7 +33,7 @@ def packed_summaries(tensor: StoredTensor, first: int = 0, stop: int | None = No
 
 @cache
 def c_kernel() -> Kernel | None:
-    """It is loaded by its path, since its package imports torch, which takes longer than most checkpoints do."""
+    """The probe's C kernel, if it was built. It is loaded by its path, since importing its package imports torch."""
     for path in sorted((Path(__file__).parents[1] / "probe" / "kernels").glob("_summary.*so")):
         try:
             library = ctypes.CDLL(str(path))

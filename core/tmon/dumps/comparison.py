@@ -19,7 +19,7 @@ _FILE_NAME = re.compile(r"[\d-]+\.pt")
 
 
 def compare(pair: Pair, folders: tuple[Path, Path], eps: float, rank: int) -> Difference | None:
-    """None for an op that has no defined output, such as `empty`."""
+    """How one op differs between two dumps. None for an op that has no defined output, such as `empty`."""
     step, a, b = pair
     op = a or b
     assert op is not None

@@ -23,7 +23,7 @@ class Dump:
 
 
 def dump_folders(path: str) -> list[Path]:
-    """Empty for a path that is not a dump."""
+    """The folders of a dump, one for each rank. Empty for a path that is not a dump."""
     root = Path(path)
     folders = [root, *sorted(root.glob("rank-*"), key=lambda folder: natural_key(folder.name))]
     return (

@@ -31,7 +31,10 @@ def pair_steps(a: dict[int, list[Op]], b: dict[int, list[Op]]) -> Iterator[Pair]
 
 
 def _pair_ops(step: int, a: list[Op], b: list[Op]) -> Iterator[Pair]:
-    """By phase, module, op and occurrence. In A's order, with B's extra ops where they fall."""
+    """Pairs two dumps' ops by phase, module, op and occurrence.
+
+    They come in A's order, with B's extra ops where they fall.
+    """
     groups_a, groups_b = _grouped(a), _grouped(b)
     partners: dict[int, Op] = {}
     for key, ours in groups_a.items():
@@ -55,7 +58,10 @@ def _grouped(ops: list[Op]) -> dict[tuple[str, str | None, str], list[Op]]:
 
 
 def _match(a: list[Op], b: list[Op]) -> Iterator[tuple[Op, Op]]:
-    """Where one has more occurrences, the shapes, arguments and results say which are the extra ones."""
+    """Pairs the occurrences of one op.
+
+    Where one has more occurrences, the shapes, arguments and results say which are the extra ones.
+    """
     if len(a) == len(b):
         yield from zip(a, b)
         return

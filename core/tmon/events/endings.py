@@ -110,7 +110,7 @@ class Ended(ProbeEvent):
 
 
 def exit_status(rank: int, time: float, code: int) -> Ended:
-    """From a code as `subprocess` gives it, which is negative for a signal."""
+    """The ending for an exit code as `subprocess` gives it, which is negative for a signal."""
     if code < 0:
         return Ended(rank, time, Ending.KILLED, signal=-code)
     return Ended(rank, time, Ending.EXITED, code)

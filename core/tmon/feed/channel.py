@@ -76,7 +76,10 @@ class ProbeEnd:
         os.pwrite(self._fd, _HEADER.pack(_MAGIC, VERSION, self._sleeps, closed), 0)
 
     def intact(self) -> bool:
-        """False once the job has closed our descriptor, whose number may by now be one of its own files."""
+        """Whether the descriptor is still ours.
+
+        If the job has closed it, its number may by now be one of the job's files.
+        """
         try:
             return os.fstat(self._fd).st_ino == self._inode
         except OSError:
@@ -115,7 +118,7 @@ class ProbeEnd:
                 os.close(self._fd)
 
     def abandon(self) -> None:
-        """For a forked child, which shares the file with its parent."""
+        """Closes the descriptor in a forked child, which shares the file with its parent."""
         if self.intact():
             os.close(self._fd)
 
@@ -148,7 +151,10 @@ class ViewerEnd:
 
     @classmethod
     def connect(cls, pid: int, even_closed: bool = False) -> ViewerEnd | None:
-        """None while the process has no probe that takes viewers. One that is exiting has closed its feed."""
+        """Takes a slot in the process's feed.
+
+        None while the process has no probe that takes viewers. One that is exiting has closed its feed.
+        """
         path = feed_path(pid)
         if path is None:
             return None
@@ -187,7 +193,10 @@ class ViewerEnd:
         return self.feed.read()
 
     def last_word(self) -> bytes:
-        """Empty until the process has ended, and if it had no chance to write one."""
+        """The line that says how the process ended.
+
+        Empty until the process has ended, and if it had no chance to write one.
+        """
         return os.pread(self._fd, _LAST_WORD_BYTES, LAST_WORD_AT).rstrip(b"\0")
 
     def send(self, request: Request) -> None:

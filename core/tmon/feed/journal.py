@@ -56,7 +56,7 @@ class _JournalBounds(NamedTuple):
 
 
 class _JournalEntry(NamedTuple):
-    """Where a record that stands is."""
+    """Where the latest record of one key is in the journal."""
 
     number: int
     offset: int
@@ -79,7 +79,10 @@ class JournalWriter:
         self._publish()
 
     def add(self, record: Record, key: Hashable, pool: str = "") -> None:
-        """It replaces the record of its key. A named pool drops its oldest records once it is full."""
+        """Adds a record, which replaces the one with the same key.
+
+        A named pool drops its oldest records once it is full.
+        """
         key, data = (self._bounds.floor, key), record.packed()
         self._remove(key)
         offset = self._bounds.end + len(self._unwritten)
@@ -115,7 +118,7 @@ class JournalWriter:
         self._publish()
 
     def forget_passing(self) -> None:
-        """For when there is no reader: frees what a later one would skip."""
+        """Frees the records that a later reader would skip. Call it only when there is no reader."""
         if self._has_passing and not self._unwritten:
             self._has_passing = False
             for key, entry in list(self._entries.items()):
@@ -175,7 +178,7 @@ class JournalReader:
         return [record for record in filter(None, found) if record.lasting or record.number > self._joined]
 
     def _bounds(self) -> _JournalBounds | None:
-        """None while they are half written."""
+        """The writer's current bounds, or None while they are half written."""
         data = os.pread(self._fd, _BOUNDS.size + _CHECKSUM.size, self._offset)
         if data[_BOUNDS.size :] != _CHECKSUM.pack(zlib.crc32(data[: _BOUNDS.size])):
             return None

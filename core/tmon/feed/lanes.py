@@ -47,7 +47,7 @@ class FeedWriter:
                 self._write_frame(ring)
 
     def add_passing(self, payload: bytes, key: Hashable) -> None:
-        """For the viewers that are here now, and no later one."""
+        """Adds an event for the viewers that are here now, and no later one."""
         self._journal.add(self._record(payload), ("passing", key))
 
     def _record(self, payload: bytes, lasting: bool = False) -> Record:
@@ -72,7 +72,7 @@ class FeedWriter:
         self._journal.start_afresh()
 
     def forget_passing(self) -> None:
-        """For when there is no viewer."""
+        """Frees the events that a later viewer would skip. Call it only when there is no viewer."""
         self._journal.forget_passing()
 
 

@@ -40,7 +40,7 @@ def from_format_1(members: Members) -> Members:
 
 
 def _step(step: Members) -> Members:
-    """Its `forward_s` was all the time before backward, loading included."""
+    """Migrates a step of format 1, whose `forward_s` was all the time before backward, loading included."""
     return {**step, "before_backward_s": step["forward_s"], "forward_s": None}
 
 

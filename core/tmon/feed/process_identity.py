@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def own_identity() -> str:
-    """Empty where /proc does not tell."""
+    """What tells this process from a later one with its pid. Empty where /proc does not tell."""
     try:
         return f"{_pid_space()}-{_status('self')[1]}"
     except OSError:
@@ -16,7 +16,7 @@ def own_identity() -> str:
 
 
 def is_running(pid: int, identity: str) -> bool | None:
-    """None if that cannot be told from here."""
+    """Whether that very process still runs. None if that cannot be told from here."""
     space, _, started = identity.partition("-")
     try:
         if space != _pid_space():
@@ -36,7 +36,7 @@ def _pid_space() -> str:
 
 
 def _status(pid: str) -> tuple[str, str]:
-    """Its state, and the tick on which it started."""
+    """A process's state, and the tick on which it started."""
     fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
     return fields[0], fields[19]
 

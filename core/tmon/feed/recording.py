@@ -112,7 +112,10 @@ class Recorder:
             raise
 
     def _take_back_promise(self) -> None:
-        """In place, which works on a full disk too. Otherwise a reader would take the job for dead."""
+        """Rewrites the header in place, which works on a full disk too.
+
+        Otherwise a reader would take the job for dead.
+        """
         with contextlib.suppress(OSError):
             fcntl.fcntl(self.fd, fcntl.F_SETFL, 0)
             os.pwrite(self.fd, _header(promises_last_word=False), 0)
@@ -138,13 +141,16 @@ def _identity_of(fd: int) -> tuple[int, int] | None:
 
 
 def _header(promises_last_word: bool) -> bytes:
-    """Of the same length either way."""
+    """A recording's first line. It has the same length with or without the promise, so it can be rewritten in place."""
     promise = b"true " if promises_last_word else b"false"
     return header_line(FORMAT, VERSION).removesuffix(b"}\n") + b',"promises_last_word":%b}\n' % promise
 
 
 def _class_of(event: Event) -> tuple[str, Hashable | None]:
-    """Its allowance, and what it supersedes. The first word of a finding or a metric is never thinned."""
+    """The allowance that an event counts against, and the key of what it replaces.
+
+    The first event of a key is always kept.
+    """
     if isinstance(event, Finding):
         return "update", (event.key, event.severity, event.exact, bool(event.message))
     if isinstance(event, Metric):
@@ -183,7 +189,10 @@ def has_format(path: Path, name: str = FORMAT, version: int = VERSION) -> bool:
 
 
 def read_header(path: Path, name: str = FORMAT, version: int = VERSION) -> dict[str, Any] | None:
-    """None for a file of another kind, and empty where it is damaged. Raises TmonError for a newer format."""
+    """A file's header.
+
+    None for a file of another kind, and empty where it is damaged. Raises TmonError for a newer format.
+    """
     if path.suffix != ".jsonl" or not path.is_file():
         return None
     with path.open("rb") as file:

@@ -8,7 +8,7 @@ from ..events import Done, Ended, EpochsWithdrawn, Event, Finding, Hello, Metric
 
 
 def state_key(event: Event) -> Hashable | None:
-    """None for an event that may be lost. Otherwise a later event with the same key makes this one needless."""
+    """The key under which the journal keeps an event, replacing any earlier one. None for an event that may be lost."""
     match event:
         case Finding():
             return event.key

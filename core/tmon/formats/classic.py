@@ -159,6 +159,6 @@ def _values(pattern: re.Pattern[bytes], line: bytes) -> list[float]:
 
 
 def _number(word: bytes) -> float:
-    """As Perl reads one: whatever leads, else 0."""
+    """Reads a number as Perl does: the digits that lead the word, or else 0."""
     match = _LEADING_NUMBER.match(word)
     return float(match[0]) if match else 0.0

@@ -28,7 +28,7 @@ class _Latest:
 
 
 class Filer:
-    """Of two lines that give one value, it picks the better."""
+    """Files a log's records as metrics. Of two lines that give one value, it picks the better."""
 
     def __init__(self, run: str) -> None:
         self.relaunches = Relaunches()
@@ -137,7 +137,10 @@ class Filer:
         return unmarked_note(doubtful)
 
     def _repeats_a_lower_rank(self, record: LogRecord) -> bool:
-        """Of ranks that share a file, the lowest gives the values. Any of them may give a NaN."""
+        """Whether to drop a record.
+
+        Of ranks that share a file, the lowest gives the values. Any of them may give a NaN.
+        """
         metrics, place = tuple(value[:2] for value in record.values), (record.epoch, record.step)
         rank, lines, last_place = self._lowest_ranks.get(metrics, (record.rank, 0, place))
         if record.rank <= rank:

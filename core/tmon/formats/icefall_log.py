@@ -43,7 +43,7 @@ class IcefallLog:
         self._resumed_epoch: int | None = None
 
     def read(self, line: str, source: str) -> list[Metric] | None:
-        """None for a line of another kind."""
+        """The metrics of one line, or None for a line of another kind."""
         lowered = line.lower()
         head = _HEAD.search(lowered) if "epoch " in lowered else None
         if not head:

@@ -99,7 +99,10 @@ def parse_line(text: str, path: str, number: int) -> Any:
 def records(
     value: Any, convert: Converter, split: str | None = None, line: int = 0
 ) -> Iterator[tuple[LogRecord, int, Any]]:
-    """Each with its line, where that is known, and the part of the value that it was read from."""
+    """The records in a JSON value.
+
+    Each with its line, where that is known, and the part of the value that it was read from.
+    """
     if isinstance(value, list):
         for count, item in enumerate(value, 1):
             for record, item_line, part in records(item, convert, split, line):
@@ -117,7 +120,7 @@ def records(
 
 
 def best_metric(value: Any) -> tuple[str, bool | None] | None:
-    """Of Hugging Face's state: the metric that has the value of `best_metric`, and whether higher is better."""
+    """The metric that a Hugging Face state's `best_metric` is a value of, and whether higher is better."""
     history = value.get("log_history") if isinstance(value, dict) else None
     if not isinstance(history, list) or not isinstance(best := value.get("best_metric"), float):
         return None
@@ -156,7 +159,7 @@ def _nested_records(
 def _column_records(
     columns: dict[str, list[Any]], split: str | None, line: int
 ) -> Iterator[tuple[LogRecord, int, Any]]:
-    """As Keras's history: a list for each name. Only lists of one length can be paired."""
+    """Records from a list of values for each name, as in Keras's history. Only lists of one length can be paired."""
     lengths = sorted({len(column) for column in columns.values()})
     for length in lengths:
         for i in range(length):

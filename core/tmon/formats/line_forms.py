@@ -40,7 +40,7 @@ class LearntForm:
         self._groups: list[list[int]] = []  # The slots, as groups of the pattern.
 
     def learn(self, line: str, record: LogRecord) -> bool:
-        """False if the line is of another form."""
+        """Learns from one more line. False if the line is of another form."""
         parts, slots = self._read(line, record)
         if (self._pieces, self.kind) != (_pieces(parts), kind_of(record)):
             return False
@@ -62,7 +62,10 @@ class LearntForm:
         return bool(self.metrics & other.metrics) or any(map(operator.and_, sets_epoch, takes_epoch))
 
     def columns(self, rows: Sequence[Row]) -> Columns | None:
-        """None if the lines go backwards, or leave it open which number a field is."""
+        """The values of many lines of this form, by field.
+
+        None if the lines go backwards, or leave it open which number a field is.
+        """
         numerals = list(zip(*rows))
         convert = float if self._numeral is _NUMERAL else _number
         columns: Columns = []

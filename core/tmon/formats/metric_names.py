@@ -105,7 +105,7 @@ def _joined(match: re.Match[str]) -> str:
 
 @lru_cache(maxsize=4096)
 def higher_is_better(metric: str) -> bool | None:
-    """None for a number with no direction, such as a learning rate."""
+    """Whether higher values of a metric are better. None for a number with no direction, such as a learning rate."""
     tokens = _tokens(metric)
     if (tokens & _ABOUT) - ({"k"} if "top" in tokens else set()):
         return None
@@ -143,7 +143,7 @@ def is_setting(name: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def is_worth_listing(metric: str) -> bool:
-    """False for counters, settings and running bests, which say nothing about this epoch."""
+    """Whether a metric belongs in the tables. Counters, settings and running bests say nothing about an epoch."""
     if is_epoch(metric) or step_kind(metric) is not None:
         return False
     return not (
@@ -183,7 +183,7 @@ def is_evaluative(metric: str) -> bool:
 
 
 def may_be_about_training(line: str) -> bool:
-    """False for a line without one word that could be part of a place, a split or an objective."""
+    """Whether a line has any word that could be part of a place, a split or an objective."""
     return any(map(_is_cue, _WORD.findall(line.lower())))
 
 
@@ -199,7 +199,7 @@ def is_loss(metric: str) -> bool:
 
 
 def is_loss_term(metric: str) -> bool:
-    """Such as `box_loss`, in a log that has no total."""
+    """Whether a metric is one term of a loss, such as `box_loss`."""
     return metric.startswith("l_") or metric in (
         "box_loss",
         "cls_loss",

@@ -65,7 +65,7 @@ def is_position(number: float) -> bool:
 
 
 def from_fields(fields: Fields, split: str | None = None) -> LogRecord:
-    """From the columns of a row or the members of an object. Numbers may be in quotes."""
+    """A record from the columns of a row or the members of an object. Numbers may be in quotes."""
     record = LogRecord()
     steps: dict[int, int] = {}
     numbers = []

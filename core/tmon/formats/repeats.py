@@ -57,7 +57,7 @@ class LineReader(Protocol):
     def read_line(self, line: str, number: int) -> Outcome: ...
 
     def read_more(self, record: LogRecord, bulk: Bulk) -> Sequence[Event] | None:
-        """None if the lines must be read one by one."""
+        """Reads many lines of one form at once. None if the lines must be read one by one."""
 
 
 class _WaitingLines(NamedTuple):
@@ -79,7 +79,7 @@ class Repeats:
         self._numbers: Sequence[int] = ()
 
     def forget(self) -> None:
-        """For when lines take on another meaning, as under a new header."""
+        """Forgets the learnt forms, for when lines take on another meaning, as under a new header."""
         self._forms.clear()
         self._passed_over.clear()
 
@@ -129,7 +129,10 @@ class Repeats:
         return self._reader.read_line(self._lines[i], self._numbers[i])
 
     def _read_waiting(self) -> Iterator[Event]:
-        """Each form's last line is read in the order of the file, since it sets the place for what follows."""
+        """Reads the lines that were put aside.
+
+        Each form's last line is read in the order of the file, since it sets the place for what follows.
+        """
         waiting, self._waiting = self._waiting, {}
         last = []
         for form, (indices, rows) in waiting.items():
@@ -140,7 +143,10 @@ class Repeats:
             yield from self._in_full(i).events
 
     def _all_but_last(self, form: LearntForm, indices: list[int], rows: list[Row]) -> Iterator[Event]:
-        """Where something is amiss, as at a relaunch, it halves the stretch until few lines need their own look."""
+        """Reads a stretch of lines in bulk.
+
+        Where something is amiss, as at a relaunch, it halves the stretch until few lines need their own look.
+        """
         columns = form.columns(rows)
         if columns is not None:
             first = self._in_full(indices[0])

@@ -122,7 +122,10 @@ class ScalarFiler:
         return epochs
 
     def _drop_closing_validation(self, ready: dict[str, TagPoints]) -> None:
-        """It repeats the last epoch's step, or has one that was never trained."""
+        """Drops a validation that is logged after training has ended.
+
+        It repeats the last epoch's step, or has one that was never trained.
+        """
         splits = {tag: series[0] for tag in ready if (series := self._series[tag])}
         trained = [ready[tag].steps[-1] for tag in splits if splits[tag] == "train"]
         self._train_step = max(trained, default=self._train_step)

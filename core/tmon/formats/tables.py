@@ -33,7 +33,7 @@ class HeadedTable:
         self.rows = 0
 
     def read(self, line: str, convert: Converter) -> LogRecord | None:
-        """None for a line that is no row of this table."""
+        """The record of one row, or None for a line that is no row of this table."""
         cells = _cells(line, self._delimiter)
         if self._delimiter == "\t" and len(cells) - cells.count("") == len(self._columns):
             cells = list(filter(None, cells))  # Doubled tabs, as some loggers write.

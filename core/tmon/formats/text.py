@@ -27,7 +27,10 @@ _ANSI = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 def decode(data: bytes) -> str:
-    """Without colours, and with one kind of space, dash and line end. A lone carriage return, a bar's redraw, stays."""
+    """Turns bytes into text without colours, and with one kind of space, dash and line end.
+
+    A lone carriage return stays.
+    """
     text = data.decode("utf-8-sig", "replace")
     if "\x1b" in text:
         text = _ANSI.sub("", text)

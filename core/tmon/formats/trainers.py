@@ -85,7 +85,7 @@ class Trainer:
         return self._names[key]
 
     def convert(self, fields: Fields, split: str | None = None) -> LogRecord:
-        """As `from_fields`, for a row or an object."""
+        """Makes a record of a row or an object, as `from_fields` does, under the names that the profile gives."""
         if self.profile is _UNKNOWN:
             fields = list(fields)
             self._adopt(_known_by(frozenset(key for key, _ in fields)))
@@ -111,7 +111,7 @@ class Trainer:
         return [self._from_layout(found) for found in self._layout.ahead_of(line)] if self._layout else []
 
     def read(self, line: str) -> list[LogRecord] | None:
-        """None for a line that the profile does not know."""
+        """The records of one line, or None for a line that the profile does not know."""
         if self.profile.names_judge and (named := re.search(self.profile.names_judge, line)):
             self._named_judge = named[named.lastindex or 0].lower(), None
         for pattern, split, running in self._forms:

@@ -23,7 +23,7 @@ from .vitals.speed import Speed
 
 
 def observers_for(context: Context) -> list[Observer]:
-    """Those that open an account first are the first to be given a share of the budget."""
+    """Builds the observers. Those that open an account first are the first to be given a share of the budget."""
     faults = Faults()
     gradient_norm = GradientNorm(context)
     tracing = Tracing(context, faults)

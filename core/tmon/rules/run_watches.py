@@ -31,7 +31,10 @@ def _spelling(name: str) -> str:
 
 
 def _names_of(split: str, metric: str) -> set[str]:
-    """With its split before or after it, or bare. A bare field of a step, such as `loss`, is of training."""
+    """The names that a metric goes by: with its split before or after it, or bare.
+
+    A bare field of a step, such as `loss`, is of training.
+    """
     name, words = _spelling(metric), _SPLIT_WORDS.get(split, (split,))
     bare = {name} if split == "train" or name not in STEP_FIELDS else set()
     return bare | {f"{word}_{name}" for word in words} | {f"{name}_{word}" for word in words}

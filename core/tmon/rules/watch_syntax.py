@@ -38,7 +38,7 @@ class Condition:
         return self.quantity + ("({:g}, {:g})".format(*self.arguments) if self.arguments else "")
 
     def holds(self, value: float) -> bool:
-        """For `unchanged`, the value is the number of elements that changed."""
+        """Whether the value meets the condition. For `unchanged`, the value is the number of elements that changed."""
         if self.comparison is None:
             return value == 0
         return bool(_COMPARISONS[self.comparison](value, self.threshold))

@@ -74,7 +74,7 @@ class Watches:
         return list({c.arguments for c in conditions if c.quantity == "range_pct" and c.arguments})
 
     def tolerances(self, name: str) -> list[Tolerance]:
-        """Empty unless a watchpoint needs this tensor's previous step."""
+        """The tolerances with which watchpoints compare this tensor to its previous step. Empty if none does."""
         conditions = (condition for watch in self.on(name) for condition in watch.conditions)
         wanted = ("unchanged", "update_ratio")
         return list({c.arguments or DEFAULT_TOLERANCE for c in conditions if c.quantity in wanted})
@@ -91,7 +91,7 @@ class Watches:
         self.on_run.judge_metric(metric)
 
     def cannot_check(self, name: str, reason: str, step: int) -> None:
-        """For a tensor that exists and cannot be read. `reason` is that of its Unread event."""
+        """Reports that a watched tensor exists and cannot be read. `reason` is that of its Unread event."""
         self.judge_one(name, step, lambda _: f"it could not be read: {reason.rstrip('.')}")
 
     def judge_one(self, name: str, step: int, quantity: Measure, stepless: bool = False) -> None:
@@ -138,7 +138,7 @@ class Watches:
         self._ledger.report(watch.rule, severity, name, step, message, variant=text, size=1.0, **fields)
 
     def report_unmatched(self, step: int) -> None:
-        """For when every tensor has been seen once."""
+        """Reports the watchpoints that have matched nothing. Call it once every tensor has been seen."""
         self.on_run.report_unmatched()
         self.report_unmatched_tensors(step)
 
@@ -156,7 +156,7 @@ class Watches:
 
 
 def measure(measurement: Measurement, condition: Condition) -> float | str:
-    """For `unchanged`, the number of elements that changed."""
+    """A condition's quantity, or why it cannot be had. For `unchanged`, it is the number of elements that changed."""
     summary, quantity = measurement.summary, condition.quantity
     if quantity == "nan":
         return summary.nan

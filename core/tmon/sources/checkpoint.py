@@ -42,7 +42,7 @@ class _ElementRange(NamedTuple):
 
 
 class CheckpointTensors(TensorSet):
-    """Those that have been summarised so far."""
+    """A checkpoint's tensors, as far as they have been summarised."""
 
     in_natural_order = True
 

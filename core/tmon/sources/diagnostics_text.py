@@ -131,7 +131,7 @@ def skim(run: str, text: str, path: str) -> Iterator[Finding]:
 
 
 def _is_whole(block: re.Match[str]) -> bool:
-    """It runs from dim 0 to the start of a later tensor's dim 0."""
+    """Whether a block runs from a tensor's dim 0 to the start of a later tensor's dim 0."""
     following = _FIRST_LINE.match(block.string, block.end())
     starts = block.string.startswith(" dim=0,", block.end("head"))
     return starts and following is not None and following[1] > block["name"]

@@ -101,7 +101,7 @@ class Directory(Source):
         return events
 
     def _settings(self, name: str, logs: list[LogSurvey]) -> dict[str, str]:
-        """From the folders of its logs, and those above them that are the run's own."""
+        """A run's settings, from the folders of its logs, and those above them that are the run's own."""
         found = {key: value for log in logs for key, value in log.settings.items()}
         if name != self.name and os.path.isdir(name):
             folders = {name, *(os.path.dirname(log.path) for log in logs)}

@@ -26,7 +26,10 @@ _WRITTEN_S = 1.0  # By then, the writer has finished the scalars of a step.
 
 
 class EventFile(FollowedFile):
-    """Its scalars become metrics, and its histograms tensors. Images, audio and graphs are passed over."""
+    """A TensorBoard file.
+
+    Its scalars become metrics, and its histograms tensors. Images, audio and graphs are passed over.
+    """
 
     def __init__(self, path: str, state: RunState) -> None:
         super().__init__(path, state)

@@ -99,7 +99,7 @@ class Files(Source):
         self._files.append(follow(file.path, self._state))
 
     def _notes(self) -> dict[str, str]:
-        """By topic. Where files have a note of one topic, that of the highest precedence stands."""
+        """The files' notes, by topic. Where files have a note of one topic, that of the highest precedence stands."""
         problem = self._problem()
         notes = {topic: text for file in self._files for topic, text in file.notes().items() if text}
         return {**notes, "overlap": self._state.overlaps.note, "shape": waiting_note(problem)}

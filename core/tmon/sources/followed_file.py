@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Form(IntEnum):
-    """Where files of different forms give one metric, the highest is believed."""
+    """The form of a log file. Where files of different forms give one metric, the highest is believed."""
 
     DOCUMENT = 0  # One JSON value, which is only as new as the last checkpoint.
     TEXT = 1
@@ -60,7 +60,7 @@ class FollowedFile:
 
     @property
     def supervised(self) -> bool:
-        """False where it is known that the loss need not fall."""
+        """Whether the loss is meant to fall. It is taken to be, unless the file shows otherwise."""
         return True
 
     def notes(self) -> dict[str, str]:

@@ -32,7 +32,7 @@ class FoundFiles(Files):
         return [file.path for file in self._files]
 
     def adopt(self, surveys: Sequence[LogSurvey]) -> None:
-        """These are now the run's logs."""
+        """Makes these the run's logs, and opens those that are new."""
         by_path = {file.path: file for file in self._files}
         for survey in surveys:
             if file := by_path.get(survey.path):

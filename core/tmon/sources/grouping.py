@@ -29,7 +29,10 @@ _LAUNCH = re.compile(r"version_\d+|.*(?:\d{8}[-_T]?\d{6}|\d\d[-_:]\d\d[-_:]\d\d)
 
 
 def group_runs(root: str, surveys: Sequence[LogSurvey]) -> dict[str, Logs]:
-    """By name: the path of each run's folder, or of its log where runs share a folder. One run is called `root`."""
+    """Groups logs into runs, by name: the path of each run's folder, or of its log where runs share a folder.
+
+    One run is called `root`.
+    """
     top = os.path.normpath(root)
     homes: dict[str, Logs] = {}
     for survey in surveys:
@@ -125,7 +128,7 @@ def _contradict(log: LogSurvey, other: LogSurvey) -> bool:
 
 
 def _is_same_figure(a: float, b: float) -> bool:
-    """To as many decimals as the shorter has."""
+    """Whether two numbers agree to as many decimals as the shorter has."""
     if not math.isfinite(a + b):
         return repr(a) == repr(b)
     decimals = min(-int(Decimal(repr(value)).as_tuple().exponent) for value in (a, b))

@@ -19,7 +19,10 @@ _MOST_POINTS = 512
 
 
 class HistogramTensors(TensorSet):
-    """Each tag's last histogram. It gives the range, the mean and the spread, and no counts by sign."""
+    """The last histogram of each tag, as a tensor.
+
+    It gives the range, the mean and the spread, and no counts by sign.
+    """
 
     in_natural_order = True
 

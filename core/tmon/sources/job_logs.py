@@ -86,7 +86,7 @@ def _marked(event: Event) -> Event:
 
 
 def _likely_folders(process: psutil.Process, files: list[str]) -> Iterator[str]:
-    """Those that its command names, its own, and those of its other logs."""
+    """Folders that may hold a job's logs: those that its command names, its own, and those of its other logs."""
     cwd = process.cwd()
     for argument in process.cmdline()[1:]:
         path = os.path.normpath(os.path.join(cwd, argument.rpartition("=")[2] or "."))

@@ -54,7 +54,10 @@ class JobProcess:
         return Trainee(self.connection.process.pid, self.rank, tuple(self._answers.values()), self._fault)
 
     def poll(self, request: Request, held_bytes: int) -> list[Event]:
-        """Until its hello, only notes. `held_bytes` bounds what is kept for saving."""
+        """Returns the process's new events: until its hello, only notes.
+
+        `held_bytes` bounds what is kept for saving.
+        """
         self._asked.update((request.id, *(task.id for task in request.tasks)))
         events: list[Event] = []
         for event, payload in self._read(request):

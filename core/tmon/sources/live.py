@@ -117,7 +117,7 @@ class LiveJob(Source):
         return events
 
     def _record(self, stack: Stack) -> Stack:
-        """For one that was read from outside, which no feed has carried."""
+        """Records a stack that was read from outside, which no feed has carried."""
         for process in self._trainees:
             if process.rank == stack.rank and process.recording is not None:
                 process.recording.add(stack, codec.encode(stack), self._held_bytes)

@@ -83,7 +83,7 @@ class _GpuUse(NamedTuple):
 
 
 def _devices(nvml: Any, files: set[str] | None) -> list[_GpuUse]:
-    """Those that these device files lead to, or all. One that NVML may not read does not hide the others."""
+    """The GPUs that these device files lead to, or all. One that NVML may not read does not hide the others."""
     found = []
     with contextlib.suppress(nvml.NVMLError):
         for index in range(nvml.nvmlDeviceGetCount()):

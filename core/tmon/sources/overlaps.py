@@ -75,7 +75,7 @@ class Overlaps:
         file: FollowedFile,
         spans: dict[FollowedFile, _MetricSpan],
     ) -> list[Rewind]:
-        """For a file's first value of a metric."""
+        """Rewinds the files that this one overrides, as it gives its first value of a metric."""
         lower = [other for other in spans if _replaces_all(file, other, event.split)]
         if not lower or any(other.precedence > file.precedence for other in spans):
             return []
@@ -99,7 +99,10 @@ class Overlaps:
 
 
 def _start(higher: _MetricSpan, lower: _MetricSpan, same_form: bool) -> Place:
-    """Where one file counts steps and another kind of file does not, only their epochs can be compared."""
+    """The place from which one file overrides another.
+
+    Where one file counts steps and another kind of file does not, only their epochs can be compared.
+    """
     return higher.first if same_form or higher.stepped == lower.stepped else (higher.first[0], -math.inf)
 
 
@@ -108,7 +111,7 @@ def _replaces_all(higher: FollowedFile, lower: FollowedFile, split: str) -> bool
 
 
 def _is_later_launch(file: FollowedFile, other: FollowedFile) -> bool:
-    """And not another rank, or another copy of the same output."""
+    """Whether a file is a later launch of the other's run, and not another rank, or another copy of the same output."""
     new, old = file.survey, other.survey
     if new is None or old is None or new.form is not old.form or new.rank != old.rank:
         return False

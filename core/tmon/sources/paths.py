@@ -25,7 +25,10 @@ def open_paths(paths: Sequence[str], weights: bool = True) -> list[Source]:
 
 
 def _open(path: str, weights: bool) -> list[Source]:
-    """Each kind's readers are imported only when they are needed, since that is much of a command's time."""
+    """The sources for a path.
+
+    Each kind's readers are imported only when they are needed, since that is much of a command's time.
+    """
     if is_checkpoint(path):
         return [_checkpoint(path, whole=False)]
     if path != "-" and os.path.isdir(path):

@@ -110,7 +110,7 @@ class RecordedFile:
         return event
 
     def unspoken_ending(self) -> Ended | None:
-        """Once, for a file that has been read to its end and has no last word, if none is to be expected."""
+        """Makes up an ending, once, for a file that has been read to its end and will get no last word."""
         silent = self._running is None and time.time() - self._heard > SILENT_S
         if (
             self._ended is not None
@@ -126,7 +126,10 @@ class RecordedFile:
         return self._ended
 
     def cut_short(self) -> list[Event]:
-        """For a reader that will not come back. A job that is running is only in the middle of a line."""
+        """Reports a torn last line, for a reader that will not come back.
+
+        A job that is running is only in the middle of it.
+        """
         return [self._gap(self._line + 1, "it is cut short")] if self._torn and not self._running else []
 
     def _gap(self, line: int, why: str) -> Unreadable:

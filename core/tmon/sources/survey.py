@@ -73,7 +73,7 @@ class LogSurvey:
 
     @cached_property
     def places(self) -> list[Place]:
-        """Those of the train metric that has the most."""
+        """The places of the train metric that has the most."""
         return max(map(list, self.points.values()), key=len) if self.points else []
 
     def continues(self, earlier: LogSurvey) -> bool:
@@ -95,7 +95,7 @@ class Surveyor:
         self._known: dict[str, tuple[object, bool, LogSurvey | TmonError | None]] = {}
 
     def look(self, paths: Iterable[str]) -> list[LogSurvey]:
-        """Those that are logs. A file that has gone stays one."""
+        """Surveys those of the files that are logs. A file that has gone stays one."""
         identities = set()
         for path in paths:
             status = _status(path)
@@ -117,7 +117,7 @@ class Surveyor:
         return [found for _, _, found in self._known.values() if isinstance(found, LogSurvey)]
 
     def refuse(self, path: str, error: TmonError) -> None:
-        """For a log that turns out to be unreadable further on."""
+        """Notes that a log has turned out to be unreadable further on."""
         self._known[path] = None, True, error
 
     @property

@@ -106,7 +106,7 @@ class Tail:
         self._parked = True
 
     def peek(self, offset: int, size: int) -> bytes:
-        """Any part of a regular file."""
+        """Reads any part of a regular file."""
         try:
             self._unpark()
             return os.pread(self._fd, size, offset)

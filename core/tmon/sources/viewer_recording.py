@@ -15,7 +15,7 @@ from ..feed.retention import state_key
 
 
 class ViewerRecording:
-    """In memory it holds all the state, and the newest of the rest."""
+    """A viewer's own recording of a process. In memory it holds all the state, and the newest of the rest."""
 
     def __init__(self, hello: Hello, directory: str | None) -> None:
         self._hello = hello

@@ -33,12 +33,12 @@ def work(pid: int) -> Work:
 
 
 def cpu_s(pid: int) -> float:
-    """With that of the children that it has collected."""
+    """A process's CPU time, with that of the children that it has collected."""
     return sum(map(int, _stat(str(pid))[11:15])) / os.sysconf("SC_CLK_TCK")
 
 
 def main_threads_cpu_s(pid: int) -> float | None:
-    """To the nanosecond, on a kernel that tells."""
+    """The main thread's CPU time, to the nanosecond, on a kernel that tells."""
     words = _read(f"{pid}/task/{pid}/schedstat").split()
     return int(words[0]) / 1e9 or None if words else None
 

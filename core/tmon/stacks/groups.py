@@ -32,7 +32,7 @@ class StackGroup:
 
     @property
     def name(self) -> str:
-        """As within a sentence: `ranks 0 and 2`, or `4 workers of rank 1`."""
+        """The group's name as within a sentence: `ranks 0 and 2`, or `4 workers of rank 1`."""
         ranks = named_ranks(self.ranks)
         return f"{counted(len(self.stacks), 'worker')} of {ranks}" if self.workers else ranks
 
@@ -76,7 +76,7 @@ def _usualness(group: StackGroup) -> tuple[bool, bool, int, bool]:
 
 
 def _own_part(stack: Stack) -> tuple[tuple[str, int], ...]:
-    """Its places, whichever host's folders they are in and whoever read them."""
+    """A stack's files and lines, in a form that is the same whichever host they are on and whoever read them."""
     return tuple(
         (frame.file.rpartition("/")[2], frame.line) for frame in meaning.without_plumbing(stack.frames)
     )

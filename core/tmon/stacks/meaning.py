@@ -59,7 +59,10 @@ HELPED, COMPUTING = Chore("waiting for processes that are busy", 10), Chore("com
 
 
 def without_our_wrappers(frames: Iterable[StackFrame]) -> tuple[StackFrame, ...]:
-    """So that a job has the same stack whether it is watched or not. The probe's own work is not hidden."""
+    """Leaves out our wrappers, so that a job has the same stack whether it is watched or not.
+
+    The probe's own work is not hidden.
+    """
     return tuple(frame for frame in frames if not frame.file.endswith("/tmon/probe/torch_api/hooks.py"))
 
 
@@ -77,7 +80,7 @@ def place(frame: StackFrame) -> str:
 
 
 def whereabouts(frames: Frames) -> str:
-    """As in `at train.py:88 (fit), inside Queue.get (queue.py:171)`."""
+    """Words where a thread is, as in `at train.py:88 (fit), inside Queue.get (queue.py:171)`."""
     if not frames:
         return "outside Python"
     own, inner = users_frame(frames) or frames[0], telling_call(frames)
@@ -86,7 +89,10 @@ def whereabouts(frames: Frames) -> str:
 
 
 def how_long(stack: Stack) -> str:
-    """As in `45 s after step 1,200`. With no step seen, the job may have stopped long before tmon came."""
+    """Words how long the job has been still, as in `45 s after step 1,200`.
+
+    With no step seen, the job may have stopped long before tmon came.
+    """
     step = stack.pause.step if stack.pause else None
     seconds = duration(stack.still_s)
     return f"at least {seconds}" if step is None else f"{seconds} after step {step:,}"

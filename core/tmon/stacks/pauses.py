@@ -17,7 +17,7 @@ _LONGEST_GAP_S = 20.0
 
 
 def onset_s() -> float:
-    """So long without a step is a pause."""
+    """The time without a step that counts as a pause."""
     return PATIENCE_S / 6
 
 

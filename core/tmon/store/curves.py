@@ -39,7 +39,10 @@ class StepCurves:
                 self._series[optimizer, field].put(step.step, value)
 
     def of(self, field: str, optimizer: str = "") -> NoisySeries:
-        """Empty if it was never measured. With no `optimizer`, of the one whose turns are the steps."""
+        """The curve of a field.
+
+        Empty if it was never measured. With no `optimizer`, of the one whose turns are the steps.
+        """
         return self._series.get((optimizer, field)) or NoisySeries()
 
     def other_optimizers(self) -> list[str]:

@@ -70,7 +70,7 @@ class DiagnosticsIndex:
         return name in self._entries
 
     def names(self) -> list[str]:
-        """In natural order. The list is shared, and must not be changed."""
+        """The tensors' names, in natural order. The list is shared, and must not be changed."""
         if self._names is None:
             self._names = sorted(self._entries, key=lambda name: self._entries[name].order)
         return self._names
@@ -79,7 +79,7 @@ class DiagnosticsIndex:
         return self._entries[name].tensor
 
     def lines(self, name: str) -> list[StatLine]:
-        """In the file's order. Of lines that repeat a dim and a statistic, the last."""
+        """A tensor's lines, in the file's order. Of lines that repeat a dim and a statistic, the last."""
         lines = {}
         for span in self._entries[name].spans:
             for line in stat_lines(

@@ -28,7 +28,10 @@ class FindingStore:
         self._merged = None
 
     def drop_unchecked(self, has_been_checked: Callable[[Finding], bool]) -> bool:
-        """Of the findings on the run as a whole. Whether anything changed."""
+        """Drops the findings on the run as a whole that say a check could not be made, once it has been.
+
+        Returns whether any went.
+        """
         stale = [f for each in self._of_the_run for f in each.values() if has_been_checked(f)]
         return any([self.add(dataclasses.replace(finding, message="")) for finding in stale])  # noqa: C419
 
@@ -115,7 +118,7 @@ def badness(finding: Finding) -> tuple[int, int, float, int, str]:
 
 
 def _events(findings: list[Finding]) -> list[list[Finding]]:
-    """Of each event, the findings of the ranks on which it began, and not of those that it spread to."""
+    """Groups findings by event, keeping those of the ranks on which it began, and not of those that it spread to."""
     by_step: dict[tuple[str, int, int], list[Finding]] = defaultdict(list)
     for finding in findings:
         by_step[finding.run, finding.launch, finding.step or 0].append(finding)

@@ -67,7 +67,7 @@ class MetricHistory:
         return self._epochs[:1] != [-math.inf]
 
     def add(self, metric: Metric) -> None:
-        """It replaces the point at its place, unless both are batches that the log does not number."""
+        """Adds a point. It replaces the point at its place, unless both are batches that the log does not number."""
         place = metric.place
         start = stop = len(self)
         if start and place <= self._place(-1):
@@ -120,7 +120,7 @@ class MetricHistory:
             self.rewind(self._place(at), inclusive=True)
 
     def by_epoch(self) -> Track:
-        """By step, for a metric that has no epochs."""
+        """One value for each epoch, or for each step if the metric has no epochs."""
         epochs = self._epochs
         if (
             epochs
@@ -193,7 +193,7 @@ class MetricHistory:
         return Metric(last.run, last.epoch, last.step, last.split, last.metric, row.value, last.source, text)
 
     def _epoch_value(self, start: int, stop: int) -> _EpochValue:
-        """Its last summary or running average; else the mean of its batches; else what its bar showed."""
+        """An epoch's last summary or running average; else the mean of its batches; else what its bar showed."""
         epoch = self._epochs[start]
         if self._covers[stop - 1] == SO_FAR:
             return _EpochValue(epoch, stop - 1, self._values[stop - 1], 1)

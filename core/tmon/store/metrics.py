@@ -38,7 +38,10 @@ class _RunMetrics:
 
     @cached_property
     def shown(self) -> dict[_Key, MetricHistory]:
-        """Of a metric's histories, the longest. The watched loss only stands in for one that is logged."""
+        """The history to show for each metric, which is its longest.
+
+        The watched loss only stands in for one that is logged.
+        """
         shown: dict[_Key, MetricHistory] = {}
         for key, history in (*self.reported.items(), *self.logged.items()):
             if len(history) > len(shown.get(key, ())):
@@ -104,7 +107,7 @@ class MetricStore:
                     del origin[key]
 
     def runs(self) -> list[str]:
-        """In the order in which they were given. Those of a folder come last, the best first."""
+        """The runs, in the order in which they were given. Those of a folder come last, the best first."""
         given = [run for run in self._given() if not self._runs[run].is_rival]
         return given + list(self._ranked([run for run in self._given() if self._runs[run].is_rival], None))
 
@@ -113,7 +116,10 @@ class MetricStore:
         return self._ranked(self._given(), metric)
 
     def best(self, run: str, metric: str) -> Metric | None:
-        """Of every validation, also within epochs. In a run without any, of the epochs' train values."""
+        """The best of every validation, also within epochs.
+
+        In a run without any, the best of the epochs' train values.
+        """
         own = self._runs[run]
         if metric not in own.bests:
             tracks = {
@@ -138,7 +144,7 @@ class MetricStore:
         return sorted(ranks, key=ranks.__getitem__)
 
     def histories(self, run: str) -> dict[_Key, MetricHistory]:
-        """By split and metric."""
+        """A run's histories, by split and metric."""
         return self._runs[run].shown if run in self._runs else {}
 
     def rows(self, by_step: bool = False, metric: str | None = None) -> list[Metric]:

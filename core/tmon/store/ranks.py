@@ -36,7 +36,7 @@ class Rank:
         self._most_steps = most_steps
 
     def add(self, step: Step) -> None:
-        """It replaces the step of the same number."""
+        """Adds a step, which replaces any of the same number."""
         latest = self.latest
         if latest is not None and step.step < latest.step - _AMENDED_WITHIN and step.time > latest.time:
             self._count_again()

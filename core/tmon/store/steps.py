@@ -39,7 +39,7 @@ class StepLog:
         return iter(self._numbers)
 
     def fields(self) -> set[str]:
-        """Those that any step has had."""
+        """The fields that any step has had."""
         own = {name for (names, _), _ in self._known_shapes for name in names}
         return own | ({"others"} if any(others for _, others in self._known_shapes) else set())
 
@@ -48,7 +48,7 @@ class StepLog:
         return self._unpack(place) if place < len(self) and self._numbers[place] == number else None
 
     def put(self, step: Step) -> None:
-        """It replaces the step of the same number."""
+        """Stores a step, which replaces any of the same number."""
         start = len(self._figures)
         shape = self._pack(step), tuple((other.name, self._pack(other)) for other in step.others)
         shape = self._known_shapes.setdefault(shape, shape)

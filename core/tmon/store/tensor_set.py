@@ -62,7 +62,7 @@ class TensorSet:
     in_natural_order = False  # Whether `names` are sorted as text is.
 
     def names(self) -> list[str]:
-        """In the order of a tree: what is inside one module is together. The same list until they change."""
+        """The names, in the order of a tree: what is inside one module is together. The same list until they change."""
         raise NotImplementedError
 
     def get(self, name: str) -> Tensor | None:

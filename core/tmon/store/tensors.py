@@ -175,7 +175,7 @@ class TensorStore:
             self.passed_on.update({n: inside[module_of(n)] for n in flowing if module_of(n) in inside})
 
     def names(self, with_unread: bool = False) -> list[str]:
-        """In the order in which the model runs. The same list for as long as they stay the same."""
+        """The tensors' names, in the order in which the model runs. The same list for as long as they stay the same."""
         if with_unread not in self._sorted:
             names = {**self._names, **(self.unread(None) if with_unread else {})}
             self._sorted[with_unread] = _in_run_order(names, self._outline.modules if self._outline else ())
@@ -198,7 +198,10 @@ class TensorStore:
         return sorted({rank for rank, _ in self._ranks})
 
     def history(self, name: str, rank: int | None, stat: str = "abs_mean") -> list[Point]:
-        """Of the lowest rank, unless told which. NaN and Inf mark the steps on which the tensor held any."""
+        """A statistic over the steps, of the lowest rank, unless told which.
+
+        NaN and Inf mark the steps on which the tensor held any.
+        """
         series = self._history.get(min(self._history, default=0) if rank is None else rank, {}).get(name)
         return [] if series is None else series.of(stat)
 
@@ -306,7 +309,10 @@ class JobTensors(TensorSet):
         return self._store.passed_on
 
     def for_importance(self) -> TensorSet:
-        """With many ranks, the first stands for all: pooling every parameter would hold up a key."""
+        """The tensors to work out importance from.
+
+        With many ranks, the first stands for all: pooling every parameter would hold up a key.
+        """
         ranks = self._store.ranks()
         crowded = self._rank is None and len(ranks) > _MOST_RANKS_POOLED_FOR_IMPORTANCE
         return self._store.of_rank(ranks[0]) if crowded else self

@@ -31,7 +31,7 @@ class TraceStore:
         self._partial: dict[int, list[Op]] = {}
 
     def add(self, trace: Trace) -> bool:
-        """True when this completes a step."""
+        """Adds part of a trace. True when this completes a step."""
         ops = self._partial.pop(trace.rank, []) if trace.position else []
         if len(ops) != trace.position:
             self.lost += trace.last

@@ -28,7 +28,10 @@ class BlockPart(NamedTuple):
 
 @functools.lru_cache(maxsize=4)
 def places_of(names: tuple[str, ...]) -> dict[str, BlockPart]:
-    """Of the tensors that are inside a repeated block. In a model with none, every module is a block."""
+    """The block and the part of the tensors that are inside a repeated block.
+
+    In a model with none, every module is a block.
+    """
     for pattern in (_NUMBERED, _COUNTED):
         places = {name: BlockPart(*match.groups()) for name in names if (match := pattern.fullmatch(name))}
         if len({place.block for place in places.values()}) > 1:
@@ -43,7 +46,7 @@ def _own_module(name: str) -> int:
 
 
 def _within_stages(places: dict[str, BlockPart]) -> dict[str, BlockPart]:
-    """Where the numbered modules are stages that each hold a list of blocks, as in a ResNet, those blocks.
+    """Takes the inner blocks, where the numbered modules are stages that each hold a list of them, as in a ResNet.
 
     A numbered list inside a block, of its own steps or of its experts, is part of that block.
     """

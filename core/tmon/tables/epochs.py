@@ -142,14 +142,17 @@ class EpochGrid:
         return self._shared_places or next((sheet.places for sheet in self._sheets.values()), ())
 
     def lines(self) -> list[str]:
-        """As text, under the titles."""
+        """The grid as text, under the titles."""
         columns = [[each.column.title, *each.cells()] for each in self.columns]
         aligns = ("" if each.column.right else "-" for each in self.columns)
         layout = "  ".join(f"%{side}{max(map(len, cells))}s" for side, cells in zip(aligns, columns))
         return list(map(str.rstrip, map(layout.__mod__, zip(*columns))))
 
     def judged_places(self) -> Sequence[tuple[float, ...]]:
-        """Of several runs, without the steps at which none was judged: a screen has no room for their values."""
+        """The places of the rows.
+
+        Several runs leave out the steps at which none was judged, for lack of room on a screen.
+        """
         if not self._several:
             return self.places
         columns = [

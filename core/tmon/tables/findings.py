@@ -107,7 +107,7 @@ def findings_table(findings: Sequence[Finding], empty: str = "") -> Table:
 
 
 def findings_tree(findings: Sequence[Finding], empty: str = "") -> Table:
-    """For the screen, where a group can be folded."""
+    """The findings as a tree, for the screen, where a group can be folded."""
     flat, groups = findings_table(findings, empty=empty), grouped(findings)
     headed = {CauseHeading(group.key): group for group in groups if len(group.findings) > 1}
     under = {_key(finding): [cause] for cause, group in headed.items() for finding in group.findings}
@@ -142,7 +142,10 @@ def _text_columns(findings: Sequence[Finding]) -> list[Column]:
 
 
 def grouped_table(findings: Sequence[Finding], height: int | None) -> Table:
-    """For a text command. `height` is the terminal's; in a pipe nothing can be pushed off, so nothing is folded."""
+    """The findings under their headings, for a text command.
+
+    `height` is the terminal's; in a pipe nothing can be pushed off, so nothing is folded.
+    """
     groups = grouped(findings)
     folded = [] if height is None else _too_long_to_print(groups, height)
     rows: list[Row] = []

@@ -35,7 +35,10 @@ class HeatCell(NamedTuple):
 
     @property
     def ratio(self) -> float:
-        """Of magnitudes. NaN if the value is not finite, and Inf if what is usual is 0 and this is not."""
+        """The value's magnitude over the usual one.
+
+        NaN if it is not finite, and Inf if what is usual is 0 and this is not.
+        """
         if not math.isfinite(self.value):
             return math.nan
         return abs(self.value) / self.usual if self.usual else math.inf if self.value else 1.0
@@ -67,7 +70,7 @@ class HeatMap:
 
 
 def against_parts(tensors: TensorSet, among: Sequence[str], stat: str) -> HeatMap:
-    """Each cell is held against the median of the same part in the blocks of its list."""
+    """A map in which each cell is held against the median of the same part in the blocks of its list."""
     places = places_of(tuple(tensors.names()))
     passed_on = tensors.passed_on()
     groups: dict[tuple[str, str, str], dict[str, _Figure]] = {}
@@ -119,7 +122,10 @@ def _nearest(points: Sequence[Point], step: float) -> Point:
 
 
 def starts_at_zero(tensors: TensorSet, name: str, among: Sequence[str], stat: str) -> bool:
-    """As LoRA's B does. Such tensors all grow a thousandfold, so their first samples are no measure."""
+    """Whether a part begins as zeros, as LoRA's B does.
+
+    Such tensors all grow a thousandfold, so their first samples are no measure.
+    """
     histories = (tensors.history(peer, stat) for peer in alike(tensors, name, among))
     return any(points and not points[0][1] for points in histories)
 

@@ -20,7 +20,7 @@ _NOTABLE_JUMP, _ALARMING_JUMP = 3, 100
 
 
 def alike(tensors: TensorSet, name: str, among: Sequence[str]) -> list[str]:
-    """Those that play the same part as `name` in other blocks, in a module of the same type.
+    """The tensors that play the same part as `name` in other blocks, in a module of the same type.
 
     A tensor that has no such peers is compared with the others of its kind.
     """
@@ -38,7 +38,10 @@ def module_class(tensor: Tensor | None) -> str:
 def layers_table(
     tensors: TensorSet, names: Sequence[str], stat: str, value: Callable[[str], float | None]
 ) -> Table:
-    """As bars, with each jump from the layer before. Their scale is logarithmic where the values are far apart."""
+    """The layers' values as bars, with each jump from the layer before.
+
+    Their scale is logarithmic where the values are far apart.
+    """
     values = {name: size for name in names if (size := value(name)) is not None}
     sizes = [abs(size) for size in values.values() if size and math.isfinite(size)]
     low, high = min(sizes, default=1), max(sizes, default=1)

@@ -11,12 +11,15 @@ _LEVELS = 7  # Without the full block, which would run into the row above.
 
 
 def bar(share: float | None, width: int) -> str:
-    """Of squares, so that the bars of neighbouring rows stay apart."""
+    """A bar of squares, so that the bars of neighbouring rows stay apart."""
     return "■" * round(max(0.0, min(1.0, share or 0.0)) * width)
 
 
 def sparkline(values: Sequence[float], width: int = 8, floor: float | None = None) -> str:
-    """Each character is the highest of its stretch. It takes a factor of two to span the full height."""
+    """A curve in one line.
+
+    Each character is the highest of its stretch. It takes a factor of two to span the full height.
+    """
     count = min(width, len(values))
     stretches = [values[i * len(values) // count : (i + 1) * len(values) // count] for i in range(count)]
     points = [max(stretch) if all(map(math.isfinite, stretch)) else math.nan for stretch in stretches]

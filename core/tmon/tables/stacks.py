@@ -41,7 +41,7 @@ def stacks_table(stacks: Sequence[Stack]) -> Table:
 
 
 def stack_lines(stacks: Sequence[Stack]) -> list[TonedLine]:
-    """Each group's stack in full, and a line for each of its other threads."""
+    """The lines of each group's stack in full, and a line for each of its other threads."""
     lines: list[TonedLine] = []
     for group in grouped(stacks):
         pids = [stack.pid for stack in group.stacks]
@@ -52,7 +52,7 @@ def stack_lines(stacks: Sequence[Stack]) -> list[TonedLine]:
 
 
 def stalled_lines(run: Run, most: int = 12) -> list[TonedLine]:
-    """At most so many lines on where the job is. There are none while it takes steps, or is seen to move."""
+    """At most `most` lines on where the job is. There are none while it takes steps, or is seen to move."""
     stacks = _still_stacks(run)
     groups = [group for group in grouped(stacks) if not group.workers or is_at_work(group)]
     alone = {(stack.rank, stack.world) for stack in stacks} == {(0, 1)}
@@ -83,7 +83,7 @@ def is_stalled(run: Run) -> bool:
 
 
 def _still_stacks(run: Run) -> list[Stack]:
-    """Those of all processes that still run, if one of them has stopped moving."""
+    """The stacks of all processes that still run, if one of them has stopped moving."""
     ended = {number for number, rank in run.ranks.items() if rank.ended is not None}
     stacks = [stack for stack in run.states(Stack) if stack.threads and stack.rank not in ended]
     return stacks if any(stack.still_s >= pauses.onset_s() for stack in stacks) else []
@@ -95,7 +95,10 @@ def _title(group: StackGroup, alone: bool = False) -> str:
 
 
 def _frame_lines(frames: Sequence[StackFrame], most: int) -> list[TonedLine]:
-    """Where not all fit: the user's line, the call that says most, the innermost, and those around them."""
+    """A stack's lines.
+
+    Where not all fit: the user's line, the call that says most, the innermost, and those around them.
+    """
     if not frames:
         return [("    It is running no Python code.", "faint")][:most]
     frames = meaning.without_plumbing(frames)

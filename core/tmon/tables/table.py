@@ -99,7 +99,7 @@ class Table:
 
 
 def matching(keys: Sequence[K], words: str, label: Callable[[K], str] = str) -> list[K]:
-    """Those whose labels hold every word of a filter."""
+    """The keys whose labels hold every word of a filter."""
     kept = list(keys)
     for word in words.lower().split():
         kept = [key for key in kept if word in label(key).lower()]

@@ -113,7 +113,10 @@ def printed_tensors(run: Run) -> Table:
 def name_column(
     names: ShortNames, width: int, field: str = "tensor", title: str = "TENSOR", prefix: str | None = None
 ) -> Column:
-    """Its title gives the prefix that its rows leave out: that of all the names, unless told another."""
+    """The column of names.
+
+    Its title gives the prefix that its rows leave out: that of all the names, unless told another.
+    """
     prefix = names.prefix if prefix is None else prefix
     return Column(
         f"{title} in {prefix}" if prefix else title,
@@ -168,7 +171,7 @@ def _without(names: list[str], hidden: Collection[str]) -> list[str]:
 
 
 def _figure_columns(tensors: TensorSet) -> list[Column]:
-    """Without those that the source cannot fill."""
+    """The columns of figures, without those that the source cannot fill."""
     name = next((name for name in tensors.names() if name not in tensors.unread()), None)
     first = tensors.get(name) if name else None
     absent = set()

@@ -67,7 +67,10 @@ def _arranged(names: tuple[str, ...], prefix: str) -> _Arrangement:
         level = parents - {""}
 
     def has_heading(module: str) -> bool:
-        """Not a mere container: one that holds one module or a numbered list, and no tensor."""
+        """Whether a module gets a heading.
+
+        A mere container does not: it holds one module or a numbered list, and no tensor.
+        """
         words = children[module]
         if f"{prefix}.".startswith(f"{module}."):
             return False

@@ -17,7 +17,7 @@ from .printing import say
 
 
 def start(request: Request, command: str) -> None:
-    """For the process that is about to become the job. It returns once the listener is ready.
+    """Starts the listener of `--on-finding`, and waits until it is ready. The caller is about to become the job.
 
     The listener is a grandchild in a session of its own: the job has no child that it did not make, and a
     Ctrl-C is not for it. It keeps only standard error, to report on the command.

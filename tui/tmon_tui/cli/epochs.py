@@ -63,7 +63,10 @@ def _print_tables(run: Run, metric: str | None, by_step: bool) -> None:
 
 
 def _classic(directories: list[str]) -> int:
-    """As the Perl script does, it goes on to the next directory after a bad one."""
+    """Prints the classic line of each folder.
+
+    As the Perl script does, it goes on to the next directory after a bad one.
+    """
     from tmon.formats.classic import kaldi_line
 
     code = 0

@@ -28,7 +28,10 @@ def follow(
     command: str | None = None,
     on_findings: Callable[[list[Finding]], None] | None = None,
 ) -> None:
-    """Until all `sources` are over. `logs` are read beside them. With no `on_findings` it only raises alerts."""
+    """Follows the run until all `sources` are over.
+
+    `logs` are read beside them. With no `on_findings` it only raises alerts.
+    """
     reader, news = Reader(run, [*sources, *logs], _POLL_S), _News()
     alerts = None if command is None else Alerts(command, say)
 
@@ -73,7 +76,7 @@ class _News:
         self._changed_at: float | None = None
 
     def findings(self, run: Run, last: bool) -> list[Finding]:
-        """Those that are new, have changed their severity, or have been traced to their op."""
+        """The findings that are new, have changed their severity, or have been traced to their op."""
         if run.version(Finding) != self._version:
             self._version, self._changed_at = run.version(Finding), self._changed_at or time.monotonic()
         if self._changed_at is None:
@@ -89,7 +92,7 @@ class _News:
         return new
 
     def caveats(self, run: Run, last: bool) -> Iterator[str]:
-        """Each once, whatever its figures. Those that time may mend wait for the end."""
+        """The caveats, each once, whatever its figures. Those that time may mend wait for the end."""
         for line in verdict.caveats(run, passing=last):
             gist = _DIGITS.sub("", line)
             if gist not in self._caveats:

@@ -53,7 +53,10 @@ def _alert_once(run: Run, command: str) -> None:
 
 
 def _refuse_if_unusable(run: Run, source: Source) -> None:
-    """Before the screens open, so that the message stays on the terminal. A log that is just starting may stay."""
+    """Raises for a source that has nothing to show, before the screens open, so that the message stays on the terminal.
+
+    A log that is just starting may stay.
+    """
     run.fold(source.poll())
     modified = getattr(source, "modified", None)
     shapeless = (source.name, "shape") in run.notes

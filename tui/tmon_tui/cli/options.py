@@ -56,7 +56,10 @@ def cap(args: Namespace) -> int:
 
 
 def writable_folder(path: str) -> str:
-    """Its absolute path. It is not made here: whoever writes to it does that, and so owns it."""
+    """Checks that a folder can be written, and returns its absolute path.
+
+    It is not made here, so that its writer owns it.
+    """
     folder = existing = os.path.abspath(path)
     while not os.path.lexists(existing):
         existing = os.path.dirname(existing)

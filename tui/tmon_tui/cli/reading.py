@@ -37,7 +37,7 @@ def pids_and_paths(sources: Sequence[str], args: Namespace) -> tuple[list[int], 
 
 
 def read(sources: Sequence[str], args: Namespace, logs: bool = False) -> Run:
-    """With `logs`, a job's own logs are read too."""
+    """Reads the sources into a Run. With `logs`, a job's own logs are read too."""
     pids, paths = pids_and_paths(sources, args)
     run = Run(*rules_from(args), only=args.only if paths else ())
     if paths:
@@ -61,7 +61,7 @@ def read(sources: Sequence[str], args: Namespace, logs: bool = False) -> Run:
 
 
 def read_all(run: Run, sources: Sequence[Source]) -> None:
-    """On a terminal, a long read shows its progress."""
+    """Reads the sources to their ends. On a terminal, a long read shows its progress."""
     began, shown = time.monotonic(), False
 
     def show_progress() -> None:
@@ -85,7 +85,7 @@ def watch(
     until: str | None = None,
     on_poll: Callable[[], None] = lambda: None,
 ) -> list[tuple[int, Done]]:
-    """Until every rank has served the request, or the task `until`. Returns each one's pid and answer."""
+    """Follows a job until every rank has served the request, or the task `until`. Returns each one's pid and answer."""
     from tmon import watching
 
     return watching.watch(run, pid, request, timeout_s, until, on_poll=on_poll, say=say)

@@ -18,7 +18,7 @@ from .printing import say
 
 
 def environment_for(request: Request) -> dict[str, str]:
-    """In it, every Python that imports torch gets a sleeping probe."""
+    """An environment in which every Python that imports torch gets a sleeping probe."""
     site = str(files("tmon") / "probe" / "startup" / "site")
     path = os.pathsep.join(filter(None, [site, os.environ.get("PYTHONPATH")]))
     return {**os.environ, "PYTHONPATH": path, ENVIRONMENT_VARIABLE: codec.dumps(request).decode()}

@@ -68,7 +68,7 @@ class Loudness(nn.Module):
 
 
 class Classifier(nn.Module):
-    """From frames of features to the logits of their pitch."""
+    """Maps frames of features to the logits of their pitch."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -94,7 +94,7 @@ class ChartPanels:
         return [*panels[:at], *apart[:1], *panels[at:], *apart[1:]]
 
     def _of_logs(self, run: Run, metrics: Sequence[str]) -> list[ChartPanel]:
-        """Those with more than one point."""
+        """A panel for each logged metric that has more than one point."""
         store, runs = run.metrics, run.metrics.runs()
 
         def panel(metric: str) -> ChartPanel:

@@ -86,7 +86,7 @@ def model(run: Run, rank: int | None) -> str:
 
 
 def _contents(tensors: TensorSet) -> str:
-    """Of a file whose every value was counted, also how many there are."""
+    """Says how many tensors there are and, for a file whose every value was counted, how many values."""
     names = tensors.names()
     first = tensors.get(names[0]) if names else None
     if first is None or first.summary is None:

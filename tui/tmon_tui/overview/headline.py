@@ -39,7 +39,7 @@ def headline(
 
 
 def _labelled(label: str, label_tone: str, text: str, tone: str, width: int) -> list[Line]:
-    """Only the first sentence, which says what was found, takes the tone."""
+    """A headline behind its label. Only the first sentence, which says what was found, takes the tone."""
     badge = f" {label} "
     rows = [plain(row) for row in wrapped(f"{'x' * len(badge)} {text}", width, most=_MOST_LINES)]
     rows[0] = rows[0][len(badge) :]
@@ -52,7 +52,7 @@ def _labelled(label: str, label_tone: str, text: str, tone: str, width: int) -> 
 
 
 def others(groups: Sequence[FindingGroup], most: int, width: int) -> list[Line]:
-    """At most `most` lines, of which the last says how many more there are."""
+    """The other findings in at most `most` lines, of which the last says how many more there are."""
     if len(groups) <= most:
         return [_in_brief(group, width) for group in groups]
     left = [finding for group in groups[max(0, most - 1) :] for finding in group.findings]

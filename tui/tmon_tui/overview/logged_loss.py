@@ -45,7 +45,10 @@ def _placed(tracks: list[Track], rank: Rank) -> _StepsAndValues | None:
 
 
 def _on_steps(track: Track, rank: Rank) -> _StepsAndValues | None:
-    """By their own steps if those count on as the probe's do, or at the ends of their epochs. None if neither."""
+    """Places logged values by their own steps if those count on as the probe's do, or at the ends of their epochs.
+
+    None if neither.
+    """
     assert rank.latest is not None
     steps = [step for step in track.steps if step is not None]
     if len(steps) < len(track.steps) or steps != sorted(steps) or steps[-1] > rank.latest.step * 1.1 + 50:

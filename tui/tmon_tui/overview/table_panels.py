@@ -29,7 +29,10 @@ _REST = 200
 
 
 class TablePanels:
-    """Each method gives a framed panel of at most `height` lines, or nothing if it has nothing to show."""
+    """The Overview's tables.
+
+    Each method gives a framed panel of at most `height` lines, or nothing if it has nothing to show.
+    """
 
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -59,7 +62,7 @@ class TablePanels:
         )
 
     def runs(self, width: int, height: int) -> list[Line]:
-        """It is also the key to the charts."""
+        """The ranking of runs, which is also the key to the charts."""
         run = self._session.run
         if height <= _FRAME:
             return []

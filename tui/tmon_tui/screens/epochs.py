@@ -92,7 +92,7 @@ class EpochsPage(TablePage):
             self._draw_chart()
 
     def _draw_chart(self) -> None:
-        """In a ranking, of the best runs and the one under the cursor."""
+        """Draws the chart. In a ranking it is of the best runs and the one under the cursor."""
         store, metric, runs = self.session.run.metrics, self._metric, self._runs
         if self._ranks_runs and self.view.key in runs:
             best = [run for run in map(str, self.view.table.keys[:MOST_CURVES]) if run in runs]

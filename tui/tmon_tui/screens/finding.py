@@ -18,7 +18,7 @@ from .text_page import PageLink, TextPage
 
 
 class FindingPage(TextPage):
-    """It follows the finding as that is brought up to date."""
+    """One finding in full, which is brought up to date as the finding is."""
 
     def __init__(self, session: Session, tab: int, finding: Finding) -> None:
         super().__init__(session, tab)

@@ -76,7 +76,7 @@ class LayersPage(TablePage):
         self.draw()
 
     def action_kind(self) -> None:
-        """Of the nearest tensor, by name, that has the next kind."""
+        """Goes to the nearest tensor, by name, that has the next kind."""
         here = str(self.view.key or self._tensor)
         names, kind = matching(self.session.tensors.names(), self._among), tensor_kind(here)
         at = KINDS.index(kind) + 1 if kind in KINDS else 0

@@ -24,7 +24,7 @@ _RETRACE_S, _RETRACE_STEPS = 3.0, 10
 
 
 class OpsPage(TablePage):
-    """While it is open on a job, it asks for a step to be traced now and then."""
+    """The Ops screen. While it is open on a job, it asks for a step to be traced now and then."""
 
     TAB = 3
     CAPTION_LINES = 2

@@ -97,7 +97,7 @@ class Page(Screen[None], inherit_bindings=False):
         return []
 
     def visible_tensors(self) -> Sequence[str]:
-        """Those whose figures are on screen, which the probe keeps freshest."""
+        """The tensors whose figures are on screen, which the probe keeps freshest."""
         return ()
 
     def claim_attention(self) -> None:
@@ -120,7 +120,7 @@ class Page(Screen[None], inherit_bindings=False):
         self._footer.show([fitted([*items, (0, line(self.position(), "faint"))], self.size.width)])
 
     def keys(self) -> list[Binding]:
-        """Those that do something here and now, this screen's own first."""
+        """The keys that do something here and now, this screen's own first."""
         found: dict[str, Binding] = {}
         for kind in type(self).__mro__[: type(self).__mro__.index(Page) + 1]:
             for binding in vars(kind).get("BINDINGS", ()):

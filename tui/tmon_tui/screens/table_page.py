@@ -192,7 +192,7 @@ class TablePage(Page):
             super().action_back()
 
     def action_sort(self) -> None:
-        """Through the columns on screen, and then back to the table's own order."""
+        """Sorts by each of the columns on screen in turn, and then goes back to the table's own order."""
         columns = list({column.field: column for column in self.view.columns}.values())
         fields = [column.field for column in columns]
         at = fields.index(self.view.order) + 1 if self.view.order in fields else 0

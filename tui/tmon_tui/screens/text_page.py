@@ -22,7 +22,7 @@ class PageLink(NamedTuple):
 
 
 class TextPage(Page):
-    """Its lines come from `content`: a function of the width, or a subclass's method."""
+    """A screen of text. Its lines come from `content`: a function of the width, or a subclass's method."""
 
     BINDINGS = [
         key("enter", "follow", "open", "Follow the link under the cursor"),
@@ -51,7 +51,7 @@ class TextPage(Page):
         return self._content(width)
 
     def links(self) -> Sequence[PageLink]:
-        """They stay at the foot of the screen."""
+        """The links that stay at the foot of the screen."""
         return ()
 
     def body(self) -> Iterable[Widget]:

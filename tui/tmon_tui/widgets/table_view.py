@@ -13,7 +13,7 @@ from .lines import Lines
 
 
 class TableView(Lines):
-    """Its cursor follows a row's key when rows move."""
+    """A table on screen. Its cursor follows a row's key when rows move."""
 
     def __init__(self, id: str) -> None:
         super().__init__(id)
@@ -42,7 +42,7 @@ class TableView(Lines):
 
     @property
     def row_count(self) -> int:
-        """With every heading unfolded."""
+        """The number of rows with every heading unfolded."""
         return len(self._all_keys)
 
     @property

@@ -186,7 +186,7 @@ def _on_host(t: Tensor) -> Tensor:
 
 
 def _pooled_lines(dims: list[_Dim]) -> Iterator[str]:
-    """For one dimension, as accumulated in one or more places."""
+    """The lines for one dimension, as accumulated in one or more places."""
     pooled: dict[int, _Vectors] = {}
     for dim in dims:
         for size, vectors in dim.vectors.items():

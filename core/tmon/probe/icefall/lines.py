@@ -12,7 +12,7 @@ _WITH_NORM = ("value", "rms", "stddev", "eigs")
 
 
 def dim_lines(stats: Sequence[Tensor], deciles: Tensor | None, covariance: Tensor | None) -> Iterator[str]:
-    """Each line from `size=` on.
+    """The statistics of one dimension as icefall prints them, each line from `size=` on.
 
     `stats` holds CHANNEL_STATS for each size that the dimension had, `deciles` is None for a
     one-dimensional tensor, and only the lower triangle of `covariance` is read. All are float64, on the CPU.

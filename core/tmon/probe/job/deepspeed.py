@@ -31,7 +31,10 @@ def _inner_optimizer(engine: Any) -> object:
 
 
 def keeps_gradients(engine: Any) -> bool:
-    """Under ZeRO and in half precision, a parameter's `.grad` is absent or is not what gets applied."""
+    """Whether the engine holds the gradients itself.
+
+    Under ZeRO and in half precision, a parameter's `.grad` is absent or is not what gets applied.
+    """
     return _inner_optimizer(engine) is not None
 
 

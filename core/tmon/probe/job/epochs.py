@@ -61,7 +61,10 @@ class Epochs:
         return ""
 
     def give(self, epoch: int) -> None:
-        """From tmon.log, which may be called only as an epoch ends: so the loop's own variable goes first."""
+        """Takes the epoch that the job gave to `tmon.log`.
+
+        That may come only as an epoch ends, so a loop variable overrides it.
+        """
         if not self._epochs.keys() - {"given", "loader"}:
             self._epochs["given"] = epoch
 

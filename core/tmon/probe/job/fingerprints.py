@@ -21,7 +21,10 @@ _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
 
 
 class Fingerprints(Observer):
-    """Also gives ranks that have no step count in common a clock, from the count of their collectives."""
+    """Fingerprints the weights of DistributedDataParallel, so that the viewer can compare ranks.
+
+    It also gives ranks that have no step count in common a clock, from the count of their collectives.
+    """
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

@@ -68,7 +68,7 @@ class LossTerm(NamedTuple):
 
 @dataclass(slots=True)
 class LossGraph:
-    """It holds the job's graph, so it must not be kept."""
+    """The loss functions and ops near the root of a graph. It holds the job's graph, so it must not be kept."""
 
     terms: list[LossTerm] = field(default_factory=list)
     ops: set[str] = field(default_factory=set)  # All those between the terms, or the model, and backward.
@@ -90,7 +90,7 @@ def input_of(node: Node) -> Node | None:
 
 
 def input_shape(node: Node) -> tuple[int, ...] | None:
-    """Of a node's first input. It reads no saved tensor."""
+    """The shape of a node's first input. It reads no saved tensor."""
     maker, output_nr = node.next_functions[0]
     outputs = getattr(maker, "_input_metadata", None)
     return tuple(outputs[output_nr].shape) if outputs else None
@@ -136,14 +136,17 @@ def loss_graph(losses: Sequence[Tensor]) -> LossGraph:
 
 
 def saved_by(node: Node, models: Models) -> dict[str, Tensor]:
-    """Nothing where hooks hold them, since unpacking could recompute or communicate."""
+    """The tensors that a node has saved.
+
+    Nothing where hooks hold them, since unpacking could recompute or communicate.
+    """
     if models.saves_through_hooks and not internals.SHOWS_UNPACK_HOOKS:
         return {}
     return dict(internals.saved_tensors(node) or ())
 
 
 def targets_of(losses: Sequence[Tensor], models: Models) -> list[Tensor]:
-    """Those of the loss functions that save theirs, in the order in which they were called."""
+    """The targets of the loss functions that save theirs, in the order in which they were called."""
     nodes = sorted((term.node for term in loss_graph(losses).terms), key=lambda node: node._sequence_nr())
     saved = (saved_by(node, models) for node in nodes)
     return [target for each in saved if (target := each.get("target", each.get("targets"))) is not None]

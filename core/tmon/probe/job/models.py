@@ -95,7 +95,10 @@ class Models:
         return list(self._models.values())
 
     def held_parameters(self) -> list[Held]:
-        """Each once, under its first name, however many modules share it. The same list until `version` rises."""
+        """Every parameter once, under its first name, however many modules share it.
+
+        The same list until `version` rises.
+        """
         if self._held[0] != self.version:
             first: dict[int, Held] = {}
             for held in (held for model in self.all for held in model.parameters):
@@ -107,7 +110,7 @@ class Models:
         return self._held[1]
 
     def parameter_tensors(self) -> list[Tensor]:
-        """Those of `parameters`, several times as quickly."""
+        """The tensors of `parameters`, found several times as quickly."""
         everything = self.held_parameters()
         found = map(dict.get, *self._places) if self._places else map(Held.get, everything)
         return [tensor for tensor in found if tensor is not None]
@@ -116,7 +119,7 @@ class Models:
         return ((held, tensor) for held in self.held_parameters() if (tensor := held.get()) is not None)
 
     def names(self) -> list[str]:
-        """Of all modules, in the order in which they run, with those that have not been seen to last."""
+        """The names of all modules in the order in which they run, and then those that have not been seen to run."""
         held = (each.site.name for each in self.held_parameters())
         return list(
             {

@@ -58,7 +58,7 @@ class Optimizers:
         return any(optimizer in known.members for known in self._known.values())
 
     def update_of(self, optimizer: Optimizer, key: Hashable = None) -> Update:
-        """For an outermost optimizer that is about to step."""
+        """Describes the update that an outermost optimizer is about to make."""
         known = self._known.get(optimizer)
         if known is None:
             known = self._known[optimizer] = self._meet(optimizer, key)
@@ -180,7 +180,7 @@ def _grad_version(tensor: Tensor) -> int | None:
 
 
 def _own_count(optimizer: Optimizer) -> int:
-    """0 if it keeps none."""
+    """The optimizer's own count of its steps, or 0 if it keeps none."""
     inner = vars(optimizer).get("optim", optimizer)  # ZeroRedundancyOptimizer keeps its state there.
     holders = (*itertools.islice(getattr(inner, "state", {}).values(), 16), *optimizer.param_groups)
     counts = [holder["step"] for holder in holders if isinstance(holder, dict) and "step" in holder]

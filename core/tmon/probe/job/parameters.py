@@ -37,7 +37,7 @@ def values_of(parameters: list[Tensor], models: Models) -> Sequence[Tensor | Non
 
 
 def gradients_of(parameters: Sequence[Tensor]) -> list[Tensor | None]:
-    """Megatron and its like move each gradient to `main_grad`."""
+    """Each parameter's gradient, also where a library such as Megatron has moved it to `main_grad`."""
     trained = next((parameter for parameter in reversed(parameters) if parameter.requires_grad), None)
     grads = [p.grad if type(p) is Parameter or p.is_leaf else None for p in parameters]
     if hasattr(trained, "main_grad"):
@@ -46,7 +46,7 @@ def gradients_of(parameters: Sequence[Tensor]) -> list[Tensor | None]:
 
 
 def placements_of(value: object) -> Sequence[Any]:
-    """Empty for anything but a DTensor."""
+    """A DTensor's placements. Empty for any other value."""
     return getattr(value, "placements", ()) if type(value).__name__ == "DTensor" else ()
 
 

@@ -19,7 +19,10 @@ _VIEWS_AND_CASTS = ("TBackward0", "TransposeBackward0", "ToCopyBackward0", "View
 def recalled_timeline(
     losses: Sequence[Tensor], models: Models, began_nr: int | None, end_nr: int
 ) -> Timeline:
-    """For just before backward. An earlier pass stands in, if it puts every parameter in its own module."""
+    """A timeline for a pass whose modules were not hooked.
+
+    Call it just before backward. An earlier pass stands in, if it puts every parameter in its own module.
+    """
     anchors = _users_of_parameters(losses, models)
     replayed = models.last_pass.replayed(began_nr, end_nr) if models.last_pass else None
     if replayed is not None and anchors and _agrees(replayed, anchors):

@@ -68,7 +68,7 @@ class Scalers:
             self._originals += [(weakref.ref(scaled), original) for (_, scaled), (_, original) in pairs]
 
     def unscaled(self, roots: list[Tensor]) -> tuple[list[Tensor], Tensor | None, Tensor] | None:
-        """For the roots of a backward: the losses, what to divide them by, and the scale. None with no scaler."""
+        """Turns the roots of a backward into the losses, what to divide them by, and the scale. None with no scaler."""
         scale, pairs, self._scale, self._originals = self._scale, self._originals, None, []
         if scale is None:
             return None

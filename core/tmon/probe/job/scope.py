@@ -111,7 +111,7 @@ def _has_parameters(module: nn.Module | None) -> TypeGuard[nn.Module]:
 
 
 def _copied(module: nn.Module) -> nn.Module:
-    """Inside any wrappers, torch's for an average among them."""
+    """The module inside any wrappers, torch's AveragedModel among them."""
     module = unwrapped(module)
     return unwrapped(module.get_submodule("module")) if type(module).__name__ == "AveragedModel" else module
 

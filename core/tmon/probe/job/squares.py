@@ -23,7 +23,7 @@ class Squares:
         self.batch.seal()
 
     def values(self) -> Sequence[float]:
-        """-1 for what was absent or could not be read."""
+        """Each tensor's sum of squares, or -1 for what was absent or could not be read."""
         if self._values is None:
             self._values = self.batch.values(self._slot)
         return self._values

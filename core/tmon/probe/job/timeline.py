@@ -33,7 +33,7 @@ class Timeline:
         self.sites.append(site)
 
     def leave(self, site: Site) -> bool:
-        """False for a call whose start we did not see."""
+        """Marks the return from a module. False for a call whose start we did not see."""
         stack = self.stack
         if not stack or (stack[-1] is not site and site not in stack):
             return False
@@ -46,7 +46,7 @@ class Timeline:
         return True
 
     def end_pass(self) -> int:
-        """At a backward. Returns the number of module calls since the one before."""
+        """Ends the pass as backward begins. Returns the number of module calls since the backward before."""
         self._pass, self._end_nr = (min(self._pass[1], len(self.sites)), len(self.sites)), next_sequence_nr()
         return (self._pass[1] - self._pass[0]) // 2
 

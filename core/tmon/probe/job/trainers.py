@@ -128,7 +128,7 @@ class Trainers:
         return self.engine is not None
 
     def unscaled(self, roots: list[Tensor]) -> tuple[list[Tensor], float | None, float | None]:
-        """For the roots of a backward: the losses, what to divide them by, and the loss scale."""
+        """Turns the roots of a backward into the losses, what to divide them by, and the loss scale."""
         engine = self.engine
         return (roots, None, None) if engine is None else (roots, *deepspeed.loss_factors(engine))
 

@@ -36,7 +36,7 @@ def bands(size: int) -> list[tuple[int, int]]:
 
 
 def axes_of(t: Tensor, wanted: Callable[[], bool] = always) -> Axes:
-    """For a tensor with at least one element and one dimension.
+    """Chooses how to measure a tensor along its dimensions. It must have at least one element and one dimension.
 
     The work is done in pieces of bounded size, and raises InterruptedError before one that is not `wanted`.
     """
@@ -51,7 +51,7 @@ def axes_of(t: Tensor, wanted: Callable[[], bool] = always) -> Axes:
 
 
 class Axes:
-    """With torch ops, in chunks, on any device."""
+    """Measures a tensor along its dimensions with torch ops, in chunks, on any device."""
 
     def __init__(self, t: Tensor, wanted: Callable[[], bool] = always) -> None:
         self._tensor = t
@@ -114,7 +114,7 @@ class Axes:
 
 
 class _CpuAxes(Axes):
-    """With the C kernels, for finite values whose squares are well within float32's range."""
+    """The same with the C kernels, for finite values whose squares are well within float32's range."""
 
     def __init__(self, t: Tensor, wanted: Callable[[], bool], library: native.Library) -> None:
         super().__init__(t, wanted)

@@ -34,7 +34,9 @@ _FIRST = operator.itemgetter(0)
 
 
 class Batch:
-    """Each method reads its tensor now, in stream order, and returns a slot for `values`.
+    """Measurements of tensors whose results come back together.
+
+    Each method reads its tensor now, in stream order, and returns a slot for `values`.
 
     Tensors must come from `readable`, except for `squares`. Any method may raise Skipped. Two threads may share
     a batch.
@@ -120,7 +122,7 @@ class Batch:
         return self._gathered(totals, late)
 
     def channels(self, t: Tensor, dim: int) -> int:
-        """Each of CHANNEL_STATS for every index along `dim`. NaN for a channel with no finite value."""
+        """Measures each of CHANNEL_STATS for every index along `dim`. NaN for a channel with no finite value."""
         return self._read("channels", t, dim)
 
     def in_range(self, t: Tensor, lo: float, hi: float) -> int:
@@ -162,7 +164,10 @@ class Batch:
             self._devices.seal()
 
     def ready(self) -> bool:
-        """Never waits. Ask on the training thread: from another, it could break that one's graph capture."""
+        """Whether the results have come.
+
+        Never waits. Ask on the training thread: from another, it could break that one's graph capture.
+        """
         return self._devices is None or self._devices.ready()
 
     def wait(self, timeout_s: float | None = None) -> bool:
@@ -202,7 +207,10 @@ class Batch:
             return self._now(array("d", work().now()))
 
     def _queue(self, op: str, t: Tensor) -> Pending:
-        """For one tensor that cannot share a launch. `op` names a function of portable.py that takes a list."""
+        """Queues the work for one tensor that cannot share a launch.
+
+        `op` names a function of portable.py that takes a list.
+        """
         return self._on_devices().queue(t.device, lambda: getattr(portable, op)([t]))
 
     def _gathered(self, values: array[float], late: Sequence[tuple[Sequence[int], Pending]]) -> int:

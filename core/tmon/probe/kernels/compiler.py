@@ -71,7 +71,10 @@ def compile_kernels(kernels: Sources, capability: int) -> list[Binary]:
 
 
 def build(kernels: Sources, capability: int) -> list[Binary]:
-    """Also has Triton build its launchers, for which it runs a C compiler, so that loading is quick."""
+    """Compiles the kernels.
+
+    It also has Triton build its launchers, for which it runs a C compiler, so that loading is quick.
+    """
     binaries = compile_kernels(kernels, capability)
     # The C compiler would say so on the job's stderr.
     if not os.path.exists(os.path.join(sysconfig.get_path("include", "posix_prefix"), "Python.h")):

@@ -31,7 +31,7 @@ class Range:
 
 
 def kinds_between(low: float, high: float) -> int:
-    """From a tensor's minimum and maximum, which are NaN if any element is."""
+    """The kinds of non-finite value in a tensor, from its minimum and maximum. Both are NaN if any element is."""
     if math.isnan(low) or math.isnan(high):
         return NAN
     return POS_INF * (high == math.inf) | NEG_INF * (low == -math.inf)
@@ -48,7 +48,10 @@ class Extremes:
         self._shared: list[tuple[int, list[Range]]] = []
 
     def read(self, tensors: Sequence[Tensor]) -> list[Range]:
-        """For tensors that came from `readable`, are not empty, and need no gradient."""
+        """Queues the reading of each tensor's range.
+
+        They must have come from `readable`, not be empty, and need no gradient.
+        """
         ranges = [Range() for _ in tensors]
         if len(tensors) > _MOST_READ_ALONE:
             self._shared.append((self._batch.squares(tensors), ranges))
@@ -77,7 +80,7 @@ class Extremes:
         self._batch.seal()
 
     def ready(self) -> bool:
-        """Once it is sealed. Never waits."""
+        """Whether the results have come. Call it once it is sealed. It never waits."""
         if not self._batch.ready():
             return False
         for slot, owners in self._sent:

@@ -50,7 +50,7 @@ class Variant(NamedTuple):
 
     @property
     def tile_rows(self) -> int:
-        """For 128 threads. Each keeps several loads in flight, or as many sums as its registers hold."""
+        """Rows in a tile of 128 threads. Each keeps several loads in flight, or as many sums as its registers hold."""
         if self.op == "channels":
             return 16 if self.flat else max(128, 512 // self.vec)
         if self.op == "compare" or self.vec == VECTOR_BYTES:
@@ -94,7 +94,7 @@ def _segment(rows: int, variant: Variant, programs: int = _PROGRAMS) -> int:
 
 
 def _summary_segment(rows: int, variant: Variant) -> int:
-    """Also few enough for float32 sums to stay accurate, short of filling memory with partials."""
+    """Rows for each program: few enough for float32 sums to stay accurate, short of filling memory with partials."""
     return max(min(_segment(rows, variant), 256 * variant.tile_rows), _segment(rows, variant, 1 << 17))
 
 
@@ -191,7 +191,7 @@ def _kept_table(
 
 
 def summaries(runs: Runs, vec: int) -> KernelLaunch | None:
-    """For one of `sharing`'s groups."""
+    """The launch that summarises one of `sharing`'s groups."""
     variant, count = Variant("summaries", runs.tensors[0].dtype, vec), len(runs.counts)
 
     def run(read: Kernel, merge: Kernel) -> DeviceValues:

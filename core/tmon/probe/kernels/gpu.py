@@ -127,7 +127,7 @@ def _explain(error: Exception) -> str:
 
 @functools.cache
 def gpu_for(device: torch.device) -> Gpu | None:
-    """None for all but NVIDIA's."""
+    """The Triton kernels of a device, or None for any but NVIDIA's."""
     if not has_streams(device) or torch.version.hip:
         return None
     major, minor = torch.cuda.get_device_capability(device)

@@ -24,7 +24,7 @@ class RowLayout(NamedTuple):
 
 
 def layout_of(*ts: Tensor, without: int | None = None, vectors: bool = True) -> RowLayout | None:
-    """For non-empty tensors of one shape and dtype, visited together. None if they need more dimensions.
+    """The layout of non-empty tensors of one shape and dtype, visited together. None if they need more dimensions.
 
     The dimension `without` is left out, but counts for alignment.
     """

@@ -102,7 +102,7 @@ class Library:
         return int(found)
 
     def non_finite_run(self, address: int, code: int, count: int) -> int:
-        """For adjacent elements of the dtype with this code."""
+        """Whether a run of adjacent elements, of the dtype with this code, holds a NaN or Inf."""
         library, threads = (self._small, 1) if count < LARGE else (self._large, torch.get_num_threads())
         found: int = library.tmon_non_finite(_pack_flat(address, code, threads, 1, count, 1))
         return found
@@ -128,7 +128,10 @@ class Library:
         return out
 
     def rms_deciles(self, cube: Tensor) -> array[float]:
-        """For a finite, contiguous float32 (outer, size, inner) of fewer than 2^32 elements."""
+        """The deciles of the rms along `size`.
+
+        The cube is a finite, contiguous float32 (outer, size, inner) of under 2^32 elements.
+        """
         out, address = _doubles(11)
         if not self._for(cube).tmon_rms_deciles(_describe(cube), address):
             raise MemoryError

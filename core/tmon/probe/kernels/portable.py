@@ -219,7 +219,7 @@ def _squares_of_summaries(values: Sequence[float]) -> Sequence[float]:
 
 
 def finite(ts: Sequence[Tensor]) -> DeviceValues:
-    """For tensors on one device. A tensor is finite if its extremes are, and those cannot overflow."""
+    """Flags the tensors, all on one device, that are not finite. It reads their extremes, which cannot overflow."""
     count = len(ts)
     groups: dict[torch.dtype, list[tuple[int, Tensor]]] = {}
     for position, t in enumerate(ts):
@@ -322,7 +322,7 @@ def compare(x: Tensor, previous: Tensor, rtol: float, atol: float) -> DeviceValu
 
 
 def histogram(t: Tensor) -> DeviceValues:
-    """By sorting: bincount waits for the device, and so does scatter_add in deterministic mode."""
+    """Counts the bins by sorting: bincount waits for the device, and so does scatter_add in deterministic mode."""
     dtype = wide_dtype(t.device)
     integer, mantissa_bits, bias = _FORMATS[dtype]
     edges = torch.arange(HISTOGRAM_BINS + 1, dtype=torch.int32, device=t.device)

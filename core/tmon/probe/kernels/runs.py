@@ -42,7 +42,7 @@ Sorted = tuple[list[Runs], list[tuple[int, Tensor]]]  # the groups, and the othe
 
 
 def sort_tensors(ts: Sequence[Tensor]) -> Sorted:
-    """For tensors that came from `readable`."""
+    """Groups tensors that came from `readable`."""
     groups: dict[object, Runs] = {}
     rest = []
     dtype = device = None
@@ -61,7 +61,10 @@ def sort_tensors(ts: Sequence[Tensor]) -> Sorted:
 
 
 def sort_values(values: Sequence[Any]) -> Sorted:
-    """For weights or their gradients, not yet checked. What cannot be read is left out, and signs are not kept."""
+    """Groups weights or gradients that have not been through `readable`.
+
+    What cannot be read is left out, and signs are not kept.
+    """
     groups: dict[object, Runs] = {}
     rest = []
     dtype = device = None
@@ -93,7 +96,7 @@ def readable_weights(values: Sequence[Any]) -> list[Tensor | None]:
 
 
 def _plain_address(t: Any) -> int:
-    """0 for anything but a contiguous tensor of the usual kind.
+    """The address of a tensor's values, or 0 for anything but a contiguous tensor of the usual kind.
 
     This runs on a thousand gradients a step, at a third of the cost of `readable`. Tensors without memory of
     their own (sparse, meta, functional, batched, freed) either raise or have no address.

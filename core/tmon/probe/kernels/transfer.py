@@ -61,7 +61,7 @@ def refuse_capture() -> None:
 
 
 class Transfer:
-    """For devices other than CUDA's, whose streams we do not know: `seal` waits, once."""
+    """Brings results to the host from a device whose streams we do not know, so `seal` waits, once."""
 
     def __init__(self, device: torch.device) -> None:
         self.length = 0
@@ -157,5 +157,5 @@ class CudaTransfer(Transfer):
 
 
 def transfer_for(device: torch.device) -> Transfer:
-    """For the device's current stream."""
+    """A transfer on the device's current stream."""
     return CudaTransfer(device) if has_streams(device) else Transfer(device)

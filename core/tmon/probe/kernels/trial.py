@@ -17,7 +17,7 @@ from .runs import sort_tensors
 
 
 def trial(variant: Variant, kernels: Sequence[Kernel], device: torch.device) -> DeviceValues:
-    """Its result is [1.0] if the two back ends agree."""
+    """Runs a compiled kernel beside the torch back end. The result is [1.0] if the two agree."""
     for launch, arguments in _cases(variant, device):
         if launch and launch.variant == variant:
             both = joined([launch.run(*kernels), getattr(portable, variant.op)(*arguments)])

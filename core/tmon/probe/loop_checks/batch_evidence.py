@@ -44,7 +44,10 @@ class _Inputs:
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
     def read(self) -> None:
-        """Inside `quiet`. A tensor that the job has since written over is left out."""
+        """Summarises the inputs that are held, but for any that the job has since overwritten.
+
+        Call it inside `quiet`.
+        """
         self.batch = self.batch or Batch()
         for name, value, version in self.held:
             tensor = readable(value) if _version_of(value) == version else None
@@ -82,7 +85,7 @@ class BatchEvidence(Observer):
             inputs.bytes, self._bytes = 0, self._bytes - inputs.bytes
 
     def on_gradients(self, step: LoopStep, only: list[Tensor] | None) -> None:
-        """On a big model the gradients are read only on some steps. A jump has them read on this one."""
+        """Reads the gradients if the loss has jumped. On a big model they are otherwise read only on some steps."""
         parts = step.turn.attached(LossReadings).parts if self.context.budget.check_period > 1 else ()
         if parts and only is None and (losses := parts[-1][0]).batch.ready():
             last, self._loss = self._loss, sum(losses.values())
@@ -97,7 +100,7 @@ class BatchEvidence(Observer):
                 self._read_gradients(step)
 
     def _read_gradients(self, step: LoopStep) -> None:
-        """At most once for each time that the budget has them read."""
+        """Reads the gradients out of turn, at most once for each time that the budget has them read."""
         readings, models = step.turn.attached(GradientReadings), self.context.models
         if not readings.squares and step.clock >= self._read_at + self.context.budget.check_period:
             self._read_at = step.clock

@@ -55,7 +55,7 @@ class LoopCheck(Observer):
 
     @property
     def step_number(self) -> int:
-        """Of the step under way, or of the next one."""
+        """The number of the step under way, or of the next one."""
         return self.context.tracker.next_number or 0
 
     def report(self, rule: str, message: str, severity: str = "warning", **fields: Any) -> None:

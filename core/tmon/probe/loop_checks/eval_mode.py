@@ -47,7 +47,7 @@ class _Mode:
 
 
 class EvalMode(LoopCheck):
-    """Each validation wakes it. It then reads one flag at each update, until it is sure."""
+    """The rule eval_mode. Each validation wakes it. It then reads one flag at each update, until it is sure."""
 
     AT_REST = ("before_validation",)
 

@@ -126,7 +126,10 @@ def _definition_of(module: nn.Module) -> str | None:
 
 
 def _callers_place() -> list[_CallSite]:
-    """Nothing for a module that one of torch's own has called, such as a Sequential."""
+    """Where the user's code called the module.
+
+    Nothing for a module that one of torch's own has called, such as a Sequential.
+    """
     caller = next(
         each for each in frames.stack() if not each.f_code.co_filename.endswith("modules/module.py")
     )

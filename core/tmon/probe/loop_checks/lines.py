@@ -24,5 +24,5 @@ def own_line() -> str | None:
 
 
 def at(source: str | None) -> str:
-    """For a sentence: ` (train.py:88)`."""
+    """Words a source line for a sentence: ` (train.py:88)`."""
     return f" ({os.path.basename(source)})" if source else ""

@@ -55,7 +55,10 @@ class _Idle:
 
 
 class MissingUpdates(LoopCheck):
-    """It counts backward calls and not steps, since without an update a step may never end."""
+    """The rule no_update, for gradients that no update uses.
+
+    It counts backward calls and not steps, since without an update a step may never end.
+    """
 
     AT_REST = ("after_backward",)
 

@@ -23,7 +23,7 @@ def drops(module: nn.Module) -> bool:
 
 
 def kinds_in(modules: Iterable[nn.Module]) -> list[str]:
-    """Of `Dropout` and `BatchNorm`, those that are among these."""
+    """Which of `Dropout` and `BatchNorm` are among these modules."""
     modules = list(modules)
     return [
         kind for kind, test in (("Dropout", drops), ("BatchNorm", is_batch_norm)) if any(map(test, modules))

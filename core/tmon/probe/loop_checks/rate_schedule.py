@@ -52,7 +52,7 @@ class _Scheduler:
 
 
 class RateSchedule(LoopCheck):
-    """It takes short rests, and shorter ones while a rate is low."""
+    """The rule lr_schedule. It takes short rests, and shorter ones while a rate is low."""
 
     def __init__(self, context: Context, roster: Roster) -> None:
         super().__init__(context, roster)
@@ -145,7 +145,7 @@ class RateSchedule(LoopCheck):
             self.clear("lr_schedule", name)
 
     def _calls_in_an_epoch(self, scheduler: Any) -> float:
-        """At the least, since we cannot tell whether epochs count from 0 or from 1."""
+        """A lower bound on the scheduler's calls in an epoch. We cannot tell whether epochs count from 0 or from 1."""
         return float(getattr(scheduler, "last_epoch", 0) / ((self.context.epochs.epoch or 0) + 1))
 
     def _turned_round(self, scheduler: Any) -> tuple[int, str, str] | None:
@@ -220,7 +220,7 @@ def _since(known: int | None, holds: bool, step: int) -> int | None:
 
 
 def _length_of_cosine(scheduler: Any) -> int | None:
-    """For one that is meant to fall once: torch's, or Hugging Face's."""
+    """The steps of a cosine that is meant to fall once: torch's, or Hugging Face's."""
     if isinstance(scheduler, lr_scheduler.CosineAnnealingLR):
         return int(scheduler.T_max)
     settings = getattr(next(iter(getattr(scheduler, "lr_lambdas", ())), None), "keywords", {})

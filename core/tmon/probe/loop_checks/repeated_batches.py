@@ -41,7 +41,10 @@ class _Feed:
 
 
 class RepeatedBatches(LoopCheck):
-    """Its hook may run on a thread that prefetches, so what it finds waits in a queue for the step's end."""
+    """The rule repeated_data, within one rank.
+
+    Its hook may run on a thread that prefetches, so what it finds waits in a queue for the step's end.
+    """
 
     KIND = "data"
     WAITING = "The batches take a few steps to compare."
@@ -167,7 +170,7 @@ class RepeatedBatches(LoopCheck):
 
 
 def _shuffling_sampler(iterator: Any) -> DistributedSampler[Any] | None:
-    """None for a subclass that makes its own order."""
+    """The iterator's DistributedSampler, if it shuffles. None for a subclass that makes its own order."""
     sampler = frames.attributes(iterator._index_sampler).get("sampler", iterator._index_sampler)
     plain = isinstance(sampler, DistributedSampler) and type(sampler).__iter__ is DistributedSampler.__iter__
     return sampler if plain and sampler.shuffle else None

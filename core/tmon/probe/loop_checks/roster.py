@@ -17,7 +17,10 @@ _NEVER = 1 << 62
 
 
 class Roster:
-    """Also holds the little that the checks know together. `on_state` is called when one's state changes."""
+    """Wakes the checks and lets them rest.
+
+    It also holds the little that the checks know together. `on_state` is called when one's state changes.
+    """
 
     def __init__(self, on_state: Callable[[], None]) -> None:
         self.on_state = on_state
@@ -51,7 +54,7 @@ class Roster:
             self.observers.admit(check, self._only_awake[check])
 
     def wake_soon(self, check: LoopCheck) -> None:
-        """As the next step begins. Any thread may call it."""
+        """Has a check woken as the next step begins. Any thread may call it."""
         if check in self._wakes_at:
             self._wakes_at[check] = self.next_wake = 0
 

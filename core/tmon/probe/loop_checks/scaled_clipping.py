@@ -37,7 +37,7 @@ class _Clipping(NamedTuple):
 
 
 class ScaledClipping(LoopCheck):
-    """Its hook is in place only from a scaled backward to the end of that step."""
+    """The rule scaled_clipping. Its hook is in place only from a scaled backward to the end of that step."""
 
     def __init__(self, context: Context, roster: Roster) -> None:
         super().__init__(context, roster)

@@ -134,7 +134,10 @@ class StaleGradients(LoopCheck):
 
 
 def _was_added_to(squares: tuple[float, ...]) -> bool:
-    """For one gradient, before and after each backward. One that has overflowed no longer changes."""
+    """Whether a gradient was never cleared, from its squares before and after each backward.
+
+    One that has overflowed no longer changes.
+    """
     pairs = list(zip(squares[::2], squares[1::2]))
     never_cleared = all(before not in (0, -1) for before, _ in pairs)
     return never_cleared and any(after != -1 and after - before != 0 for before, after in pairs)

@@ -38,7 +38,7 @@ class _Rounds:
 
 
 class TrainMode(LoopCheck):
-    """It has work only when a module in train mode is called without gradients."""
+    """The rule train_mode. It has work only when a module in train mode is called without gradients."""
 
     AT_REST = ("before_validation",)
 
@@ -71,7 +71,11 @@ class TrainMode(LoopCheck):
             self._count(rounds, passes, call)
 
     def _active_kinds(self, module: nn.Module, rounds: _Rounds) -> list[str]:
-        """None for a teacher, whose parameters no optimizer holds, or while BatchNorm is being recalibrated."""
+        """Which of Dropout and BatchNorm are active.
+
+        Neither counts in a teacher, whose parameters no optimizer holds, or while BatchNorm is being
+        recalibrated.
+        """
         layers = list(module.modules())
         rounds.harmless = not kinds_in(layers)
         optimizers = list(self.context.models.optimizers)

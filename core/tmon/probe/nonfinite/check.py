@@ -176,7 +176,7 @@ class NonFiniteCheck(Observer):
     # ---- Gradients and weights ----
 
     def on_gradients(self, step: LoopStep, only: list[Tensor] | None) -> None:
-        """Now, since clipping spreads a NaN to every gradient."""
+        """Looks for NaN and Inf in the gradients, before clipping can spread one from a single gradient to all."""
         readings, evidence = step.turn.attached(GradientReadings), step.turn.attached(Evidence)
         if self._faults.poisoned or evidence.suspicious or evidence.earlier:
             return

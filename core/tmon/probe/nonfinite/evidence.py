@@ -60,11 +60,11 @@ class Evidence:
         return self.loss_origin is not None or self.gradient_origin is not None
 
     def hunted_loss_origin(self) -> Origin | None:
-        """For a loss that has turned out not to be finite."""
+        """The origin that a hunt saw, for a loss that has turned out not to be finite."""
         return next(filter(None, (trail.origin() for trail in self.loss_trails)), None)
 
     def origin(self, harm: Harm) -> Origin | None:
-        """None where it is the update that did the harm, or nothing did."""
+        """The origin of this harm. None where it is the update that did the harm, or nothing did."""
         if harm.loss:
             late = "a NaN or Inf arose in the data or the forward pass, whose graph was gone before the device told us"
             return self.loss_origin or Origin("forward", late, placed=True)

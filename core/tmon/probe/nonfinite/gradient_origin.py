@@ -46,7 +46,10 @@ class GradientOrigins:
         self._steep: list[SteepOp] | None = None  # As of the last pass that had every module hooked.
 
     def look_at_loss(self, step: LoopStep, losses: Sequence[Tensor]) -> None:
-        """Before backward, since the graph will be gone by the time that a gradient is known to be bad."""
+        """Notes the ops of the loss whose backward can overflow.
+
+        The graph is gone by the time a gradient is known to be bad.
+        """
         passes = step.attached(Passes)
         if passes.timeline is not None and not passes.missed and losses and step.turn.backwards == 1:
             self._steep = steep_ops_before(losses, passes.timeline)
@@ -98,7 +101,7 @@ class GradientOrigins:
         )
 
     def read_late(self, step: LoopStep, turn: Turn, evidence: Evidence) -> None:
-        """For when the device has done the turn's work, which on a GPU is long after backward."""
+        """Judges the gradients once the device has done the turn's work, which on a GPU is long after backward."""
         readings = turn.find(GradientReadings)
         if readings is None or not turn.updates:
             return
@@ -113,7 +116,10 @@ class GradientOrigins:
             evidence.gradient_origin = Origin("backward", what, placed=True)
 
     def from_weights(self, harmed: list[Held]) -> Origin:
-        """With no gradient left to read, the optimizer's state tells a bad gradient from a bad update."""
+        """The origin of weights that were found bad later.
+
+        With no gradient left to read, the optimizer's state tells a bad gradient from a bad update.
+        """
         models, name = self._context.models, f"{harmed[0].name}.param_value"
         states = [optimizer.state.get(harmed[0].get(), {}) for optimizer in models.optimizers]  # type: ignore[arg-type]
         means = [
@@ -186,7 +192,7 @@ def _boundary(bad: list[Site], good: list[Site], timeline: Timeline, steep: list
 
 
 def _suspects(makers: list[Site | None]) -> list[str | None]:
-    """Their names, but for the gentle ones if there are any others."""
+    """The names of the modules to suspect. Those whose backward cannot overflow count only if there are no others."""
     others = [site for site in makers if site is None or not _GENTLE.fullmatch(site.type)]
     return [site.name if site else None for site in others or makers]
 

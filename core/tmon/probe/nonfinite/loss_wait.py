@@ -48,7 +48,10 @@ class LossWait:
     def wait_in_backward(
         self, step: LoopStep, batch: Batch, losses: list[Tensor], then: Callable[[], None]
     ) -> None:
-        """For a loss that is still on its device. `then` runs if it comes, on a thread of autograd's."""
+        """Has backward wait for a loss that is still on its device.
+
+        If it comes, `then` runs on a thread of autograd's.
+        """
         self.cancel()
         if step is not self._step:
             self._step, self._steps = step, self._steps + 1

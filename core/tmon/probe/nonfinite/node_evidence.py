@@ -17,7 +17,7 @@ from ..torch_api.internals import saved_tensors
 
 
 class Suspicion(enum.IntEnum):
-    """In rising order."""
+    """How likely a node of the graph is to have made the bad value, in rising order."""
 
     CLEARED = 0  # Its result was finite.
     PASSES_ON = 1  # It only moves or bounds values.

@@ -22,5 +22,5 @@ class ParameterNames:
             }
 
     def by_id(self) -> dict[int, Held]:
-        """In the models' order."""
+        """Each parameter under its id, in the models' order."""
         return self._earlier | self._latest | {id(p): held for held, p in self._models.parameters()}

@@ -78,7 +78,10 @@ class WeightCheck:
         return [key for key in bad if (mask := masked.get(key)) is None or summarize(mask).nan]
 
     def harmed_now(self) -> list[int] | None:
-        """None if the job has dropped its model, or the device does not answer."""
+        """Checks the weights at once, and returns the ids of the bad ones.
+
+        None if the job has dropped its model, or the device does not answer.
+        """
         parameters = trained_parameters(self._context.models)
         squares = Squares(values_of(parameters, self._context.models), list(map(id, parameters)))
         return self.harmed(squares) if parameters and squares.batch.wait(PATIENCE_S) else None
@@ -92,7 +95,7 @@ class WeightCheck:
     def report_span(
         self, harmed: list[int], last: int, reached_loss: int | None, origin: Origin | None = None
     ) -> None:
-        """For weights that went bad on some step whose own checks were left out."""
+        """Reports weights that went bad on one of the steps whose own checks were left out."""
         if not harmed:
             return
         first = min(last, last if self.first_unchecked is None else self.first_unchecked)

@@ -91,13 +91,13 @@ class Account:
 
     @property
     def cost_s(self) -> float:
-        """Of one run. The latest may not have been charged in full yet."""
+        """The usual cost of one run. The latest is left out, since it may not have been charged in full yet."""
         costs = [cost for cost in list(self._costs)[:-1] if cost] or [cost for cost in self._costs if cost]
         return statistics.median_low(costs) if costs else self.estimate_s or 0.0
 
 
 class CostFigures(NamedTuple):
-    """As shares of the job's own time. Any thread may read them."""
+    """The probe's costs, as shares of the job's own time. Any thread may read them."""
 
     cost: float | None = None  # All of our work.
     fixed_cost: float | None = None  # The part of that which cannot be thinned.
@@ -126,7 +126,7 @@ class Budget:
 
     @property
     def allowance_s(self) -> float:
-        """For each step."""
+        """The seconds that the probe may take on each step."""
         return self.share * max(self.step_s, SHORTEST_STEP_S)
 
     @property
@@ -135,7 +135,7 @@ class Budget:
         return min(self._steps) if len(self._steps) > 1 else 0.0
 
     def open(self, whole: float = 0.0, thinned: float = 0.0) -> Account:
-        """With no shares, the account only measures, and its owner decides when it runs."""
+        """Opens an account. With no shares, the account only measures, and its owner decides when it runs."""
         self._accounts.append(Account(whole, thinned, len(self._accounts)))
         return self._accounts[-1]
 
@@ -152,7 +152,7 @@ class Budget:
         self._tracing_s += seconds
 
     def add_background(self, seconds: float) -> None:
-        """From the probe's own thread, which alone writes this total."""
+        """Adds the time of the probe's own thread, which alone may call this."""
         self._background_s += seconds
 
     def skip(self) -> None:
@@ -163,7 +163,7 @@ class Budget:
         self._unseen_s = self._waited_s = self._tracing_s = 0.0
 
     def record(self, wall_s: float, hooks_s: float, counts: bool, idle_s: float = 0.0) -> None:
-        """At the end of a whole step. One that does not `count` had costs that come only once.
+        """Takes in the costs of a whole step that has ended. One that does not `count` had costs that come only once.
 
         `idle_s` is how long the training thread neither ran nor waited for data.
         """

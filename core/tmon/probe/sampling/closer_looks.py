@@ -73,7 +73,10 @@ class CloserLooks:
     def look(
         self, name: str, site: Site, entry: Entry | None, tensor: Tensor, label: nn.Module | str | None
     ) -> None:
-        """With no `entry`, the tensor is not due, and is at most copied for the next step."""
+        """Measures what watchpoints, the tensor's view and diagnostics need.
+
+        With no `entry`, the tensor is not due, and is at most copied for the next step.
+        """
         watches, batch = self._watches, self._collection.batch
         tolerances = watches.tolerances(name) if watches else []
         if entry is not None:
@@ -110,7 +113,7 @@ class CloserLooks:
         extras.channels.append(self._collection.batch.channels(tensor, dim))
 
     def _channels_come_first(self, site: Site) -> bool:
-        """As in the last layer up to this module that lays its channels out one way or the other."""
+        """Whether the channels are on dim 1. It goes by the last layer, up to this module, whose type tells."""
         reached = False
         for earlier in reversed(self._timeline.sites):
             reached = reached or earlier is site

@@ -108,7 +108,10 @@ class Collection:
         entry.more().detail = self.batch.histogram(tensor), values, offset
 
     def read(self) -> None:
-        """Once the batch is ready. It drops the gradients of a step whose loss scale is no number."""
+        """Reads the results once the batch is ready.
+
+        It drops the gradients of a step whose loss scale is not finite.
+        """
         batch = self.batch
         scales = {slot: batch.values(slot)[0] for slot in set(map(_SCALE, self.entries.values())) - {None}}
         if not all(0 < scale < math.inf for scale in scales.values()):
@@ -131,7 +134,10 @@ class Collection:
                     rows[statistic] /= scales[entry.scale]
 
     def measurements(self, everything: bool) -> dict[str, Measurement]:
-        """After `read`. They cost more than all the rest, so a caller may ask only for those with extras."""
+        """The entries as the rules take them, after `read`.
+
+        They are costly to make, so a caller may ask only for those with extras.
+        """
         measurements = {}
         for row, (name, entry) in zip(_ROW.iter_unpack(self._rows), self.entries.items()):
             if everything or entry.extras is not None:

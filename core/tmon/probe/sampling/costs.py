@@ -17,7 +17,7 @@ _HELD_S, _OUTPUT_S = 8 * HOOK_S, 20 * HOOK_S
 
 
 class SampleCosts:
-    """Also keeps each module's parameters and buffers by its name."""
+    """Estimates the cost of sampling each module. It also keeps each module's parameters and buffers by its name."""
 
     def __init__(self, models: Models) -> None:
         self._models = models

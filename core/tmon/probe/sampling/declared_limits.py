@@ -14,7 +14,7 @@ def declares_limits(type_name: str) -> bool:
 
 
 def read_limits(module: nn.Module) -> dict[str, float]:
-    """By rule. A module of such a name without the attributes declares nothing."""
+    """The limits that a module declares, by rule. A module of such a name without the attributes declares nothing."""
     kind = type(module).__name__
     attributes = {rule: rule for rule in BALANCER_RULES}
     if not kind.endswith("Balancer"):
@@ -24,14 +24,17 @@ def read_limits(module: nn.Module) -> dict[str, float]:
 
 
 def type_with_limits(module: nn.Module) -> str:
-    """As icefall's diagnostics print it."""
+    """A module's type and limits, as icefall's diagnostics print it."""
     limits = read_limits(module)
     whole = tuple(limits) in (BALANCER_RULES, ("abs_limit",))
     return type(module).__name__ + (f"[{','.join(map(str, limits.values()))}]" if whole else "")
 
 
 def _number(limit: Any) -> float | None:
-    """Never calls float() on a ScheduledFloat: that draws from Python's RNG, and so changes the run."""
+    """A limit's current value.
+
+    It never calls float() on a ScheduledFloat: that draws from Python's RNG, and so changes the run.
+    """
     if isinstance(limit, int | float):
         return float(limit)
     if hasattr(limit, "schedule") and hasattr(limit, "default"):

@@ -46,7 +46,10 @@ class HeldSampler:
 
     @measuring
     def on_parameters(self, only: list[Tensor] | None, with_gradients: bool) -> None:
-        """Before the update and before any clipping. After a later backward, it replaces what it took."""
+        """Measures the parameters and their gradients, before any clipping.
+
+        After a later backward, it replaces what it took.
+        """
         self.has_parameters, sample = True, self.sample
         wanted = None if only is None else set(map(id, only))
         holders, parameters = [], []
@@ -68,7 +71,10 @@ class HeldSampler:
             self._measure(list(self._pair(holders[start : start + _AT_ONCE], some, grads)))
 
     def _admitted(self, everything: list[Held]) -> list[Held]:
-        """Some modules are never seen to be called, as inside torch.compile."""
+        """Those that fit the allowance.
+
+        It is asked here too, since modules inside torch.compile are never seen to be called.
+        """
         sample = self.sample
         if sample.allowance is None:
             return everything
@@ -152,7 +158,10 @@ class HeldSampler:
 
     @measuring
     def finish(self, idle: set[int]) -> None:
-        """At the end of a training step. `idle` are the parameters whose gradients are an earlier step's."""
+        """Measures the updates as a training step ends.
+
+        `idle` are the parameters whose gradients are an earlier step's.
+        """
         collection = self.sample.collection
         self._mark_unknown_rates()
         for name, entry in list(collection.entries.items()) if idle else ():
@@ -165,7 +174,7 @@ class HeldSampler:
                 found.more().update = collection.batch.compare(after, before, *DEFAULT_TOLERANCE)
 
     def _mark_unknown_rates(self) -> None:
-        """So that no rule takes these parameters for ones that no optimizer holds."""
+        """Gives NaN as the rate of parameters whose optimizer is unknown, so that no rule takes them to have none."""
         models, rates = self._models, self._rates
         if rates and not any(id(parameter) in rates for _, parameter in models.parameters()):
             self._default_rate = math.nan  # The optimizer holds copies of the weights.

@@ -52,12 +52,15 @@ class Planner:
         return self.stride * self._per_round
 
     def restart(self) -> None:
-        """For a new viewer, or when what the viewers hold may no longer be true."""
+        """Starts a new round, for a new viewer, or when what the viewers hold may no longer be true."""
         self._queue.clear()
         self._samples = 0
 
     def allowance_s(self) -> float:
-        """For one sample, by the estimates. Hooking every module is a cost of its own, and worth some work."""
+        """The estimated time that one sample may take.
+
+        Hooking every module is a cost of its own, and worth some work.
+        """
         budget = self._budget
         stall_s = _STALL_SHARE * max(budget.quick_step_s, SHORTEST_STEP_S) * max(1.0, budget.share * 25)
         error = sorted(self._errors)[(len(self._errors) - 1) // 2] if self._errors else 1.0
@@ -92,7 +95,7 @@ class Planner:
         self._owed = dict.fromkeys(absent, share)
 
     def measured(self, estimate_s: float, spent_s: float) -> None:
-        """Once a sample's results have been read."""
+        """Sets the gap between samples from the cost of one whose results have been read."""
         budget = self._budget
         if estimate_s:
             self._errors.append(spent_s / estimate_s)

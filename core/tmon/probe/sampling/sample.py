@@ -56,7 +56,10 @@ class OpenSample:
         label: nn.Module | str | None = None,
         slot: int | None = None,
     ) -> Entry | None:
-        """None if the tensor is not due on this step. A `slot` is that of a summary that has been asked for."""
+        """Summarises a tensor, and returns its entry, or None if it is not due.
+
+        A `slot` is that of a summary already asked for.
+        """
         collection, entry = self.collection, None
         scale = self.scale if kind in ("grad", "param_grad") else None
         if (self.due is None or site.name in self.due) and site.name not in self.left_out:
@@ -79,7 +82,7 @@ class OpenSample:
 
 
 def measuring(method: Callable[..., None]) -> Callable[..., None]:
-    """For a method of something that has a `sample`: runs it quietly, on the sample's account.
+    """Decorates a method of something that has a `sample`, to run quietly and on the sample's account.
 
     Lack of memory, or a graph capture, costs the sample and no more.
     """

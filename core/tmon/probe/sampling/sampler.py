@@ -122,7 +122,10 @@ class Sampler:
         )
 
     def finish(self, idle: set[int]) -> None:
-        """At the end of a training step. `idle` are the parameters whose gradients are an earlier step's."""
+        """Measures what is left as a training step ends.
+
+        `idle` are the parameters whose gradients are an earlier step's.
+        """
         if not self.held.has_parameters:
             self.held.on_parameters(None, False)
         self.held.on_buffers()

@@ -185,7 +185,7 @@ class Sampling(Observer):
         ]
 
     def _idle_parameters(self, step: LoopStep) -> set[int]:
-        """Those of optimizers that sat this step out, whose gradients are left over from an earlier one."""
+        """The parameters of optimizers that sat this step out, whose gradients are left over from an earlier one."""
         optimizers = self.context.models.optimizers
         stepped = [each for turn in step.turns for update in turn.updates for each in update.optimizers]
         if not stepped or len(optimizers) == len(stepped):

@@ -102,7 +102,7 @@ class Agent:
         return time.monotonic() < self._hurry_until
 
     def _tick(self) -> bool:
-        """False once an injected probe has nobody left to serve."""
+        """Reads the requests and sends the events. Returns False once an injected probe has nobody left to serve."""
         began = time.thread_time()
         viewers = self._answer_stacks(self._channel.requests())
         requests = tuple(r for r in (self.standing, *viewers) if r and r.id not in self._finished)
@@ -213,7 +213,10 @@ class Agent:
         self._publisher.put(dataclasses.replace(ended, rank=self._publisher.rank))
 
     def after_fork(self) -> None:
-        """In the child, which has none of our threads and must not write to its parent's feed."""
+        """Lets go of everything in a forked child.
+
+        It has none of our threads, and must not write to its parent's feed.
+        """
         atexit.unregister(self.at_exit)
         self._exit_watch.stop()
         last_word.write_to(last_word.RECORDING, None)

@@ -13,7 +13,7 @@ _MOST = 2000
 
 
 class EventQueue:
-    """Bounded, however far the probe's thread falls behind. Then state replaces its like, and the rest is dropped."""
+    """A bounded queue. Once it is full, an event with a key replaces the earlier one, and others are dropped."""
 
     def __init__(self) -> None:
         self.dropped = 0

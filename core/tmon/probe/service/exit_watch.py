@@ -94,7 +94,7 @@ class ExitWatch:
         return self._asked[1] if self._asked and self._asked[0] == self._count_steps() else None
 
     def ending(self) -> Ended:
-        """For an exit handler. The caller fills in the rank."""
+        """How the job is ending, as an exit handler sees it. The caller fills in the rank."""
         # At a prompt, `last_value` is only the latest typo. Children of multiprocessing end in a `finally`.
         interactive = hasattr(sys, "ps1") or sys.flags.inspect
         error = sys.exc_info()[1] or (None if interactive else getattr(sys, "last_value", None))

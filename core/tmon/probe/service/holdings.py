@@ -20,7 +20,10 @@ _MOST_SHAPES = 3
 
 
 def holdings(message: str) -> tuple[Holding, ...]:
-    """On the device that the error's `message` speaks of. It runs no op, and gives nothing if it fails."""
+    """What holds the memory of the device that the error's `message` names.
+
+    It runs no op, and gives nothing if it fails.
+    """
     on_gpu = bool(re.search("CUDA|CUBLAS|CUDNN|HIP|GPU", message)) and torch.cuda.is_initialized()
     sizes: Counter[str] = Counter()
     with contextlib.suppress(Exception), warnings.catch_warnings():

@@ -43,7 +43,7 @@ def hello() -> Hello:
 
 
 def is_a_helper() -> bool:
-    """For a process that has not trained: whether its failure need not be the job's.
+    """Whether a process that has not trained only helps the job, so that its failure need not be the job's.
 
     That is one that a process with a probe has started other than as a rank, or a `python -c` in the job's script.
     """

@@ -21,7 +21,10 @@ _CODES, _SIGNALS = 256, 32
 
 @functools.cache
 def _library() -> ctypes.PyDLL | None:
-    """Its calls keep the GIL, so that they cannot cross the job's own calls of `signal.signal`."""
+    """The C library, if it was built.
+
+    Its calls keep the GIL, so that they cannot cross the job's own calls of `signal.signal`.
+    """
     for path in sorted(Path(__file__).parent.glob("_last_word.*so")):
         with contextlib.suppress(OSError):
             return ctypes.PyDLL(str(path))
@@ -51,10 +54,10 @@ def speak_for(rank: int) -> None:
 
 
 def write_to(place: int, fd: int | None, offset: int | None = None) -> None:
-    """With no offset the line is appended. With no descriptor the place is given up."""
+    """Sets where the last word goes. With no offset the line is appended. With no descriptor the place is given up."""
     _call("tmon_set_place", place, -1 if fd is None else fd, ctypes.c_long(-1 if offset is None else offset))
 
 
 def say_exit(code: int) -> None:
-    """For `os._exit`, which runs no handler."""
+    """Writes the last word for `os._exit`, which runs no handler."""
     _call("tmon_say_exit", code & 0xFF)

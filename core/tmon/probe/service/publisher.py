@@ -156,7 +156,7 @@ class Publisher:
         self.note(RECORDING, stopped_recording(error))
 
     def _print(self, event: Event) -> None:
-        """Under `tmon run`, standard error is the only place for what no recording keeps."""
+        """Prints findings and faults to standard error under `tmon run`, where no recording keeps them."""
         text, key = "", state_key(event)
         if isinstance(event, Finding) and self._recorder is None and event.message:
             script = f" Script: {event.repro}" if event.repro else ""

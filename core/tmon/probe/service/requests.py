@@ -74,7 +74,7 @@ class Requests:
         return any(task in request.tasks for request in self._requests) and self._leased()
 
     def refresh(self, step: int) -> Orders:
-        """As a step begins. The same object for as long as nothing changes."""
+        """Returns the orders for the step that begins: the same object for as long as nothing changes."""
         active = [r for r in self._requests if r.id not in self._finished and r.from_step <= step]
         if active != self._active:
             self._active, self.orders = active, _merge(active)

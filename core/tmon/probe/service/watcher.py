@@ -107,7 +107,10 @@ class Watcher:
         self._context.guard.live = False
 
     def wind_down(self, idle_only: bool = False) -> bool:
-        """True once nothing of ours is left in the job. With `idle_only`, no hook may be running."""
+        """Removes the hooks, and returns True once nothing of ours is left in the job.
+
+        With `idle_only`, no hook may be running.
+        """
         context = self._context
         if idle_only and (context.guard.running or (context.hooks.installed and self._idle_s() < _IDLE_S)):
             return False
@@ -120,7 +123,7 @@ class Watcher:
         return True
 
     def abandon(self) -> None:
-        """In a forked child."""
+        """Removes the hooks in a forked child."""
         self.stop()
         self._observers.tell(Observer.abandon)
         self._context.hooks.remove(forked=True)
@@ -130,7 +133,7 @@ class Watcher:
             self._context.guard(self._observers.tell)(Observer.before_exit)
 
     def finish(self) -> None:
-        """At the job's exit, which may have come in the middle of a step, and because of it."""
+        """Ends the last step at the job's exit, which may have come in the middle of a step, and because of it."""
         with contextlib.suppress(Exception):
             if self.live:
                 self._context.guard(self._finish_step)()

@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
 
 def when_torch_is_imported(request: Request | None = None) -> None:
-    """Without a request, the one that `tmon run` left in the environment applies."""
+    """Starts a sleeping probe once torch has been imported.
+
+    Without a request, the one that `tmon run` left in the environment applies.
+    """
 
     def start() -> None:
         try:

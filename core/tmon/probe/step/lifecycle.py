@@ -48,7 +48,7 @@ class Lifecycle:
         return self.context.tracker.follows(get_ident(), claims and not self.context.requests.tracing)
 
     def say_hello(self) -> None:
-        """Late, since a process that never trains has nothing to say, and its rank is known only by now."""
+        """Introduces the process. That waits until it trains, since only then is its rank known."""
         if not self.introduced:
             self.context.publisher.introduce()
             self.introduced = True
@@ -58,7 +58,7 @@ class Lifecycle:
         self.observers.tell(Observer.on_gradients, step, only)
 
     def tell_of_gradients_at_last(self) -> None:
-        """For a turn that had fewer micro-batches than we expected, just before its gradients are changed."""
+        """Tells of the gradients just before they are changed, if the turn had fewer micro-batches than expected."""
         step = self.context.tracker.step
         if not self.gradients_told and step is not None and step.turn.counts and self.witness.untouched():
             self.tell_of_gradients(step)
@@ -115,7 +115,7 @@ class Lifecycle:
             self.context.publisher.put(finding)
 
     def publish_metrics(self) -> None:
-        """Any thread may call it."""
+        """Publishes the metrics that have changed. Any thread may call it."""
         context = self.context
         with self._metrics_lock:
             for metric in (*context.trainers.take_history(), *context.objectives.take_changed()):

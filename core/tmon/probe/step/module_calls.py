@@ -76,7 +76,7 @@ class ModuleCalls:
         self.arm()
 
     def arm(self) -> None:
-        """For the next forward pass."""
+        """Puts on the hooks that the next forward pass needs."""
         every_module = self._passes.timeline is not None
         self._context.hooks.modules.set(
             *((self._enter, self._leave) if every_module else (self._first, None))
@@ -128,7 +128,10 @@ class ModuleCalls:
     # ---- The hooks ----
 
     def _quick_hooks(self, slow_enter: Hook, slow_leave: Hook) -> tuple[Hook, Hook]:
-        """For an inner module that nobody watches, they only mark the timeline, and call nothing that can fail."""
+        """Makes the hooks on every module.
+
+        For an inner one that nobody watches they only mark the timeline, and call nothing that can fail.
+        """
         sites, tracker = self._context.models.sites, self._context.tracker
 
         @never_compiled
@@ -210,7 +213,7 @@ class ModuleCalls:
         return self._context.guard.live and next(module.parameters(), None) is not None
 
     def _outermost(self, module: nn.Module) -> Site | None:
-        """None for a call that is not the start of a pass."""
+        """The site of a call that starts a pass, or None for any other call."""
         if internals.jit_tracing() or internals.transforms_active() or capturing():
             return None
         models = self._context.models

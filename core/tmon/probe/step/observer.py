@@ -111,13 +111,13 @@ class Observer:
         self.context = context
 
     def on_listed(self, observers: Observers) -> None:
-        """For an observer that brings others, which come and go."""
+        """The list of observers has been made. One that brings others, which come and go, keeps it."""
 
     def start(self) -> None:
         """Installs hooks of its own, through `context.hooks`. Any thread may call it."""
 
     def begin_step(self, step: LoopStep) -> None:
-        """As the step before ends, and so before the batch is loaded and before any validation."""
+        """A step begins, as the one before ends: so before its batch is loaded, and before any validation."""
 
     def before_forward(self, step: LoopStep, call: ModelCall) -> None:
         """An outermost module is called for training. On a big model, later ones of a pass may go unseen."""
@@ -126,13 +126,13 @@ class Observer:
         """An outermost module is called without gradients. On a big model, about one a second is seen."""
 
     def after_validation(self, passes: Passes) -> None:
-        """Only for a pass that has a watch."""
+        """A validation pass has ended. It is told only of one that has a watch."""
 
     def before_backward(self, step: LoopStep, backward: Backward) -> None:
         """The graph still holds what it saved."""
 
     def after_backward(self, step: LoopStep) -> None:
-        """After each micro-batch."""
+        """Backward has returned, for each micro-batch."""
 
     def on_gradients(self, step: LoopStep, only: list[Tensor] | None) -> None:
         """The gradients are complete, still scaled and not clipped. A later call replaces an earlier one.
@@ -171,7 +171,7 @@ class Observer:
         """A few times a second, on the probe's own thread: it must run no torch op."""
 
     def abandon(self) -> None:
-        """In a forked child, which must not write to its parent's files."""
+        """The process is a forked child, which must not write to its parent's files."""
 
     def stop(self) -> bool:
         """Lets go of all that it holds of the job's. False if it must be called again, by the training thread."""

@@ -29,7 +29,7 @@ class _Rhythm:
 
 
 class Rhythms:
-    """True once any optimizer has stepped."""
+    """The rhythm of each optimizer. It is true once any has stepped."""
 
     def __init__(self) -> None:
         self._all: dict[Hashable, _Rhythm] = {}

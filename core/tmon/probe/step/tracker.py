@@ -243,7 +243,7 @@ class StepTracker:
         self.next_number = step.number + 1
 
     def _join_last(self, step: LoopStep) -> None:
-        """With an undecided step before it, it is undecided too."""
+        """Makes this step continue the one before. If that one has no number yet, neither has this."""
         if not self._undecided:
             step.number, step.continues = (self.next_number or 1) - 1, True
 

@@ -90,7 +90,10 @@ class UpdateCalls:
             self._end(update)
 
     def _before_inside_backward(self, optimizer: Optimizer) -> None:
-        """It may run on one of autograd's threads, while the training thread waits."""
+        """Notes an optimizer that steps inside backward.
+
+        It may run on one of autograd's threads, while the training thread waits.
+        """
         tracker = self._context.tracker
         if tracker.phase is not Phase.BACKWARD or tracker.step is None or capturing():
             return
@@ -103,7 +106,7 @@ class UpdateCalls:
             self._lifecycle.tell_of_gradients(tracker.step, parameters_of(optimizer))
 
     def end_in_backward(self) -> bool:
-        """After a backward: whether optimizers stepped inside it, which then ends the turn."""
+        """Ends the turn if optimizers stepped inside the backward that has returned, and says whether they did."""
         update, self._in_backward = self._in_backward, None
         if update is not None:
             self._lifecycle.gradients_told = True

@@ -52,7 +52,10 @@ class Witness:
         self._values = self._read_values() if by_value and self._marks else None
 
     def _choose(self) -> list[Held]:
-        """None where a library moves the gradients out of sight between micro-batches."""
+        """Chooses a small trained parameter of each model.
+
+        It chooses none where a library hides the gradients between micro-batches.
+        """
         chosen: list[Held] = []
         for model in () if self._models.engines else self._models.all:
             own = (held for held in model.parameters if not held.site.shards)

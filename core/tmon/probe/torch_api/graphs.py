@@ -28,7 +28,10 @@ _NOTHING = Kept()
 
 
 def nodes_behind(roots: Iterable[Any], wanted: Callable[[int], bool]) -> list[tuple[int, Any]]:
-    """Each with its sequence number, in the order in which backward runs them. It stops at those not `wanted`."""
+    """The nodes behind these roots, each with its sequence number, in the order in which backward runs them.
+
+    It stops at those not `wanted`.
+    """
     seen = set(roots) - {None}
     waiting, found = list(seen), []
     while waiting:
@@ -49,7 +52,10 @@ def _saved_attributes(kind: type) -> tuple[str, ...]:
 
 
 def kept_by(node: Any) -> Kept:
-    """Where torch does not show saved data, the caller must know that the job sets no hooks on it."""
+    """What a node keeps for backward.
+
+    Where torch does not show saved data, the caller must know that the job sets no hooks on it.
+    """
     names = _saved_attributes(type(node))  # type: ignore[arg-type]
     if not names:
         return _NOTHING

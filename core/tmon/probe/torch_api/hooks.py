@@ -118,7 +118,10 @@ class Hooks:
     def around_unless_compiled(
         self, owner: object, name: str, before: Hook | None, after: Hook | None
     ) -> None:
-        """For a function that compiled code may have inlined, and would be compiled again without."""
+        """As `around`, but only until the job compiles.
+
+        Code that had inlined the wrapper would be compiled again without it.
+        """
         if hasattr(owner, name) and not internals.has_compiled():
             self._eager_only.append(self.around(owner, name, before, after))
 
@@ -136,7 +139,10 @@ class Hooks:
         return patch
 
     def remove(self, forked: bool = False) -> bool:
-        """False if an optimizer or the compiler is running: then the call must be made again."""
+        """Takes out all hooks and wrappers.
+
+        False if an optimizer or the compiler is running: then the call must be made again.
+        """
         self._waiting = None
         with internals.between_compilations() as free:
             if not forked and (not free or (self._optimizer_handles and _optimizer_running())):

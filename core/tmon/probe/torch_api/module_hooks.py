@@ -28,7 +28,10 @@ class ModuleHooks:
         return self._enter is None
 
     def set(self, enter: Hook | None, leave: Hook | None) -> None:
-        """Never from inside `leave`: while an exception passes, torch iterates over the table itself."""
+        """Changes the hooks.
+
+        Never call it from inside `leave`: while an exception passes, torch iterates over the table.
+        """
         if enter is not self._enter or leave is not self._leave:
             self._enter, self._leave = enter, leave
             self._write()

@@ -13,7 +13,7 @@ _DEEPEST = 4
 
 
 def tensors_in(value: object, path: str = "", depth: int = 0) -> list[tuple[str, Tensor]]:
-    """Each with its place: `[0]`, `[logits]`, `[1][0]`, or nothing for a bare tensor."""
+    """The tensors in a value, each with its place: `[0]`, `[logits]`, `[1][0]`, or nothing for a bare tensor."""
     if isinstance(value, Tensor):
         return [(path, value)]
     items: Iterable[tuple[object, object]] = ()

@@ -43,7 +43,7 @@ class Listener:
         """Tracing starts, with the step's module calls going into this timeline."""
 
     def on_view(self, base: Tensor, view: Tensor) -> None:
-        """For a listener that does not need views."""
+        """Takes the place of `before` and `after` for a view, if the listener does not need views."""
 
     def before(self, call: Call, operands: Operands) -> Any:
         """Whatever this returns is handed to `after`."""

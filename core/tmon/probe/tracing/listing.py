@@ -37,7 +37,7 @@ class Listing:
         self._timed: list[tuple[int, Mark]] = []
 
     def start(self, operands: Operands) -> Mark | None:
-        """None for an op that does not run on a GPU."""
+        """Marks the start of an op on its device. None for an op that does not run on a GPU."""
         device = next((tensor.device for tensor in operands.inputs if not tensor.is_cpu), None)
         if device is None and (wanted := operands.kwargs.get("device")) is not None and wanted.type != "cpu":
             device = wanted
@@ -51,7 +51,7 @@ class Listing:
             mark.last = mark.watch.mark()
 
     def summaries(self, outputs: Sequence[Tensor | None]) -> list[list[float] | None]:
-        """Those that a device has yet to send are filled in later."""
+        """The outputs' summaries. Those that a device has yet to send are filled in later."""
         found: list[list[float] | None] = [None] * len(outputs)
         for at, tensor in enumerate(map(readable, outputs)):
             if tensor is not None:

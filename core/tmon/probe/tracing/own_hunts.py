@@ -16,7 +16,7 @@ _MOST_AMBUSHES = 3
 
 
 class OwnHunts:
-    """Their cost is a debt to the budget."""
+    """The hunts that tmon starts by itself. Their cost is a debt to the budget."""
 
     def __init__(self, faults: Faults, budget: Budget) -> None:
         self.running = False  # On the step under way.
@@ -27,7 +27,10 @@ class OwnHunts:
         self._gap = 0  # Between the last two strikes, if the next is awaited.
 
     def plan(self, step: int, asked: bool) -> None:
-        """As a step begins. A rule has `asked` for a hunt, or the checks have left word of a fault."""
+        """Decides whether to hunt the step that begins.
+
+        A rule may have `asked` for it, or the checks have left word of a fault.
+        """
         faults = self._faults
         struck, pinned, faults.struck, faults.pinned = faults.struck, faults.pinned, None, False
         if struck is not None:

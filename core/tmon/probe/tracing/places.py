@@ -79,7 +79,7 @@ class Places:
         return call
 
     def add_view(self, schema: Schema) -> None:
-        """Only one that may get a node in the graph is placed. The others are just counted."""
+        """Counts a view op, and places it only if it may get a node in the graph."""
         if schema.short == "detach" or self._phase == "optimizer" or current_node() is not None:
             self._unlisted += 1
         else:

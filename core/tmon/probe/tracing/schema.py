@@ -67,7 +67,10 @@ _schemas: dict[int, tuple[Any, Schema | None]] = {}  # By id, since an op's own 
 
 
 def schema_of(op: Any) -> Schema | None:
-    """None for what is not a computation: the profiler's marks, metadata queries and higher-order ops."""
+    """What is known of an op.
+
+    None for what is not a computation: the profiler's marks, metadata queries and higher-order ops.
+    """
     known = _schemas.get(id(op))
     if known is None:
         known = _schemas[id(op)] = op, _read(op)

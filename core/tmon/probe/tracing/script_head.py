@@ -44,7 +44,7 @@ def laid_out(
 
 
 def seed(on: str, state: torch.Tensor) -> bool:
-    """False if the random numbers cannot be the same here."""
+    """Restores a generator's state. False if the random numbers cannot be the same here."""
     if on == "cpu":
         torch.set_rng_state(state)
     elif device(on).type == "cuda":

@@ -33,7 +33,10 @@ class _Running:
 
 
 class Tasks:
-    """Each runs on whole steps, and ends with a Done event. True while any is running."""
+    """The traces, dumps and diagnostics that viewers have asked for.
+
+    Each runs on whole steps, and ends with a Done event. True while any is running.
+    """
 
     def __init__(self, publisher: Publisher, requests: Requests) -> None:
         self._publisher = publisher

@@ -36,7 +36,7 @@ class _TracingMode(TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Otherwise compiled code runs eagerly from now on, or fails under fullgraph."""
+        """True, since otherwise compiled code runs eagerly from now on, or fails under fullgraph."""
         return True
 
     @classmethod

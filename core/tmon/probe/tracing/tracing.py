@@ -137,7 +137,7 @@ class Tracing(Observer):
         self._ending = "the job ended"
 
     def stop(self) -> bool:
-        """Only the training thread can leave the dispatch mode, and not during backward."""
+        """Stops tracing. Only the training thread can leave the dispatch mode, and not during backward."""
         may_leave = get_ident() == self.context.tracker.thread and internals.graph_task_id() < 0
         left = self._tracer is None or self._tracer.stop(may_leave)
         self.tasks.stop(self._ending)

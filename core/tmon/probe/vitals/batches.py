@@ -15,7 +15,7 @@ _DEEPEST = 3
 
 
 def shapes_in(value: Any, most: int = _MOST_ITEMS, depth: int = 0) -> list[tuple[int, ...]]:
-    """Of its first few plain tensors, scalars left out. It runs none of the job's code."""
+    """The shapes of a value's first few plain tensors, scalars left out. It runs none of the job's code."""
     kind = type(value)
     if kind is tuple or kind is list:
         items = value[:_MOST_ITEMS]

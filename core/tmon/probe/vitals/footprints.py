@@ -18,7 +18,7 @@ class Footprint(NamedTuple):
 
 
 def footprint_of(tensor: Tensor) -> Footprint | None:
-    """This rank's part of it. None for one with no plain memory of its own, such as a sparse tensor."""
+    """Where this rank's part of a tensor is. None for one with no plain memory of its own, such as a sparse tensor."""
     if type(tensor).__name__ == "DTensor":
         tensor = getattr(tensor, "_local_tensor", tensor)
     try:

@@ -56,7 +56,7 @@ class GradientReadings:
 
 
 class GradientNorm(Observer):
-    """Its pass also serves the check for NaN. It is made as often as the budget allows.
+    """Measures the gradient norm as often as the budget allows, in a pass that also serves the check for NaN.
 
     The job's own norm fills the steps between, once it has been seen to agree with ours: the job might clip
     only some parameters, or gradients that are still scaled.
@@ -130,7 +130,10 @@ class GradientNorm(Observer):
 
 
 def _sum_of_squares(readings: GradientReadings) -> float | None:
-    """Of sharded gradients, this rank's share: what several ranks hold alike is divided among them."""
+    """The squared norm.
+
+    Of sharded gradients, this rank's share: what several ranks hold alike is divided among them.
+    """
     if len(readings.squares) == 1 and not readings.shards:  # As on most steps, and then it must be quick.
         keys, values = readings.squares[0].keys, readings.squares[0].values()
         if len(keys) == len(readings.updated) > 0 and -1 not in values:

@@ -17,7 +17,7 @@ _LOOK_SHARE = 0.0005
 
 
 def _read(path: str | Path) -> str:
-    """Empty if it cannot be read."""
+    """A file's text, or empty if it cannot be read."""
     try:
         with open(path, "rb", buffering=0) as file:
             return file.read().decode(errors="replace")
@@ -26,7 +26,7 @@ def _read(path: str | Path) -> str:
 
 
 def _field(text: str, name: str) -> int | None:
-    """Of a line such as `RssShmem: 12 kB`, in bytes."""
+    """The bytes that a line such as `RssShmem: 12 kB` gives."""
     match = re.search(rf"^{name}:?\s+(\d+)( kB)?", text, re.MULTILINE)
     return None if match is None else int(match[1]) * (1024 if match[2] else 1)
 

@@ -10,7 +10,7 @@ from ..torch_api.internals import quiet
 
 
 class JobDevice:
-    """That of the loss or of the weights, whichever is not the CPU: either may have been moved there."""
+    """The job's device: that of the loss or of the weights, whichever is not the CPU."""
 
     def __init__(self, models: Models) -> None:
         self.like: Tensor | None = None  # An empty tensor on it. None while it is the CPU.

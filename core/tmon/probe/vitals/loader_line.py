@@ -52,7 +52,7 @@ class LineSearch:
         return line, lines[line] / total
 
     def cancel(self) -> None:
-        """Also in a forked child, which has no such thread."""
+        """Ends the search. It also works in a forked child, which has no such thread."""
         self._cancelled = True
         self._restore_interval()
 

@@ -102,5 +102,8 @@ class Loaders:
             self._on_end()
 
     def forget_calls(self) -> None:
-        """For when the job trains, and so is inside no loader, whatever an interrupt has kept from us."""
+        """Forgets any call under way.
+
+        A job that trains is inside no loader, even if an interrupt hid the return from us.
+        """
         self._depth, self.waiting = 0, None

@@ -33,7 +33,7 @@ class HeldMemory:
 
 
 class Memory(Observer):
-    """It is read as each step ends, when the step's activations have been freed."""
+    """Reads the memory as each step ends, when the step's activations have been freed."""
 
     def __init__(self, context: Context, phases: Phases) -> None:
         super().__init__(context)

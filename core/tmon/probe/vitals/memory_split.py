@@ -21,14 +21,14 @@ _AT_ONCE = 64  # Parameters.
 
 
 def _footprints(values: Iterable[object], device: torch.device) -> list[Footprint]:
-    """Of the tensors that are on this kind of device."""
+    """The footprints of the tensors that are on this kind of device."""
     kind = device.type
     there = (t for t in values if isinstance(t, Tensor) and t.device.type == kind)
     return list(filter(None, map(footprint_of, there)))
 
 
 def weight_bytes(models: Models, device: torch.device) -> Piecemeal[int]:
-    """With the buffers."""
+    """The bytes of the weights and the buffers."""
     held, found = [*models.held_parameters(), *models.buffers()], []
     for start in range(0, len(held), _AT_ONCE):
         part = held[start : start + _AT_ONCE]
@@ -44,7 +44,10 @@ def gradient_bytes(models: Models, device: torch.device) -> int | None:
 
 
 def optimizer_bytes(models: Models, device: torch.device) -> Piecemeal[int | None]:
-    """With any copies of the weights that an optimizer updates in their place. It holds none between pieces."""
+    """The bytes of the optimizers' state, with any copies of the weights that an optimizer updates in their place.
+
+    It holds none between pieces.
+    """
     weights, total = set(map(id, models.parameter_tensors())), None
     for reference in [weakref.ref(optimizer) for optimizer in models.optimizers]:
         start = 0
@@ -55,7 +58,7 @@ def optimizer_bytes(models: Models, device: torch.device) -> Piecemeal[int | Non
 
 
 def _of_optimizer(optimizer: Any, start: int, weights: set[int], device: torch.device) -> int | None:
-    """For some of its parameters. None once there are no more."""
+    """The bytes of state for some of an optimizer's parameters. None once there are no more."""
     if optimizer is None:
         return None
     # ZeroRedundancyOptimizer keeps its state in another.

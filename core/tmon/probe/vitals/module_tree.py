@@ -49,7 +49,7 @@ class ModuleTree:
         return found
 
     def rows(self) -> Piecemeal[list[ModuleCost]]:
-        """In the order in which they run."""
+        """A row for each module, in the order in which they run."""
         self.refresh()
         steps = list(self.steps)
         backwards, saves = [s for s in steps if s.has_backward], [s for s in steps if s.has_saved]
@@ -122,5 +122,5 @@ def _means(steps: Iterable[Mapping[str, float]]) -> Piecemeal[dict[str, float]]:
 
 
 def _rounded(seconds: float) -> float:
-    """To a nanosecond, which keeps a thousand rows short on the feed."""
+    """Rounds to a nanosecond, which keeps a thousand rows short on the feed."""
     return round(seconds, 9)

@@ -14,7 +14,7 @@ _DEEPEST = 200
 
 
 def own_threads(training_thread: int | None = None) -> tuple[ThreadStack, ...]:
-    """Of all threads but the calling one. Without `training_thread`, it is guessed which of them trains."""
+    """The stacks of all threads but the calling one. Without `training_thread`, it is guessed which of them trains."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     main, ours = threading.main_thread().ident, threading.get_ident()
     # The frames are let go of at once: they would keep the job's tensors alive.

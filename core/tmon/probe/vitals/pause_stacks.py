@@ -78,7 +78,7 @@ class PauseStacks(Observer):
             self.context.publisher.put(Stack(self.context.publisher.rank, os.getpid(), time.time()))
 
     def _is_validating(self) -> bool:
-        """From the first pass of a validation until the model is put back in train mode."""
+        """Whether the job is between the first pass of a validation and putting the model back in train mode."""
         model = self._validated and self._validated()
         in_eval_mode = model is not None and not vars(model).get("training")
         return in_eval_mode and self.context.tracker.phase is Phase.VALIDATION

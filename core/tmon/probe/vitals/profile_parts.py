@@ -18,7 +18,10 @@ class Part(NamedTuple):
 def parts_of(
     order: Sequence[str], marks: Sequence[Site | None], size: int, holders: Callable[[str], Sequence[str]]
 ) -> list[Part]:
-    """Of at most `size` modules each. `marks` has the innermost module after each call and return of a pass."""
+    """Splits the modules into parts of at most `size`.
+
+    `marks` has the innermost module after each call and return of a pass.
+    """
     parts, start = [], 0
     while start < len(order):
         end = start + size

@@ -46,7 +46,7 @@ class ModuleFigures:
     has_saved: bool = False
 
     def add(self, part: ModuleFigures) -> None:
-        """Those of another part of the model."""
+        """Adds the figures of another part of the model."""
         for kind in ("calls", "forward_s", "backward_s", "output_bytes", "saved_bytes"):
             totals = getattr(self, kind)
             for name, value in getattr(part, kind).items():
@@ -57,7 +57,7 @@ class ModuleFigures:
 
 
 class ProfiledStep:
-    """Without a `part`, it measures every module."""
+    """Times the modules on one step. Without a `part`, it measures every module."""
 
     def __init__(self, guard: Guard, timeline: Timeline, like: Tensor | None, part: Part | None) -> None:
         self.like, self.in_parts = like, part is not None
@@ -239,7 +239,7 @@ class ProfiledStep:
         return sum([seconds for seconds, owner in zip(self.clock.probes_spans(), self._owners) if owner])
 
     def figures(self) -> ModuleFigures:
-        """Once the clock is ready."""
+        """The step's figures. Call it once the clock is ready."""
         figures, scale = self._figures, 1 + self._left_out / max(1, self._backwards)
         _keep_largest(figures.output_bytes, self._outputs)
         figures.calls = {name: count * scale for name, count in figures.calls.items()}
@@ -251,7 +251,7 @@ class ProfiledStep:
 
 
 def _name_at(stack: list[Site], depth: int) -> str:
-    """Of the innermost of so many open calls. A module that no model holds counts as its caller's own code."""
+    """The name of the innermost of `depth` open calls. A module that no model holds counts as its caller's own code."""
     while depth > 1 and stack[depth - 1].model is None:
         depth -= 1
     return stack[depth - 1].name if depth > 0 else ""

@@ -32,7 +32,7 @@ class Saved(NamedTuple):
 
 
 def storages_of_weights(models: Models) -> set[int]:
-    """They are there whether or not a graph keeps them."""
+    """The storages of weights and buffers, which are there whether or not a graph keeps them."""
     held = (each.get() for each in (*models.held_parameters(), *models.buffers()))
     return {each.storage for tensor in held if tensor is not None and (each := footprint_of(tensor))}
 

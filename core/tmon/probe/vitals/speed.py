@@ -149,6 +149,6 @@ def _thread_times() -> tuple[float, float]:
 
 
 def _cores() -> int:
-    """This rank's share of those that the job may use."""
+    """This rank's share of the cores that the job may use."""
     cores, ranks = len(os.sched_getaffinity(0)), os.environ.get("LOCAL_WORLD_SIZE", "")
     return max(1, cores // max(1, int(ranks))) if ranks.isdigit() else cores

@@ -39,7 +39,7 @@ def overfitting(store: MetricStore, run: str) -> Iterator[Finding]:
 
 
 def _finite(sheet: Sheet, split: str) -> list[tuple[int, float]]:
-    """Each value with its row, turned so that lower is better."""
+    """A split's finite values, each with its row, turned so that lower is better."""
     sign, values = -1 if sheet.higher_is_better else 1, sheet.values.get(split, ())
     return [
         (at, sign * value) for at, value in enumerate(values) if value is not None and math.isfinite(value)
@@ -47,7 +47,7 @@ def _finite(sheet: Sheet, split: str) -> list[tuple[int, float]]:
 
 
 def _worsened(rounds: Sequence[tuple[int, float]], best_at: int) -> bool:
-    """By more than the noise, which is told by how much the curve turns from round to round."""
+    """Whether validation has worsened by more than its noise: how much the curve turns from round to round."""
     best = next(value for at, value in rounds if at == best_at)
     after = [value for at, value in rounds if at > best_at]
     if len(after) < _ROUNDS:

@@ -15,7 +15,7 @@ _WELL_BELOW = 0.985
 
 
 def is_near(loss: float, chance: float) -> bool:
-    """For the mean of a few steps, which is noisy."""
+    """Whether a loss is about at chance. The margins suit the mean of a few steps, which is noisy."""
     return 0.95 * chance <= loss <= 1.25 * chance
 
 

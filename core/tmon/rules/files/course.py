@@ -40,7 +40,10 @@ class _FiniteValues(NamedTuple):
         return self.track.metric(self.places[at])
 
     def steps(self, start: int) -> float:
-        """From this value to the last. Where steps do not count on through the epochs, an epoch stands for 30."""
+        """The steps from this value to the last.
+
+        Where steps do not count on through the epochs, an epoch stands for 30.
+        """
         first, last = self.metric(start), self.metric(-1)
         epochs = (last.epoch or 0) - (first.epoch or 0)
         return max((last.step or 0) - (first.step or 0), 30 * epochs, len(self.values[start:]))

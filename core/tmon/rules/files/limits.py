@@ -16,7 +16,7 @@ _MOST_MISS = 10.0  # A channel at exactly 0 misses a lower limit by any factor; 
 
 
 def declared_limits(name: str, type_: str | None) -> dict[str, float]:
-    """By rule. Empty for a tensor that no limit applies to."""
+    """The limits in a diagnostics line's type, by rule. Empty for a tensor that no limit applies to."""
     match = _DECLARED.fullmatch(type_ or "")
     if not match or not split_name(name)[1].startswith("output"):
         return {}

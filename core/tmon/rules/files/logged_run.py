@@ -19,7 +19,7 @@ class LoggedRun:
         self.supervised = True  # False for trainers whose loss need not fall: GANs, reinforcement learning.
 
     def metrics(self) -> list[str]:
-        """Their names. The one that the run is judged by comes first."""
+        """The names of its metrics. The one that the run is judged by comes first."""
         return self.store.metrics(self.name)
 
     def track(self, split: str, is_wanted: Callable[[str], bool]) -> Track | None:

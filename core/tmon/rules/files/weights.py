@@ -18,7 +18,10 @@ _OBSERVED_RANGE = re.compile(r"(?:.*\.)?m(?:in|ax)_val")  # Quantization's obser
 
 
 def severity_of(tensor: NamedTensor, summary: Summary) -> str | None:
-    """None where Inf is what a healthy run saves, as for the best loss so far."""
+    """How serious a stored tensor's NaN or Inf is.
+
+    None where Inf is what a healthy run saves, as for the best loss so far.
+    """
     name = split_name(tensor.name)[0]
     if not summary.non_finite or (
         not summary.nan and (tensor.role is Role.OTHER or _OBSERVED_RANGE.fullmatch(name))

@@ -67,7 +67,7 @@ class CausalLedger(Ledger):
         self._settle(key)
 
     def describe_batch(self, step: int, sentence: str, details: tuple[str, ...]) -> None:
-        """For the findings, now and later, that are about this step's batch."""
+        """Adds a description of a step's batch to the findings about that step, now and later."""
         self._batches[step] = sentence, details
         if len(self._batches) > _MOST_BATCHES:
             del self._batches[next(iter(self._batches))]
@@ -110,7 +110,10 @@ class CausalLedger(Ledger):
         self._changed.add(key)
 
     def _fold(self, key: Key, into: Key) -> None:
-        """Only the first sentence is kept, which says what was seen. The rest guesses at the cause."""
+        """Makes one finding a detail of another.
+
+        Only the first sentence is kept, which says what was seen. The rest guesses at the cause.
+        """
         own, effects = self._causes.get(key), self._causes[into].effects
         news = {
             key[0]: self._plain[key].message.split(". ")[0].rstrip(".") + ".",

@@ -20,7 +20,7 @@ _MOST_CURVES = 64
 
 
 class Course(Rule):
-    """Each optimizer's loss on its own, so a new one, as for the next fold, starts afresh."""
+    """Judges each optimizer's loss on its own, so a new one, as for the next fold, starts afresh."""
 
     NAMES = ("diverging", "not_learning")
 

@@ -65,7 +65,7 @@ class DataBound:
         return bool(self._stretches) and self._stretches[-1].waits()
 
     def add(self, step: int, wait_s: float, seconds: float, workers: int) -> bool:
-        """True when a stretch has ended, and it is time to `judge`."""
+        """Adds a step. True when a stretch has ended, and it is time to `judge`."""
         stretch = self._open = self._open or _StepWindow(step)
         stretch.steps += 1
         stretch.wait_s += wait_s

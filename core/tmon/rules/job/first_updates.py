@@ -16,7 +16,10 @@ _WORSE = 1.25  # Times the first loss, on three of the first steps.
 
 
 class FirstUpdates(Rule):
-    """Such weights grow at once, and later updates then look small beside them. So only the start can show it."""
+    """Finds a first update that is far too large.
+
+    Such weights grow at once, and later updates then look small beside them. So only the start can show it.
+    """
 
     def __init__(self, ledger: CausalLedger) -> None:
         super().__init__(ledger)

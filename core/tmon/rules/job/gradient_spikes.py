@@ -36,7 +36,7 @@ class _NormHistory:
 
 
 class GradientSpikes(Rule):
-    """Each optimizer's gradient norm against its own past."""
+    """Holds each optimizer's gradient norm against its own past."""
 
     NAMES = ("grad_spike",)
 

@@ -85,7 +85,7 @@ def _judge_channels(
 
 
 def _miss(worst: float, limit: float) -> float:
-    """From 0 at the limit to 1 far beyond it."""
+    """How far a limit is broken, from 0 at the limit to 1 far beyond it."""
     return abs(worst - limit) / max(abs(worst), abs(limit))
 
 

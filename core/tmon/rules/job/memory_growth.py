@@ -49,7 +49,9 @@ class MemoryFacts(NamedTuple):
 
 
 class MemoryGrowth:
-    """For one kind of memory. Floors are judged at many scales, since a slow leak may take a day to show.
+    """The rule memory_growth, for one kind of memory.
+
+    Floors are judged at many scales, since a slow leak may take a day to show.
 
     `look` is given the bytes a step by which it grows.
     """

@@ -55,7 +55,7 @@ class Parameters(WearRule):
             self._judge_together(sample.step)
 
     def _judge(self, pairs: list[tuple[Measurement, Measurement | None]], step: int) -> None:
-        """Each parameter with its gradient, on a step that was taken."""
+        """Judges each parameter with its gradient, on a step that was taken."""
         for value, grad in pairs:
             if value.summary.non_finite or (grad is not None and grad.summary.non_finite):
                 continue

@@ -19,7 +19,7 @@ _MOST_CURVES = 64
 
 
 class LossSpikes(Rule):
-    """Each optimizer's loss against its own past, so a new one, as for the next fold, starts afresh."""
+    """Holds each optimizer's loss against its own past, so a new one, as for the next fold, starts afresh."""
 
     NAMES = ("loss_spike",)
 

@@ -63,14 +63,14 @@ class Rule:
         return None
 
     def coverage(self) -> tuple[str, str] | None:
-        """For a rule on the course of the run: the state and the remark of a Check."""
+        """The state and the remark of a Check, if the rule is on the course of the run."""
         return None
 
     def on_loss_kind(self, curve: Hashable, kind: LossKind) -> None:
-        """On a curve's first turns, and now and then after."""
+        """Is told what kind of loss a curve has, on a curve's first turns, and now and then after."""
 
     def on_point(self, point: CurvePoint) -> None:
-        """After each turn."""
+        """Judges one turn of one optimizer."""
 
     def on_sample(self, sample: SampledStep) -> None:
-        """After each sampled step."""
+        """Judges the tensors of one sampled step."""

@@ -16,7 +16,7 @@ from .stalls import StallRule
 
 
 class LaunchRules:
-    """Its findings carry the launch's run and number."""
+    """The viewer's rules for one launch. Its findings carry the launch's run and number."""
 
     def __init__(self, store: LaunchStore) -> None:
         self.comparison = RankComparison()

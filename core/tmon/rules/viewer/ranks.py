@@ -66,7 +66,7 @@ class RankComparison:
 
 
 def _stalled(ranks: Mapping[int, Rank]) -> Iterator[Finding]:
-    """When one rank stops, the others soon wait for it. It is the one that has got least far."""
+    """Finds a rank that has stopped. The others soon wait for it, so it is the one that has got least far."""
     running = {n: rank for n, rank in ranks.items() if rank.status is not None and rank.ended is None}
     places = {
         n: (

@@ -70,7 +70,7 @@ class Replay:
                     )
 
     def on_pooled_norms(self, launch: Launch, steps: Iterable[Step]) -> None:
-        """For the steps whose gradient norm is known only from the shares of all ranks."""
+        """Judges watchpoints on the steps whose gradient norm is known only from the shares of all ranks."""
         for step in steps:
             self._watches(launch.run, launch.number).on_run.judge_step(step, only="grad_norm")
 
@@ -92,7 +92,7 @@ class Replay:
             watches.judge_one(name, 0, functools.partial(_measure, index.tensor(name)), stepless=True)
 
     def on_tensors(self, run: str, tensors: TensorSet) -> None:
-        """For a checkpoint, or histograms."""
+        """Judges watchpoints on the tensors of a checkpoint, or on histograms."""
         self._with_tensors.add(run)
         watches, unread = self._watches(run), tensors.unread()
         for name in filter(watches.on, tensors.names()):
@@ -115,7 +115,10 @@ class Replay:
         return finding.unchecked and judge is not None and judge[1].on_run.has_checked(finding.variant)
 
     def take_findings(self) -> list[Finding]:
-        """For when all that there is so far has been read. A live job's probes say what has matched nothing."""
+        """Returns the new findings, once all that there is so far has been read.
+
+        A live job's probes say what has matched nothing.
+        """
         runs = (self._with_tensors | self._with_figures | self._live) or {""}
         for run in (self._with_tensors or runs) - self._live:
             self._watches(run).report_unmatched_tensors(0)

@@ -109,7 +109,7 @@ class Causes:
                 self._set(each.memory, self._inherited(taint))
 
     def taint_of(self, sighting: Sighting, user: Call | None, position: int) -> Taint:
-        """For a tensor that is not finite as it reaches `user`."""
+        """Where the bad values came from, for a tensor that is not finite as it reaches `user`."""
         state = sighting.memory.state
         if isinstance(state, Taint):
             return state
@@ -118,7 +118,7 @@ class Causes:
         return taint
 
     def of_unread(self, state: Unfilled) -> Taint:
-        """For such memory that has turned out not to be finite, though no op has read it."""
+        """The origin of unfilled memory that has turned out not to be finite, though no op has read it."""
         return self._from_unfilled(state, None)
 
     def _set(self, memory: StorageState, state: Taint | Unfilled | None) -> None:
@@ -132,7 +132,10 @@ class Causes:
             self.loose.pop(memory, None)
 
     def _given(self, op: HuntedOp) -> list[Taint]:
-        """Of an input that was overwritten unread, what was last known stands."""
+        """The origins of the bad values among an op's inputs.
+
+        Of an input that was overwritten unread, what was last known stands.
+        """
         found, schema = [], op.call.schema
         for each in op.inputs if not schema.ignores_inputs else ():
             state = each.memory.state

@@ -78,7 +78,10 @@ class Hunter(Listener):
             self._backlog.add(verdict, sightings, keep=1)
 
     def trail_of_losses(self, losses: Sequence[Tensor]) -> Trail:
-        """They are read, since a custom Function may have made them, which no later op would show."""
+        """The trail of the losses.
+
+        They are read, since a custom Function may have made them, which no later op would show.
+        """
         trail, position = Trail(), self._history.end
 
         def note() -> None:
@@ -95,7 +98,7 @@ class Hunter(Listener):
     def trail(
         self, values: Sequence[Tensor | None], keys: Sequence[int], add_to: Trail | None = None
     ) -> Trail:
-        """For gradients, weights or buffers, which the caller reads, and knows by these keys."""
+        """The trail of gradients, weights or buffers, which the caller reads, and knows by these keys."""
         trail, memories = add_to or Trail(), self._known(values)
 
         def note() -> None:
@@ -119,7 +122,7 @@ class Hunter(Listener):
         return tested
 
     def judged(self) -> Judged:
-        """It is ready once all the ops so far have been judged."""
+        """A marker that is ready once all the ops so far have been judged."""
         return Judged(self._backlog)
 
     # ---- The ops ----

@@ -60,7 +60,7 @@ class Sighting:
 
     @property
     def kinds(self) -> int | None:
-        """None where nobody looked."""
+        """The kinds of non-finite value in the tensor, or None if it was not read."""
         return self.range.kinds
 
     def read_on_host(self) -> None:
@@ -99,7 +99,7 @@ class LateSummaries:
             self._slots = slots
 
     def of(self, sighting: Sighting) -> Summary | None:
-        """None if the values were gone, or had been changed by a kernel that tmon cannot see."""
+        """A tensor's summary. None if the values were gone, or had been changed by a kernel that tmon cannot see."""
         slot = self._slots.get(sighting)
         if slot is None or not self._batch.wait(LONGEST_WAIT_S):
             return None
@@ -109,7 +109,7 @@ class LateSummaries:
         return None if ends and not kinds_between(*ends) and ends != (summary.min, summary.max) else summary
 
     def counts(self, sighting: Sighting) -> str:
-        """As `3 Inf and 1 NaN`, or without numbers if the values were gone."""
+        """Words a tensor's bad values as `3 Inf and 1 NaN`, or without numbers if the values were gone."""
         summary = self.of(sighting)
         if summary is not None and summary.non_finite:
             return describe_non_finite(summary)
@@ -117,7 +117,7 @@ class LateSummaries:
 
 
 def strided_copy(tensor: Tensor, most_bytes: int) -> Tensor | None:
-    """None if it would take more than that, or there is no memory."""
+    """A copy with the same strides. None if it would take over `most_bytes`, or there is no memory."""
     try:
         if tensor.is_contiguous():
             return tensor.detach().clone() if tensor.nbytes <= most_bytes else None

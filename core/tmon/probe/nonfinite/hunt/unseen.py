@@ -49,7 +49,7 @@ def received(collective: Call, counts: Counts) -> Origin:
 
 
 def brought_in(constant: Call) -> Origin:
-    """By `torch.tensor` or `torch.from_numpy`."""
+    """The origin of a NaN that came in by `torch.tensor` or `torch.from_numpy`."""
     return blame(constant, "brought in a NaN from outside torch")
 
 
