@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable
 
 TOP_LEVEL = "<top-level>"
+HELD_KINDS = ("param_value", "param_grad", "buffer")  # Their names have a part more than their module's.
 
 _NAME = re.compile(
     r"(.*)\.((?:output|grad|input|target)(?:\[.*\])?|param_value|param_grad|buffer|scalar)", re.DOTALL
@@ -26,6 +27,14 @@ def split_name(tensor: str) -> tuple[str, str]:
 def tensor_kind(tensor: str) -> str:
     """`a.b.output[0]` gives `output`."""
     return split_name(tensor)[1].partition("[")[0]
+
+
+def module_of(tensor: str) -> str:
+    """The path of the module that a tensor belongs to; empty for the model itself."""
+    owner, kind = split_name(tensor)
+    if kind in HELD_KINDS:
+        return owner.rpartition(".")[0]
+    return "" if owner == TOP_LEVEL else owner
 
 
 def lineage(path: str) -> list[str]:

@@ -83,7 +83,10 @@ class Run:
         self._log_notes: set[tuple[str, str]] = set()  # The keys of the `notes` on a job's logs.
 
     def fold(self, events: Iterable[ev.Event]) -> None:
-        """A probe's events are of the launch on the screens, until a Launch among them names another."""
+        """Takes in events.
+
+        A probe's events are of the launch on the screens, until a Launch among them names another.
+        """
         self._speaking, heard = self._shown, {}
         for event in filter(None, map(self.selection.of_event, events)) if self.selection else events:
             if self._take(event) is not False:

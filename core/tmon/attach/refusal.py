@@ -28,7 +28,7 @@ _VERSIONS = (3, 10), (3, 14)
 
 
 class Refusal(TmonError):
-    """The process can still be watched from outside."""
+    """tmon may not or cannot attach to a process. It can still be watched from outside."""
 
 
 def _sudo(pid: int) -> str:

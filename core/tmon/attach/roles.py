@@ -68,7 +68,10 @@ def _marked(threads: Sequence[ThreadStack], worker: bool) -> tuple[ThreadStack, 
 
 
 def _since_the_fork(frames: tuple[StackFrame, ...]) -> tuple[StackFrame, ...]:
-    """A forked worker still has its parent's calls below its own, which would pass for the user's line."""
+    """Leaves out the parent's calls that a forked worker still has below its own.
+
+    They would pass for the user's line.
+    """
     starts = (at for at, f in enumerate(frames) if short_name(f) == "_bootstrap" and _STARTS.search(f.file))
     return frames[: next(starts, len(frames)) + 1]
 

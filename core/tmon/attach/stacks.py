@@ -50,7 +50,7 @@ def job_stacks(pid: int) -> tuple[list[Stack], list[TmonError]]:
 
 
 def read_threads(process: psutil.Process) -> Threads:
-    """The main thread comes first. Raises TmonError."""
+    """The stacks of a process's threads, the main one first. Raises TmonError."""
     try:
         return _by_py_spy(process)
     except TmonError as failure:

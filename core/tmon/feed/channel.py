@@ -134,7 +134,7 @@ def feed_path(pid: int) -> str | None:
 
 
 def _is_the_probes(path: str) -> bool:
-    """A viewer holds feeds open too, but with O_NONBLOCK."""
+    """Whether an open feed is the probe's own. A viewer holds feeds open too, but with O_NONBLOCK."""
     with open(path.replace("/fd/", "/fdinfo/")) as info:
         flags = next(line for line in info if line.startswith("flags:"))
     return not int(flags.split()[1], 8) & os.O_NONBLOCK

@@ -27,7 +27,10 @@ def state_key(event: Event) -> Hashable | None:
 
 
 def pool_of(event: Event) -> str:
-    """A job may log without end, so its metrics share bounded pools, and batches never push out an epoch."""
+    """The bounded pool of the journal that a metric goes into.
+
+    Batches have their own, so they never push out an epoch.
+    """
     if not isinstance(event, Metric):
         return ""
     return "epochs" if event.running or event.split != "train" else "batches"

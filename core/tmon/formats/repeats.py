@@ -214,5 +214,5 @@ class Repeats:
 
 
 def _is_telling(key: _Key) -> bool:
-    """A shorter key may be that of a table's rows too."""
+    """Whether a line's key is long enough to tell its form. A shorter key may be that of a table's rows too."""
     return len(key if isinstance(key, bytes) else key[0]) > 2

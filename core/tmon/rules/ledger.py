@@ -41,7 +41,7 @@ class Ledger:
         return first, count + 1
 
     def suspect(self, tensor: str) -> None:
-        """A rule has seen a first sign, and needs more samples of this tensor to judge."""
+        """Asks for more samples of a tensor in which a rule has seen a first sign."""
         self.suspects[tensor] = _LOOKS_AT_A_SUSPECT
 
     def since(self, rule: str, tensor: str | None, step: S, variant: str = "") -> int | S:
@@ -66,7 +66,7 @@ class Ledger:
         self._changed.add(key)
 
     def clear(self, rule: str, tensor: str | None, step: int, variant: str = "") -> None:
-        """A condition has stopped holding. Its row stays, as information."""
+        """Notes that a condition has stopped holding. Its row stays, as information."""
         key = rule, tensor, variant
         known = self.findings.get(key)
         if known is not None and not (known.cleared or known.unchecked):

@@ -41,7 +41,7 @@ def _names_of(split: str, metric: str) -> set[str]:
 
 
 class RunWatches:
-    """A hit is one finding for each watchpoint, with the worst value so far."""
+    """Judges the watchpoints on `run`. A hit is one finding for each watchpoint, with the worst value so far."""
 
     def __init__(self, ledger: Ledger, seen: set[tuple[str, Condition]]) -> None:
         self.fields: frozenset[str] = frozenset()  # Those of a Step that are watched.

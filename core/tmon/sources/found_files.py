@@ -20,7 +20,10 @@ _MOST_OPEN = 8
 
 
 class FoundFiles(Files):
-    """A bad file is passed over, and named. Where files overlap, the latest launch's lowest rank wins."""
+    """The logs that were found for one run.
+
+    A bad file is passed over, and named. Where files overlap, the latest launch's lowest rank wins.
+    """
 
     def __init__(self, run: str, surveyor: Surveyor) -> None:
         super().__init__(run)
@@ -78,7 +81,7 @@ class FoundFiles(Files):
 
 
 def in_order(surveys: Sequence[LogSurvey]) -> list[LogSurvey]:
-    """The one to be believed most comes last."""
+    """Sorts logs so that the one to be believed most comes last."""
     undated = {survey.form for survey in surveys if survey.started is None}
 
     def key(survey: LogSurvey) -> tuple[object, ...]:

@@ -67,7 +67,7 @@ class JobLoad(Source):
         return sum(loads) / len(loads) if loads else None, memory or None
 
     def _parents(self, pids: Iterable[int]) -> set[int]:
-        """A launcher may have opened the devices only to count them."""
+        """The parents of these processes. A launcher may have opened the devices only to count them."""
         found = set()
         for pid in pids:
             with contextlib.suppress(psutil.Error):

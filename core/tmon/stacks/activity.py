@@ -20,7 +20,10 @@ class Work(NamedTuple):
     page_faults: int  # Of the main thread.
 
     def went_on_since(self, earlier: Work, seconds: float) -> bool:
-        """The margins are above what a logger, or a wait that wakes now and then, does in a second."""
+        """Whether real work was done meanwhile.
+
+        The margins are above what a logger, or a wait that wakes now and then, does in a second.
+        """
         margins = (max(seconds, 1.0) * margin for margin in (1 << 20, 4096, 256))
         return any(now - then > margin for now, then, margin in zip(self, earlier, margins))
 

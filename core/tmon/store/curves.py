@@ -21,7 +21,10 @@ class StepCurves:
         self._latest: Step | None = None
 
     def add(self, step: Step) -> None:
-        """A step may come again, with figures that were read late. A newer one with a lower number is a restart."""
+        """Adds a step.
+
+        It may come again, with figures that were read late. A newer one with a lower number is a restart.
+        """
         latest = self._latest
         if latest is not None and step.step < latest.step and step.time > latest.time:
             for series in self._series.values():

@@ -47,7 +47,7 @@ Entry = IndexEntry
 
 
 def pack_page(text: str) -> bytes:
-    """The text is kept, packed, so that no screen waits on a file or reads one that has changed."""
+    """Compresses text to be kept, so that no screen waits on a file or reads one that has changed."""
     return zlib.compress(text.encode(), 1)
 
 

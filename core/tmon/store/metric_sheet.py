@@ -163,7 +163,7 @@ def digits(values: Iterable[float | None], least: int = 4, most: int = 8) -> int
 
 
 def judged_split(tracks: dict[str, Track]) -> str:
-    """One closing test does not say which epoch was best, but some scripts call validation a test."""
+    """The split that says which epoch is best. One closing test does not, but some scripts call validation a test."""
     counts = {split: len(track.values) - track.values.count(None) for split, track in tracks.items()}
     choices = ("valid", "test", "train") if counts.get("test", 0) > 1 else ("valid", "train", "test")
     return next((split for split in choices if counts.get(split)), next(iter(tracks), "train"))

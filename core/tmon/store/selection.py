@@ -7,10 +7,9 @@ from collections.abc import Mapping, Sequence
 from itertools import compress
 
 from ..events import Event, Finding, Profile, Sample, Unread
-from ..names import glob_pattern, lineage
+from ..names import glob_pattern, lineage, module_of
 from ..summary import WIDTH
 from .tensor_set import Tensor, TensorSet
-from .tensors import module_of
 
 _ROW_BYTES = 8 * WIDTH
 _DELEGATED = ("statistic", "history", "validation", "select", "detail", "lines", "channel_dim", "passed_on")

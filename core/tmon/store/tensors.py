@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from ..events import Detail, ModelOutline, Sample, Unread
-from ..names import TOP_LEVEL, lineage, split_name
+from ..names import HELD_KINDS, TOP_LEVEL, lineage, module_of, split_name
 from ..series import Point, Series
 from ..summary import WIDTH, Summary, pool, unpack
 from .tensor_set import Tensor, TensorSet
@@ -20,15 +20,6 @@ _HISTORY_POINTS = 64
 _MOST_LAYOUTS = 512
 _MOST_RANKS_POOLED_FOR_IMPORTANCE = 16
 _TRENDED = [Summary._fields.index(name) for name in ("nan", "pos_inf", "abs_mean")]
-_STORED_KINDS = ("param_value", "param_grad", "buffer")
-
-
-def module_of(tensor: str) -> str:
-    """The path of the module that a tensor belongs to; empty for the model itself."""
-    owner, kind = split_name(tensor)
-    if kind in _STORED_KINDS:
-        return owner.rpartition(".")[0]
-    return "" if owner == TOP_LEVEL else owner
 
 
 class _Chunk(NamedTuple):
@@ -266,7 +257,7 @@ def _in_run_order(names: Collection[str], modules: Iterable[str]) -> list[str]:
 
     def key(name: str) -> tuple[float, ...]:
         (owner, kind), module = split_name(name), owners[name]
-        if kind in _STORED_KINDS:
+        if kind in HELD_KINDS:
             return *place(module), -1, place(owner)[-1], kind == "param_grad"
         if kind.startswith("input"):
             return *place(module), -3

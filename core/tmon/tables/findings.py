@@ -57,7 +57,7 @@ def _has_figures(finding: Finding) -> bool:
 
 
 def _columns(findings: Sequence[Finding]) -> list[Column]:
-    """A finding on a tensor has figures. Any other is best told by its sentence."""
+    """The columns for these findings. A finding on a tensor has figures. Any other is best told by its sentence."""
     since = [_SINCE] if any(finding.step is not None for finding in findings) else []
     tensors = tuple(sorted({f.tensor or "" for f in findings if _has_figures(f)}))
     if not tensors:

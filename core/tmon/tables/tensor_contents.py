@@ -77,7 +77,7 @@ def statistics_table(tensors: TensorSet, name: str) -> Table:
 
 
 def _spread(row: Row) -> str:
-    """The caption has every value."""
+    """The deciles of a row's values. The caption has every value."""
     values = sorted(row["values"], key=lambda value: math.inf if math.isnan(value) else value)
     return " ".join(
         f"{number(values[i * (len(values) - 1) // 10], 2):>8}" for i in (0, 1, 5, 9, 10) if values

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ..store.tensors import module_of
+from ..names import module_of
 from .short_names import ShortNames
 from .table import Row, Table
 

@@ -14,7 +14,7 @@ _TWO_COLUMNS = 120
 
 
 class ChartLayout:
-    """The first chart is large. The others fill a grid to its right, and then a row below."""
+    """Lays out the charts. The first chart is large. The others fill a grid to its right, and then a row below."""
 
     def __init__(self, charts: Sequence[ChartPanel], width: int, room: int) -> None:
         self._width, self._height = width, min(room, TALLEST_CHART)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from tmon.events import Finding
-from tmon.store.tensors import module_of
+from tmon.names import module_of
 from tmon.tables.spark import sparkline
 from tmon.wording import number
 
@@ -77,7 +77,7 @@ def finding_lines(finding: Finding, width: int) -> list[Line]:
 
 
 def _has_line(finding: Finding) -> bool:
-    """A TensorBoard file or a checkpoint is named without one."""
+    """Whether the finding's source has a line number. A TensorBoard file or a checkpoint is named without one."""
     return (finding.source or "").rpartition(":")[2].isdigit()
 
 

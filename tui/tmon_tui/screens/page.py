@@ -34,7 +34,7 @@ def key(keys: str, action: str, label: str, help: str, shown_as: str | None = No
 
 
 class Page(Screen[None], inherit_bindings=False):
-    """A subclass gives the widgets of its `body`, and fills them in `draw_body`."""
+    """The base of all screens. A subclass gives the widgets of its `body`, and fills them in `draw_body`."""
 
     AUTO_FOCUS = ""
     TAB = 0

@@ -26,7 +26,10 @@ _REST = 30
 
 
 class TablePage(Page):
-    """A subclass says how to `build` its table, and what that depends on. It is rebuilt only when that changes."""
+    """A screen with a table.
+
+    A subclass says how to `build` its table, and what that depends on. It is rebuilt only when that changes.
+    """
 
     CAPTION_LINES = 1
     NAMED_CAPTIONS = False  # A caption is a dotted name and then facts, with two spaces between.

@@ -8,8 +8,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from textual.widget import Widget
 
 from tmon.events import Detail
+from tmon.names import module_of
 from tmon.store.tensor_set import Tensor, default_stat
-from tmon.store.tensors import module_of
 from tmon.summary import CHANNEL_STATS
 from tmon.tables.table import Row, Table, of_rows
 from tmon.tables.tensor_contents import line_mean, statistics_table, values_table
@@ -30,7 +30,7 @@ _OLD_S = 5
 
 
 class TensorPage(TablePage):
-    """The table is a job's raw values, or the lines that a diagnostics file has on the tensor."""
+    """One tensor's view. The table is a job's raw values, or the lines that a diagnostics file has on the tensor."""
 
     EXPORTED_AS = "tensor"
     BINDINGS = [

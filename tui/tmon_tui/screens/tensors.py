@@ -6,8 +6,8 @@ from collections.abc import Hashable, Sequence
 
 from tmon import coverage
 from tmon.errors import TmonError
+from tmon.names import module_of
 from tmon.store.tensor_set import STATS, default_stat
-from tmon.store.tensors import module_of
 from tmon.tables.table import Row, Table
 from tmon.tables.tensors import KINDS, tensors_table
 from tmon.tables.tree import Module

@@ -136,7 +136,7 @@ class Epochs:
         return False
 
     def _discard_variable(self) -> None:
-        """The passes over a DataLoader inside such a loop are not the run's epochs either."""
+        """Stops taking the variable for the epoch, and with it the passes over a DataLoader inside its loop."""
         in_use = self._source == "variable"
         self._restarting.add(self._variable)
         self._variable, self._passes_count = "", False

@@ -203,7 +203,7 @@ class Models:
         self._walk_model(model, root)
 
     def _prefix(self, root: nn.Module, scope: Scope) -> str:
-        """The main model's names are bare. Any other's begin with the name of the job's variable for it."""
+        """The prefix of a model's names: none for the main model, and for any other the job's variable for it."""
         taken = {model.prefix for model in self.all}
         if "" not in taken and scope.main(root) is root:
             return ""

@@ -29,7 +29,10 @@ class ScalerListener(Protocol):
 
 
 class Scalers:
-    """A subclass may override any method without calling the base's, so each class's own are wrapped."""
+    """The hooks on loss scalers.
+
+    A subclass may override any method without calling the base's, so each class's own are wrapped.
+    """
 
     def __init__(
         self, hooks: Hooks, guard: Guard, ours: Callable[[bool], bool], listener: ScalerListener

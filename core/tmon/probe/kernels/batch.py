@@ -257,7 +257,7 @@ def _row(rows: Pending, row: int) -> Sequence[float]:
 
 
 def _scatter(values: array[float], positions: Sequence[int], found: Sequence[float]) -> None:
-    """The positions are in rising order."""
+    """Puts the values that were found at their positions, which are in rising order."""
     if positions[-1] - positions[0] == len(positions) - 1:
         values[positions[0] : positions[-1] + 1] = array("d", found)
     else:

@@ -32,7 +32,10 @@ Builder = Callable[[compiler.Sources, int], list[compiler.Binary]]
 
 
 class Gpu:
-    """A variant is compiled, then tried, then trusted. No step waits: torch serves in the meantime."""
+    """One GPU's Triton kernels.
+
+    A variant is compiled, then tried, then trusted. No step waits: torch serves in the meantime.
+    """
 
     def __init__(self, device: torch.device, capability: int, build: Builder, name: str = "") -> None:
         self.fast_float64 = capability in _FAST_FLOAT64 and not _SLOW_FLOAT64_MODELS.search(name)

@@ -102,7 +102,10 @@ def summary_ops(t: Tensor) -> int:
 
 
 def _summary_chunk(t: Tensor) -> int:
-    """A narrow float's temporaries are small, so more of it fits. A CPU gains more from its cache."""
+    """How many elements to summarise at a time.
+
+    A narrow float's temporaries are small, so more of it fits. A CPU gains more from its cache.
+    """
     if t.is_cpu or t.dtype not in _NARROW_FLOATS:
         return CHUNK
     return CHUNK * (4 if t.element_size() == 2 else 3)

@@ -42,7 +42,10 @@ class _TurnLoss:
 
 
 class LossFunctions(LoopCheck):
-    """The graph holds no lines. So once it shows a fault, torch's loss functions are wrapped for a step or two."""
+    """The rules loss_input and loss_broadcast.
+
+    The graph holds no lines. So once it shows a fault, torch's loss functions are wrapped for a step or two.
+    """
 
     KIND = "loss"
     WAITING = "The loss takes a few steps to judge."

@@ -28,7 +28,7 @@ _AFTERWARDS = "Worked out afterwards from what the graph had saved. A hunt gives
 
 
 def in_forward(losses: Sequence[Tensor], inputs: Sequence[tuple[Site, Tensor]], timeline: Timeline) -> Origin:
-    """The loss is not finite, and its graph still holds what each op saved for backward."""
+    """Finds the origin of a bad loss in its graph, which still holds what each op saved for backward."""
     masked = None
     for site, value in inputs:
         summary = _non_finite(value)

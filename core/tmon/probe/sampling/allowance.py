@@ -10,7 +10,10 @@ _TOLERANCE = 1.3
 
 
 class Allowance:
-    """The plan may not have known a module's outputs, or even the module. The first one always fits."""
+    """Admits modules to a sample while they fit.
+
+    The plan may not have known a module's outputs, or even the module. The first one always fits.
+    """
 
     def __init__(self, costs: SampleCosts, limit_s: float, kept: set[str], with_held: bool) -> None:
         """`kept` modules are never left out. `with_held` says that parameters and buffers are sampled too."""

@@ -214,7 +214,7 @@ class Budget:
             self._totals = [total / 2 for total in self._totals]
 
     def forget_costs(self) -> None:
-        """The orders have changed, so the cost on screen starts again."""
+        """Starts the cost on screen again, when the orders have changed."""
         self._totals = [0.0] * 4
 
 

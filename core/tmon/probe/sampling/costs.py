@@ -80,7 +80,7 @@ class SampleCosts:
         return cost_s
 
     def renew(self, names: Iterable[str]) -> None:
-        """A kernel may have been compiled since these were estimated."""
+        """Drops these modules' estimates, since a kernel may have been compiled meanwhile."""
         for name in names:
             self._held_s.pop(name, None)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from time import perf_counter
 
-from ...names import TOP_LEVEL, split_name
+from ...names import TOP_LEVEL, module_of
 from ..service.requests import Orders
 from .budget import Budget
 
@@ -16,7 +16,7 @@ _SUSPECTS_AT_ONCE, _LEAST_GAP_STEPS = 3, 4
 
 
 class Screens:
-    """The rows on screen are sampled about once a second, or as often as their share of the budget allows."""
+    """Samples the rows on screen about once a second, or as often as their share of the budget allows."""
 
     def __init__(self, budget: Budget) -> None:
         self.account = budget.open()
@@ -37,13 +37,16 @@ class Screens:
         opened = self._shown[:1] != (orders.selected,)
         scrolled = self._shown[1:] != (visible,) and waited_s > gap_s / 4
         if not (opened or scrolled or waited_s > gap_s):
-            return {module_of(name) for name, _ in orders.selected} if step_is_sampled else set()
+            return {_site_of(name) for name, _ in orders.selected} if step_is_sampled else set()
         self._shown, self._sampled_at = (orders.selected, visible), perf_counter()
-        return {module_of(name) for name in (*visible, *(name for name, _ in orders.selected))}
+        return {_site_of(name) for name in (*visible, *(name for name, _ in orders.selected))}
 
 
 class Suspects:
-    """A rule needs several samples of a tensor. On a big model, waiting for its turn each time would take hours."""
+    """Samples out of turn the tensors that a rule suspects.
+
+    A rule needs several samples of a tensor. On a big model, waiting for its turn each time would take hours.
+    """
 
     def __init__(self, budget: Budget, looks_left: dict[str, int]) -> None:
         self.account = budget.open()
@@ -67,11 +70,8 @@ class Suspects:
             self._looks_left[name] -= 1
             if not self._looks_left[name]:
                 del self._looks_left[name]
-        return set(map(module_of, names))
+        return set(map(_site_of, names))
 
 
-def module_of(tensor: str) -> str:
-    """A parameter's name is its module's and one more part."""
-    owner, kind = split_name(tensor)
-    held = kind in ("param_value", "param_grad", "buffer")
-    return (owner.rpartition(".")[0] or TOP_LEVEL) if held else owner
+def _site_of(tensor: str) -> str:
+    return module_of(tensor) or TOP_LEVEL

@@ -177,12 +177,12 @@ class Publisher:
                 os.write(2, f"tmon: {printable(text)}\n".encode())
 
     def _tells_of_a_stall(self, stack: Stack) -> bool:
-        """One of several ranks cannot know whether it only waits for another that is busy."""
+        """Whether to print a stall. One of several ranks cannot know whether it only waits for another that is busy."""
         ignores = self._standing.ignores if self._standing else ()
         return stack.world == 1 and stack.stuck and not any(each.covers("stalled", None) for each in ignores)
 
     def end(self, ended: Ended) -> None:
-        """The watcher has gone. The next one starts afresh."""
+        """Sends the ending of a watcher that has gone, and lets the next one start afresh."""
         self.put(ended)
         self.flush(everything=True)
         self.close()
@@ -193,7 +193,7 @@ class Publisher:
         self._early, self._standing, self.introduced = {}, None, False
 
     def fail(self, text: str, ended: Ended) -> None:
-        """The probe's thread cannot go on. What is queued may be the cause, so it is left out."""
+        """Reports that the probe's thread cannot go on. What is queued may be the cause, so it is left out."""
         self._events = EventQueue()
         self._steps.clear()
         with contextlib.suppress(Exception):

@@ -41,7 +41,7 @@ class Orders:
         return mine == theirs
 
     def covers(self, module: str | None) -> bool:
-        """A glob takes in the modules that it matches, and all inside them."""
+        """Whether `--only` takes in a module: a glob matches it, or one that holds it."""
         if not self.only:
             return True
         paths = lineage(module or "")

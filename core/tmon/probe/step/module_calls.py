@@ -314,6 +314,9 @@ class ModuleCalls:
 
 
 def _keywords_of_call() -> dict[str, Any]:
-    """torch gives a global hook only the positional arguments. The others are variables of its caller."""
+    """The keyword arguments of the module's call. torch gives a global hook only the positional arguments.
+
+    The others are variables of its caller.
+    """
     keywords = frames.variables(frames.caller()).get("kwargs")
     return keywords if type(keywords) is dict else {}

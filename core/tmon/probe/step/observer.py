@@ -129,7 +129,7 @@ class Observer:
         """A validation pass has ended. It is told only of one that has a watch."""
 
     def before_backward(self, step: LoopStep, backward: Backward) -> None:
-        """The graph still holds what it saved."""
+        """Backward is about to run, so the graph still holds what it saved."""
 
     def after_backward(self, step: LoopStep) -> None:
         """Backward has returned, for each micro-batch."""

@@ -90,7 +90,10 @@ class Places:
         return self._forward[at] if at < len(self._forward) and not custom_function(node) else None
 
     def _without_forward_op(self, index: int, schema: Schema, node: Any) -> Call:
-        """A custom Function's backward is code of its own. Any other such node stores a parameter's gradient."""
+        """Places a backward op that has no forward op.
+
+        A custom Function's backward is code of its own. Any other such node stores a parameter's gradient.
+        """
         if not custom_function(node):
             return Call(index, schema, "backward", self._owner(getattr(node, "variable", None)), None)
         site = self._timeline.maker_of(node._sequence_nr())

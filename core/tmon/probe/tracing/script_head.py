@@ -76,7 +76,7 @@ def differences(got: torch.Tensor, recorded: torch.Tensor) -> int:
 def check(
     title: str, returned: Any, written: list[Any], recorded: list[Any], comparable: bool = True
 ) -> bool:
-    """A recorded None is memory that the op leaves uninitialised."""
+    """Compares an op's results with the recorded ones. A recorded None is memory that the op leaves uninitialised."""
     results = tensors(returned)
     results += [tensor for tensor in tensors(written) if not any(tensor is result for result in results)]
     pairs = [(got, want) for got, want in zip(results, recorded) if want is not None and comparable]

@@ -114,7 +114,7 @@ class Tracer:
         return spent_s
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The job's op runs exactly once, and only its own exceptions come out."""
+        """Runs the job's op exactly once, with the listeners around it. Only its own exceptions come out."""
         began = perf_counter()
         call = base = None
         try:

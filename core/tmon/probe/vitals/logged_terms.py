@@ -25,7 +25,10 @@ class TurnTerms:
 
 
 class LoggedTerms(Observer):
-    """A tensor's value comes with the other late results, so that nobody waits for the device."""
+    """Takes in the metrics that the job logs.
+
+    A tensor's value comes with the other late results, so that nobody waits for the device.
+    """
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

@@ -39,7 +39,7 @@ class LossReadings:
 
 
 class Losses(Observer):
-    """A turn's loss is the sum of what it passed to backward, unscaled."""
+    """Reads each turn's loss, which is the sum of what it passed to backward, unscaled."""
 
     def before_backward(self, step: LoopStep, backward: Backward) -> None:
         turn = step.turn

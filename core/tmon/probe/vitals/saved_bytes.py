@@ -38,7 +38,10 @@ def storages_of_weights(models: Models) -> set[int]:
 
 
 def _kept_alive(tensor: Tensor) -> Footprint | None:
-    """A view of an activation keeps all of it. A slice of the data keeps nothing that would not be there anyway."""
+    """The memory that a saved tensor keeps alive.
+
+    A view of an activation keeps all of it. A slice of the data keeps nothing that would not be there anyway.
+    """
     found = footprint_of(tensor)
     return found._replace(offset=0, nbytes=found.storage_bytes) if found and tensor.requires_grad else found
 

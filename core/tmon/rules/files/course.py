@@ -79,7 +79,10 @@ def course(run: LoggedRun) -> Iterator[Finding]:
 
 
 def _scores_better(run: LoggedRun) -> bool:
-    """A detector's loss may rise as more of its boxes come to count, while its validation score climbs."""
+    """Whether the validation score has climbed.
+
+    A detector's loss may rise meanwhile, as more of its boxes come to count.
+    """
     metric = run.metrics()[0]
     track = run.track("valid", metric.__eq__)
     score = [value for value in track.values if value is not None] if track else []
@@ -115,7 +118,7 @@ def _diverging(loss: _FiniteValues, rate: _FiniteValues | None) -> Finding | Non
 
 
 def _not_learning(loss: _FiniteValues, rate: _FiniteValues | None) -> Finding | None:
-    """The loss must have been at chance all along, since a healthy one may well end near some ln(k)."""
+    """Finds a loss that has been at chance all along. A healthy one may well end near some ln(k)."""
     values, start = loss.values, len(loss.values) // 10
     if rate is not None:
         start = max(start, rate.values.index(max(rate.values)) * len(values) // len(rate.values))

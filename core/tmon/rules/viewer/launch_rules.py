@@ -45,7 +45,7 @@ class LaunchRules:
         return self._marked(findings)
 
     def on_validation(self, metrics: MetricStore) -> list[Finding]:
-        """The job has reported a validation's metrics. A finding with no message withdraws the earlier one."""
+        """Judges a validation's metrics. A finding with no message withdraws the earlier one."""
         return self._marked(
             [*overfitting(metrics, self._store.launch.run)] or [Finding("overfitting", "info", "")]
         )

@@ -86,7 +86,10 @@ class Backlog:
             self._held_bytes -= self._sizes.pop(storage, 0)
 
     def add(self, verdict: Callable[[], None], sightings: Sequence[Sighting] = (), keep: int = 0) -> None:
-        """The sightings' values are kept for the verdict if, with those of other ops, they fit `keep` rooms."""
+        """Queues an op's verdict.
+
+        The sightings' values are kept for the verdict if, with those of other ops, they fit `keep` rooms.
+        """
         self.added += 1
         if not self._on_device and self.judged == self.added - 1:
             self.judged += 1

@@ -247,7 +247,7 @@ class Hunter(Listener):
         return op
 
     def _after_unfilled(self, call: Call, position: int, outputs: list[Tensor], op: HuntedOp | None) -> None:
-        """A collective's results are not there yet, and are read by the op that uses them."""
+        """Notes a collective or an `empty`, whose results are not there yet. They are read by the op that uses them."""
         with self._backlog.lock:
             if op is not None:
                 op.position, op.outputs = (
