@@ -357,3 +357,11 @@ def test_a_file_of_no_known_shape_is_told_the_known_ones(tmp_path, text):
 def test_a_json_document_that_is_cut_short_says_where(tmp_path):
     with pytest.raises(TmonError, match=r"cut short or malformed.*line 4"):
         read_text(tmp_path, '{\n "log_history": [\n  {\n   "epoch": 1.0, "loss": 0.')
+
+
+@pytest.mark.parametrize(
+    "code", ["return forward_call(*input, **kwargs)", "train(model, epoch, loss)", "return loss, acc"]
+)
+def test_a_line_of_a_traceback_is_no_header(tmp_path, code):
+    run = read_text(tmp_path, f"    {code}\n640, 672\n3.5, 5.0, 6.0\nEpoch 1 loss: 0.5\n")
+    assert (run.values(), run.unreadable) == ({(1, "train", "loss"): 0.5}, [])

@@ -13,6 +13,7 @@ from .records import Converter, Garbled, LogRecord
 _DELIMITERS = (",", ";", "\t", "|", "  ", " ")
 _COMMA = {",": "thousands", ";": "decimal"}
 _NOT_A_NAME = re.compile(r"[{}]|[=:]\s*[-\d](?!\.95)|^[-+.\d]+$|.{120}")
+_STATEMENT = re.compile(r"\s+(?:return|yield|del|assert) (?!\s*[,;|\t])")
 _ABSENT = frozenset(("", "-", "--", "_", "na", "n/a", "#n/a", "none", "null", "no log"))
 _GROUPED_STEP = re.compile(r"[1-9]\d{0,2}(?:[.,'\s]\d{3})+")  # A step is whole, so 8.549 is 8549.
 _POSITION = re.compile(r"(\d+)\s*/\s*\d+")
@@ -84,6 +85,8 @@ def read_header(line: str) -> HeadedTable | None:
         cells = _cells(line, delimiter)
         if len(cells) < 2 or any(_NOT_A_NAME.search(cell) for cell in cells if cell != "Unnamed: 0"):
             continue
+        if _is_code(line, cells):
+            return None
         cells[0] = cells[0].lstrip("# ")
         position, objective = any(map(_is_position, cells)), any(map(_is_objective, cells))
         if delimiter in ",;\t":
@@ -93,6 +96,11 @@ def read_header(line: str) -> HeadedTable | None:
         elif _is_position(cells[0]) and objective:
             return HeadedTable(cells, delimiter)
     return None
+
+
+def _is_code(line: str, cells: list[str]) -> bool:
+    """Whether it is a line of a traceback, such as `train(model, epoch, loss)`, which has names between commas too."""
+    return "," in line and (bool(_STATEMENT.match(line)) or cells[0].count("(") > cells[0].count(")"))
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
