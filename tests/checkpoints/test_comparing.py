@@ -45,6 +45,14 @@ def test_what_changed_is_ranked_and_what_did_not_is_listed(pair):
     assert (printed.code, printed.out.endswith("Unchanged:\n  frozen.weight.param_value\n")) == (1, True)
 
 
+def test_running_statistics_do_not_bury_the_weights_that_moved(pair):
+    a = {"norm.running_var": torch.ones(2), "conv.weight": torch.ones(2)}
+    rows = rows_of(
+        "diff", *pair(a, {"norm.running_var": torch.ones(2) * 4, "conv.weight": torch.ones(2) * 1.01})
+    )
+    assert [row["tensor"] for row in rows] == ["conv.weight.param_value", "norm.running_var.buffer"]
+
+
 def test_the_least_change_counts_unless_a_tolerance_is_given(pair):
     paths = pair({"a.weight": torch.tensor([0.01, 1.0])}, {"a.weight": torch.tensor([0.010001, 1.0])})
     assert [command("diff", *paths, *options).code for options in ((), ("--eps", "1e-5"))] == [1, 0]

@@ -22,7 +22,7 @@ def compare(
 ) -> list[TensorChange]:
     """What changed between two checkpoints.
 
-    Most changed first; then the tensors that only one has; then the equal ones.
+    Most changed first, and weights before buffers; then the tensors that only one has; then the equal ones.
     """
     ours, theirs = ({each.name: each.stored for each in side} for side in (a, b))
     total, done = sum(tensor.byte_count for name, tensor in ours.items() if name in theirs), 0
@@ -34,13 +34,14 @@ def compare(
         done += tensor.byte_count * (name in theirs)
         on_progress(done / max(total, 1))
 
-    def standing(change: TensorChange) -> tuple[int, bool, float]:
-        is_counter = (
-            change.tensor in ours and not ours[change.tensor].is_floating and "param" not in change.tensor
-        )
+    def standing(change: TensorChange) -> tuple[int, int, float]:
+        if change.status != "differs":
+            return _STATUSES.index(change.status), 0, 0.0
         size = math.inf if change.change is None else change.change
-        differs = change.status == "differs"
-        return _STATUSES.index(change.status), differs and is_counter, -size if differs else 0.0
+        # BatchNorm's statistics and counters move far more than any weight, and would bury them all.
+        is_buffer = change.tensor.endswith(".buffer") and size < math.inf
+        is_counter = not ours[change.tensor].is_floating and "param" not in change.tensor
+        return 0, 2 if is_counter else int(is_buffer), -size
 
     return sorted(changes, key=standing)
 
