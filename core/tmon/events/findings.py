@@ -58,6 +58,9 @@ class Finding(ProbeEvent):
         return self.run, self.rule, self.tensor, self.variant, self.launch
 
 
+COUNTED_FROM_ATTACH = "steps"  # The topic of the note that the probe's step numbers are not the job's own.
+
+
 @dataclass(frozen=True)
 class Note(ProbeEvent):
     """What a reader must know so as not to be misled. It replaces the note of its topic; no text clears it."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tmon.events import Finding, Metric
+from tmon.events.findings import COUNTED_FROM_ATTACH
 from tmon.formats.metric_names import higher_is_better, is_grad_norm, is_learning_rate
 from tmon.run import Run
 from tmon.store.ranks import Rank
@@ -79,7 +80,10 @@ class ChartPanels:
                 panel.marks = marks
             return panels
         version = run.version(Metric), bool(len(lead.curves.of("loss"))), len(lead.curves.epoch_ends)
-        logged = self._logged_loss.get((id(run), id(lead)), version, lambda: logged_loss(run.metrics, lead))
+        same_count = all(topic != COUNTED_FROM_ATTACH for _, topic in run.notes)
+        logged = self._logged_loss.get(
+            (id(run), id(lead), same_count), version, lambda: logged_loss(run.metrics, lead, same_count)
+        )
         panels = [
             _loss_panel(lead, figure, logged, marks) if key == ("", "loss") else _own_panel(lead, figure, key)
             for key, figure in facts.of_steps(lead).items()

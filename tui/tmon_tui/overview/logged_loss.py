@@ -26,11 +26,14 @@ class LoggedLoss(NamedTuple):
     fits: bool  # If not, the logged loss has another scale or other steps, and needs a chart of its own.
 
 
-def logged_loss(store: MetricStore, rank: Rank) -> LoggedLoss:
+def logged_loss(store: MetricStore, rank: Rank, same_count: bool) -> LoggedLoss:
+    """`same_count` is false where the probe counts steps from the attach, and so not as the job's logs do."""
     watched = rank.curves.of("loss")
     earlier, validation, fits = NoisySeries(), NoisySeries(), bool(len(watched))
     for run in store.runs() if fits else ():
-        train, valid = (_placed(store.tracks(run, split, "loss"), rank) for split in ("train", "valid"))
+        train, valid = (
+            _placed(store.tracks(run, split, "loss"), rank, same_count) for split in ("train", "valid")
+        )
         if train is None or valid is None or not _is_same_loss(*train, watched):
             fits = False
             continue
@@ -40,18 +43,23 @@ def logged_loss(store: MetricStore, rank: Rank) -> LoggedLoss:
     return LoggedLoss(earlier, validation.points(), fits)
 
 
-def _placed(tracks: list[Track], rank: Rank) -> _StepsAndValues | None:
-    return next(filter(None, (_on_steps(track, rank) for track in tracks)), None) if tracks else ([], [])
+def _placed(tracks: list[Track], rank: Rank, same_count: bool) -> _StepsAndValues | None:
+    return (
+        next(filter(None, (_on_steps(track, rank, same_count) for track in tracks)), None)
+        if tracks
+        else ([], [])
+    )
 
 
-def _on_steps(track: Track, rank: Rank) -> _StepsAndValues | None:
+def _on_steps(track: Track, rank: Rank, same_count: bool) -> _StepsAndValues | None:
     """Places logged values by their own steps if those count on as the probe's do, or at the ends of their epochs.
 
     None if neither.
     """
     assert rank.latest is not None
     steps = [step for step in track.steps if step is not None]
-    if len(steps) < len(track.steps) or steps != sorted(steps) or steps[-1] > rank.latest.step * 1.1 + 50:
+    counts_on = same_count and len(steps) == len(track.steps) and steps == sorted(steps)
+    if not counts_on or steps[-1] > rank.latest.step * 1.1 + 50:
         ends = rank.curves.epoch_ends
         steps = [ends[int(epoch)] for epoch in track.epochs if epoch in ends]
         if len(set(steps)) < len(track.steps):

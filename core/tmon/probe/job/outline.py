@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from ...events import ModelOutline
+from ...events.findings import COUNTED_FROM_ATTACH
 from ...wording import listed
 from ..step.observer import Context, Observer, Passes
 from ..step.records import LoopStep
@@ -23,7 +24,9 @@ class Outline(Observer):
         context, models, note = self.context, self.context.models, self.context.publisher.note
         note("epoch", context.epochs.note)
         if not context.tracker.counted and context.trainers.number is None:
-            note("steps", "Steps are counted from the attach, since the optimizer keeps no count.")
+            note(
+                COUNTED_FROM_ATTACH, "Steps are counted from the attach, since the optimizer keeps no count."
+            )
         passes = step.attached(Passes)
         unseen = step.is_own and step.turn.backwards and not (passes.seen or passes.missed or step.mixed)
         if unseen and internals.has_compiled():
