@@ -4,6 +4,9 @@ import pytest
 
 from made_up import NOW, job, over_limit, sample, status, steps
 from tmon.events import Check, Finding, Metric, Pause, Stack, StackFrame, ThreadStack
+from tmon.events.findings import COUNTED_FROM_ATTACH, Note
+from tmon_tui.source_code import context
+from tmon_tui.text import plain
 
 pytestmark = pytest.mark.asyncio
 
@@ -73,6 +76,19 @@ async def test_a_logged_loss_of_another_scale_gets_a_chart_of_its_own(look_at):
     async with look_at(events=job(steps(1000, 1040), *logged)) as user:
         assert "logged loss" in user.text
         assert "╰ step 1,000 " in user.text
+
+
+async def test_logged_steps_are_not_drawn_on_steps_that_are_counted_from_the_attach(look_at):
+    logged = [Metric("pid 4121", None, step, "valid", "loss", 2.0) for step in range(8, 73, 8)]
+    counted = Note("", COUNTED_FROM_ATTACH, "Steps are counted from the attach.")
+    async with look_at(events=job(steps(0, 26), counted, *logged)) as user:
+        assert ("logged loss" in user.text, "o valid" in user.text.splitlines()[4][:48]) == (True, False)
+
+
+async def test_the_line_at_fault_is_shown_whole_and_other_long_lines_are_marked_as_cut(tmp_path):
+    (tmp_path / "train.py").write_text(f"{'a' * 30}\n{'b' * 30}\n")
+    shown = [plain(spans)[9:] for spans in context(f"{tmp_path}/train.py:2", 1, 29)]
+    assert shown == ["a" * 19 + "…", "b" * 20, "b" * 10]
 
 
 async def test_the_probe_is_told_which_rows_are_on_screen(look_at):

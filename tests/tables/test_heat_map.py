@@ -84,3 +84,23 @@ def test_the_blocks_of_a_resnet_are_those_inside_its_stages():
         for layer in range(depth)
     )
     assert {place.part for place in places_of(names).values()} == {"conv.weight.param_value"}
+
+
+def early_and_late(late):
+    early = {f"layers.{layer}.bias.param_value": 1.0 for layer in range(8)}
+    newer = {f"layers.{layer}.bias.param_value": size for layer, size in late.items()}
+    return tensors_of(sample(early, step=4), sample(newer, step=85))
+
+
+def test_a_layer_that_alone_was_sampled_again_is_shown_as_it_was_when_the_others_were():
+    tensors = early_and_late({0: 6.0})
+    (row,) = against_parts(tensors, tensors.names(), "abs_mean").rows
+    assert {(cell.ratio, cell.step) for cell in row} == {(1, 4)}
+
+
+def test_a_sample_from_long_before_does_not_pass_for_a_calm_layer():
+    tensors = early_and_late(dict.fromkeys(range(7), math.nan))
+    (row,) = against_parts(tensors, tensors.names(), "abs_mean").rows
+    assert row[7:] in ([], [None])
+    heat = against_time(tensors, "layers.0.bias.param_value", tensors.names(), "abs_mean", moments=5)
+    assert [cell is None for cell in heat.rows[-1]] == [False] * 7 + [True]

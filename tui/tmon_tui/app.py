@@ -140,7 +140,10 @@ class Viewer(TerminalApp[None]):
 
     def open_file(self, source: str) -> None:
         self._open_text(
-            lambda _: [line(source, "strong"), *context(source, max(2, (self.size.height - 5) // 2))]
+            lambda width: [
+                line(source, "strong"),
+                *context(source, max(2, (self.size.height - 5) // 2), width),
+            ]
         )
 
     def open_script(self, path: str) -> None:

@@ -21,7 +21,12 @@ def table_lines(table: Table, keys: Sequence[Hashable], width: int) -> list[Line
 def title_line(widths: Widths, order: str | None = None, descending: bool = False) -> Line:
     spans = [(" ", "")]
     for column, width in widths:
-        title = shorten(column.title, width - 1) if column.is_name else column.title
+        title = column.title
+        if column.is_name and " in " in title:
+            noun, _, prefix = title.partition(" in ")
+            title = f"{noun} in {shorten(prefix, max(1, width - len(noun) - 5))}"
+        elif column.is_name:
+            title = shorten(title, width - 1)
         if column.field == order:
             title, order = title[: width - 1] + ("▼" if descending else "▲"), None
         spans += [(padded(cut(title, width), width, column.right), "strong"), (" ", "")]

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import statistics
 from bisect import bisect_right
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 from ..series import Point
@@ -15,7 +15,9 @@ from ..store.tensor_set import TensorSet
 from .blocks import places_of
 from .layers import alike, module_class
 
-_FEWEST_PEERS = 7
+_NEAREST_PEERS = 7
+_FEWEST_PEERS = 3  # Of two figures, nothing says which is the odd one.
+_ALWAYS_NEAR_STEPS = 10
 
 
 class _Figure(NamedTuple):
@@ -89,9 +91,8 @@ def against_parts(tensors: TensorSet, among: Sequence[str], stat: str) -> HeatMa
             groups.setdefault((part, "", kind), {}).update(group)
     cells: dict[str, dict[str, HeatCell]] = {}
     for (part, _, _), group in groups.items():
-        usual = {step: _usual(group.values(), step) for step in {figure.step for figure in group.values()}}
-        for name, (value, step) in group.items() if len(group) > 1 else ():
-            cells.setdefault(part, {})[places[name].block] = HeatCell(name, value, usual[step], step)
+        for cell in _against_each_other(tensors, group, stat) if len(group) > 1 else ():
+            cells.setdefault(part, {})[places[cell.tensor].block] = cell
     used = {block for row in cells.values() for block in row}
     blocks = [block for block in dict.fromkeys(place.block for place in places.values()) if block in used]
     # In the order of the block that has most parts: a first block may lack the gradients of frozen inputs.
@@ -105,15 +106,39 @@ def against_parts(tensors: TensorSet, among: Sequence[str], stat: str) -> HeatMa
     return HeatMap(blocks, parts, [[cells[part].get(block) for block in blocks] for part in parts])
 
 
-def _usual(figures: Collection[_Figure], step: float) -> float:
-    """The median magnitude of the figures that were sampled nearest to a step.
+def _against_each_other(tensors: TensorSet, group: dict[str, _Figure], stat: str) -> Iterator[HeatCell]:
+    """A block that was sampled long after the others, as one on screen is, shows its sample from their time."""
+    usual = cache(partial(_usual, group.values()))
+    common_step = statistics.median_low(figure.step for figure in group.values())
+    for name, (value, step) in group.items():
+        if usual(step) is None and math.isfinite(value) and (points := tensors.history(name, stat)):
+            step, value = _nearest(points, common_step)
+        if cell := _cell(name, value, usual(step), step):
+            yield cell
+
+
+def _cell(name: str, value: float, usual: float | None, step: float) -> HeatCell | None:
+    """None for a number that has nothing to be held against."""
+    return None if usual is None and math.isfinite(value) else HeatCell(name, value, usual or 0.0, step)
+
+
+def _usual(figures: Collection[_Figure], step: float) -> float | None:
+    """The median magnitude of the figures that were sampled nearest to a step. None if too few are near it.
 
     A big model is sampled a few blocks at a time. Against older samples, what has grown in all blocks since then
     would look like a fault of the blocks that were sampled last.
     """
-    finite = [figure for figure in figures if math.isfinite(figure.value)]
-    reach = max(sorted(abs(figure.step - step) for figure in finite)[:_FEWEST_PEERS], default=0)
+    near = [figure for figure in figures if _are_near(figure.step, step)]
+    if len(near) < min(_FEWEST_PEERS, len(figures)):
+        return None
+    finite = [figure for figure in near if math.isfinite(figure.value)]
+    reach = max(sorted(abs(figure.step - step) for figure in finite)[:_NEAREST_PEERS], default=0)
     return statistics.median([abs(f.value) for f in finite if abs(f.step - step) <= reach] or [0.0])
+
+
+def _are_near(a: float, b: float) -> bool:
+    """Within a factor of two, since a model changes fastest while it is young."""
+    return abs(a - b) <= max(_ALWAYS_NEAR_STEPS, min(a, b))
 
 
 def _nearest(points: Sequence[Point], step: float) -> Point:
@@ -136,7 +161,7 @@ def against_time(
     """The tensors that are like `name`, each held against its own first sample that was not 0.
 
     With `by_peers`, each is held against the others as they were then. A cell shows the oddest sample since the row
-    before, or failing that the latest one.
+    before, or failing that the latest one, unless that is from long before.
     """
     places = places_of(tuple(tensors.names()))
     histories = {
@@ -148,19 +173,21 @@ def against_time(
         steps = list(dict.fromkeys(round(steps[-1] - spacing * i) for i in reversed(range(moments))))
 
     @cache
-    def of_peers(step: float) -> float:
+    def of_peers(step: float) -> float | None:
         nearest = (_nearest(points, step) for points in histories.values())
         return _usual([_Figure(value, at) for at, value in nearest], step)
 
     columns = []
     for peer, points in histories.items():
         usual = next((abs(value) for _, value in points if value and math.isfinite(value)), 0.0)
-        cells = [HeatCell(peer, value, of_peers(step) if by_peers else usual, step) for step, value in points]
+        cells = [_cell(peer, value, of_peers(step) if by_peers else usual, step) for step, value in points]
         ends = [bisect_right(points, step, key=lambda point: point[0]) for step in steps]
-        stretches = (cells[min(start, end - 1) : end] if end else [] for start, end in zip([0, *ends], ends))
-        columns.append(
-            [max(reversed(each), key=lambda cell: cell.oddness, default=None) for each in stretches]
-        )
+        column = []
+        for step, start, end in zip(steps, [0, *ends], ends):
+            stands = end and start == end and _are_near(points[end - 1][0], step)
+            stretch = filter(None, reversed(cells[end - 1 if stands else start : end]))
+            column.append(max(stretch, key=lambda cell: cell.oddness, default=None))
+        columns.append(column)
     blocks = [places[peer].block if peer in places else peer for peer in histories]
     labels = [f"{tensors.history_axis} {step:,.0f}" for step in steps]
     return HeatMap(blocks, labels, list(map(list, zip(*columns))))

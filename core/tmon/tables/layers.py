@@ -52,21 +52,25 @@ def layers_table(
         share = _log_share(abs(size), low, high) if log and usable else abs(size) / high
         ratio = abs(size / before) if usable and before else None
         jump = max(ratio, 1 / ratio) if ratio else None
+        step = tensor.step if (tensor := tensors.get(name)) else None
         rows[name] = {
             "tensor": name,
             stat: size,
             "bar": (bar(share, _BAR) or "■" * usable) if math.isfinite(size) else "not finite",
+            "step": step,
             "jump": jump,
             "ratio": ratio,
             "tone": "error" if not math.isfinite(size) else "warning" if (jump or 0) > _ALARMING_JUMP else "",
-            "caption": name,
+            "caption": name if step is None else f"{name}  step {step:,}",
         }
         before = size if usable else before
     scale = f"LOG {number(low, 2)} TO {number(high, 2)}" if log else f"0 TO {number(high)}"
     short = short_names_of(tuple(tensors.names()))
+    steps = {row["step"] for row in rows.values()}
     columns = (
-        name_column(short, 20, prefix=short.prefix_of(list(rows)) if rows else None),
+        name_column(short, 34, prefix=short.prefix_of(list(rows)) if rows else None),
         Column(stat.upper().replace("_", " ")[:12], stat, max(8, min(len(stat), 12)), right=True),
+        *[Column("STEP", "step", 7, right=True, optional=1, tone="faint")] * (steps != {None}),
         Column("JUMP", "jump", 6, _jump, right=True),
         Column(scale, stat, _BAR, lambda row: row["bar"], tone="accent", help="Its magnitude as a bar"),
     )

@@ -64,7 +64,7 @@ def finding_lines(finding: Finding, width: int) -> list[Line]:
         rows = wrapped(value, width - 10)
         lines += [[(f"{name if i == 0 else '':<10}", "faint"), *row] for i, row in enumerate(rows)]
     if _has_line(finding):
-        lines += [line(), *context(finding.source or "", 2)]
+        lines += [line(), *context(finding.source or "", 2, width)]
     if finding.details:
         # The folder of the user's own file is in the link below, and would wrap every line that names it.
         folder = os.path.dirname(finding.source or "")

@@ -102,6 +102,7 @@ class HeatMapPage(Page):
             ("░ ▒ █", "At least 1.5, 3 and 10 times as large"),
             ("- = ≡", "At least 1.5, 3 and 10 times as small"),
             ("· !", "About the same; NaN or Inf"),
+            ("blank", "The block has no sample from about that step, or too few of the others have"),
         ]
 
     def position(self) -> str:
@@ -169,8 +170,13 @@ class HeatMapPage(Page):
 
     def _describe(self, label: str, cell: HeatCell | None) -> Line:
         if cell is None:
-            return [(f"{label} ", "faint"), (f"{self._heat.blocks[self._block]} has no sample here", "")]
+            return [
+                (f"{label} ", "faint"),
+                (f"{self._heat.blocks[self._block]} has no sample to compare here", ""),
+            ]
         words = heat_grid.in_words(cell, "usual" if self._held_to_peers() else "its first")
+        if cell.step and self._followed is None:
+            words += f" (step {cell.step:,.0f})"
         room = self.size.width - len(label) - len(words) - 2
         name = short_names_of(tuple(self.session.tensors.names())).fit(cell.tensor, room, alone=True)
         return [(f"{label} ", "faint"), (shorten(name, room), "strong"), (f" {words}", "")]

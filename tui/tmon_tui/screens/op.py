@@ -51,7 +51,7 @@ class OpPage(TextPage):
                 lines.append([(f"       {figures}  ", "faint"), (describe_non_finite(summary), "error")])
             if i < len(op.files) and op.files[i]:
                 lines.append(line(f"       saved as {op.files[i]}", "faint"))
-        return lines + ([line(), *context(op.source, 2)] if op.source else [])
+        return lines + ([line(), *context(op.source, 2, width)] if op.source else [])
 
     def links(self) -> Sequence[PageLink]:
         op, navigator, links = self._op, self.navigator, []
@@ -88,4 +88,4 @@ def difference_lines(difference: Difference, width: int) -> list[Line]:
     lines = [*wrapped(describe(difference), width, "strong"), line()]
     for side, path in (("A", difference.file_a), ("B", difference.file_b)):
         lines += wrapped(f"{side}: {path}", width) if path else []
-    return lines + ([line(), *context(difference.source, 3)] if difference.source else [])
+    return lines + ([line(), *context(difference.source, 3, width)] if difference.source else [])
