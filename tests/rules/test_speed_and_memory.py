@@ -60,9 +60,9 @@ def test_data_bound_gives_the_time_to_be_won_and_the_workers_that_would_win_it()
     assert "2 workers, with 32 cores to run on. Raise num_workers to about 4," in text
 
 
-def pacing(forward_s, steps=1000, size=lambda step: 1, queued_s=lambda step: 0.0):
+def pacing(forward_s, steps=1000, size=lambda step: 1, queued_s=lambda step: 0.0, trained=lambda step: 1):
     queued, noise = [0.0], random.Random(0)
-    rule = Slowdown(ledger := Ledger(), lambda: (0.0, queued[0]))
+    rule = Slowdown(ledger := Ledger(), lambda: (0.0, queued[0]), lambda: trained(step))
     for step in range(steps):
         queued[0] += queued_s(step)
         rule.add(step, [0.0, forward_s(step) * noise.uniform(0.95, 1.05), 0.0, 0.0, 0.0], size(step))
@@ -90,6 +90,8 @@ def doubles(step):
         ("quiet", doubles, {"steps": 400, "queued_s": lambda step: doubles(step) - 0.1}),
         ("warning", doubles, {"queued_s": lambda step: doubles(step) - 0.1}),
         ("info", doubles, {"size": lambda step: 1 + (step >= 300)}),
+        ("info", doubles, {"trained": lambda step: 2 + 60 * (step >= 300)}),
+        ("warning", doubles, {"trained": lambda step: 2 + 60 * (step >= 30)}),
         ("cleared", lambda step: 0.1 * (1 + (300 < step < 500)), {}),
     ],
     ids=[
@@ -102,7 +104,8 @@ def doubles(step):
             "a quick warm-up",
         ),
         *("a slow warm-up", "validation and checkpoints", "a spell", "batches sorted by length", "2 ms more"),
-        *("a host that is busy for a while", "a host that stays busy", "larger batches", "recovers"),
+        *("a host that is busy for a while", "a host that stays busy", "larger batches"),
+        *("layers are unfrozen", "layers were unfrozen long before", "recovers"),
     ],
 )
 def test_slowdown(expected, forward_s, options):

@@ -32,7 +32,7 @@ class Speed(Observer):
         self._loaders = loader_hooks
         ledger = context.judge.ledger
         self._data_bound = DataBound(ledger)
-        self._slowdown = Slowdown(ledger, _thread_times)
+        self._slowdown = Slowdown(ledger, _thread_times, self._count_trained)
         self._recompiling = Recompiling(ledger)
         self._compilations = CompilationLog()
         self._wait: LoaderWait | None = None
@@ -78,6 +78,9 @@ class Speed(Observer):
                 self._slowdown.add(row.step, times.phases, times.input_size, times.episode_ops)
         if self._said != (True, True):
             self._say_progress()
+
+    def _count_trained(self) -> int:
+        return sum(each.requires_grad for each in self.context.models.parameter_tensors())
 
     def _judge_loading(self, step: int) -> None:
         rule, wait, now = self._data_bound, self._wait, monotonic()

@@ -21,6 +21,7 @@ _LEAST_BASE, _RECENT_BASE, _MOST_HISTORY = 2, 16, 256  # Stretches.
 _LASTING_STRETCHES, _LASTING_S = 3, 2.0
 _LASTING_ON_A_BUSY_HOST_S = 30.0
 _LARGER_INPUT = 1.15
+_RECOUNT_EVERY = 16  # Stretches.
 
 _WORDS = ("Waiting for data", "Forward", "Backward", "The optimizer", "The time outside the phases")
 _ON_THE_DEVICE = "Look for a throttled or shared device, and for work that grows from step to step."
@@ -41,6 +42,7 @@ class Pace(NamedTuple):
     seconds: float
     input_size: float
     episode_ops: float
+    trained: int  # Parameters that need a gradient, as last counted.
     running_s: float  # Of the training thread, on a core.
     queued_s: float  # Of the training thread, waiting for a core.
     phases: Sequence[float]
@@ -50,10 +52,17 @@ class Slowdown:
     """Compares medians, which validation, checkpoints and compilation do not move.
 
     `thread_times` gives the seconds that the training thread has run so far, and has waited for a core.
+    `count_trained` gives the number of parameters that need a gradient.
     """
 
-    def __init__(self, ledger: Ledger, thread_times: Callable[[], tuple[float, float]]) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        thread_times: Callable[[], tuple[float, float]],
+        count_trained: Callable[[], int],
+    ) -> None:
         self._ledger, self._thread_times = ledger, thread_times
+        self._count_trained, self._trained = count_trained, 0
         self._warm_up = _WARM_UP_STEPS
         self._steps: list[tuple[float, Sequence[float], int, int]] = []
         self._first, self._lasted_s, self._thread_began = 0, 0.0, (0.0, 0.0)
@@ -92,7 +101,11 @@ class Slowdown:
         running_s, queued_s = ((now - then) / len(steps) for now, then in zip(self._thread_began, began))
         size = sum([step[2] for step in steps]) / len(steps)
         ops = sum([step[3] for step in steps]) / len(steps)
-        return Pace(self._first, seconds * len(steps), seconds, size, ops, running_s, queued_s, phases)
+        if self._stretches % _RECOUNT_EVERY == 1:
+            self._trained = self._count_trained()
+        return Pace(
+            self._first, seconds * len(steps), seconds, size, ops, self._trained, running_s, queued_s, phases
+        )
 
     def _judge(self, step: int, pace: Pace) -> None:
         self._stretches += 1
@@ -160,6 +173,9 @@ class Slowdown:
         elif now.episode_ops > _LARGER_INPUT * base.episode_ops > 0:
             larger, times = True, number(now.episode_ops / base.episode_ops, 2)
             hint = f"The episodes have grown too: a step has {times} times as many ops."
+        elif (trained := self._count_trained()) > _LARGER_INPUT * base.trained > 0:
+            larger, self._trained = True, trained
+            hint = f"Layers have been unfrozen or added: {trained:,} parameters train, where {base.trained:,} did."
         elif queued_s > (now.seconds - base.seconds) / 2:
             hint = (
                 f"The host is overloaded: the job waits {short_time(now.queued_s)} of each step for a core."
