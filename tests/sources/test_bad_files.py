@@ -34,6 +34,12 @@ def test_a_missing_path_and_a_directory_without_logs_are_refused(tmp_path):
         read(tmp_path)
 
 
+def test_damaged_gzip_in_a_folder_is_not_taken_for_other_data(tmp_path):
+    (tmp_path / "metrics.csv.gz").write_bytes(gzip.compress(b"epoch,loss\n")[:10] + b"\xff" * 20)
+    with pytest.raises(TmonError, match="damaged gzip"):
+        read(tmp_path)
+
+
 def test_undecodable_bytes_spoil_nothing_else(tmp_path):
     assert read_text(tmp_path, b"caf\xe9\nepoch 1 loss 0.5 \xff\n").values("loss") == {(1, "train"): 0.5}
 

@@ -184,6 +184,11 @@ def payload_of(line: bytes) -> bytes:
     return payload
 
 
+def starts_recording(head: bytes) -> bool:
+    """Whether these are a recording's first bytes, whatever the file is called."""
+    return f'"{FORMAT}"'.encode() in head[:200].partition(b"\n")[0]
+
+
 def has_format(path: Path, name: str = FORMAT, version: int = VERSION) -> bool:
     return read_header(path, name, version) is not None
 

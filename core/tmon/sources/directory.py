@@ -73,7 +73,11 @@ class Directory(Source):
         left_out = " ".join(filter(None, (weights, self._left_out, self._surveyor.left_out)))
         sent, self._sent_notes = (
             self._sent_notes,
-            {LEFT_OUT: left_out, "shape": waiting_note(self._problem())},
+            {
+                LEFT_OUT: left_out,
+                "shape": waiting_note(self._problem()),
+                "recordings": self._recordings_note(),
+            },
         )
         return [*events, *changed_notes(self.name, sent, self._sent_notes)]
 
@@ -113,13 +117,19 @@ class Directory(Source):
         facts = (Fact(run, name, value) for name, value in self._facts[run].items())
         return [Rival(run), *facts] if len(self._runs) > 1 else [*facts]
 
+    def _recordings_note(self) -> str:
+        folders = self._surveyor.recordings
+        return (
+            f"A recording is read only where its own folder is given: {listed(folders)}." if folders else ""
+        )
+
     def _problem(self) -> TmonError | None:
         if self._runs or not self._needs_logs:
             return None
-        left_out = f" {self._left_out} {self._surveyor.left_out}".rstrip()
+        left_out = " ".join(filter(None, (self._left_out, self._surveyor.left_out, self._recordings_note())))
         saved = checkpoints_in(self.name)
         return self._unreadable_weights or TmonError(
-            f"{self.name} holds no log in a shape that tmon knows.{left_out}",
+            f"{self.name} holds no log in a shape that tmon knows. {left_out}".rstrip(),
             hint=f"For a checkpoint, give its own path: {listed(saved)}."
             if saved
             else f"It reads {KNOWN_SHAPES}.",

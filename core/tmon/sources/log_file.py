@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from ..errors import TmonError
 from ..events import Event
 from ..events.files import LEFT_OUT
+from ..feed.recording import starts_recording
 from ..formats import text
 from .diagnostics_text import skim
 from .followed_file import FollowedFile, Form
@@ -121,6 +122,11 @@ class LogFile(FollowedFile):
         self._line -= 1
 
     def _feed(self, data: bytes) -> Iterator[Event]:
+        if self._blank and starts_recording(data):  # As a log, it would seem to have no findings.
+            raise TmonError(
+                f"{text.label(self.path)} is a recording, which tmon reads only from plain .jsonl files.",
+                hint="Unpack it or save it as rank0.jsonl, and give that file or its folder.",
+            )
         lines = text.decode(data)
         if "module=" in lines and "\n" not in lines and lines.count("\r") > 1:  # Saved with CR for line ends.
             lines = lines.replace("\r", "\n")

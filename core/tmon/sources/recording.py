@@ -10,9 +10,11 @@ from ..events import Ended, Event, Finding, Launch, Note, Progress, Stack, Steps
 from ..events.files import LEFT_OUT
 from ..feed.recording import has_format
 from ..names import natural_key
+from ..wording import listed
 from .attribution import attributed
 from .base import Source
 from .launch_numbers import LaunchNumbers
+from .listing import list_logs
 from .recorded_file import RecordedFile
 
 _POLL_S = 0.05
@@ -61,6 +63,7 @@ class Recording(Source):
             total = sum(file.size for file in files)
             done = total if self.caught_up else min(total - 1, sum(file.offset for file in files))
             events.append(Progress(self.name, done, total))
+            events += [] if self._loading else self._note_logs()
         return events + self._note_failures()
 
     def _all_over(self) -> bool:
@@ -106,6 +109,16 @@ class Recording(Source):
         launch = Launch(self.name, file.launch, primary=self.primary)
         lead = file.rank <= min(other.rank for other in self._files.values() if other.launch == file.launch)
         return [launch, *(marked for event in read for marked in attributed(event, launch, file.rank, lead))]
+
+    def _note_logs(self) -> list[Event]:
+        paths = list_logs(self.name).paths if Path(self.name).is_dir() else []
+        others = [
+            path for path in paths if not path.endswith(".jsonl") or Path(path).parent == Path(self.name)
+        ]
+        if not (logs := [path for path in others if Path(path) not in (*self._files, *self._failures)]):
+            return []
+        text = f"Only the recording was read. To read a log beside it, give its own path: {listed(logs)}."
+        return [Note(self.name, "logs", text)]
 
     def _note_failures(self) -> list[Event]:
         text = next((f"Cannot read {path}: {error.strerror}." for path, error in self._failures.items()), "")

@@ -7,6 +7,7 @@ import math
 import os
 import re
 import stat
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -15,11 +16,12 @@ from functools import cached_property
 from ..errors import TmonError
 from ..events import Event, Metric
 from ..events.files import MetricColumn, Place, Rewind
+from ..feed.recording import starts_recording
 from ..formats import metric_names as names
 from ..formats import text
 from ..wording import counted
 from .followed_file import Form
-from .readers import follow, head_of
+from .readers import HEAD_BYTES, follow, head_of
 from .run_state import RunState
 from .tail import Rewritten
 
@@ -88,11 +90,18 @@ class LogSurvey:
         return first > 1.5 * gap or (axis == 0 and gap == 1)
 
 
+class _RecordingFile:
+    """What a survey finds in a file that is one of tmon's recordings, and so no log."""
+
+
+_Found = LogSurvey | TmonError | _RecordingFile | None
+
+
 class Surveyor:
     """Looks at each file once, and again if it grows while too little of it is known."""
 
     def __init__(self) -> None:
-        self._known: dict[str, tuple[object, bool, LogSurvey | TmonError | None]] = {}
+        self._known: dict[str, tuple[object, bool, _Found]] = {}
 
     def look(self, paths: Iterable[str]) -> list[LogSurvey]:
         """Surveys those of the files that are logs. A file that has gone stays one."""
@@ -106,7 +115,7 @@ class Surveyor:
             old_version, settled, old = self._known.get(path, (None, False, None))
             if status.st_size and not settled and version != old_version:
                 found = _survey(path, status)
-                enough = status.st_size > _GIVE_UP_BYTES or isinstance(found, TmonError)
+                enough = status.st_size > _GIVE_UP_BYTES or isinstance(found, TmonError | _RecordingFile)
                 if isinstance(found, LogSurvey):
                     enough = len(found.places) >= _ENOUGH_POINTS or status.st_size > _ENOUGH_BYTES
                 self._known[path] = (
@@ -121,20 +130,26 @@ class Surveyor:
         self._known[path] = None, True, error
 
     @property
+    def recordings(self) -> list[str]:
+        """The folders that hold recordings."""
+        paths = (path for path, (_, _, found) in self._known.items() if isinstance(found, _RecordingFile))
+        return list(dict.fromkeys(map(os.path.dirname, paths)))
+
+    @property
     def left_out(self) -> str:
         """Names the files that may be logs and could not be read."""
         errors = [found for _, _, found in self._known.values() if isinstance(found, TmonError)]
         return f"{counted(len(errors), 'file')} could not be read. {errors[0].message}" if errors else ""
 
 
-def _survey(path: str, status: os.stat_result) -> LogSurvey | TmonError | None:
+def _survey(path: str, status: os.stat_result) -> _Found:
     name = os.path.basename(path)
     named_as_log = bool(_NAMED_AS_LOG.search(name))
     head = b""
     try:
         head = head_of(path)
-        if b'"tmon-recording"' in head.partition(b"\n")[0]:
-            return None
+        if name.endswith(".jsonl") and starts_recording(head):
+            return _RecordingFile()
         file = follow(path, RunState(""))
     except TmonError as error:
         return error
@@ -148,7 +163,7 @@ def _survey(path: str, status: os.stat_result) -> LogSurvey | TmonError | None:
     except Rewritten:
         return None
     except TmonError as error:
-        is_other_data = b"\0" in head and not (
+        is_other_data = b"\0" in _unpacked(head) and not (
             re.search(r"\.log\b", name) or head.startswith(codecs.BOM_UTF16_LE)
         )
         return None if is_other_data else error
@@ -158,6 +173,16 @@ def _survey(path: str, status: os.stat_result) -> LogSurvey | TmonError | None:
         return None
     started = _time(name) or (None if file.form is Form.TENSORBOARD else _time(text.decode(head)))
     return LogSurvey(path, file.form, status.st_mtime, started, points, file.tags, file.settings)
+
+
+def _unpacked(head: bytes) -> bytes:
+    """The start of a file's content. Empty for gzip that is damaged."""
+    try:
+        return (
+            zlib.decompressobj(wbits=31).decompress(head, HEAD_BYTES) if head.startswith(text.GZIP) else head
+        )
+    except zlib.error:
+        return b""
 
 
 def _add_points(events: list[Event], points: dict[str, dict[Place, float]]) -> bool:
