@@ -36,6 +36,7 @@ def failures(source, code):
         ("catches_and_exits", 1, "ended with ZeroDivisionError"),
         ("rank_1_raises", 1, "Rank 1: The job ended with ValueError"),
         ("exits", 3, "exited with code 3"),
+        ("quits", 3, "exited with code 3"),
         ("runs_out_of_memory", 1, "20 MB in 5 tensors of 1000x1000 float32 with an autograd graph"),
     ],
 )

@@ -69,6 +69,11 @@ def exits():
     sys.exit(3)  # origin: exits
 
 
+def quits():
+    yield from steps(5)
+    exit(3)  # origin: quits
+
+
 def raises_system_exit():
     yield from steps(5)
     raise SystemExit(4)

@@ -3,6 +3,7 @@
 import math
 import sys
 from itertools import count
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -95,6 +96,15 @@ def summed_over_no_labels():
     return train(Net(), loss_of)
 
 
+def mean_of_no_rows():
+    def loss_of(model, x, y):
+        logits = model(x)
+        chosen = logits[y < (0 if Fault.on else 9)].pow(2)
+        return F.cross_entropy(logits, y) + chosen.mean()  # origin: no_rows
+
+    return train(Net(), loss_of)
+
+
 # ---- Before the model ----
 
 
@@ -143,6 +153,53 @@ def raises_on_an_overflow():
 
 def exits_on_an_overflow():
     return train(Net(calling(overflow)), checking(lambda loss: sys.exit(1)))
+
+
+def raises_on_a_loss_in_a_dict():
+    def loss_of(model, x, y):
+        state = SimpleNamespace(losses={"total": F.cross_entropy(model(x), y).view(1)})
+        assert state.losses["total"].isfinite()
+        return state.losses["total"].sum()
+
+    return train(Net(calling(overflow)), loss_of)
+
+
+def raises_on_its_logits():
+    def loss_of(model, x, y):
+        return -torch.distributions.Categorical(logits=model(x), validate_args=True).log_prob(y).mean()
+
+    return train(Net(calling(overflow)), loss_of)
+
+
+def raises_on_its_gradients():
+    model = Net(calling(lambda x: x + (x.square() * (not Fault.on)).sqrt()))
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in count():
+        Fault.on, x = step == FAULT_STEP, torch.randn(48, 10)
+        optimizer.zero_grad()
+        (loss := F.cross_entropy(model(x), x[:, :3].argmax(dim=1))).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1, error_if_nonfinite=True)
+        optimizer.step()
+        yield loss
+
+
+def raises_for_another_reason():
+    def loss_of(model, x, y):
+        logits = model(x)
+        ratios = logits / 0 * 0
+        return F.cross_entropy(logits, y) + ([][0] if Fault.on else 0 * len(ratios))
+
+    return train(Net(), loss_of)
+
+
+def skips_bad_batches():
+    model = Net(calling(overflow))
+    optimizer = torch.optim.AdamW(model.parameters())
+    for batch in count():
+        Fault.on, x = batch in (FAULT_STEP, FAULT_STEP + 1), torch.randn(48, 10)
+        loss = F.cross_entropy(model(x), x[:, :3].argmax(dim=1))
+        if loss.isfinite():
+            yield update(optimizer, loss)
 
 
 # ---- Code whose ops are not seen ----

@@ -20,6 +20,10 @@ EXPECTED = {
     "kernel": ("middle", UNSEEN, None, None, UNSEEN),
 }
 MORE = {
+    "mean_of_no_rows": (None, "averaged an empty tensor", "mean", "no_rows", ""),
+    "raises_on_a_loss_in_a_dict": ("middle", "exp in middle", "exp", "overflow", ""),
+    "raises_on_its_logits": ("middle", "the call in which the job failed", "exp", "overflow", ""),
+    "skips_bad_batches": ("middle", "struck 2 times", "exp", "overflow", ""),
     "focal_loss_after_a_sigmoid_module": (None, "in no module", "pow", "focal", ""),
     "root_in_the_last_module": ("last", "most likely in last", "div", "last_root", "dividing by zero;"),
     "penalty_on_one_layer": (None, "a penalty on its weights", "div", "penalty", "the backward of sqrt"),
@@ -84,3 +88,13 @@ def test_a_hunt_sees_the_op_that_spoilt_a_batch_before_the_model(jobs):
 def test_a_bad_weight_is_named_though_the_job_dies_before_any_backward(jobs):
     found = finding(jobs, "raises_on_a_bad_weight")
     assert (found["step"], found["tensor"], found["op"]) == (0, "up.weight.param_value", None)
+
+
+def test_a_job_that_raises_on_its_gradients_is_told_where_they_went_bad(jobs):
+    found = finding(jobs, "raises_on_its_gradients")
+    assert (found["step"], found["phase"], found["weights_harmed"]) == (12, "backward", False)
+
+
+def test_a_nan_that_a_failing_job_never_used_is_not_reported(jobs):
+    job = jobs.fork(SCRIPT, "raises_for_another_reason", "--steps", 14, record=True).wait(code=1)
+    assert [row["rule"] for row in rows("violations", job.recording)] == ["job_failed"]

@@ -7,24 +7,22 @@ once when something else looks wrong.
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 import sys
 import traceback
-from collections.abc import Iterable
-from types import FrameType, TracebackType
+from collections.abc import Callable, Iterable
+from types import FrameType
 
 from torch import Tensor
 
 from ...events import Check
-from ...rules.job.origin import Harm
+from ...rules.job.origin import Harm, Origin
 from ..job import deepspeed, ranks
 from ..job.parameters import gradients_of
 from ..job.recalled_timeline import recalled_timeline
-from ..kernels import readable
 from ..sampling.budget import Account
 from ..step.observer import Backward, Context, ModelCall, Observer, Passes
-from ..step.pending import PATIENCE_S, Scalars, batches_of, value_of
+from ..step.pending import PATIENCE_S, Late, Scalars, batches_of, value_of
 from ..step.records import LoopStep, Phase, Turn, Update
 from ..step.rows import TurnFigures
 from ..torch_api import frames
@@ -33,7 +31,7 @@ from ..torch_api.structure import tensors_in
 from ..vitals.gradient_norm import GradientReadings
 from ..vitals.logged_terms import TurnTerms
 from ..vitals.losses import LossReadings
-from . import graph_search
+from . import graph_search, refused_values
 from .evidence import Evidence, ForwardPass
 from .faults import Faults
 from .gradient_origin import GradientOrigins
@@ -54,6 +52,7 @@ class NonFiniteCheck(Observer):
         self._weights = WeightCheck(context, faults, self._origins)
         self._loss_wait = LossWait(context)
         self._said: tuple[object, ...] = ()
+        self._most_forwards = 1  # So many calls of a model with no backward are no cause to look for a loss.
 
     def begin_step(self, step: LoopStep) -> None:
         requests = self.context.requests  # Whoever is about to leave must not do so with steps unchecked.
@@ -61,12 +60,12 @@ class NonFiniteCheck(Observer):
 
     def before_forward(self, step: LoopStep, call: ModelCall) -> None:
         evidence = step.turn.attached(Evidence)
-        if (
-            step.attached(Passes).seen > 1
-            and call.site.model is not None
-            and call.site.model.is_root(call.site)
-        ):
-            self._report_unheeded_loss()
+        if call.site.model is not None and call.site.model.is_root(call.site):
+            evidence.forwards += 1
+            if self._faults.hunter is not None and step.attached(Passes).seen > 1:
+                self._report_unheeded_loss()
+            elif evidence.forwards > self._most_forwards:
+                self._look_for_skipped_loss(step, evidence)
         given = tensors_in((*call.args, *call.kwargs.values()))
         inputs = [t for _, t in given if not t.requires_grad and t.is_floating_point()]
         if len(evidence.inputs) < _MOST_INPUTS:
@@ -97,7 +96,7 @@ class NonFiniteCheck(Observer):
                 look()
             elif not hunted:
                 self._loss_wait.wait_in_backward(step, losses.batch, backward.losses, look)
-        evidence.inputs, step.attached(Passes).began_nr = [], None
+        evidence.inputs, evidence.forwards, step.attached(Passes).began_nr = [], 0, None
         if self._gradients.running and ranks.is_distributed():
             with self._gradients:
                 self._origins.watch_local_gradient(evidence, backward.losses)
@@ -129,49 +128,96 @@ class NonFiniteCheck(Observer):
         evidence.loss_origin = graph_search.in_forward(forward.losses, forward.inputs, timeline)
 
     def _report_unheeded_loss(self) -> None:
-        """The job tested a loss that was not finite, and then left out backward."""
+        """A hunt saw the job test a loss that was not finite, and then leave out backward."""
         tested = self._faults.hunter.take_tested() if self._faults.hunter else None
-        if tested is None or tested.judged is None:
-            return
+        if tested is not None and tested.judged is not None:
+            self._report_skipped(tested.origin, [tested.judged])
+
+    def _look_for_skipped_loss(self, step: LoopStep, evidence: Evidence) -> None:
+        """For when the model has run more often than ever with no backward."""
+        with quiet():
+            scopes = map(frames.variables, frames.stack())
+            losses = refused_values.bad_losses(scopes, step.attached(Passes).began_nr)
+            if not losses or self._faults.poisoned or evidence.suspicious or evidence.earlier:
+                self._most_forwards = 2 * evidence.forwards - 1  # A skipped batch still makes it more.
+                return
+            self._explain_last_pass(step, losses)
+        origin, evidence.loss_origin = evidence.loss_origin, None
+        evidence.forwards, evidence.inputs, step.attached(Passes).began_nr = 1, [], next_sequence_nr()
+        self._report_skipped(lambda: origin, [])
+
+    def _report_skipped(self, origin_of: Callable[[], Origin | None], work: list[Late]) -> None:
         number = self.context.tracker.next_number or 0
 
         def report() -> None:
-            if not self._faults.poisoned and (origin := tested.origin()) is not None:
+            if not self._faults.poisoned and (origin := origin_of()) is not None:
                 self.context.judge.non_finite.report(origin, Harm(loss=True), number)
 
-        self.context.pending.add(None, [tested.judged], report)
+        self.context.pending.add(None, work, report)
         self.context.pending.collect()
 
+    # ---- The job's end ----
+
     def before_exit(self) -> None:
-        self._find_last_loss(
-            [frame for frame, _ in traceback.walk_tb(_traceback_of(sys.exc_info()[1]))], frames.stack()
-        )
+        self._find_what_ended_it(sys.exc_info()[1], frames.stack())
 
     def at_exit(self, error: BaseException | None) -> None:
         step = self.context.tracker.step
-        self._find_last_loss(frame for frame, _ in traceback.walk_tb(_traceback_of(error)))
+        self._find_what_ended_it(error, ())
         if step is not None and self._weights.unchecked and not (self._faults.poisoned or step.turn.passes):
             with quiet():
                 harmed, last = self._weights.harmed_now() or [], (self.context.tracker.next_number or 1) - 1
                 self._weights.report_span(harmed, last, reached_loss=None)
 
-    def _find_last_loss(self, *stacks: Iterable[FrameType]) -> None:
-        """A job that ends on a bad loss, before backward, still has that loss among its variables."""
-        step, hunter = self.context.tracker.step, self._faults.hunter
+    def _find_what_ended_it(self, error: BaseException | None, running: Iterable[FrameType]) -> None:
+        """A job may refuse its loss or its logits before backward, or its gradients before the update."""
+        step, hunter, phase = self.context.tracker.step, self._faults.hunter, self.context.tracker.phase
         if step is None or self._faults.poisoned or step.turn.attached(Evidence).loss_origin is not None:
             return
         evidence = step.turn.attached(Evidence)
         with quiet():
             tested = hunter.take_tested() if hunter else None
             evidence.loss_origin = tested.origin() if tested else None
-            forwarded = self.context.tracker.phase is Phase.FORWARD
-            losses = _bad_losses(itertools.chain(*stacks)) if forwarded and not evidence.loss_origin else []
-            if losses:
-                evidence.loss_trails += [hunter.trail_of_losses(losses)] if hunter else []
-                self._explain_loss(
-                    step,
-                    ForwardPass(losses, evidence.inputs, step.attached(Passes).began_nr, next_sequence_nr()),
+            if evidence.loss_origin is not None:
+                return
+            if phase is Phase.FORWARD:
+                self._find_refused_result(step, error, running)
+            elif step.turn.backwards and error is not None and refused_values.names_a_bad_value(error):
+                self._find_refused_gradient(step)
+
+    def _find_refused_result(
+        self, step: LoopStep, error: BaseException | None, running: Iterable[FrameType]
+    ) -> None:
+        calls = traceback.walk_tb(None if error is None else error.__traceback__)
+        raised = [frames.variables(frame) for frame, _ in calls]
+        scopes = [
+            *raised[::-1],
+            *map(frames.variables, running),
+            frames.attributes(sys.modules.get("__main__")),
+        ]
+        began_nr = step.attached(Passes).began_nr
+        results = refused_values.bad_losses(scopes, began_nr)
+        if not results and error is not None and raised:
+            results = refused_values.rejected_tensors(error, raised[-1], began_nr)
+            step.turn.attached(Evidence).refused = bool(results)
+        if results:
+            self._explain_last_pass(step, results)
+
+    def _explain_last_pass(self, step: LoopStep, results: list[Tensor]) -> None:
+        evidence, hunter = step.turn.attached(Evidence), self._faults.hunter
+        evidence.loss_trails += [hunter.trail_of_losses(results)] if hunter else []
+        began_nr = step.attached(Passes).began_nr
+        self._explain_loss(step, ForwardPass(results, evidence.inputs, began_nr, next_sequence_nr()))
+
+    def _find_refused_gradient(self, step: LoopStep) -> None:
+        evidence, models, readings = step.turn.attached(Evidence), self.context.models, GradientReadings()
+        if evidence.gradient_origin is None:
+            readings.read(models.parameter_tensors(), models)
+            if readings.squares[0].batch.wait(PATIENCE_S) and readings.squares[0].bad():
+                evidence.gradient_origin = self._origins.locate(
+                    step, evidence, readings.squares, None, clipped=True
                 )
+        evidence.refused = evidence.gradient_origin is not None
 
     # ---- Gradients and weights ----
 
@@ -270,8 +316,10 @@ class NonFiniteCheck(Observer):
             return
         faults.harmed, self._weights.first_unchecked = set(harmed), None
         terms = turn.attached(TurnTerms).terms
+        bad_loss &= not evidence.refused
         harm = Harm(
             loss=bad_loss if figures.loss is not None or bad_loss else None,
+            ended=evidence.refused,
             terms=tuple(
                 dict.fromkeys(name for name, term in terms if not math.isfinite(value_of(term) or 0.0))
             ),
@@ -313,19 +361,3 @@ class NonFiniteCheck(Observer):
 
 def _every(period: int) -> str:
     return "every step" if period == 1 else f"one step in {period:,}"
-
-
-def _traceback_of(error: BaseException | None) -> TracebackType | None:
-    return error.__traceback__ if error else None
-
-
-def _bad_losses(stack: Iterable[FrameType]) -> list[Tensor]:
-    """The scalars with a graph that these functions hold, and that are not finite."""
-    values = (value for frame in stack for value in frames.variables(frame).values())
-    losses = [
-        v for v in values if type(v) is Tensor and v.grad_fn is not None and readable(v) is v and not v.dim()
-    ]
-    scalars = Scalars(losses)
-    if not scalars.batch.wait(PATIENCE_S):
-        return []
-    return [loss for loss, value in zip(losses, scalars.values()) if not value < math.inf]

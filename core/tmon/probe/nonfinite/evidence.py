@@ -41,6 +41,8 @@ class Evidence:
     """Attached to a turn."""
 
     inputs: list[tuple[Site, Tensor]] = field(default_factory=list)  # Until backward.
+    forwards: int = 0  # Calls of a model since the last backward.
+    refused: bool = False  # The job ended on a bad value that was not its loss.
     local: list[Squares] = field(default_factory=list)  # A gradient from before the ranks pooled theirs.
     weights: list[Squares] = field(default_factory=list)
     loss_origin: Origin | None = None
@@ -65,6 +67,8 @@ class Evidence:
 
     def origin(self, harm: Harm) -> Origin | None:
         """The origin of this harm. None where it is the update that did the harm, or nothing did."""
+        if harm.ended:
+            return self.loss_origin or self.gradient_origin
         if harm.loss:
             late = "a NaN or Inf arose in the data or the forward pass, whose graph was gone before the device told us"
             return self.loss_origin or Origin("forward", late, placed=True)

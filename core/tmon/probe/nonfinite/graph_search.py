@@ -18,7 +18,7 @@ from ..job.timeline import Timeline
 from ..kernels import all_finite, readable, summarize
 from ..torch_api.internals import SHOWS_UNPACK_HOOKS, saved_tensors
 from ..tracing.places import custom_function
-from .node_evidence import Suspicion, ignores_every_label, kind_of, op_name, suspicion_of
+from .node_evidence import Suspicion, averages_nothing, ignores_every_label, kind_of, op_name, suspicion_of
 
 # These can add nothing to the graph even as it is recorded.
 _DO_NOTHING = re.compile("Identity|Flatten|Unflatten|.*Dropout.*|DropPath|StochasticDepth")
@@ -136,7 +136,9 @@ class _Search:
         details: tuple[str, ...] = (_AFTERWARDS,)
         if len(names) > 1:
             details += (f"It was one of: {listed(ops, 8)}, in {listed(names, 8)}.",)
-        if len(suspects) == 1 and any(map(ignores_every_label, _near(suspects[0]))):
+        if all(map(averages_nothing, suspects)):
+            what += ", because it averaged an empty tensor"
+        elif len(suspects) == 1 and any(map(ignores_every_label, _near(suspects[0]))):
             what += ", because every label in the batch is ignored"
         tensor = module and f"{module}.output"
         what = f"{subject} {place} {what}"

@@ -75,8 +75,18 @@ def ignores_every_label(node: Any) -> bool:
     return weight is not None and bool(summarize(weight).zero)
 
 
+def averages_nothing(node: Any) -> bool:
+    """Whether this is a mean, or a loss that takes one, of an empty tensor, as when a mask selects no row."""
+    if kind_of(node) == "Mean":
+        return 0 in getattr(node, "_saved_self_sym_sizes", ())
+    averages = getattr(node, "_saved_reduction", None) == _MEAN
+    return averages and any(name == "self" and not value.numel() for name, value in saved_tensors(node) or ())
+
+
 def suspicion_of(node: Any) -> Suspicion:
     kind = kind_of(node)
+    if averages_nothing(node):
+        return Suspicion.PROVEN
     saved = {
         name: tensor for name, value in saved_tensors(node) or () if (tensor := readable(value)) is not None
     }

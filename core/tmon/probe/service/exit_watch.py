@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import functools
 import os
@@ -31,7 +32,7 @@ _Calls = Iterable[tuple[FrameType, int]]
 
 
 class ExitWatch:
-    """Wraps `sys.exit` and `os._exit` while the job is watched. Both then do just what they did before.
+    """Wraps `sys.exit`, `exit` and `os._exit` while the job is watched. They then do just what they did before.
 
     Hydra and torch's `spawn` catch an exception, print it and call `sys.exit`, so that call is the only
     moment at which it can be seen. `count_steps` tells a call that was caught, since training went on.
@@ -45,6 +46,8 @@ class ExitWatch:
     def start(self) -> None:
         self._asked = None
         self._wrap(sys, "exit", self._before_exit)
+        if type(quitter := getattr(builtins, "exit", None)).__name__ == "Quitter":  # `exit` and `quit`.
+            self._wrap(type(quitter), "__call__", lambda _, code=None: self._before_exit(code, depth=3))
         self._wrap(os, "_exit", lambda status: last_word.say_exit(status))
         last_word.arm()
 
@@ -68,11 +71,11 @@ class ExitWatch:
         self._wrapped.append((module, name, original, wrapper))
         setattr(module, name, wrapper)
 
-    def _before_exit(self, status: object = None) -> None:
+    def _before_exit(self, status: object = None, depth: int = 2) -> None:
         if threading.current_thread() is not threading.main_thread():
             return
         code = 0 if status is None else status & 0xFF if isinstance(status, int) else 1
-        calls, handled = list(traceback.walk_stack(sys._getframe(2))), sys.exc_info()[1]
+        calls, handled = list(traceback.walk_stack(sys._getframe(depth))), sys.exc_info()[1]
         earlier = self._still_asked()
         if earlier is not None and earlier.code == code and _only_passes_it_on(calls[0][0], handled):
             return

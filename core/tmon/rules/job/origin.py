@@ -77,11 +77,12 @@ class Harm:
     gradients: bool = False
     parameters: tuple[str, ...] = ()
     buffers: tuple[str, ...] = ()
+    ended: bool = False  # The job raised an exception over it.
     weights_unread: bool = False
     loss_step: int | None = None  # When it reached the loss, if that was after the step on which it arose.
 
     def __bool__(self) -> bool:
-        return bool(self.loss or self.gradients or self.parameters or self.buffers)
+        return bool(self.loss or self.gradients or self.parameters or self.buffers or self.ended)
 
     def clause(self, phase: str | None) -> str:
         reached = []
@@ -92,6 +93,8 @@ class Harm:
             reached.append("a gradient that was applied")
         if self.buffers:
             reached.append(listed(self.buffers, 2))
+        if self.ended:
+            reached.append("the call in which the job failed")
         if self.parameters:
             weights = (
                 f"The weights were harmed: {counted(len(self.parameters), 'parameter')} went non-finite."
