@@ -89,6 +89,7 @@ class Viewers(contextlib.ExitStack):
     ("watched", "cases"),
     [
         pytest.param(True, [*STUCK, "after_a_look_at_the_model", "train_and_evaluate"], id="watched"),
+        pytest.param(True, ["validate_under_a_lock"], id="on a lock in C", marks=pytest.mark.slow),
         pytest.param(False, ["one_rank_with_the_gil"], id="one stuck before the attach"),
         pytest.param(False, STUCK[:-1], id="others stuck before the attach", marks=pytest.mark.slow),
     ],

@@ -84,6 +84,13 @@ def after_a_look_at_the_model(model):
     os.read(gate(), 1)  # origin: after_a_look_at_the_model
 
 
+def validate_under_a_lock(model):
+    lock, opened = threading.Lock(), gate()
+    lock.acquire()
+    threading.Thread(target=lambda: (os.read(opened, 1), lock.release()), daemon=True).start()
+    lock.acquire()  # origin: validate_under_a_lock
+
+
 def train_and_evaluate(model):
     os.read(gate(), 1)  # origin: train_and_evaluate
 

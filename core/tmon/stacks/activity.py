@@ -46,6 +46,11 @@ def main_threads_cpu_s(pid: int) -> float | None:
     return int(words[0]) / 1e9 or None if words else None
 
 
+def main_thread_waits_on_a_lock(pid: int) -> bool:
+    """Also on one in C, which its stack does not show."""
+    return "futex" in _read(f"{pid}/wchan")
+
+
 def childrens_cpu_s(pid: int) -> float:
     lists = glob.glob(f"{pid}/task/*/children", root_dir="/proc")
     children = [int(word) for path in lists for word in _read(path).split()]

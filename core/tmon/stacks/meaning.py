@@ -43,8 +43,10 @@ _SAVES = re.compile(
     r"(^|_)(sav(e|es|ing)|checkpoint(s|ing)?|ckpt|snapshot|upload|export)(_|$)", re.IGNORECASE
 )
 _VALIDATES = re.compile(r"(^|_)(val|valid\w*|eval|evaluat\w+|metrics?)(_|$)", re.IGNORECASE)
-# These hold the whole loop, only decide whether to save, or recompute activations.
-_NO_CHORE = re.compile(r"^_?(maybe_|train|fit|finetune|main)|forward|backward|gradient|activation")
+# These hold the whole loop, only decide whether to save, only log, or recompute activations.
+_NO_CHORE = re.compile(
+    r"^_?(maybe_|train|fit|finetune|main|(log|report|print|send)_metrics?)|forward|backward|gradient|activation"
+)
 
 
 class Chore(NamedTuple):
@@ -151,6 +153,10 @@ def waits_for_children(frames: Frames) -> bool:
 def is_blocked(frames: Frames) -> bool:
     """Whether it waits on one of Python's locks, queues or pipes, and so not for a device or another rank."""
     return bool(frames) and bool(_BLOCKING.search(frames[0].file))
+
+
+def is_main_thread(frames: Frames) -> bool:
+    return bool(frames) and not frames[-1].file.endswith("/threading.py")
 
 
 def computes(frames: Frames) -> bool:

@@ -88,6 +88,8 @@ class PauseWatch:
             self._on_gpu = activity.uses_a_gpu(self._pid)
         if self._stuck_since != self._still_since:  # A stall is not excused by the work that ends it.
             self._chore = meaning.chore(frames, validating) or self._unseen_work(now, frames)
+            if self._chore is meaning.VALIDATION and self._is_locked(now, frames):
+                self._chore = None
         chore = self._chore
         patience_s = max(
             PATIENCE_S * (chore.patience if chore else 1), _PATIENCE_STEPS * (self._step_s or 0.0)
@@ -97,6 +99,12 @@ class PauseWatch:
         name = chore.name if chore else ""
         pause = Pause(self._since, self._still_since, patience_s, self._step, name, self._on_gpu)
         return pause if self._is_news(now, pause) else None
+
+    def _is_locked(self, now: float, frames: meaning.Frames) -> bool:
+        """Whether it waits on a lock while no thread or child works."""
+        if not (meaning.is_main_thread(frames) and activity.main_thread_waits_on_a_lock(self._pid)):
+            return False
+        return not any([self._own_cpu.is_busy(now), self._childrens_cpu.is_busy(now)])
 
     def _unseen_work(self, now: float, frames: meaning.Frames) -> meaning.Chore | None:
         """Work that shows only as CPU time: of workers that fill a buffer, or of a long first step."""
