@@ -31,6 +31,7 @@ from tmon.run import Run
 from tmon.sources.base import Source
 from tmon.sources.recording import Recording
 from tmon.store.tensor_set import OneOfSeveral, TensorSet
+from tmon.tables.findings import with_run_names
 from tmon.wording import duration
 
 if TYPE_CHECKING:
@@ -140,7 +141,8 @@ class Session:
 
     def findings(self) -> list[Finding]:
         """The findings on screen, in the order of their groups."""
-        made_from = id(self.run), self.run.version(Finding, Hello), self.rank, self.file, len(self.files)
+        sources = len(self.files), self.run.metrics.run_count
+        made_from = id(self.run), self.run.version(Finding, Hello), self.rank, self.file, sources
         if made_from != self._findings[0]:
             self._findings = made_from, [f for group in grouped(self._own_findings()) for f in group.findings]
         return self._findings[1]
@@ -161,7 +163,7 @@ class Session:
         """The findings of the source on screen. With several files of tensors, each gets a trend through them all."""
         findings, files = self.run.findings.of(self.rank), self.files
         if len(files) < 2:
-            return findings
+            return with_run_names(findings, self.run.metrics.runs())
         shares = {
             finding.key: finding.count / finding.total
             for finding in findings

@@ -66,9 +66,15 @@ def differences(runs: Mapping[str, Mapping[str, str]]) -> dict[str, dict[str, st
         for name, value in settings.items():
             values.setdefault(name, set()).add(_meaning(value))
     varied = {name for name, each in values.items() if len(each) > 1 and not _IDENTITY.fullmatch(name)}
+    varied -= {name for name in varied if all(_is_path_of(run, each.get(name)) for run, each in runs.items())}
     return {
         run: {name: value for name, value in each.items() if name in varied} for run, each in runs.items()
     }
+
+
+def _is_path_of(run: str, value: str | None) -> bool:
+    """Whether a setting, whatever it is called, only says where the run is kept. True if the run lacks it."""
+    return value is None or ("/" in value and os.path.basename(value.rstrip("/")) == os.path.basename(run))
 
 
 def _meaning(value: str) -> object:

@@ -15,6 +15,7 @@ from ..events import Metric
 from .metric_history import Track
 
 SPLITS = ("train", "valid", "test")
+_FAR_BEHIND = 3
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,12 @@ class Sheet(Sequence[EpochRow]):
             self.epochs = [None if place[0] == -math.inf else int(place[0]) for place in self._keys]
         self.steps: list[int | None] = list(self._keys) if plain else self._last_steps()
         self.judged = judged_split(tracks)
+        # Many scripts log training by step and validation by epoch, and a TensorBoard file calls both a step.
+        self.counts_differ = (
+            plain
+            and {"train", "valid"} <= tracks.keys()
+            and counts_rounds(tracks["valid"], tracks["train"].steps[-1] or 0)
+        )
         self.best = best_of(self.values.get(self.judged, []), higher_is_better)
 
     def __len__(self) -> int:
@@ -80,7 +87,7 @@ class Sheet(Sequence[EpochRow]):
 
     @cached_property
     def gaps(self) -> list[float | None]:
-        if "train" not in self.values or "valid" not in self.values:
+        if "train" not in self.values or "valid" not in self.values or self.counts_differ:
             return [None] * len(self)
         pairs = zip(self.values["train"], self.values["valid"])
         return [None if train is None or valid is None else valid - train for train, valid in pairs]
@@ -103,6 +110,18 @@ class Sheet(Sequence[EpochRow]):
 
     def _column(self, split: str, items: Sequence[Any]) -> list[Any]:
         return pick(items, self._positions[split])
+
+
+def counts_rounds(track: Track, last_step: int) -> bool:
+    """Whether its steps are 1, 2, 3 and so on, far behind a training that is at `last_step`: epochs, most likely."""
+    first, count = track.steps[0], len(track.steps)
+    return (
+        first is not None
+        and first < 2
+        and count > 1
+        and track.steps[-1] == first + count - 1
+        and last_step > _FAR_BEHIND * count
+    )
 
 
 def places_of(track: Track) -> list[tuple[float, ...]]:

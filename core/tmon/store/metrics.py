@@ -111,6 +111,11 @@ class MetricStore:
         given = [run for run in self._given() if not self._runs[run].is_rival]
         return given + list(self._ranked([run for run in self._given() if self._runs[run].is_rival], None))
 
+    @property
+    def run_count(self) -> int:
+        """Quicker than `runs`, which ranks them."""
+        return len(self._given())
+
     def ranking(self, metric: str | None = None) -> dict[str, Metric | None]:
         """Every run with its best value, the best first. By default, of the metric that most are judged by."""
         return self._ranked(self._given(), metric)

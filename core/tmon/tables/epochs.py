@@ -98,6 +98,12 @@ def best_within_an_epoch(store: MetricStore, run: str, metric: str) -> str:
     return f"The best {best.split} {best.metric} of all is {best.value:g}, at {place_in_words(best)}."
 
 
+def unlike_counts(store: MetricStore, runs: Sequence[str], metric: str) -> str:
+    """A sentence, if a row's train and validation values are probably not from the same moment."""
+    differ = any(store.sheet(run, metric).counts_differ for run in runs)
+    return "Validation's steps seem to be epochs, unlike training's, so there is no GAP." * differ
+
+
 def epochs_table(
     store: MetricStore, metric: str, by_step: bool, empty: str = "", runs: Sequence[str] | None = None
 ) -> Table:
@@ -239,10 +245,13 @@ class EpochGrid:
         field = self._prefix(run) + kind
 
         def text(row: Row) -> str:
-            return "" if row.get(field) is None else f"{row[field]:+.3g}"
+            return "" if row.get(field) is None else f"{row[field]:+.3g}".replace("+nan", "nan")
 
-        column = Column(kind.upper(), field, 10, text, right=True, optional=spare)
-        return _GridColumn(column, lambda: _formatted(pick(figures, self._positions[run]), "%+.3g", ""))
+        def cells() -> list[str]:
+            found = _formatted(pick(figures, self._positions[run]), "%+.3g", "")
+            return [cell.replace("+nan", "nan") for cell in found] if "+nan" in found else found
+
+        return _GridColumn(Column(kind.upper(), field, 10, text, right=True, optional=spare), cells)
 
     def _best_column(self, run: str) -> _GridColumn:
         field, best = f"{self._prefix(run)}best", self._sheets[run].best

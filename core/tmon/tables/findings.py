@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ..events import Finding
 from ..finding_groups import FindingGroup, grouped, to_fold
 from ..wording import number
+from .epochs import short_names
 from .short_names import short_names_of
 from .spark import sparkline
 from .table import Column, Row, Table, of_rows
@@ -136,12 +137,22 @@ def findings_tree(findings: Sequence[Finding], empty: str = "") -> Table:
     )
 
 
-def _text_columns(findings: Sequence[Finding]) -> list[Column]:
-    names = ["run"] * (len({finding.run for finding in findings}) > 1) + ["severity", "rule", "message"]
+def with_run_names(findings: Sequence[Finding], runs: Sequence[str]) -> list[Finding]:
+    """Starts each message with the name of its run, where there are several."""
+    names = short_names(runs) if len(runs) > 1 else {}
+    return [
+        dataclasses.replace(f, message=f"{names[f.run]}: {f.message}") if f.run in names else f
+        for f in findings
+    ]
+
+
+def _text_columns(findings: Sequence[Finding], runs: Sequence[str]) -> list[Column]:
+    several = len(runs) > 1 or len({finding.run for finding in findings}) > 1
+    names = ["run"] * several + ["severity", "rule", "message"]
     return [Column(name.upper(), name, 0) for name in names]
 
 
-def grouped_table(findings: Sequence[Finding], height: int | None) -> Table:
+def grouped_table(findings: Sequence[Finding], height: int | None, runs: Sequence[str] = ()) -> Table:
     """The findings under their headings, for a text command.
 
     `height` is the terminal's; in a pipe nothing can be pushed off, so nothing is folded.
@@ -157,7 +168,7 @@ def grouped_table(findings: Sequence[Finding], height: int | None) -> Table:
         rows.append({**_row(group.worst), "rule": group.rule or "-", "message": group.title + end})
         shown = [] if group.key in folded else group.findings
         rows += [{**_row(finding), "severity": f"  {finding.severity}"} for finding in shown]
-    return of_rows(_text_columns(findings), dict(enumerate(rows)))
+    return of_rows(_text_columns(findings, runs), dict(enumerate(rows)))
 
 
 def _too_long_to_print(groups: Sequence[FindingGroup], height: int) -> list[Hashable]:

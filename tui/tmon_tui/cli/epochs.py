@@ -6,7 +6,7 @@ from argparse import Namespace
 
 from tmon.errors import TmonError
 from tmon.run import Run
-from tmon.tables.epochs import EpochGrid, best_within_an_epoch, runs_table, values_table
+from tmon.tables.epochs import EpochGrid, best_within_an_epoch, runs_table, unlike_counts, values_table
 from tmon.wording import listed
 
 from .printing import print_table, say, show
@@ -55,6 +55,8 @@ def _print_tables(run: Run, metric: str | None, by_step: bool) -> None:
         titles, *lines = EpochGrid(store, name, by_step, runs).lines() or [""]
         show(titles)
         print("\n".join(lines))
+        if unlike := unlike_counts(store, runs, name):
+            say(unlike)
     if len(runs) == 1 and not by_step and (better := best_within_an_epoch(store, runs[0], chosen[0])):
         say(f"{better} --by-step shows it.")
     others = [name for name in run.metrics.metrics() if name not in chosen]

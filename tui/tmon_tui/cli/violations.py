@@ -60,7 +60,11 @@ def _findings(args: Namespace) -> int:
     run = read(args.sources, args, logs=True)
     findings = run.findings.of()
     height = shutil.get_terminal_size().lines if sys.stdout.isatty() else None
-    table = grouped_table(findings, height) if args.format == "table" else findings_table(findings)
+    table = (
+        grouped_table(findings, height, run.metrics.runs())
+        if args.format == "table"
+        else findings_table(findings)
+    )
     print_table(table, args.format)
     if not verdict.tally(run):
         (show if args.format == "table" else say)(verdict.nothing_found(run))

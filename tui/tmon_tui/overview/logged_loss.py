@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tmon.series import NoisySeries, Point
 from tmon.store.metric_history import Track
+from tmon.store.metric_sheet import counts_rounds
 from tmon.store.metrics import MetricStore
 from tmon.store.ranks import Rank
 
@@ -59,7 +60,7 @@ def _on_steps(track: Track, rank: Rank, same_count: bool) -> _StepsAndValues | N
     assert rank.latest is not None
     steps = [step for step in track.steps if step is not None]
     counts_on = same_count and len(steps) == len(track.steps) and steps == sorted(steps)
-    if not counts_on or steps[-1] > rank.latest.step * 1.1 + 50:
+    if not counts_on or counts_rounds(track, rank.latest.step) or steps[-1] > rank.latest.step * 1.1 + 50:
         ends = rank.curves.epoch_ends
         steps = [ends[int(epoch)] for epoch in track.epochs if epoch in ends]
         if len(set(steps)) < len(track.steps):

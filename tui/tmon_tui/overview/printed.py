@@ -5,6 +5,7 @@ from __future__ import annotations
 from tmon import coverage, verdict
 from tmon.finding_groups import grouped
 from tmon.run import Run
+from tmon.tables.findings import with_run_names
 
 from ..text import in_rows, plain
 from . import facts
@@ -14,7 +15,10 @@ _WIDTH = 1000
 
 
 def overview_lines(run: Run, rank: int | None, now: float) -> list[str]:
-    tally, groups = verdict.tally(run, rank), grouped(run.findings.of(rank))
+    tally, groups = (
+        verdict.tally(run, rank),
+        grouped(with_run_names(run.findings.of(rank), run.metrics.runs())),
+    )
     lines = [f"{tally}." if tally else verdict.nothing_found(run, rank, now)]
     for group in groups[:_MOST_ROWS]:
         worst, several = group.worst, len(group.findings) > 1

@@ -8,7 +8,7 @@ from textual.widget import Widget
 
 from tmon.events import Fact, Metric
 from tmon.store.metrics import SPLITS
-from tmon.tables.epochs import best_within_an_epoch, epochs_table, runs_table
+from tmon.tables.epochs import best_within_an_epoch, epochs_table, runs_table, unlike_counts
 from tmon.tables.table import Row, Table
 
 from ..charts import MOST_CURVES, Curve, chart
@@ -104,6 +104,10 @@ class EpochsPage(TablePage):
         )
         title = metric + _DIRECTIONS[store.direction(runs[0], metric) if runs else None]
         self._chart.show(chart(curves, *self._chart.size, self.session.log_scale, title, x_name))
+
+    def remark(self) -> str:
+        runs = () if self._ranks_runs else self._runs[:_MOST_COLUMNS]
+        return unlike_counts(self.session.run.metrics, runs, self._metric)
 
     def caption(self, row: Row) -> list[Line]:
         if "entries" not in row:
