@@ -52,11 +52,8 @@ class Sheet(Sequence[EpochRow]):
         self.steps: list[int | None] = list(self._keys) if plain else self._last_steps()
         self.judged = judged_split(tracks)
         # Many scripts log training by step and validation by epoch, and a TensorBoard file calls both a step.
-        self.counts_differ = (
-            plain
-            and {"train", "valid"} <= tracks.keys()
-            and counts_rounds(tracks["valid"], tracks["train"].steps[-1] or 0)
-        )
+        both = plain and "train" in tracks and "valid" in tracks
+        self.counts_differ = both and counts_rounds(tracks["valid"], tracks["train"].steps[-1] or 0)
         self.best = best_of(self.values.get(self.judged, []), higher_is_better)
 
     def __len__(self) -> int:
@@ -115,13 +112,8 @@ class Sheet(Sequence[EpochRow]):
 def counts_rounds(track: Track, last_step: int) -> bool:
     """Whether its steps are 1, 2, 3 and so on, far behind a training that is at `last_step`: epochs, most likely."""
     first, count = track.steps[0], len(track.steps)
-    return (
-        first is not None
-        and first < 2
-        and count > 1
-        and track.steps[-1] == first + count - 1
-        and last_step > _FAR_BEHIND * count
-    )
+    consecutive = first is not None and first < 2 and track.steps[-1] == first + count - 1
+    return consecutive and count > 1 and last_step > _FAR_BEHIND * count
 
 
 def places_of(track: Track) -> list[tuple[float, ...]]:

@@ -95,7 +95,7 @@ def _check(run: Run) -> int:
 
 def _follow(args: Namespace) -> int:
     from tmon import verdict
-    from tmon.tables.findings import FIELDS, findings_table
+    from tmon.tables.findings import FIELDS, findings_table, with_run_names
 
     from . import following
     from .printing import Records, say
@@ -114,7 +114,7 @@ def _follow(args: Namespace) -> int:
             nonlocal failed
             failed |= any(finding.severity == "error" for finding in findings)
             if records is None:
-                following.print_lines(findings)
+                following.print_lines(with_run_names(findings, run.metrics.runs()))
             else:
                 records.write(findings_table(findings).rows())
 

@@ -31,9 +31,7 @@ class HeatMapPage(Page):
     BINDINGS = [
         key("enter", "open", "detail", "Open the tensor under the cursor"),
         key("v", "flip", "parts/time", "This part against time, or all parts again"),
-        key(
-            "b", "baseline", "baseline", "Hold each block against its own first sample, or against the others"
-        ),
+        key("b", "baseline", "baseline", "Compare each block with its own first sample, or with the others"),
         key("m", "stat", "statistic", "The next statistic"),
         key("t", "kind", "kind", "Show one kind: outputs, gradients, parameters and so on"),
         key("slash", "filter", "filter", "Filter the tensors; every word must match", "/"),
@@ -93,11 +91,11 @@ class HeatMapPage(Page):
             ),
             (
                 "by parts",
-                "Each magnitude is held against that part's median in the blocks sampled at about that step",
+                "Each magnitude is compared with that part's median in the blocks sampled at about that step",
             ),
             (
                 "by time",
-                "Each is held against that block's first sample, or the other blocks then. It stands until the next",
+                "Each is compared with that block's first sample or, after b, with the other blocks at that step",
             ),
             ("░ ▒ █", "At least 1.5, 3 and 10 times as large"),
             ("- = ≡", "At least 1.5, 3 and 10 times as small"),

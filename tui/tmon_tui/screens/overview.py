@@ -46,6 +46,10 @@ class OverviewPage(Page):
             ("grad norm", "Of all the gradients that an update used, before clipping"),
             ("data", "The share of a step that is spent waiting for a DataLoader"),
             ("Checked", "The kinds of check that have run. Press i for what limits each"),
+            (
+                "injected",
+                "tmon put its probe into the running job. Sleeping probe: it woke one that the job had",
+            ),
             ("cost", "All of tmon's work inside the job, as a share of the job's own time"),
         ]
 
