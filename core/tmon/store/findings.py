@@ -104,7 +104,8 @@ class FindingStore:
         ranks = sorted({finding.rank or 0 for finding in group if finding.severity == worst.severity})
         where = f"Rank {ranks[0]}" if len(ranks) == 1 else f"Ranks {listed(ranks, 4)}"
         first = min((finding.step for finding in group if finding.step is not None), default=None)
-        return dataclasses.replace(worst, step=first, message=f"{where}: {worst.message}")
+        message = worst.message if worst.message.startswith(f"{where} ") else f"{where}: {worst.message}"
+        return dataclasses.replace(worst, step=first, message=message)
 
 
 def badness(finding: Finding) -> tuple[int, int, float, int, str]:

@@ -62,7 +62,7 @@ def test_one_rank_that_is_slow_to_load_is_named_with_its_line(jobs):
     found = {row["rule"]: row for row in serious(job.recording)}
     assert found["rank_slow"]["message"].startswith("Rank 1 takes ")
     assert "to load its batches" in found["rank_slow"]["message"]
-    assert found["data_bound"]["rank"] == 1
+    assert found["data_bound"]["rank"] == found["rank_slow"]["rank"] == 1
     assert found["data_bound"]["source"] == marked_line(JOBS / "ranks.py", "slow_loader_on_rank_1")
 
 

@@ -60,7 +60,7 @@ class RankComparison:
         stalled = () if pause_explained else _stalled(ranks)
         found = {(f.rule, int(f.variant)): f for f in (*stalled, *slow_ranks(ranks))}
         for rule, rank in self._raised - found.keys():
-            yield Finding(rule, "info", "", variant=str(rank))
+            yield Finding(rule, "info", "", rank=rank, variant=str(rank))
         self._raised = set(found)
         yield from found.values()
 
@@ -98,7 +98,7 @@ def _stalled(ranks: Mapping[int, Rank]) -> Iterator[Finding]:
             "warning",
             f"Rank {n} {what}.",
             step=places[n][0],
-            rank=None,
+            rank=n,
             variant=str(n),
             size=5,
         )

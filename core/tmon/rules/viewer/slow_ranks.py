@@ -81,6 +81,7 @@ def slow_ranks(ranks: Mapping[int, Rank]) -> Iterator[Finding]:
                 f"others, which wait for it. Look at {stretch.hint}.",
                 step=steps[n][0].step,
                 last_step=steps[n][-1].step,
+                rank=n,
                 variant=str(n),
                 worst=times[n],
                 limit=typical,
