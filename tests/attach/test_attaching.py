@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness import TMON, rows, tmon, wait_for
+from harness import ENVIRONMENT, JOBS, TMON, rows, tmon, wait_for
 from tmon.attach import refusal
 from tmon.errors import TmonError
 from tmon.request import Request, Task
@@ -40,6 +40,13 @@ def test_a_busy_job_that_is_joined_again_and_again_keeps_its_losses_bit_for_bit(
     losses = job.finish().losses()
     assert losses == jobs.unwatched("styles.py", "busy", len(losses))
     assert job.stderr.read_text() == ""
+
+
+def test_a_job_whose_globals_hide_builtins_is_joined(jobs):
+    script = "compile = exec = False; import driver, styles; driver.main(vars(styles))"
+    environment = {**ENVIRONMENT, "PYTHONPATH": f"{ENVIRONMENT['PYTHONPATH']}:{JOBS}"}
+    job = jobs.spawn(sys.executable, "-c", script, "busy", "--pause", 0.01, environment=environment).steps()
+    assert rows("tensors", job.pid)
 
 
 @pytest.mark.parametrize("command", [("tensors",), ("ops",), ("violations", "--hunt"), ("diagnostics",)])

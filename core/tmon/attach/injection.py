@@ -111,6 +111,9 @@ def _remote_exec(pid: int, wake: bool) -> bool:
 
 def bootstrap_source() -> str:
     """The Python source that an injection runs. It runs in the job's __main__, so it assigns nothing."""
-    run = f"exec(compile({_BOOTSTRAP.read_text()!a}, {str(_BOOTSTRAP)!a}, 'exec'), {{}})"
+    builtins = "__import__('builtins')"  # The job may have a global named `compile`, as nanoGPT does.
+    run = (
+        f"{builtins}.exec({builtins}.compile({_BOOTSTRAP.read_text()!a}, {str(_BOOTSTRAP)!a}, 'exec'), {{}})"
+    )
     interrupt = "__import__('_thread').interrupt_main()"
     return f"try: {run}\nexcept KeyboardInterrupt: {interrupt}\nexcept BaseException: pass"
