@@ -1,5 +1,6 @@
 """`tmon stack` on jobs that hung before anything was attached."""
 
+import json
 import os
 import signal
 
@@ -114,3 +115,11 @@ def test_where_neither_can_answer_both_causes_are_given(jobs, without_ptrace, mo
 
 def test_a_pid_that_is_no_job_gets_one_message():
     assert "There is no process" in tmon("stack", 2**22 + 1, code=2).stderr
+
+
+def test_the_frames_that_newer_pythons_put_between_calls_are_left_out():
+    calls = [("model.py", 7, "__init__"), ("__init__", 0, "__init__"), ("train.py", 30, "main")]
+    frames = [dict(zip(("filename", "line", "name"), call)) for call in calls]
+    dump = [{"thread_id": 1, "os_thread_id": 1, "thread_name": "MainThread", "frames": frames}]
+    (thread,) = stacks._parsed(json.dumps(dump).encode(), 1)
+    assert [frame.file for frame in thread.frames] == ["model.py", "train.py"]

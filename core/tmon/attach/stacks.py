@@ -25,6 +25,8 @@ from .refusal import ptrace_refusal
 
 Threads = tuple[ThreadStack, ...]
 
+# The "files" of frames that Python 3.12 and later put between calls, in some processes and not in others.
+_SHIMS = ("<shim>", "__init__")
 _TRIES = 5
 _PY_SPY_S = 20.0
 _PROBE_S = 5.0
@@ -99,7 +101,9 @@ def _parsed(dump: bytes, pid: int) -> Threads:
         ThreadStack(
             each["thread_name"] or str(each["thread_id"]),
             without_our_wrappers(
-                StackFrame(frame["filename"], frame["line"], frame["name"]) for frame in each["frames"]
+                StackFrame(frame["filename"], frame["line"], frame["name"])
+                for frame in each["frames"]
+                if frame["filename"] not in _SHIMS
             ),
         )
         for each in threads

@@ -79,8 +79,14 @@ class LossFunctions(LoopCheck):
         self._reported &= self._sightings.keys()
         if not self._seen:
             self.rest("blind", "No loss passes through backward here, so its function is not checked.")
+        elif self._hidden:
+            self.rest("blind", _HIDDEN)
+        elif not internals.SHOWS_SHAPES:
+            self.rest(
+                "blind", "This torch hides the shapes of the loss's inputs, so only their values are checked."
+            )
         else:
-            self.rest(*(("blind", _HIDDEN) if self._hidden else ()))
+            self.rest()
 
     def before_forward(self, step: LoopStep, call: ModelCall) -> None:
         self._trained_types.add(type(call.module))

@@ -46,6 +46,9 @@ set_eval_frame: Callable[[Any], Any] = _find("_C._dynamo.eval_frame.set_eval_fra
 # Whether a saved tensor says if a hook holds it. Where it does not, we look out for such hooks ourselves.
 SHOWS_UNPACK_HOOKS = _find("_C._autograd.SavedTensor.unpack_hook", None) is not None
 
+# Whether a node of the graph gives the shapes of its outputs.
+SHOWS_SHAPES = bool(_find("autograd.graph.Node._input_metadata", False, "no loss_broadcast or not_learning"))
+
 _OLD_DYNAMO = not hasattr(TorchDispatchMode, "ignore_compile_internals")
 
 _GUARDS = [
