@@ -467,6 +467,17 @@ def keeps_outputs():
     yield from fit(noise(), between=recorder.add)
 
 
+class Shared:
+    features = []  # noqa: RUF012
+
+
+def keeps_features():
+    shared = Shared()
+    for loss in fit(noise()):
+        shared.features.append(megabyte())  # origin: features
+        yield loss
+
+
 class Leaky(Rows):
     def __getitem__(self, index):
         self.seen = [*getattr(self, "seen", ()), megabyte()]

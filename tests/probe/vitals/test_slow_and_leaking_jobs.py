@@ -105,6 +105,7 @@ def test_the_first_few_compilations_are_healthy(jobs):
     [
         ("keeps_graphs", "graphs", "graphs of earlier steps are kept, by `total`"),
         ("keeps_outputs", "outputs", "`recorder.outputs`"),
+        ("keeps_features", "features", "`shared.features`"),
     ],
 )
 def test_a_leak_is_traced_to_its_variable_and_line(jobs, case, line, words):

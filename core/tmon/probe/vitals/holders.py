@@ -88,7 +88,18 @@ class Survey:
         if not found:
             return self._chain
         holder, each = max(found, key=lambda pair: pair[0].bytes_per_step)
-        return holder._replace(source=_line_that_adds(each.name, each.scope))
+        # An object's list may be filled from outside its class.
+        scopes = [each.scope, *(_running_code() if isinstance(each.scope, type) else ())]
+        lines = (_line_that_adds(each.name, scope) for scope in scopes)
+        return holder._replace(source=next(filter(None, lines), None))
+
+
+def _is_own_code(code: CodeType) -> bool:
+    return frames.is_users_file(code.co_filename) and "-packages" not in code.co_filename
+
+
+def _running_code() -> list[CodeType]:
+    return [frame.f_code for frame in frames.stack() if _is_own_code(frame.f_code)]
 
 
 def _container_kind(value: object) -> Any:
@@ -103,7 +114,7 @@ def _variables(models: Iterable[nn.Module]) -> Iterator[_Variable]:
     libraries = []
     for frame in frames.stack():
         code, own = frame.f_code, frames.variables(frame)
-        if frames.is_users_file(code.co_filename) and "-packages" not in code.co_filename:
+        if _is_own_code(code):
             waiting += (_Variable(name, name, code, value) for name, value in own.items())
             shared = dict(frame.f_globals).items()
             waiting += (_Variable(name, name, code.co_filename, value) for name, value in shared)
@@ -130,7 +141,10 @@ def _inside(variable: _Variable) -> list[_Variable]:
     if type(value) is MethodType:
         return [_Variable(type(value.__self__).__name__, "", scope, value.__self__, None, depth + 1)]
     if kind is None:
-        attributes = {} if issubclass(type(value), Tensor) else frames.attributes(value)
+        if issubclass(type(value), Tensor):
+            return []
+        of_its_class = {key: item for key, item in vars(type(value)).items() if type(item) in (dict, list)}
+        attributes = of_its_class | frames.attributes(value)
         skipped = _MODULE_INTERNALS if issubclass(type(value), nn.Module) else ()
         path = type(value).__name__ if path == "self" else path
         found = []
