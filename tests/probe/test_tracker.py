@@ -178,6 +178,16 @@ def test_a_new_optimizer_for_each_phase_goes_on_counting(seed):
     assert play(calls).numbers() == list(range(sum(lengths)))
 
 
+@pytest.mark.parametrize("length", [2, 3, 4])
+def test_short_phases_end_steps_that_requests_can_count(length):
+    counted, log = [], Log()
+    log.end_step = lambda step: (counted.append(step.is_own), Log.end_step(log, step))
+    tracker = StepTracker(log)
+    for name, *arguments in flat(turn(phase) for phase in range(20) for _ in range(length)):
+        getattr(tracker, name)(*arguments)
+    assert sum(counted) >= 18 * (length - 1)
+
+
 @pytest.mark.parametrize("seed", range(300))
 def test_no_sequence_of_calls_breaks_it_or_gives_a_number_twice(seed):
     rng = random.Random(seed)

@@ -49,6 +49,7 @@ class StepTracker:
         self._at_boundary = resume is None
         self._rhythms = Rhythms()
         self._lead: Hashable = None
+        self._has_phases = False  # A new optimizer has taken over before, so the next may do so at once.
         self._last: LoopStep | None = None
         self._undecided: list[LoopStep] = []  # Ended, and waiting for a later update to give them numbers.
         self._backwards_after: dict[Hashable, int] = {}  # By the update before them.
@@ -294,7 +295,7 @@ class StepTracker:
         if key == self._lead:
             return leads + 1 < burst
         turns = self._rhythms.turns_of(key)
-        if key == rival and (leads or turns >= _MOST_UNDECIDED):
+        if key == rival and (leads or self._has_phases or turns >= _MOST_UNDECIDED):
             self._decide(key)
         elif turns == 1 and step.turn.passes and burst > 1 and not leads:  # Its short phase is over.
             self._decide(rival)
@@ -319,6 +320,7 @@ class StepTracker:
         # An optimizer that stepped once at the very start has only gone first. It was never the lead.
         went_first = self.next_number == 1
         repeated = any(step.turn.updates[0].key == successor for step in steps)
+        self._has_phases |= successor is not None
         self._lead = self._lead if successor is None else successor
         for step in steps:
             key = step.turn.updates[0].key
