@@ -501,7 +501,35 @@ def actor_in_bursts():
         yield loss, 1e-3, norm
 
 
+def dividing_the_gradients():
+    """As torchtune and fairseq do, after a varying number of summed losses."""
+    model = Net()
+    optimizer = Adam(model.parameters(), 1e-3)
+    for step in count():
+        optimizer.zero_grad()
+        losses = [loss_of(model) for _ in range(1 + step % 2)]
+        for loss in losses:
+            loss.backward()
+        for parameter in model.parameters():
+            parameter.grad /= 4 * len(losses)
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 0.01).item()
+        optimizer.step()
+        yield sum(losses), 1e-3, norm
+
+
+def stepping_before_training():
+    """As the users of some warm-up schedulers are told to."""
+    model = Net()
+    optimizer = Adam(model.parameters(), 1e-3)
+    optimizer.step()
+    while True:
+        loss, norm = update(optimizer, loss_of(model))
+        yield loss, 1e-3, norm
+
+
 HEALTHY = [
+    dividing_the_gradients,
+    stepping_before_training,
     weights_given_to_backward,
     actor_in_bursts,
     sharpness_optimizer,

@@ -468,7 +468,7 @@ def keeps_outputs():
 
 
 class Shared:
-    features = []  # noqa: RUF012
+    features = []
 
 
 def keeps_features():

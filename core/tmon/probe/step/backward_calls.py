@@ -33,6 +33,8 @@ class BackwardCalls:
         self._step: LoopStep | None = None  # While a backward of ours runs.
         self._through_engine = False
         self._by_value = 2  # For how many more turns the witness looks at values.
+        self._rescales = False  # The job has been seen to change its gradients between backward and clipping.
+        self._may_rescale = False  # On this turn, and it has not clipped yet.
 
     def start(self) -> None:
         hooks, guard = self._context.hooks, self._context.guard
@@ -76,6 +78,7 @@ class BackwardCalls:
             self._updates.look_at_loop(step)
         roots = [tensor for _, tensor in tensors_in(args[0] if args else keywords.get("tensors"))]
         losses, divisor, scale = self._scalers.unscaled(roots) or context.trainers.unscaled(roots)
+        self._may_rescale = (self._rescales or self._by_value > 0) and scale is None
         # A vector is a loss for each example. Anything larger is a pipeline stage's activations.
         kept = [tensor for tensor in losses if tensor.numel() == 1 or tensor.dim() == 1]
         given = args[1] if len(args) > 1 else keywords.get("grad_tensors")
@@ -110,6 +113,11 @@ class BackwardCalls:
         step = self._context.tracker.step
         if step is None or not step.turn.backwards or not self._lifecycle.ours() or capturing():
             return
+        # As when a summed loss's gradients are divided by a count of tokens. Those are the ones to measure.
+        if self._may_rescale and step.turn.counts and not self._lifecycle.witness.untouched():
+            self._rescales = True
+            self._lifecycle.tell_of_gradients(step)
+        self._may_rescale = False
         self._lifecycle.tell_of_gradients_at_last()
         if isinstance(norm, Tensor) and (args[1] if len(args) > 1 else keywords.get("norm_type", 2)) == 2:
             self._lifecycle.observers.tell(Observer.before_clipping, step, norm)

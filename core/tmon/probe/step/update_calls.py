@@ -72,6 +72,8 @@ class UpdateCalls:
     def _before(self, optimizer: Optimizer, args: Args, keywords: Keywords) -> None:
         if graph_task_id() >= 0:
             self._before_inside_backward(optimizer)
+        elif self._looked is None and _only_prepares(optimizer, args, keywords):
+            return
         elif self._in_engine or not self._lifecycle.ours(claims=True) or capturing():
             self._scaler_waits = False
         elif optimizer_depth() > 1:
@@ -148,3 +150,12 @@ class UpdateCalls:
 
     def _engine_failed(self) -> None:
         self._update, self._in_engine = None, False
+
+
+def _only_prepares(optimizer: Optimizer, args: Args, keywords: Keywords) -> bool:
+    """A step before training: with no gradients, to quiet a scheduler's warning, or by torch, to load a checkpoint."""
+    has_closure = any(map(callable, (*args[1:], *keywords.values())))
+    if has_closure or not type(optimizer).__module__.startswith("torch.optim."):
+        return False
+    loads = any(frame.f_code.co_name == "_init_optim_state" for frame in frames.stack())
+    return loads or all(parameter.grad is None for parameter in parameters_of(optimizer))
