@@ -1,5 +1,6 @@
 """The rule `stalled` on made-up stacks: what real jobs on one host without a GPU cannot show."""
 
+import itertools
 import os
 
 import pytest
@@ -181,3 +182,11 @@ def test_a_stall_is_not_excused_by_workers_that_get_busy_as_it_ends(monkeypatch)
         monkeypatch.setattr(activity, "childrens_cpu_s", lambda _, now=now: max(now - 40.0, 0))
         told.append(watch.look(float(now), loader))
     assert {pause.patience_s for pause in told[29:] if pause} == {30}
+
+
+def test_a_loader_without_workers_is_not_excused_by_other_busy_children(monkeypatch):
+    files = "/home/ann/data.py", f"{SITE}/torch/utils/data/_utils/fetch.py", f"{SITE}/torch/utils/data/dataloader.py"
+    clock = itertools.count(0, 10)
+    monkeypatch.setattr(activity, "childrens_cpu_s", lambda _: next(clock))
+    frames = (*(StackFrame(file, 1, "get") for file in files), MAIN)
+    assert first_stuck_at(frames, 0.1, monkeypatch=monkeypatch) == 30

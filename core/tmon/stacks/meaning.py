@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from ..events import Stack, StackFrame, ThreadStack
@@ -147,7 +148,9 @@ def in_a_collective(frames: Frames) -> bool:
 
 
 def waits_for_children(frames: Frames) -> bool:
-    return any(_CHILDREN.search(frame.file) for frame in frames)
+    """A DataLoader that fetches by itself waits for none, unless its dataset does."""
+    inner = takewhile(lambda frame: not frame.file.endswith("/utils/data/_utils/fetch.py"), frames)
+    return any(_CHILDREN.search(frame.file) for frame in inner)
 
 
 def is_blocked(frames: Frames) -> bool:
