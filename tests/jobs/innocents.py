@@ -243,6 +243,14 @@ def through_a_kernel():
     return train(Net(calling(lambda x: fused(overflow(x)))))
 
 
+def fused_attention():
+    def attend(x):
+        keys = x.view(1, 1, 48, 24) * (1e25 if Fault.on else 1)
+        return F.scaled_dot_product_attention(keys, keys, x.view_as(keys)).view_as(x)
+
+    return train(Net(calling(attend)))
+
+
 def kernel():
     return train(Net(calling(function(lambda x: copy_unseen(torch.empty_like(x), x, Fault.on)))))
 

@@ -98,3 +98,8 @@ def test_a_job_that_raises_on_its_gradients_is_told_where_they_went_bad(jobs):
 def test_a_nan_that_a_failing_job_never_used_is_not_reported(jobs):
     job = jobs.fork(SCRIPT, "raises_for_another_reason", "--steps", 14, record=True).wait(code=1)
     assert [row["rule"] for row in rows("violations", job.recording)] == ["job_failed"]
+
+
+def test_what_fused_attention_saves_of_its_own_is_not_taken_for_bad_data(jobs):
+    found = finding(jobs, "fused_attention")
+    assert (found["phase"], found["module"], "attention" in found["op"]) == ("forward", "middle", True)

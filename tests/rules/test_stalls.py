@@ -185,7 +185,11 @@ def test_a_stall_is_not_excused_by_workers_that_get_busy_as_it_ends(monkeypatch)
 
 
 def test_a_loader_without_workers_is_not_excused_by_other_busy_children(monkeypatch):
-    files = "/home/ann/data.py", f"{SITE}/torch/utils/data/_utils/fetch.py", f"{SITE}/torch/utils/data/dataloader.py"
+    files = (
+        "/home/ann/data.py",
+        f"{SITE}/torch/utils/data/_utils/fetch.py",
+        f"{SITE}/torch/utils/data/dataloader.py",
+    )
     clock = itertools.count(0, 10)
     monkeypatch.setattr(activity, "childrens_cpu_s", lambda _: next(clock))
     frames = (*(StackFrame(file, 1, "get") for file in files), MAIN)

@@ -22,6 +22,8 @@ from .node_evidence import Suspicion, averages_nothing, ignores_every_label, kin
 
 # These can add nothing to the graph even as it is recorded.
 _DO_NOTHING = re.compile("Identity|Flatten|Unflatten|.*Dropout.*|DropPath|StochasticDepth")
+# The names under which an op saves what it made. Fused attention has its own.
+_RESULT = re.compile(r"result\d*|output|log_?sumexp")
 _SAVE_NOTHING = Suspicion.PASSES_ON, Suspicion.UNLIKELY
 UNSEEN_KERNEL = "in a kernel that tmon cannot see"
 _AFTERWARDS = "Worked out afterwards from what the graph had saved. A hunt gives the exact op and line."
@@ -64,14 +66,14 @@ class _Search:
         saved = saved_tensors(node) or []
         # Inputs first: an op that was given a NaN did not make it.
         for name, tensor in sorted(
-            saved, key=lambda item: item[1].grad_fn is node or item[0].startswith("result")
+            saved, key=lambda item: item[1].grad_fn is node or _RESULT.fullmatch(item[0]) is not None
         ):
             summary = _non_finite(tensor)
             if summary is None:
                 self._finite.add(tensor.grad_fn if name != "result1" else None)
             elif not summary.spoilt and not kind_of(node).startswith(("Addmm", "Mm", "Convolution")):
                 continue  # A mask, or CTC's table.
-            elif tensor.grad_fn is None and (name.startswith("result") or custom_function(node)):
+            elif tensor.grad_fn is None and (_RESULT.fullmatch(name) or custom_function(node)):
                 # A by-product of the node's own, such as compiled code saves.
                 return masked_input or self.blame([node], f"made {describe_non_finite(summary)}")
             elif tensor.grad_fn is None:
