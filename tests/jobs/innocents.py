@@ -202,6 +202,19 @@ def skips_bad_batches():
             yield update(optimizer, loss)
 
 
+def breaks_and_validates():
+    model = Net(calling(overflow))
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in count():
+        Fault.on, x = step == FAULT_STEP, torch.randn(48, 10)
+        loss = F.cross_entropy(model(x), x[:, :3].argmax(dim=1))
+        if loss.isnan():
+            break
+        yield update(optimizer, loss)
+    with torch.no_grad():
+        model.eval()(x / 1000)
+
+
 # ---- Code whose ops are not seen ----
 
 

@@ -103,3 +103,8 @@ def test_a_nan_that_a_failing_job_never_used_is_not_reported(jobs):
 def test_what_fused_attention_saves_of_its_own_is_not_taken_for_bad_data(jobs):
     found = finding(jobs, "fused_attention")
     assert (found["phase"], found["module"], "attention" in found["op"]) == ("forward", "middle", True)
+
+
+def test_a_job_that_leaves_its_loop_on_a_bad_loss_is_not_called_healthy(jobs):
+    found = finding(jobs, "breaks_and_validates")
+    assert (found["step"], found["module"], found["weights_harmed"]) == (12, "middle", False)

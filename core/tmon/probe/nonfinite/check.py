@@ -52,6 +52,7 @@ class NonFiniteCheck(Observer):
         self._weights = WeightCheck(context, faults, self._origins)
         self._loss_wait = LossWait(context)
         self._said: tuple[object, ...] = ()
+        self._looks_left = 3  # For a skipped loss as validation begins, that find none.
         self._most_forwards = 1  # So many calls of a model with no backward are no cause to look for a loss.
 
     def begin_step(self, step: LoopStep) -> None:
@@ -64,8 +65,8 @@ class NonFiniteCheck(Observer):
             evidence.forwards += 1
             if self._faults.hunter is not None and step.attached(Passes).seen > 1:
                 self._report_unheeded_loss()
-            elif evidence.forwards > self._most_forwards:
-                self._look_for_skipped_loss(step, evidence)
+            elif evidence.forwards > self._most_forwards and not self._found_skipped_loss(step, evidence):
+                self._most_forwards = 2 * evidence.forwards - 1  # A skipped batch still makes it more.
         given = tensors_in((*call.args, *call.kwargs.values()))
         inputs = [t for _, t in given if not t.requires_grad and t.is_floating_point()]
         if len(evidence.inputs) < _MOST_INPUTS:
@@ -133,18 +134,26 @@ class NonFiniteCheck(Observer):
         if tested is not None and tested.judged is not None:
             self._report_skipped(tested.origin, [tested.judged])
 
-    def _look_for_skipped_loss(self, step: LoopStep, evidence: Evidence) -> None:
-        """For when the model has run more often than ever with no backward."""
+    def before_validation(self, passes: Passes, call: ModelCall) -> None:
+        """A job that leaves its epoch on a bad loss goes on to validate. A teacher's pass looks the same."""
+        step = self.context.tracker.step if self._looks_left and self._faults.hunter is None else None
+        if step is not None and not step.attached(Passes).validated:
+            evidence = step.turn.attached(Evidence)
+            if evidence.forwards:
+                self._looks_left -= not self._found_skipped_loss(step, evidence)
+
+    def _found_skipped_loss(self, step: LoopStep, evidence: Evidence) -> bool:
+        """Looks for a bad loss of a forward pass that no backward has followed, and reports it."""
         with quiet():
             scopes = map(frames.variables, frames.stack())
             losses = refused_values.bad_losses(scopes, step.attached(Passes).began_nr)
             if not losses or self._faults.poisoned or evidence.suspicious or evidence.earlier:
-                self._most_forwards = 2 * evidence.forwards - 1  # A skipped batch still makes it more.
-                return
+                return False
             self._explain_last_pass(step, losses)
         origin, evidence.loss_origin = evidence.loss_origin, None
         evidence.forwards, evidence.inputs, step.attached(Passes).began_nr = 1, [], next_sequence_nr()
         self._report_skipped(lambda: origin, [])
+        return True
 
     def _report_skipped(self, origin_of: Callable[[], Origin | None], work: list[Late]) -> None:
         number = self.context.tracker.next_number or 0
