@@ -527,7 +527,21 @@ def stepping_before_training():
         yield loss, 1e-3, norm
 
 
+def sharing_with_one_that_keeps_no_count():
+    model = Net()
+    optimizers = Adam(model.embed.parameters(), 1e-3), SGD(model.head.parameters(), 0.1)
+    while True:
+        model.zero_grad()
+        loss = loss_of(model)
+        loss.backward()
+        norm = norm_of(model.parameters())
+        for optimizer in optimizers:
+            optimizer.step()
+        yield loss, 1e-3, norm
+
+
 HEALTHY = [
+    sharing_with_one_that_keeps_no_count,
     dividing_the_gradients,
     stepping_before_training,
     weights_given_to_backward,

@@ -126,3 +126,8 @@ def test_a_request_for_two_steps_gets_two_samples_whichever_optimizer_is_seen_fi
     assert "critic.head.weight.param_grad" in tensors(
         jobs.joined_late(LOOPS, case, 34, at=at, every=1, steps=2)
     )
+
+
+@pytest.mark.parametrize("at", [22.6, 22.8])
+def test_an_optimizer_that_only_shares_a_backward_does_not_lead_for_being_seen_first(jobs, at):
+    check_late(jobs, "sharing_with_one_that_keeps_no_count", at)

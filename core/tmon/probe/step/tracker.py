@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Protocol
 
-from .records import BY_HAND, Fate, LoopStep, Phase, Resumption, Turn, Update
+from .records import BY_HAND, IN_BACKWARD, Fate, LoopStep, Phase, Resumption, Turn, Update
 from .rhythm import Rhythms
 
 # An optimizer that has never stepped after this many batches is not what updates the weights.
@@ -346,7 +346,12 @@ class StepTracker:
         """After a late attach, waits until it can tell which optimizer leads and how far it has got."""
         assert self._resume is not None
         seen_all = not again and self._rhythms.turns_of(update.key) > 1
-        found = self._resume(self._rhythms.keys(), seen_all or len(self._undecided) > 2 * _MOST_UNDECIDED)
+        keys = self._rhythms.keys()
+        if keys[-1] not in (BY_HAND, IN_BACKWARD):  # One that only shares a backward must not win a tie.
+            turns = [each.turn for each in (*self._undecided, step)]
+            own = {turn.updates[0].key for turn in turns if turn.passes and turn.updates}
+            keys.sort(key=lambda key: key not in own)
+        found = self._resume(keys, seen_all or len(self._undecided) > 2 * _MOST_UNDECIDED)
         if found is None:
             return
         self._lead, taken, rarer = found
