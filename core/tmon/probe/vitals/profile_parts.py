@@ -38,6 +38,7 @@ def parts_of(
         if len(stack) > 1 and site is stack[-2]:
             stack.pop()
         elif site is not None:
+            # A module that no model holds is its caller's own code, and so in its caller's part.
+            current = current if site.model is None and len(stack) > 1 else part_of.get(site.name)
             stack.append(site)
-            current = part_of.get(site.name)
     return parts

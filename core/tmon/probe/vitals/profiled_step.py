@@ -109,7 +109,9 @@ class ProfiledStep:
         self._end_span(args[0] if len(args) == 1 else args)
         stack, calls = self._timeline.stack, self._figures.calls
         name = site.name if site.model is not None else _name_at(stack, len(stack))
-        was_timing, self._timing = self._timing, self._names is None or site.name in self._names
+        was_timing = self._timing
+        inline = site.model is None and len(stack) > 1
+        self._timing = self._names is None or (was_timing if inline else site.name in self._names)
         if not torch.is_grad_enabled() and not forward_grad_enabled():
             if not self._in_function:
                 self._function_calls[next_sequence_nr() - 1].add(name)
