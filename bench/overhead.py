@@ -52,7 +52,7 @@ class Mode:
             for _ in range(10):
                 self.run.fold(self.job.poll())
                 time.sleep(0.03)
-        self.take(2 if self.name in SLOW else steps)
+        self.take(2 if self.name in SLOW else steps if self.name == "default" else min(steps, 16))
 
     def take(self, steps):
         seconds = self.worker.take(steps)
@@ -128,7 +128,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=32)
     parser.add_argument("--steps", type=int, default=4, help="in each turn")
     parser.add_argument("--copies", type=int, default=4, help="processes of each cheap mode; at least 2")
-    parser.add_argument("--warm-up", type=int, default=16, help="steps")
+    parser.add_argument("--warm-up", type=int, default=128, help="steps, to pass the default's early samples")
     parser.add_argument("--icefall", default="", help="the path of a checkout")
     parser.add_argument("--only", nargs="+", help="these modes")
     args = parser.parse_args()

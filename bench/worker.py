@@ -7,6 +7,7 @@ python bench/worker.py MODEL DEVICE [PEER [ICEFALL]]
 
 import contextlib
 import importlib.util
+import os
 import sys
 import threading
 import time
@@ -82,6 +83,7 @@ def main(name, device, peer="", icefall=""):
     threading.Thread().start()
     if device == "cpu":
         torch.set_num_threads(1)
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # A move to another core empties the caches.
     model, step = trainer(name, device)
     step = with_peer(peer, model, step, icefall)
     clock = time.process_time if device == "cpu" else time.perf_counter
