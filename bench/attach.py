@@ -37,9 +37,7 @@ def latency():
     print(f"`tmon tensors PID`, two steps being {2 * step_s:.2f} s: first {times[0]:.2f} s, ", end="")
     print(f"then {statistics.median(times[1:]):.2f} s (at most {max(times):.2f})")
     timed(*TMON, "violations", str(worker.pid), "--steps", "50")
-    print(
-        f"Added to the job's resident memory: {resident_mb(worker.pid) - before:.1f} MB, and up to 4.7 MB of feed"
-    )
+    print(f"Added to the job's resident memory: {resident_mb(worker.pid) - before:.1f} MB")
     worker.stop()
 
 
