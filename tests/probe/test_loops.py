@@ -75,6 +75,10 @@ def test_it_does_not_matter_where_in_a_step_the_probe_arrives(jobs, case):
         check_late(jobs, case, at)
 
 
+def test_of_optimizers_that_one_line_steps_the_first_leads_when_the_probe_arrives_between_them(jobs):
+    check_late(jobs, "one_scaler_two_optimizers", at=23.2)
+
+
 @pytest.mark.parametrize("case", ["two_optimizers", "uneven_optimizers", "three_optimizers"])
 def test_sampling_keeps_its_pace_for_every_model_however_optimizers_alternate(jobs, case):
     found = tensors(jobs.recorded(LOOPS, case, 300, budget_pct=20))

@@ -155,7 +155,8 @@ class Optimizers:
             return None
         if all(counts.values()):
             tied = [known for known in active if most - counts[known.key] <= slack]
-            lead = min(tied, key=lambda known: (known.place, -counts[known.key]))
+            # Of those that one line steps in turn, the first is ahead, or was called first in the last round.
+            lead = min(tied, key=lambda known: (known.place, -counts[known.key], known.called))
         else:
             lead = min(active, key=lambda known: known.place)
         # One that keeps no count can borrow that of another, which follows it on each step.
