@@ -69,6 +69,14 @@ def test_the_rank_that_the_others_wait_for_is_named_until_it_moves_on():
     assert run.findings.of() == []
 
 
+def test_a_rank_that_waited_for_another_is_not_behind_just_because_its_heartbeat_comes_later():
+    run = Run()
+    run.fold(Hello(rank, 2, rank, "host", "", "", 0.0) for rank in range(2))
+    run.fold(heartbeats(100, ("validation", 0), ("data", 65)))
+    run.fold(heartbeats(100.8, ("backward", 0)))
+    assert run.findings.of() == []
+
+
 def test_a_finding_that_several_ranks_share_is_one_row():
     run = Run()
     run.fold(Hello(rank, 3, rank, "host", "", "", 0.0) for rank in range(3))

@@ -12,6 +12,7 @@ from .slow_ranks import slow_ranks
 
 _MOST_CLOCKS = 4000
 _STALLED_S, _STALLED_STEPS = 10.0, 20
+_HEARTBEATS_APART_S = 3.0
 _PROGRESS = {"data": 0, "validation": 0, "forward": 1, "backward": 2, "optimizer": 3}
 
 
@@ -65,6 +66,16 @@ class RankComparison:
         yield from found.values()
 
 
+def _has_been_ahead(rank: Rank, steps: int, time: float) -> bool:
+    """Whether a rank that is `steps` ahead of another was ahead well before that one's heartbeat at `time`.
+
+    If not, the other may only have waited for it, and have gone on since that heartbeat.
+    """
+    assert rank.status is not None
+    ahead_s = rank.status.idle_s + max(0, steps - 1) * (rank.step_s or 0.0)
+    return rank.status.time - ahead_s < time - _HEARTBEATS_APART_S
+
+
 def _stalled(ranks: Mapping[int, Rank]) -> Iterator[Finding]:
     """Finds a rank that has stopped. The others soon wait for it, so it is the one that has got least far."""
     running = {n: rank for n, rank in ranks.items() if rank.status is not None and rank.ended is None}
@@ -76,17 +87,18 @@ def _stalled(ranks: Mapping[int, Rank]) -> Iterator[Finding]:
         for n, rank in running.items()
         if rank.status is not None
     }
-    now, furthest = (
-        max((rank.heard for rank in ranks.values()), default=0.0),
-        max(places.values(), default=None),
-    )
+    now = max((rank.heard for rank in ranks.values()), default=0.0)
     for n, rank in running.items():
         assert rank.status is not None
         patience_s = max(_STALLED_S, _STALLED_STEPS * (rank.step_s or 0.0))
         silent_s = now - rank.heard
         if silent_s > 3 * patience_s:  # Generous, since the clocks of hosts differ.
             what = f"has said nothing for {duration(silent_s)}: it is stopped, dead or cut off"
-        elif rank.status.idle_s > patience_s and places[n] != furthest:
+        elif rank.status.idle_s > patience_s and any(
+            _has_been_ahead(running[other], place[0] - places[n][0], rank.status.time)
+            for other, place in places.items()
+            if place > places[n]
+        ):
             where = (
                 "between steps" if rank.status.activity == "data" else f"in its {rank.status.activity} phase"
             )
