@@ -61,7 +61,8 @@ class Mode:
         return seconds
 
     def shown(self):
-        rank = self.run.rank(None)
+        """Not for a slow mode: it waits for its turn in every step, which the probe takes for the job's time."""
+        rank = None if self.name in SLOW else self.run.rank(None)
         return None if rank is None or rank.status is None else rank.status.cost
 
     def stop(self):
