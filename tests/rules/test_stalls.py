@@ -88,6 +88,16 @@ def test_one_stuck_rank_is_one_finding_and_a_rank_that_saves_is_not_behind():
     assert rules(40, chore="saving", patience_s=600) == []
 
 
+def test_a_rank_that_has_just_finished_saving_is_not_behind_by_its_last_heartbeat():
+    events = [Hello(rank, 2, 100 + rank, "host", "train", "2", 0.0) for rank in (0, 1)]
+    events += [stuck(0, ITEM, 65, 2, chore="saving", patience_s=600), stuck(1, BACKWARD, 65, 2)]
+    events += [
+        Status(rank, 65, 10, phase, 65, 0.0, 0.0, 0.01, 1, "C", False)
+        for rank, phase in enumerate(["data", "backward"])
+    ]
+    assert folded(Stack(0, 100, 65.4), run=folded(*events)).findings.of() == []
+
+
 def test_a_second_stall_is_a_warning_again_and_an_old_stack_sent_anew_changes_nothing():
     first = stuck(0, QUEUE, 40)
     run = folded(first, Stack(0, 100, 50.0), first)

@@ -41,7 +41,7 @@ class LaunchRules:
         ]
         findings = [*self._stalls.judge(ranks), *self._failures.judge(ranks, splits)]
         if len(ranks) > 1:
-            findings += self.comparison.on_status(ranks, self._stalls.explains_the_pause)
+            findings += self.comparison.on_status(ranks, self._stalls.explains_the_pause(ranks))
         return self._marked(findings)
 
     def on_validation(self, metrics: MetricStore) -> list[Finding]:

@@ -14,6 +14,7 @@ from ...stacks.groups import StackGroup, grouped, is_at_work, named_ranks
 from ...store.ranks import Rank
 from ...wording import duration
 
+_HEARTBEAT_LAG_S = 3.0
 _MOST_SPELLS = 100
 _ELSEWHERE_PATIENCE = 10  # As a multiple of the usual, for ranks that may be waiting for another host.
 _DETAILED_FRAMES = 20
@@ -69,10 +70,15 @@ class StallRule:
         if pause is not None:
             spells.append(_Spell(stack, pause, last.end if last else pause.since))
 
-    @property
-    def explains_the_pause(self) -> bool:
-        """Whether `rank_stalled` has nothing to add: this rule has spoken, or a rank is busy with a chore."""
+    def explains_the_pause(self, ranks: Mapping[int, Rank]) -> bool:
+        """Whether `rank_stalled` has nothing to add: this rule has spoken, or a rank is busy with a chore.
+
+        So too just after a pause has ended, since a rank's latest heartbeat may still be from inside it.
+        """
         if self._finding is not None and self._finding.severity == "warning":
+            return True
+        lately = max(rank.heard for rank in ranks.values()) - _HEARTBEAT_LAG_S
+        if any(lately < spell.end < math.inf for spells in self._spells.values() for spell in spells):
             return True
         current = [spells[-1] for spells in self._spells.values() if spells and spells[-1].end == math.inf]
         return any(spell.pause.chore or spell.stack.still_s < pauses.onset_s() for spell in current)
