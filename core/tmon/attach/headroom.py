@@ -42,7 +42,12 @@ def shortage(process: psutil.Process) -> Shortage | None:
 
 def file_size_limit(pid: int) -> int | None:
     """The largest file that the process may write, in bytes. This also limits the feed, which is a file in memory."""
-    limit = re.search(r"^Max file size\s+(\d+)", _text(_PROC / f"{pid}/limits"), re.MULTILINE)
+    return _rlimit(_text(_PROC / f"{pid}/limits"), "file size")
+
+
+def _rlimit(limits: str, name: str) -> int | None:
+    """One soft limit, from the text of /proc/PID/limits. None if it is unlimited."""
+    limit = re.search(rf"^Max {name}\s+(\d+)", limits, re.MULTILINE)
     return int(limit[1]) if limit else None
 
 
@@ -79,9 +84,9 @@ def _under_rlimits(pid: int) -> Iterator[tuple[str, int, int]]:
         ("address space", "-v", "VmSize", _STACKS_BYTES + _MALLOC_ARENAS_BYTES),
         ("data size", "-d", "VmData", _STACKS_BYTES),
     ):
-        limit = re.search(rf"^Max {name}\s+(\d+)", limits, re.MULTILINE)
-        if limit and used in status:
-            yield f"its limit on {name} (ulimit {flag})", int(limit[1]) - 1024 * status[used], reserved
+        limit = _rlimit(limits, name)
+        if limit is not None and used in status:
+            yield f"its limit on {name} (ulimit {flag})", limit - 1024 * status[used], reserved
 
 
 def _under_cgroups(pid: int) -> Iterator[tuple[str, int]]:

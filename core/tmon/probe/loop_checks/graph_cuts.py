@@ -101,7 +101,7 @@ class GraphCuts:
 def _without_grad(module: nn.Module) -> Cut:
     stack = list(frames.stack())
     # In a custom Function.
-    if not internals.forward_grad_enabled() and not torch.is_inference_mode_enabled():
+    if internals.in_function_forward():
         inside = [at for at, frame in enumerate(stack) if frame.f_code.co_filename.endswith("checkpoint.py")]
         outside = (
             frame for frame in stack[max(inside, default=0) :] if is_own_file(frame.f_code.co_filename)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import statistics
 from collections import deque
 from collections.abc import Callable
+from itertools import pairwise
 from time import perf_counter
 from typing import Any
 
@@ -109,7 +110,7 @@ class LossWait:
                 self._context.pending.add(None, [watch], lambda: self._judge_trial(watch, marks))
 
     def _judge_trial(self, watch: Stopwatch, marks: list[int]) -> None:
-        times = [watch.seconds(first, last) for first, last in zip(marks, marks[1:])]  # noqa: RUF007
+        times = [watch.seconds(first, last) for first, last in pairwise(marks)]
         groups = times[:_TRIAL_STEPS], times[-_TRIAL_STEPS:]
         waiting, running = map(statistics.median, groups)
         noise = sum(statistics.median(abs(t - statistics.median(group)) for t in group) for group in groups)

@@ -303,7 +303,7 @@ class ModuleCalls:
         model, step = site.model, self._context.tracker.step
         begun = step is not None and step.turn.passes > 0
         # Inside a custom Function, as under reentrant checkpointing, grad mode is off even in training.
-        in_function = not internals.forward_grad_enabled() and not torch.is_inference_mode_enabled()
+        in_function = internals.in_function_forward()
         if self._forward_only or not (torch.is_grad_enabled() or in_function):
             forwarding = begun and self._context.tracker.phase is Phase.FORWARD
             return self._forward_only or not module.training or not forwarding
@@ -318,5 +318,5 @@ def _keywords_of_call() -> dict[str, Any]:
 
     The others are variables of its caller.
     """
-    keywords = frames.variables(frames.caller()).get("kwargs")
+    keywords = frames.variables(next(frames.stack())).get("kwargs")
     return keywords if type(keywords) is dict else {}

@@ -27,14 +27,6 @@ def stack() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def caller() -> FrameType:
-    """The innermost frame that is not ours."""
-    frame = sys._getframe(2)
-    while frame.f_code.co_filename.startswith(_OURS) and frame.f_back is not None:
-        frame = frame.f_back
-    return frame
-
-
 def callers() -> list[FrameType]:
     """All frames, ours too, innermost first. It is for every step, where `stack` would be slow."""
     found: list[FrameType] = []

@@ -94,6 +94,11 @@ def never_compiled(function: F) -> F:
     return function
 
 
+def in_function_forward() -> bool:
+    """Whether this is inside a custom Function's forward, where grad mode is off even in training."""
+    return not forward_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
 def modes_are_called() -> bool:
     included = _find("_C._dispatch_tls_is_dispatch_key_included", lambda _: True)
     return bool(included(torch._C.DispatchKey.Python))

@@ -7,6 +7,7 @@ import statistics
 import time
 import weakref
 from collections import deque
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from ...events import Stack
@@ -66,7 +67,7 @@ class PauseStacks(Observer):
 
     def _begin_pause(self, since: float) -> pauses.PauseWatch:
         ends, step = list(self._ends), self._last_step
-        gaps = [later - earlier for earlier, later in zip(ends, ends[1:])]  # noqa: RUF007
+        gaps = [later - earlier for earlier, later in pairwise(ends)]
         step_s = statistics.median_low(gaps) if gaps else None
         self._pause = watch = pauses.PauseWatch(os.getpid(), since, step.number if step else None, step_s)
         self._paused_since = since

@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ....rules.job.origin import Origin
@@ -317,5 +316,4 @@ def _copies(targets: list[Tensor], most_bytes: int) -> Copies | None:
 
 
 def _in_custom_function() -> bool:
-    in_forward = not internals.forward_grad_enabled() and not torch.is_inference_mode_enabled()
-    return in_forward or custom_function(internals.current_node()) is not None
+    return internals.in_function_forward() or custom_function(internals.current_node()) is not None
