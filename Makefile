@@ -13,8 +13,9 @@ test: .venv/dev-installed
 test-slow: .venv/dev-installed
 	$(BIN)/pytest -q -n 2 -m slow
 
+# Ruff's cache misses that a new file can change how another file's imports sort.
 lint: .venv/dev-installed
-	$(BIN)/ruff check .
+	$(BIN)/ruff check --no-cache .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
@@ -29,7 +30,7 @@ bench: .venv/installed
 	$(BIN)/python bench/attach.py
 	$(BIN)/python bench/viewer.py
 	$(BIN)/python bench/files.py
-	$(BIN)/python bench/lagging.py
+	$(BIN)/python bench/simulated_gpu.py
 	$(BIN)/python bench/overhead.py $(if $(ICEFALL),--icefall $(ICEFALL))
 
 # Installs nothing: it needs torch, Triton, numpy, psutil and pytest in $(PYTHON), and a C compiler.

@@ -1,6 +1,6 @@
 """What the probe costs a simulated GPU with a step of 100 ms, on which the host runs ahead of the device.
 
-    python bench/lagging.py [--steps N]
+    python bench/simulated_gpu.py [--steps N]
 
 The device is the tests' (tests/jobs/on_lagging_device.py). Its clock counts CPU time and simulated waits.
 """
