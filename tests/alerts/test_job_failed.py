@@ -12,7 +12,7 @@ from harness import JOBS, TMON, drain, marked_line, rows, tmon, wait_for
 from recordings import HELLO, add, opened, record, step
 from tmon import verdict
 from tmon.attach.exit_status import ExitStatus
-from tmon.events import Ended, Ending, Hello, JobError, Status, Steps
+from tmon.events import Ended, Ending, Hello, JobError, StackFrame, Status, Steps
 from tmon.feed.process_identity import own_identity
 from tmon.feed.recording import Recorder
 from tmon.request import Request
@@ -27,6 +27,18 @@ def failures(source, code):
     return [row for row in rows("violations", source, "--check", code=code) if row["rule"] == "job_failed"]
 
 
+def caught_signals(job):
+    with open(f"/proc/{job.pid}/status") as status:
+        mask = int(next(line for line in status if line.startswith("SigCgt")).split()[1], 16)
+    return {number for number in signal.valid_signals() if mask >> (number - 1) & 1}
+
+
+def attach_and_leave(job):
+    with closing(LiveJob(job.pid, Request())) as viewer:
+        wait_for(lambda: [viewer.poll()] and signal.SIGTERM in caught_signals(job))
+    wait_for(lambda: signal.SIGTERM not in caught_signals(job))
+
+
 @pytest.mark.parametrize(
     ("case", "code", "words"),
     [
@@ -35,6 +47,8 @@ def failures(source, code):
         ("raises_in_a_worker", 1, "after step 4: list index out of range"),
         ("catches_and_exits", 1, "ended with ZeroDivisionError"),
         ("rank_1_raises", 1, "Rank 1: The job ended with ValueError"),
+        ("trains_in_a_thread_that_raises", 0, "and not the process: ValueError: a bad shard."),
+        ("aborts", -signal.SIGABRT, "was killed by SIGABRT at "),
         ("exits", 3, "exited with code 3"),
         ("quits", 3, "exited with code 3"),
         ("runs_out_of_memory", 1, "20 MB in 5 tensors of 1000x1000 float32 with an autograd graph"),
@@ -47,7 +61,14 @@ def test_a_failure_is_an_error_at_the_users_line(jobs, case, code, words):
 
 
 @pytest.mark.parametrize(
-    "case", ["steps", "catches_its_exit", "had_an_error_in_a_notebook", "exits_abruptly_but_well"]
+    "case",
+    [
+        "steps",
+        "catches_its_exit",
+        "had_an_error_in_a_notebook",
+        "exits_abruptly_but_well",
+        "loses_a_helper_thread",
+    ],
 )
 def test_a_clean_end_is_no_finding(jobs, case):
     assert failures(jobs.fork(SCRIPT, case, "--steps", 9, record=True).wait().recording, code=0) == []
@@ -69,6 +90,7 @@ def test_an_exit_code_that_only_the_c_library_sees_is_recorded(jobs):
         ("stops_gracefully", signal.SIGTERM, 1, "info", "stopped by SIGTERM"),
         ("steps", signal.SIGKILL, -9, "error", "no last word"),
         ("steps", signal.SIGHUP, -1, "error", "terminal was closed"),
+        ("steps", signal.SIGUSR1, -10, "error", "killed by SIGUSR1"),
         ("segfaults", None, -11, "error", "killed by SIGSEGV"),
     ],
 )
@@ -85,6 +107,27 @@ def test_a_signal_ends_the_job_as_it_would_have_and_the_recording_says_which(
     assert not verdict.nothing_found(opened(job.recording)).startswith("No error")
 
 
+@pytest.mark.parametrize("case", ["segfaults", "segfaults_under_faulthandler"])
+@pytest.mark.parametrize("from_start", [True, False])
+def test_a_viewer_gives_the_line_of_a_crash_in_native_code(jobs, case, from_start):
+    job, run = jobs.live(case, SCRIPT, record=from_start), Run()
+    resource.prlimit(job.pid, resource.RLIMIT_CORE, (0, 0))
+    if not from_start:  # The second probe meets whatever handlers the first has left.
+        attach_and_leave(job)
+    with closing(LiveJob(job.pid, Request())) as viewer:
+        wait_for(lambda: run.fold(viewer.poll()) or run.ranks)
+        (job.folder / "go").touch()
+        wait_for(lambda: run.fold(viewer.poll()) or viewer.over)
+    assert [f.source for f in run.findings.of() if f.rule == "job_failed"] == [marked_line(SCRIPT, case)]
+    reports = job.wait(-signal.SIGSEGV).stderr.read_text().count("Fatal Python error")
+    assert reports == int("faulthandler" in case)
+
+
+def test_a_traceback_gives_paths_that_are_not_ascii_and_leaves_out_a_line_that_was_cut():
+    text = 'Stack:\n  File "/\\u6a21\\xe8le.py", line 7 in fit\n  File "/main.py", line 12 in ma'
+    assert Ended(0, 0.0, Ending.KILLED, traceback=text).frames == (StackFrame("/模èle.py", 7, "fit"),)
+
+
 def test_a_job_that_handles_sigterm_goes_on(jobs):
     job = jobs.live("ignores_sigterm", SCRIPT, record=True).steps(3)
     os.kill(job.pid, signal.SIGTERM)
@@ -93,15 +136,9 @@ def test_a_job_that_handles_sigterm_goes_on(jobs):
 
 def test_the_probe_gives_the_signals_back_when_it_leaves(jobs):
     job = jobs.live("steps", SCRIPT)
-
-    def caught():
-        with open(f"/proc/{job.pid}/status") as status:
-            mask = int(next(line for line in status if line.startswith("SigCgt")).split()[1], 16)
-        return mask >> (signal.SIGTERM - 1) & 1
-
-    with closing(LiveJob(job.pid, Request())) as viewer:
-        wait_for(lambda: [viewer.poll()] and caught())
-    wait_for(lambda: not caught())
+    before = caught_signals(job)
+    attach_and_leave(job)
+    wait_for(lambda: caught_signals(job) == before)
 
 
 @pytest.mark.parametrize(("number", "severity"), [(signal.SIGTERM, "info"), (signal.SIGKILL, "error")])

@@ -2,10 +2,12 @@
 
 import contextlib
 import ctypes
+import faulthandler
 import glob
 import os
 import signal
 import sys
+import threading
 import time
 
 import torch
@@ -98,7 +100,39 @@ def had_an_error_in_a_notebook():
 
 def segfaults():
     yield from waits()
-    ctypes.string_at(0)
+    ctypes.string_at(0)  # origin: segfaults
+
+
+def aborts():
+    yield from steps(5)
+    os.abort()  # origin: aborts
+
+
+def segfaults_under_faulthandler():
+    faulthandler.enable()
+    yield from waits()
+    ctypes.string_at(0)  # origin: segfaults_under_faulthandler
+
+
+def in_a_thread(work):
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
+
+
+def trains_in_a_thread_that_raises():
+    def train():
+        list(steps(5))
+        raise ValueError("a bad shard")  # origin: trains_in_a_thread_that_raises
+
+    in_a_thread(train)
+    return ()
+
+
+def loses_a_helper_thread():
+    for loss in steps():
+        in_a_thread(lambda: 1 / 0)
+        yield loss
 
 
 def stops_gracefully():

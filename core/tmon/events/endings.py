@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import re
 import signal
 from dataclasses import dataclass
 
@@ -35,6 +36,8 @@ _DETACHED = {
     Ending.VIEWER_LEFT: "went on after the viewer left",
     Ending.UNRECORDED: "was not recorded to its end",
 }
+_CALL = re.compile(r'^  File "(.*)", line (\d+) in (.*)\n', re.MULTILINE)
+_ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U(000[0-9a-f]{5}))")
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,15 @@ class Ended(ProbeEvent):
     signal: int | None = None  # The one that killed it, or whose handler made it exit.
     error: JobError | None = None
     released: tuple[str, ...] = ()  # The requests that are finished. The probe starts anew for any other.
+    traceback: str | None = None  # Of the thread that a fault struck, as Python's faulthandler prints it.
+
+    @property
+    def frames(self) -> tuple[StackFrame, ...]:
+        """Where it ended, innermost first. Empty if that is not known."""
+        if self.error is not None:
+            return self.error.frames
+        text = _ESCAPE.sub(lambda code: chr(int(code[code.lastindex or 0], 16)), self.traceback or "")
+        return tuple(StackFrame(file, int(line), function) for file, line, function in _CALL.findall(text))
 
     @property
     def detached(self) -> bool:

@@ -27,10 +27,10 @@ _HEADER = struct.Struct("<4sI??")  # Magic, version, whether it sleeps, whether 
 _MAGIC = b"tmon"
 _SLOT_HEADER = struct.Struct("<II")  # Length and checksum.
 _SLOT_BYTES = 64 << 10
-_SLOTS_AT = 4096
+_SLOTS_AT = 16 << 10
 _LANES_AT = _SLOTS_AT + SLOTS * _SLOT_BYTES
 LEAST_BYTES = _LANES_AT + RINGS_BYTES + (1 << 20)  # With room for the journal to begin.
-LAST_WORD_AT, _LAST_WORD_BYTES = 1024, 128  # A line as in a recording, written as the process ends.
+LAST_WORD_AT, _LAST_WORD_BYTES = 1 << 10, 15 << 10  # A line as in a recording, written as the process ends.
 
 _FLOCK = struct.Struct("hhqqi4x")
 _F_OFD_GETLK, _F_OFD_SETLK = 36, 37

@@ -120,8 +120,8 @@ class JobProcess:
         """One that the probe could not send."""
         rank, now = self.hello.rank if self.hello else 0, time.time()
         if self.connection.gone:
-            code = self._exit_status.code()
-            return self._last_word(rank, now) if code is None else exit_status(rank, now, code)
+            code, word = self._exit_status.code(), self._last_word(rank, now)
+            return word if code is None or word.signal == -code else exit_status(rank, now, code)
         if self.ended is not None:
             return None
         if self.connection.deserted:

@@ -13,7 +13,7 @@ import threading
 import time
 from typing import TYPE_CHECKING, Any
 
-from ...events import Ended, Ending, StackAnswer
+from ...events import Ended, Ending, JobError, StackAnswer
 from ...feed import codec
 from ...feed.channel import LAST_WORD_AT, ProbeEnd
 from ...request import ENVIRONMENT_VARIABLE, Request
@@ -71,7 +71,9 @@ class Agent:
         self.watcher: Watcher | None = None
         self._channel = ProbeEnd(sleeps)
         self._publisher = Publisher(self._channel.feed, standing)
-        self._exit_watch = ExitWatch(lambda: self._publisher.steps_put, self._before_exit)
+        self._exit_watch = ExitWatch(
+            lambda: self._publisher.steps_put, self._before_exit, self._on_thread_error
+        )
         self._finished: set[str] = set()
         self._leave_after = time.monotonic() + _FIRST_VIEWER_S
         self._hurry_until = 0.0
@@ -196,6 +198,10 @@ class Agent:
     def _before_exit(self) -> None:
         if self.watcher is not None:
             self.watcher.before_exit()
+
+    def _on_thread_error(self, error: JobError) -> None:
+        if self.watcher is not None:
+            self.watcher.on_thread_error(error)
 
     def at_exit(self) -> None:
         if self.watcher is not None:

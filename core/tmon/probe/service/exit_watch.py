@@ -36,10 +36,17 @@ class ExitWatch:
 
     Hydra and torch's `spawn` catch an exception, print it and call `sys.exit`, so that call is the only
     moment at which it can be seen. `count_steps` tells a call that was caught, since training went on.
+
+    It also wraps `threading.excepthook`, since an exception that ends another thread leaves the exit code 0.
     """
 
-    def __init__(self, count_steps: Callable[[], int], on_exit: Callable[[], object]) -> None:
-        self._count_steps, self._on_exit = count_steps, on_exit
+    def __init__(
+        self,
+        count_steps: Callable[[], int],
+        on_exit: Callable[[], object],
+        on_thread_error: Callable[[JobError], object],
+    ) -> None:
+        self._count_steps, self._on_exit, self._on_thread_error = count_steps, on_exit, on_thread_error
         self._asked: tuple[int, Ended] | None = None  # By the latest `sys.exit`, after this many steps.
         self._wrapped: list[tuple[Any, str, Any, Any]] = []
 
@@ -49,6 +56,7 @@ class ExitWatch:
         if type(quitter := getattr(builtins, "exit", None)).__name__ == "Quitter":  # `exit` and `quit`.
             self._wrap(type(quitter), "__call__", lambda _, code=None: self._before_exit(code, depth=3))
         self._wrap(os, "_exit", lambda status: last_word.say_exit(status))
+        self._wrap(threading, "excepthook", self._before_thread_ends)
         last_word.arm()
 
     def stop(self) -> None:
@@ -92,6 +100,10 @@ class ExitWatch:
             Ended(0, time.time(), Ending.EXITED, code, _answering(calls), error),
         )
         self._on_exit()
+
+    def _before_thread_ends(self, failure: threading.ExceptHookArgs) -> None:
+        if isinstance(failure.exc_value, Exception) and self._count_steps():
+            self._on_thread_error(_described(failure.exc_value))
 
     def _still_asked(self) -> Ended | None:
         return self._asked[1] if self._asked and self._asked[0] == self._count_steps() else None

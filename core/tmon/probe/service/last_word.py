@@ -2,21 +2,28 @@
 
 Python's exit handlers learn neither, and only a parent may ask for them afterwards. So last_word.c writes
 them. Without a build of it, a viewer has only what the exit handlers say.
+
+After a fault it adds the thread's calls. Only faulthandler can read those inside a signal handler, and its
+`enable` is the job's to use. So it is registered for a spare signal, which last_word.c raises.
 """
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import faulthandler
 import functools
+import signal
 from pathlib import Path
 
 from ...events.endings import exit_status
 from ...feed import codec
 from ...feed.recording import line_of
 
-FEED, RECORDING = 0, 1  # The places that it writes to.
+FEED, RECORDING, _TRACEBACK = 0, 1, 2  # The places that it writes to, and the one that it reads.
 _CODES, _SIGNALS = 256, 32
+_SPARE_SIGNAL = signal.SIGRTMAX - 5
+_MFD_CLOEXEC = 1
 
 
 @functools.cache
@@ -31,19 +38,29 @@ def _library() -> ctypes.PyDLL | None:
     return None
 
 
-def _call(name: str, *arguments: object) -> None:
+def _call(name: str, *arguments: object) -> int:
     library = _library()
-    if library is not None:
-        getattr(library, name)(*arguments)
+    return 0 if library is None else int(getattr(library, name)(*arguments))
 
 
 def arm() -> None:
-    _call("tmon_arm")
+    _call("tmon_arm", faulthandler.is_enabled())
+    if not _call("tmon_is_unhandled", _SPARE_SIGNAL):
+        return
+    fd = ctypes.CDLL(None).memfd_create(b"tmon-traceback", _MFD_CLOEXEC)
+    if fd >= 0:
+        write_to(_TRACEBACK, fd)
+        faulthandler.register(_SPARE_SIGNAL, fd, all_threads=False)
+        _call("tmon_set_traceback_signal", _SPARE_SIGNAL)
 
 
 def disarm() -> None:
     """Gives the signals back."""
     _call("tmon_disarm")
+    if _call("tmon_has_traceback_signal"):
+        faulthandler.unregister(_SPARE_SIGNAL)
+    _call("tmon_set_traceback_signal", 0)
+    _call("tmon_close_place", _TRACEBACK)
 
 
 def speak_for(rank: int) -> None:

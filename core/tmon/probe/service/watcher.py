@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import threading
 import time
 import traceback
 
 import torch
 
-from ...events import FAULT, EpochsWithdrawn, Status
+from ...events import FAULT, EpochsWithdrawn, JobError, Status
 from ...rules.job.judge import Judge
+from ...stacks import meaning
 from ...wording import listed
 from ..assembly import observers_for
 from ..job.epochs import Epochs
@@ -131,6 +133,25 @@ class Watcher:
     def before_exit(self) -> None:
         if self.live and not self._context.guard.running and self._lifecycle.ours():
             self._context.guard(self._observers.tell)(Observer.before_exit)
+
+    def on_thread_error(self, error: JobError) -> None:
+        """An exception is ending the thread that calls this. Only the training thread's is a failure of the job."""
+        if self.live and self._context.tracker.thread == threading.get_ident():
+            self._context.guard(self._report_lost_thread)(error)
+
+    def _report_lost_thread(self, error: JobError) -> None:
+        frame = meaning.users_frame(error.frames)
+        where = f" at {meaning.place(frame)} ({frame.function})" if frame else ""
+        self._context.judge.ledger.report(
+            "job_failed",
+            "error",
+            None,
+            self._context.tracker.next_number or 0,
+            f"An exception ended the training thread{where}, and not the process: {str(error).rstrip('.')}.",
+            variant="thread",
+            source=f"{frame.file}:{frame.line}" if frame else None,
+        )
+        self._lifecycle.collect(wait=True)
 
     def finish(self) -> None:
         """Ends the last step at the job's exit, which may have come in the middle of a step, and because of it."""

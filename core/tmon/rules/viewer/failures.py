@@ -18,10 +18,13 @@ _STOPPING_ERRORS = {"KeyboardInterrupt": signal.SIGINT, "SIGTERMException": sign
 _LOST_A_PEER = re.compile(r"(closed|reset) by peer|remote process exited|Broken pipe|Socket Timeout", re.I)
 _DEVICE_FAULT = re.compile(r"(CUDA|HIP) error|device-side assert")
 _KILLED = "That is usually the kernel's killer, for lack of memory, or a scheduler: see `dmesg` or `sacct`."
-_CRASHED = "That is a fault in native code. PYTHONFAULTHANDLER=1 makes Python print the line."
+_CRASHED = "That is a fault in native code."
+_WARNED = "A scheduler may send that ahead of its time limit, and the job has no handler for it."
 _BY_SIGNAL: dict[int | None, str] = {
     **dict.fromkeys((signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE), _CRASHED),
+    **dict.fromkeys((signal.SIGUSR1, signal.SIGUSR2), _WARNED),
     signal.SIGKILL: _KILLED,
+    signal.SIGXCPU: "It has used up its limit of CPU time.",
     signal.SIGBUS: "That is often a full /dev/shm, or a mapped file that has been cut short.",
     signal.SIGHUP: "Its terminal was closed. Start it under tmux or nohup.",
 }
@@ -71,7 +74,7 @@ def _blame(ended: Ended) -> tuple[int, float, int]:
 def _finding(ended: Ended, others: list[Ended], rank: Rank, split: MemorySplit | None) -> Finding:
     step = rank.latest.step if rank.latest else None
     error, stop = ended.error, _stop(ended)
-    frame = meaning.users_frame(error.frames) if error else None
+    frame = meaning.users_frame(ended.frames)
     where = f" at {meaning.place(frame)} ({frame.function})" if frame else ""
     when = "before tmon had seen a step" if step is None else f"after step {step:,}"
     if stop:
@@ -88,7 +91,7 @@ def _finding(ended: Ended, others: list[Ended], rank: Rank, split: MemorySplit |
         if _DEVICE_FAULT.search(error.message):
             sentences.append("A GPU reports faults late: CUDA_LAUNCH_BLOCKING=1 shows which call caused it")
     else:
-        sentences = [f"The job {ended.how}, {when}", *_explanation(ended, rank)]
+        sentences = [f"The job {ended.how}{where}, {when}", *_explanation(ended, rank)]
     return Finding(
         RULE,
         "info" if stop else "error",
@@ -97,7 +100,7 @@ def _finding(ended: Ended, others: list[Ended], rank: Rank, split: MemorySplit |
         last_step=step,
         rank=ended.rank,
         source=f"{frame.file}:{frame.line}" if frame else None,
-        details=tuple(_details(error, others)),
+        details=tuple(_details(ended, others)),
     )
 
 
@@ -129,13 +132,14 @@ def _what_held_it(error: JobError, rank: Rank, split: MemorySplit | None) -> str
     return f"It held {listed([f'{size(count)} in {what}' for what, count in held], _MOST_HOLDINGS)}"
 
 
-def _details(error: JobError | None, others: list[Ended]) -> Iterator[str]:
-    if error is not None:
-        marked = meaning.users_frame(error.frames)
-        for depth, frame in enumerate(error.frames):
-            if depth < _DETAILED_FRAMES or frame is marked:
-                yield f"{'>' if frame is marked else ' '} {frame.function}  {meaning.place(frame)}"
-        yield from (f"{size(each.size_bytes)}: {each.what}" for each in error.holdings)
+def _details(first: Ended, others: list[Ended]) -> Iterator[str]:
+    frames = first.frames
+    marked = meaning.users_frame(frames)
+    for depth, frame in enumerate(frames):
+        if depth < _DETAILED_FRAMES or frame is marked:
+            yield f"{'>' if frame is marked else ' '} {frame.function}  {meaning.place(frame)}"
+    if first.error is not None:
+        yield from (f"{size(each.size_bytes)}: {each.what}" for each in first.error.holdings)
     ranks: dict[str, list[int]] = {}
     for ended in others:
         ranks.setdefault(ended.how, []).append(ended.rank)
