@@ -256,6 +256,17 @@ def test_a_folder_gives_its_logs_and_its_model_and_epochs_leaves_the_model_alone
     assert command("epochs", tmp_path)[::2] == (0, "")
 
 
+def test_a_folder_names_the_checkpoints_under_it_that_were_not_checked(tmp_path):
+    weights = {"fc.weight": torch.ones(1)}
+    (tmp_path / "checkpoint-5").mkdir()
+    earlier = saved(tmp_path / "checkpoint-5", weights, "model.safetensors")
+    assert str(earlier) in command("violations", tmp_path, "--check").err
+    (tmp_path / "train.log").write_text("epoch 1 loss 0.5\n")
+    saved(tmp_path, weights, "model.safetensors")
+    assert f"its own path: {earlier}.\n" in command("violations", tmp_path, "--check").err
+    assert command("epochs", tmp_path)[::2] == (0, "")
+
+
 @pytest.mark.parametrize(
     ("name", "options"),
     [("a.safetensors", {}), ("a.pt", {}), ("a.pt", {"_use_new_zipfile_serialization": False})],

@@ -28,6 +28,15 @@ def test_a_known_trainers_log_gives_its_values_and_its_best_row(name):
     assert (run.unreadable, run.findings()) == ([], [])
 
 
+def test_a_yolo_console_without_its_header_gives_its_scores_and_counts_the_bars_as_unreadable(tmp_path):
+    lines = (FOLDER / "yolo_console.txt").read_text().splitlines(keepends=True)
+    (path := tmp_path / "tail.txt").write_text("".join(line for line in lines if "gpu_mem" not in line))
+    run = read(path)
+    rows = [(row["epoch"], row["split"], row["value"]) for row in values_table(run.store, False).rows()]
+    assert {(0, "valid", 0.041), (3, "valid", 0.251)} <= set(rows)
+    assert ({split for _, split, _ in rows}, len(run.unreadable)) == ({"valid"}, 4)
+
+
 T, V, X = "train", "valid", "test"
 YOLO_HEADER = "      Epoch    GPU_mem   box_loss   seg_loss  Instances       Size\n"
 YOLO_SCORES = "        Class     Images  Instances      Box(P          R      mAP50  mAP50-95)     Mask(P          R      mAP50  mAP50-95)"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from .numerals import parse_number
+from .records import Garbled
 
 Found = tuple[list[tuple[str, object]], str | None]  # A record's fields, and its split.
 
@@ -62,7 +63,8 @@ class YoloConsole(LineLayout):
     def __init__(self) -> None:
         self._losses: list[str] = []
         self._scores: list[str] = []
-        self._awaits_scores = False  # The closing validation is of the best weights, and is no epoch's.
+        # The one that awaits its scores. The closing validation is of the best weights, and is no epoch's.
+        self._epoch: int | None = None
 
     def read(self, line: str) -> list[Found] | None:
         words = line.split()
@@ -72,15 +74,17 @@ class YoloConsole(LineLayout):
                 for name in map(str.lower, words[2:])
             ]
             return []
-        if self._losses and (row := _YOLO_ROW.match(line)):
-            self._awaits_scores = True
-            return [([("epoch", int(row[1])), *_named(self._losses, row[2])], "train")]
+        if row := _YOLO_ROW.match(line):
+            self._epoch = int(row[1])
+            if not self._losses:  # The log begins below the header, and versions differ in their columns.
+                raise Garbled
+            return [([("epoch", self._epoch), *_named(self._losses, row[2])], "train")]
         header = _YOLO_SCORES.match(line)
         if header:
             self._scores = _score_names(re.split(r":\s|:$", line)[0].split()[1:])
-        if self._awaits_scores and (row := _YOLO_ALL.search(line)):
-            self._awaits_scores = False
-            return [(_named(self._scores, row[1]), "valid")]
+        if self._epoch is not None and (row := _YOLO_ALL.search(line)):
+            epoch, self._epoch = self._epoch, None
+            return [([("epoch", epoch), *_named(self._scores, row[1])], "valid")]
         return [] if header else None
 
 

@@ -73,7 +73,8 @@ _OPENMMLAB = TrainerProfile(
 PROFILES = (
     TrainerProfile(
         "Ultralytics",
-        sign=r"train/(?:box|obj|dfl)_loss|metrics/(?:accuracy_top1|\w+\([BMP]\))|^\s*Epoch\s+(?:gpu|GPU)_mem\s",
+        sign=r"train/(?:box|obj|dfl)_loss|metrics/(?:accuracy_top1|\w+\([BMP]\))|^\s*Epoch\s+(?:gpu|GPU)_mem\s"
+        rf"|^\s*\d+/\d+ +[\d.]+G(?: +{_N}){{3,9}}: +\d+%|^\s*Class +Images +(?:Labels|Targets|Instances) ",
         fields=((r"train/(?:box|obj|dfl)_loss|metrics/(?:accuracy_top1|map.*)",),),
         layout=YoloConsole,
         valid=r"metrics/.*",

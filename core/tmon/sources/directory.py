@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import time
+from collections.abc import Collection
 
 from ..checkpoints.opening import checkpoints_in
 from ..errors import TmonError
@@ -27,10 +28,15 @@ class Directory(Source):
     """Finds the logs, sorts them into runs, and follows each run. It does so again as files appear."""
 
     def __init__(
-        self, path: str, needs_logs: bool = True, unreadable_weights: TmonError | None = None
+        self,
+        path: str,
+        weights_read: Collection[str] | None = None,
+        unreadable_weights: TmonError | None = None,
     ) -> None:
+        """`weights_read` are the checkpoint files that another source reads. None if no weights are wanted."""
         self.name = path
-        self._needs_logs = needs_logs
+        self._weights_read = weights_read
+        self._other_checkpoints: list[str] = []
         self._unreadable_weights = unreadable_weights
         self.modified: float | None = None
         self._surveyor = Surveyor()
@@ -77,12 +83,15 @@ class Directory(Source):
                 LEFT_OUT: left_out,
                 "shape": waiting_note(self._problem()),
                 "recordings": self._recordings_note(),
+                "checkpoints": self._checkpoints_note(),
             },
         )
         return [*events, *changed_notes(self.name, sent, self._sent_notes)]
 
     def _look(self) -> list[Event]:
-        paths, self._left_out = list_logs(self.name)
+        paths, self._left_out, checkpoints = list_logs(self.name)
+        if self._weights_read is not None:
+            self._other_checkpoints = [path for path in checkpoints if path not in self._weights_read]
         surveys = self._surveyor.look(paths)
         if surveys == self._surveys:
             return []
@@ -123,11 +132,15 @@ class Directory(Source):
             f"A recording is read only where its own folder is given: {listed(folders)}." if folders else ""
         )
 
+    def _checkpoints_note(self) -> str:
+        others = self._other_checkpoints
+        return f"Not checked, since each needs its own path: {listed(others)}." if others else ""
+
     def _problem(self) -> TmonError | None:
-        if self._runs or not self._needs_logs:
+        if self._runs or self._weights_read:
             return None
         left_out = " ".join(filter(None, (self._left_out, self._surveyor.left_out, self._recordings_note())))
-        saved = checkpoints_in(self.name)
+        saved = checkpoints_in(self.name) or self._other_checkpoints
         return self._unreadable_weights or TmonError(
             f"{self.name} holds no log in a shape that tmon knows. {left_out}".rstrip(),
             hint=f"For a checkpoint, give its own path: {listed(saved)}."

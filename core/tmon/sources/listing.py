@@ -23,6 +23,9 @@ _LOG_NAME = re.compile(
 _NOT_A_LOG = re.compile(
     r"(?:vocab|merges|tokenizer|tokens|config|\w+_config|\w+_results|args|params|hparams|wandb-\w+|.*\.index)\.\w+"
 )
+_WEIGHTS = re.compile(
+    r"(?!optimizer|scheduler|scaler|rng_state).*\.(?:safetensors|pt|pth|pth\.tar|ckpt)|(?:pytorch|adapter)_model.*\.bin"
+)
 _LIKELY = re.compile(r"log|train|metric|result|progress|history|loss|scalars|summary|tfevents|\.out|\.err")
 _NOT_RESULTS = frozenset(("site-packages", "node_modules", "__pycache__"))
 
@@ -32,6 +35,7 @@ class LogListing(NamedTuple):
 
     paths: list[str]
     left_out: str
+    checkpoints: list[str]  # The files that are named as one.
 
 
 def folders_under(
@@ -64,6 +68,7 @@ def folders_under(
 
 def list_logs(root: str) -> LogListing:
     paths: list[str] = []
+    checkpoints: list[str] = []
     errors: list[OSError] = []
     left_out = []
     for count, (folder, names) in enumerate(folders_under(root, errors.append)):
@@ -72,6 +77,7 @@ def list_logs(root: str) -> LogListing:
             break
         own = [name for name in names if _LOG_NAME.fullmatch(name.lower()) and not _NOT_A_LOG.fullmatch(name)]
         paths += [os.path.join(folder, name) for name in own]
+        checkpoints += [os.path.join(folder, name) for name in names if _WEIGHTS.fullmatch(name)]
     if errors:
         first = text.cannot_read(errors[0].filename, errors[0]).message
         left_out.append(f"{counted(len(errors), 'folder')} could not be searched. {first}")
@@ -82,7 +88,7 @@ def list_logs(root: str) -> LogListing:
         left_out.append(
             f"tmon looks at {MOST_FILES:,} files. That leaves out {len(rest):,}, such as {rest[0]}."
         )
-    return LogListing(paths[:MOST_FILES], " ".join(left_out))
+    return LogListing(paths[:MOST_FILES], " ".join(left_out), sorted(checkpoints, key=natural_key))
 
 
 def _without_repeats(paths: list[str]) -> list[str]:

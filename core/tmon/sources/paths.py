@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from ..checkpoints.opening import is_checkpoint, weights_in
+from ..checkpoints.opening import files_of, is_checkpoint, weights_in
 from ..errors import TmonError
 from ..formats import text
 from .base import Source
@@ -50,12 +50,12 @@ def _open_folder(path: str, weights: bool) -> list[Source]:
     if kaldi.is_experiment(path):
         return [KaldiSource(path)]
     if not weights or (model := weights_in(path)) is None:
-        return [Directory(path)]
+        return [Directory(path, () if weights else None)]
     try:
         checkpoint = _checkpoint(model, whole=True)
     except TmonError as error:  # It may be half saved, and the logs beside it are still worth reading.
         return [Directory(path, unreadable_weights=error)]
-    return [Directory(path, needs_logs=False), checkpoint]
+    return [Directory(path, files_of(model, whole=True)), checkpoint]
 
 
 def _checkpoint(path: str, whole: bool) -> Source:
