@@ -1,4 +1,5 @@
 import contextlib
+import signal
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,12 @@ pytest.register_assert_rewrite("harness")
 from harness import Jobs, started_zygote  # noqa: E402
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+# Under nohup, or in a shell's background, these are ignored, and the processes that tests signal would inherit that.
+# A handler is not inherited.
+for number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+    if signal.getsignal(number) is signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(scope="session")
