@@ -27,6 +27,7 @@ def _subclasses(kind: type[events.Event]) -> Iterator[type[events.Event]]:
 
 
 _EVENTS = {kind.__name__.lower(): kind for kind in _subclasses(events.ProbeEvent)}
+_SAMPLE_COLUMNS = ("names", "types", "shapes", "dtypes", "remarks")
 
 
 def dumps(value: object) -> bytes:
@@ -75,7 +76,14 @@ def encode(event: events.Event) -> bytes:
     if not isinstance(event, events.Sample):
         return dumps(members)
     rows = base64.b64encode(members.pop("rows"))  # Most of its size, and it needs no escaping.
-    return b'%b,"rows":"%b"}' % (dumps(members)[:-1], rows)
+    columns = [_column(name, tuple(members.pop(name))) for name in _SAMPLE_COLUMNS]
+    return b"".join((dumps(members)[:-1], *columns, b',"rows":"', rows, b'"}'))
+
+
+@functools.lru_cache(maxsize=64)
+def _column(name: str, values: tuple[object, ...]) -> bytes:
+    """A member of a sample. A job's are much the same from one sample to the next."""
+    return b',"%b":%b' % (name.encode(), dumps(values))
 
 
 def kind_of(payload: bytes) -> str:
@@ -88,10 +96,10 @@ def decode(payload: bytes, migrate: Migration | None = None) -> events.Event:
     if kind is None:
         raise ValueError("not an event")
     event = loads(kind, payload, migrate)
-    if isinstance(event, events.Sample):
-        columns = (event.names, event.types, event.shapes, event.dtypes, event.remarks)
-        if any(len(column) * WIDTH * 8 != len(event.rows) for column in columns):
-            raise ValueError("a sample's columns differ in length")
+    if isinstance(event, events.Sample) and any(
+        len(getattr(event, name)) * WIDTH * 8 != len(event.rows) for name in _SAMPLE_COLUMNS
+    ):
+        raise ValueError("a sample's columns differ in length")
     return event
 
 

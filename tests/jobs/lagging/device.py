@@ -1,5 +1,6 @@
 """The device's queue, on a virtual clock."""
 
+import gc
 import threading
 import time
 from collections import Counter, deque
@@ -82,6 +83,7 @@ class Device:
 
     def begin(self):
         """Leaves what came before, such as building the model, out of the first step."""
+        gc.freeze()  # A full collection takes two steps' time, in a plain job too, and falls on any step.
         self.clock.advance(self.busy_until - self.clock.now())
         self._step_began = self.busy_until = self.clock.now()
         self._counts = Counter()

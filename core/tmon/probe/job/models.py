@@ -86,6 +86,9 @@ class Models:
         self.last_pass: Timeline | None = None  # The latest that had every module hooked.
         self._models: dict[int, Model] = {}
         self._references: dict[int, weakref.ref[nn.Module]] = {}
+        self._on_freed = (
+            self._forget
+        )  # One object for all, since many new ones set off the garbage collector.
         self._names: set[str] = set()
         self._held: tuple[int, list[Held]] = -1, []
         self._places: tuple[list[Any], list[str]] | None = None  # Their tables and keys, if all are dicts.
@@ -224,21 +227,13 @@ class Models:
         site = self.sites.get(id(module))
         if site is None or site.model is None:
             site = self._add_site(module, path or TOP_LEVEL, model)
-        classes = {kind.__name__ for kind in type(module).__mro__}
-        if "FullyShardedDataParallel" in classes:
-            shards = (
-                1 if "NO_SHARD" in str(vars(module).get("sharding_strategy")) else vars(module)["world_size"]
-            )
-        site.shards = shards
-        if deepspeed.is_engine(module):
-            self.engines = weakref.WeakSet([*self.engines, module])
-        site.compiled = "OptimizedModule" in classes or vars(module).get("_compiled_call_impl") is not None
+        site.shards, site.compiled = shards, vars(module).get("_compiled_call_impl") is not None
+        children, inner = list(module._modules.items()), None
+        if children:
+            self._note_wrapper(module, site)
+            shards, inner = site.shards, wrapped_by(module)
         if site.compiled and site.name not in self.compiled:
             self.compiled.append(site.name)
-        if "DistributedDataParallel" in classes:
-            self.replicated = weakref.WeakSet([*self.replicated, module])
-        self.threaded |= "DataParallel" in classes and len(vars(module).get("device_ids", ())) > 1
-        inner = wrapped_by(module)
         if inner is not None:
             site.wrapper, site.plain, site.type = True, False, type(unwrapped(module)).__name__
             self._walk(inner, path, model, shards, seen)
@@ -251,26 +246,37 @@ class Models:
         ]
         averaged = model.averaged if module is model.root() else None
         site.wrapper = averaged is not None
-        for key, child in list(module._modules.items()):
+        for key, child in children:
             if child is not None:
                 self._walk(child, path if key == averaged else _join(path, key), model, shards, seen)
 
+    def _note_wrapper(self, module: nn.Module, site: Site) -> None:
+        """Notes it if the module shards, replicates or compiles what it holds."""
+        classes, own = {kind.__name__ for kind in type(module).__mro__}, vars(module)
+        if "FullyShardedDataParallel" in classes:
+            site.shards = 1 if "NO_SHARD" in str(own.get("sharding_strategy")) else own["world_size"]
+        if deepspeed.is_engine(module):
+            self.engines = weakref.WeakSet([*self.engines, module])
+        if "DistributedDataParallel" in classes:
+            self.replicated = weakref.WeakSet([*self.replicated, module])
+        site.compiled |= "OptimizedModule" in classes
+        self.threaded |= "DataParallel" in classes and len(own.get("device_ids", ())) > 1
+
     def _add_site(self, module: nn.Module, name: str, model: Model | None) -> Site:
-        key, sites, references, models = id(module), self.sites, self._references, self._models
-
-        def forget(_: object) -> None:
-            sites.pop(key, None)
-            references.pop(key, None)
-            dropped = models.pop(key, None)
-            if dropped is not None:
-                dropped.parameters, dropped.buffers = [], []
-                self.version, self._held, self._places = self.version + 1, (-1, []), None
-
         self._names.add(name)
         site = Site(name, type(module).__name__, model, leaf=not _keys(module._modules))
         site.declares_limits = declares_limits(site.type)
-        references[key], sites[key] = weakref.ref(module, forget), site
+        self.sites[id(module)] = site
+        self._references[id(module)] = weakref.KeyedRef(module, self._on_freed, id(module))
         return site
+
+    def _forget(self, reference: weakref.KeyedRef[int, nn.Module]) -> None:
+        self.sites.pop(reference.key, None)
+        self._references.pop(reference.key, None)
+        dropped = self._models.pop(reference.key, None)
+        if dropped is not None:
+            dropped.parameters, dropped.buffers = [], []
+            self.version, self._held, self._places = self.version + 1, (-1, []), None
 
     def clear(self) -> None:
         for collection in (self.sites, self._references, self._models):
@@ -279,7 +285,8 @@ class Models:
 
 
 def _keys(table: Any) -> list[str]:
-    return [key for key, _ in list(table.items())]
+    """A scripted module's tables have `items`, and cannot all be iterated."""
+    return list(table) if type(table) is dict else [key for key, _ in list(table.items())]
 
 
 def _unused(name: str, taken: Collection[str]) -> str:

@@ -73,8 +73,8 @@ class RestingCheck(Observer):
         return [tensor for each in held if (tensor := each.get()) is not None]
 
     def _squares(self, held: list[Held]) -> Squares:
-        present = [at for at, each in enumerate(held) if each.get() is not None]
-        return Squares(values_of(self._tensors(held), self.context.models), present)
+        present = {at: tensor for at, each in enumerate(held) if (tensor := each.get()) is not None}
+        return Squares(values_of(list(present.values()), self.context.models), list(present))
 
     def _judge_first_values(self, step: LoopStep | None, model: Model, bad: list[Held]) -> None:
         parameters, buffers, faults = [], [], self._faults

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import struct
@@ -25,6 +26,8 @@ _TENSORS_PER_EVENT = 1000
 _COUNTS = Summary._fields.index("min")
 _ROW = struct.Struct(f"{WIDTH}d")
 _SLOT, _SCALE = attrgetter("slot"), attrgetter("scale")
+# Equal shapes share a tuple, so that a sample makes no new objects for the garbage collector to count.
+_shared_tuple = functools.lru_cache(maxsize=1024)(tuple)
 DTYPE_NAMES = {
     dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if type(dtype) is torch.dtype
 }
@@ -93,7 +96,7 @@ class Collection:
     def add(self, name: str, kind: str, type_name: str, tensor: Tensor, remark: str, slot: int) -> Entry:
         entry = self.entries[name] = self._spare.pop() if self._spare else Entry()
         entry.kind, entry.type, entry.remark = kind, type_name, remark
-        entry.shape, entry.dtype, entry.slot = (*tensor.shape,), tensor.dtype, slot
+        entry.shape, entry.dtype, entry.slot = _shared_tuple(tensor.shape), tensor.dtype, slot
         entry.later_slots, entry.scale, entry.extras = (), None, None
         entry.parameter = entry.zeros = 0
         return entry
@@ -139,7 +142,7 @@ class Collection:
         They are costly to make, so a caller may ask only for those with extras.
         """
         measurements = {}
-        for row, (name, entry) in zip(_ROW.iter_unpack(self._rows), self.entries.items()):
+        for at, (name, entry) in enumerate(self.entries.items()):
             if everything or entry.extras is not None:
                 measurement = measurements[name] = Measurement(
                     name,
@@ -147,7 +150,7 @@ class Collection:
                     entry.type,
                     entry.shape,
                     DTYPE_NAMES[entry.dtype],
-                    unpack(row),
+                    unpack(_ROW.unpack_from(self._rows, at * _ROW.size)),
                     entry.remark,
                 )
                 if entry.extras is not None:

@@ -44,6 +44,9 @@ class GradientHooks:
         self._used: list[AwaitedGradient] = []
         self._spare: list[AwaitedGradient] = []
 
+    def __len__(self) -> int:
+        return len(self._used)
+
     def begin(self, receive: Callable[[AwaitedGradient, Gradients], None]) -> None:
         self.end()
         self._receive = receive

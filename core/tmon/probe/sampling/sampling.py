@@ -19,7 +19,7 @@ from ..nonfinite.faults import Faults
 from ..step.observer import Backward, Context, ModelCall, ModuleWatch, Observer, Passes
 from ..step.records import LoopStep, Update
 from ..step.rows import TurnFigures
-from .budget import Account
+from .budget import NODE_HOOK_S, Account
 from .collection import Collection
 from .costs import SampleCosts
 from .focus import Screens, Suspects
@@ -156,6 +156,9 @@ class Sampling(Observer):
         usable = step.whole and not step.mixed and step.turns[0].passes > 0
         if sampler is not None and usable:
             sampler.finish(self._idle_parameters(step))
+            unseen_s = len(self._memory.gradient_hooks) * NODE_HOOK_S
+            self.context.budget.add_unseen(unseen_s)
+            sampler.sample.account.charge(unseen_s)
         collection = sampler.release() if sampler is not None else None
         self._memory.previous.advance()
         if sampler is None:
