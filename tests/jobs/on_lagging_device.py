@@ -12,6 +12,7 @@ where a function called `main` reads a tensor, as driver.py does to print the lo
 
 import argparse
 import atexit
+import gc
 import json
 import os
 import runpy
@@ -45,6 +46,7 @@ except Exception as error:
     sys.excepthook(*sys.exc_info())
     sys.exit(1)
 finally:
+    gc.unfreeze()  # Or Triton reports its objects as leaked.
     atexit._run_exitfuncs()  # Now, so that what the probe does at exit is in the report.
     if os.getpid() == owner:
         device.end_step()
