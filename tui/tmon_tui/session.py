@@ -231,11 +231,13 @@ class Session:
     def has_ops(self) -> bool:
         return self.has_probe or bool(self.run.traces.steps)
 
-    def _ask(self, **changes: Any) -> None:
+    def _ask(self, awaited: bool = True, **changes: Any) -> None:
+        """For an answer that the user has `awaited`, the job is polled more often for a while."""
         if self.job is None or not self.has_probe:
             raise TmonError("That takes a probe in a running job.")
         self.job.request = dataclasses.replace(self.job.request, **changes)
-        self.monitor.hurry()
+        if awaited:
+            self.monitor.hurry()
 
     @property
     def hunting(self) -> bool:
@@ -256,8 +258,8 @@ class Session:
             if (visible, profile) != (self.job.request.visible, self.job.request.profile):
                 self.job.request = dataclasses.replace(self.job.request, visible=visible, profile=profile)
 
-    def start_task(self, task: Task, on_done: Callable[[Done], None]) -> None:
-        self._ask(tasks=(*(self.job.request.tasks if self.job else ()), task))
+    def start_task(self, task: Task, on_done: Callable[[Done], None], awaited: bool = True) -> None:
+        self._ask(awaited, tasks=(*(self.job.request.tasks if self.job else ()), task))
         self._tasks[task.id] = on_done
 
     def withdraw(self, key: str) -> None:

@@ -91,7 +91,7 @@ class OpsPage(TablePage):
         if wanted and self._tracing is None and time.monotonic() >= self._trace_at:
             task = Task("trace", summaries=True)
             self._tracing = task.id
-            session.start_task(task, self._on_traced)
+            session.start_task(task, self._on_traced, awaited=self._traced is None)
 
     def _on_traced(self, done: Done) -> None:
         lead = self.session.run.rank(None)
