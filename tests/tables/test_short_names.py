@@ -3,6 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tmon.tables.short_names import ShortNames
+from tmon.tables.table import matching
 
 KINDS = ("output", "grad", "weight.param_value", "weight.param_grad")
 LORA = [
@@ -31,6 +32,20 @@ ALIKE = [
 def test_no_two_names_are_cut_alike(names, width):
     short = ShortNames(names)
     assert len({short.fit(name, width) for name in names}) == len(names)
+
+
+@pytest.mark.parametrize("names", [LORA, T5, ALIKE])
+@pytest.mark.parametrize("width", [20, 30, 44])
+def test_a_filter_finds_a_name_as_it_is_shown_and_few_others(names, width):
+    short = ShortNames(names)
+    for name in names:
+        found = matching(names, short.fit(name, width).replace("…", " "))
+        assert name in found
+        assert len(found) <= len(names) / 4
+
+
+def test_a_filter_that_matches_as_it_is_typed_is_not_read_as_an_abbreviation():
+    assert matching(["fc.weight", "fc_out.weight"], "fc.w") == ["fc.weight"]
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=150)

@@ -145,6 +145,13 @@ def _abbreviated(word: str, siblings: set[str], level: int) -> str:
     return next(free, stem) + word[len(stem) :]
 
 
+def spelled_out(short: str) -> re.Pattern[str]:
+    """Finds the names, in lower case, that a piece of an abbreviated name can stand for."""
+    # An abbreviation may leave out the first or the last words of a part, as `attn` and `self` do of `self_attn`.
+    parts = (re.sub(r"[a-z]+", r"\g<0>[a-z_]*", re.escape(part)) for part in short.split("."))
+    return re.compile(r"\.(?:[a-z_]+_)?".join(parts))
+
+
 @functools.lru_cache(maxsize=8)
 def short_names_of(names: tuple[str, ...]) -> ShortNames:
     """Names change far less often than the figures beside them."""

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from ..names import natural_key
 from ..wording import number
+from .short_names import spelled_out
 
 # Besides its fields, a row may hold a `tone` (a severity, `heading`, `best` or `faint`), a `caption` to show below
 # the table, and a `banner` to show in place of its cells. A heading of another tone says so with `heading`.
@@ -99,10 +100,14 @@ class Table:
 
 
 def matching(keys: Sequence[K], words: str, label: Callable[[K], str] = str) -> list[K]:
-    """The keys whose labels hold every word of a filter."""
+    """The keys whose labels hold every word of a filter. A dotted word that none holds is read as a short name."""
     kept = list(keys)
     for word in words.lower().split():
-        kept = [key for key in kept if word in label(key).lower()]
+        found = [key for key in kept if word in label(key).lower()]
+        if not found and "." in word:
+            search = spelled_out(word).search
+            found = [key for key in kept if search(label(key).lower())]
+        kept = found
     return kept
 
 
