@@ -22,6 +22,15 @@ def noisy(curve, steps, noise=0.05, seed=0):
     return [curve(step) * draw.lognormvariate(0, noise) for step in range(steps)]
 
 
+def test_a_curve_is_judged_beside_endless_new_optimizers():
+    judge = Judge()
+    judge.on_loss_kind("main", TEN_CLASSES)
+    for step in range(200):
+        judge.on_point(CurvePoint("main", "", step, loss=CHANCE + step))
+        judge.on_point(CurvePoint(step, "inner", step, loss=1.0))
+    assert [rule for rule, _, _ in judge.ledger.findings] == ["diverging"]
+
+
 def judged(losses=(), norms=(), kind=TEN_CLASSES, first_step=0, lr=lambda step: 1e-3, skipped=()):
     judge = Judge()
     judge.on_loss_kind(0, kind)

@@ -9,6 +9,7 @@ from collections.abc import Hashable
 
 from ..course import divergence, plateau
 from .causes import WRECKAGE, CausalLedger
+from .curves import Curves
 from .rule import CurvePoint, LossKind, Rule
 
 _FIRST_POINTS = 10
@@ -16,7 +17,6 @@ _WINDOW = 50
 _BLOCK = 25  # Points between judgements.
 _RELAPSE_STEPS = 100
 _MOST_BLOCKS = 80
-_MOST_CURVES = 64
 
 
 class Course(Rule):
@@ -26,21 +26,14 @@ class Course(Rule):
 
     def __init__(self, ledger: CausalLedger) -> None:
         super().__init__(ledger)
-        self._curves: dict[Hashable, _LossCourse] = {}
+        self._curves = Curves(lambda: _LossCourse(ledger))
         self._lead: _LossCourse | None = None
 
-    def _course(self, curve: Hashable) -> _LossCourse:
-        if curve not in self._curves:
-            if len(self._curves) >= _MOST_CURVES:
-                del self._curves[next(iter(self._curves))]
-            self._curves[curve] = _LossCourse(self._ledger)
-        return self._curves[curve]
-
     def on_loss_kind(self, curve: Hashable, kind: LossKind) -> None:
-        self._course(curve).kind = kind
+        self._curves[curve].kind = kind
 
     def on_point(self, point: CurvePoint) -> None:
-        course = self._course(point.curve)
+        course = self._curves[point.curve]
         self._lead = self._lead if point.label else course
         course.add(point)
 

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 
 from ..course import spikes
 from .causes import CausalLedger
+from .curves import Curves
 from .rule import CurvePoint, LossKind, Rule
 
 _FIRST_STEPS = 10  # Their norms are often large, and would hide a spike for the whole window.
 _LEAST_HISTORY = 20
 _LONGEST_SPIKE = 20
-_MOST_CURVES = 64
 
 
 @dataclass(slots=True)
@@ -42,24 +42,17 @@ class GradientSpikes(Rule):
 
     def __init__(self, ledger: CausalLedger) -> None:
         super().__init__(ledger)
-        self._curves: dict[Hashable, _NormHistory] = {}
+        self._curves = Curves(_NormHistory)
         self._found = 0
 
-    def _history(self, curve: Hashable) -> _NormHistory:
-        if curve not in self._curves:
-            if len(self._curves) >= _MOST_CURVES:
-                del self._curves[next(iter(self._curves))]
-            self._curves[curve] = _NormHistory()
-        return self._curves[curve]
-
     def on_loss_kind(self, curve: Hashable, kind: LossKind) -> None:
-        self._history(curve).supervised = kind.supervised
+        self._curves[curve].supervised = kind.supervised
 
     def on_point(self, point: CurvePoint) -> None:
         norm = point.grad_norm
         if norm is None or point.skipped or not 0 < norm < math.inf:
             return
-        history = self._history(point.curve)
+        history = self._curves[point.curve]
         history.seen += 1
         if norm > history.bound and not history.high:
             history.set_bound()

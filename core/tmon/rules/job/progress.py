@@ -9,13 +9,13 @@ from collections.abc import Hashable
 from ...wording import number
 from ..course import spikes
 from .causes import CausalLedger
+from .curves import Curves
 from .origin import Origin
 from .rule import CurvePoint, LossKind, Rule
 
 _WINDOW = 200
 _LEAST_HISTORY = 20
 _LEAP = 50  # Times its largest value so far, for a loss of reinforcement learning.
-_MOST_CURVES = 64
 
 
 class LossSpikes(Rule):
@@ -25,17 +25,13 @@ class LossSpikes(Rule):
 
     def __init__(self, ledger: CausalLedger) -> None:
         super().__init__(ledger)
-        self._curves: dict[Hashable, _LossHistory] = {}
+        self._curves = Curves(lambda: _LossHistory(ledger))
 
     def on_loss_kind(self, curve: Hashable, kind: LossKind) -> None:
-        self._curves.setdefault(curve, _LossHistory(self._ledger)).rewarded = kind.rewarded
+        self._curves[curve].rewarded = kind.rewarded
 
     def on_point(self, point: CurvePoint) -> None:
-        history = self._curves.pop(point.curve, None) or _LossHistory(self._ledger)
-        self._curves[point.curve] = history
-        if len(self._curves) > _MOST_CURVES:
-            del self._curves[next(iter(self._curves))]
-        history.judge(point)
+        self._curves[point.curve].judge(point)
 
 
 class _LossHistory:
