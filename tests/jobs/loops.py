@@ -103,6 +103,54 @@ def adversaries():
         yield real_loss + fake_loss, 2e-4, norm
 
 
+def two_backwards_then_two_updates():
+    critic, actor = Net(), Net()
+    for_critic, for_actor = Adam(critic.parameters(), 1e-3), Adam(actor.parameters(), 1e-4)
+    while True:
+        losses = []
+        for _ in range(2):
+            losses.append(loss_of(critic))
+            losses[-1].backward()
+            (9 * loss_of(actor)).backward()
+        norm = norm_of(critic.parameters())
+        for optimizer in (for_critic, for_actor):
+            optimizer.step()
+            optimizer.zero_grad()
+        yield sum(losses), 1e-3, norm
+
+
+def adversaries_that_step_together():
+    """The generator's backward leaves gradients in the discriminator, which are cleared before its own."""
+    generator, discriminator = nn.Linear(4, 16), Net()
+    for_g, for_d = Adam(generator.parameters(), 1e-4), Adam(discriminator.parameters(), 2e-4)
+    while True:
+        fake = generator(torch.randn(64, 4))
+        for_g.zero_grad()
+        loss = F.softplus(-discriminator(fake)).mean()
+        loss.backward()
+        for_d.zero_grad(set_to_none=False)
+        (F.softplus(-discriminator(batch()[0])) + F.softplus(discriminator(fake.detach()))).mean().backward()
+        norm = norm_of(generator.parameters())
+        for_g.step()
+        for_d.step()
+        yield loss, 1e-4, norm
+
+
+def accumulating_for_two_optimizers():
+    """The second micro-batch does not reach the second optimizer's weights. It is still one loss."""
+    model, extra = Net(), nn.Linear(16, 16)
+    for_extra, for_model = Adam(extra.parameters(), 1e-4), Adam(model.parameters(), 1e-3)
+    while True:
+        losses = loss_of(lambda x: model(extra(x))), loss_of(model)
+        for loss in losses:
+            loss.backward()
+        norm = norm_of([*model.parameters(), *extra.parameters()])
+        for optimizer in (for_extra, for_model):
+            optimizer.step()
+            optimizer.zero_grad()
+        yield sum(losses), 1e-4, norm
+
+
 def one_backward_two_optimizers():
     model = Net()
     matrices = SGD([p for p in model.parameters() if p.dim() > 1], 2e-2)
@@ -558,6 +606,9 @@ HEALTHY = [
     rare_optimizer_first,
     three_optimizers,
     adversaries,
+    two_backwards_then_two_updates,
+    adversaries_that_step_together,
+    accumulating_for_two_optimizers,
     one_backward_two_optimizers,
     new_optimizer_each_phase,
     accumulating_and_clipping,

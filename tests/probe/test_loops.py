@@ -75,6 +75,13 @@ def test_it_does_not_matter_where_in_a_step_the_probe_arrives(jobs, case):
         check_late(jobs, case, at)
 
 
+def test_an_optimizer_with_a_backward_of_its_own_has_its_own_figures_though_all_step_together(jobs):
+    for row in rows("steps", jobs.recorded(LOOPS, "two_backwards_then_two_updates", 5).recording):
+        (actor,) = row["others"]
+        assert actor["loss"] == pytest.approx(9 * row["loss"], rel=0.2)
+        assert actor["grad_norm"] == pytest.approx(9 * row["grad_norm"], rel=0.5)
+
+
 def test_of_optimizers_that_one_line_steps_the_first_leads_when_the_probe_arrives_between_them(jobs):
     check_late(jobs, "one_scaler_two_optimizers", at=23.2)
 

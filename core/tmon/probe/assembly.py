@@ -19,6 +19,7 @@ from .vitals.memory import Memory
 from .vitals.pause_stacks import PauseStacks
 from .vitals.phases import Phases
 from .vitals.profile import Profiling
+from .vitals.separate_losses import SeparateLosses
 from .vitals.speed import Speed
 
 
@@ -36,6 +37,7 @@ def observers_for(context: Context) -> list[Observer]:
         Losses(context),
         LoggedTerms(context),
         gradient_norm,
+        SeparateLosses(context),
         NonFiniteCheck(context, faults, gradient_norm.account),
         RestingCheck(context, faults),
         Outline(context),

@@ -14,6 +14,8 @@ from ..step.records import Update
 from . import deepspeed
 from .models import Models
 
+_MOST_WITNESSES = 6
+
 
 def trained_parameters(models: Models) -> list[Tensor]:
     return [parameter for parameter in models.parameter_tensors() if parameter.requires_grad]
@@ -43,6 +45,16 @@ def gradients_of(parameters: Sequence[Tensor]) -> list[Tensor | None]:
     if hasattr(trained, "main_grad"):
         return [getattr(parameter, "main_grad", grad) for parameter, grad in zip(parameters, grads)]
     return grads
+
+
+def witnesses_among(parameters: Sequence[Tensor]) -> list[Tensor]:
+    """A few small ones, from all along the model, to stand for the rest."""
+    run = -(-len(parameters) // _MOST_WITNESSES) or 1
+    return [min(parameters[at : at + run], key=Tensor.numel) for at in range(0, len(parameters), run)]
+
+
+def gradient_of(parameter: Tensor) -> Tensor | None:
+    return parameter.grad if parameter.is_leaf else None
 
 
 def placements_of(value: object) -> Sequence[Any]:

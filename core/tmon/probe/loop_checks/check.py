@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor
-
 from ..job.squares import Squares
 from ..step.observer import Context, Observer
 from ..torch_api.internals import quiet
@@ -15,7 +13,6 @@ from .roster import Roster
 _RECHECK_STEPS = 128
 _SHARE = 0.01  # Of the budget, for the rechecks of each check.
 _MOST_S_PER_PARAMETER = 1e-5
-_MOST_WITNESSES = 6
 
 
 class LoopCheck(Observer):
@@ -72,13 +69,3 @@ class LoopCheck(Observer):
 
     def once_read(self, readings: Sequence[Squares], then: Callable[[], None]) -> None:
         self.context.pending.add(None, [each.batch for each in readings], then, self.account)
-
-
-def witnesses_among(parameters: Sequence[Tensor]) -> list[Tensor]:
-    """A few small ones, from all along the model, to stand for the rest."""
-    run = -(-len(parameters) // _MOST_WITNESSES) or 1
-    return [min(parameters[at : at + run], key=Tensor.numel) for at in range(0, len(parameters), run)]
-
-
-def gradient_of(parameter: Tensor) -> Tensor | None:
-    return parameter.grad if parameter.is_leaf else None

@@ -8,11 +8,12 @@ from collections import Counter
 from torch import Tensor
 
 from ...rules.job.causes import STANDSTILL
+from ..job.parameters import gradient_of, witnesses_among
 from ..job.scope import parameters_of
 from ..job.squares import Squares
 from ..step.observer import Context
 from ..step.records import LoopStep, Update
-from .check import LoopCheck, gradient_of, witnesses_among
+from .check import LoopCheck
 from .lines import at, own_line
 from .roster import Roster
 

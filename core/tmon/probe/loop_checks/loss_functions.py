@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -16,6 +16,7 @@ from ..step.observer import Backward, Context, ModelCall, Passes
 from ..step.records import LoopStep
 from ..torch_api import internals
 from ..torch_api.hooks import Patch
+from ..vitals.separate_losses import Intakes
 from .check import LoopCheck
 from .lines import at, own_line
 from .loss_faults import LossFault, fault_of
@@ -38,7 +39,7 @@ _HIDDEN = "The loss, or what goes into it, is inside compiled code or a custom F
 class _TurnLoss:
     """Attached to a turn."""
 
-    kind: LossKind | None = None
+    kinds: dict[int, LossKind] = field(default_factory=dict)  # By each backward, counted from 0.
 
 
 class LossFunctions(LoopCheck):
@@ -104,7 +105,7 @@ class LossFunctions(LoopCheck):
                 True,
                 self._hidden or graph.hidden or any(map(_has_hidden_input, graph.terms)),
             )
-            step.turn.attached(_TurnLoss).kind = kind_of(
+            step.turn.attached(_TurnLoss).kinds[step.turn.backwards - 1] = kind_of(
                 graph, bootstrapped=len(self._copy_steps) >= _LATER_STEPS
             )
             with internals.quiet():
@@ -158,11 +159,14 @@ class LossFunctions(LoopCheck):
 
     def end_step(self, step: LoopStep) -> None:
         for turn in step.turns:
-            kind = turn.source.attached(_TurnLoss).kind
-            if kind is not None and turn.updates:
-                self._rivals.add(turn.source.updates[0].key)
-                kind = kind._replace(terms=max(1, turn.source.backwards))
-                self._kinds.update((update.key, kind) for update in turn.updates)
+            source = turn.source
+            kinds, intakes = source.attached(_TurnLoss).kinds, source.find(Intakes)
+            for update in turn.updates if kinds else ():
+                own = intakes.own_of(update, source) if intakes else None
+                calls = own.backwards if own else range(max(1, source.backwards))
+                self._rivals.add(update.key if own else source.updates[0].key)
+                if seen := [kind for at, kind in kinds.items() if at in calls]:
+                    self._kinds[update.key] = seen[-1]._replace(terms=len(calls))
         self.roster.adversarial |= len(self._rivals) > 1
         for key, kind in self._kinds.items():
             # Of networks that train in turns, as a GAN's do, only a plain classifier is sure to be supervised.

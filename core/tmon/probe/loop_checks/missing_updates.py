@@ -11,11 +11,12 @@ from torch.optim import Optimizer
 
 from ...rules.job.causes import STANDSTILL
 from ..job.loss_graph import leaves_of
+from ..job.parameters import gradient_of, witnesses_among
 from ..job.scope import parameters_of
 from ..job.squares import Squares
 from ..step.observer import Backward, Context
 from ..step.records import IN_BACKWARD, LoopStep, Update
-from .check import LoopCheck, gradient_of, witnesses_among
+from .check import LoopCheck
 from .lines import at, own_lines
 from .roster import Roster
 

@@ -11,6 +11,7 @@ import torch
 
 from ...rules.job.causes import STANDSTILL
 from ...wording import number
+from ..job.parameters import gradient_of
 from ..job.scope import parameters_of
 from ..step.observer import Backward, Context
 from ..step.pending import Number, batches_of, number_of, value_of
@@ -18,7 +19,7 @@ from ..step.records import LoopStep, Update
 from ..torch_api import frames
 from ..torch_api.hooks import Patch
 from ..torch_api.internals import has_compiled
-from .check import LoopCheck, gradient_of
+from .check import LoopCheck
 from .lines import at, own_line
 from .roster import Roster
 

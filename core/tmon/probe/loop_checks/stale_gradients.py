@@ -10,11 +10,12 @@ from torch import Tensor
 
 from ...rules.job.causes import UPHEAVAL
 from ...wording import listed
+from ..job.parameters import gradient_of, witnesses_among
 from ..job.scope import parameters_of
 from ..job.squares import Squares
 from ..step.observer import Backward, Context
 from ..step.records import BY_HAND, IN_BACKWARD, LoopStep, Update
-from .check import LoopCheck, gradient_of, witnesses_among
+from .check import LoopCheck
 from .lines import at, own_line
 from .roster import Roster
 

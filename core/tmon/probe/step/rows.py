@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...events import OtherUpdate, Step
 from ...rules.job.origin import Origin
@@ -16,6 +16,13 @@ from .observers import Observers
 from .records import LoopStep
 
 _MOST_OTHERS = 8
+
+
+class OwnFigures(NamedTuple):
+    """The part of a turn's numbers that is one optimizer's."""
+
+    loss: float | None
+    grad_norm: float | None
 
 
 @dataclass(slots=True)
@@ -30,7 +37,11 @@ class TurnFigures:
     skip_cause: Origin | None = None
     # Each optimizer's name and rate.
     rates: dict[Hashable, tuple[str, float | None]] = field(default_factory=dict)
+    own: dict[Hashable, OwnFigures] = field(default_factory=dict)  # Where each has a backward of its own.
     judged: bool = False
+
+    def of(self, key: Hashable) -> OwnFigures | TurnFigures:
+        return self.own.get(key, self)
 
 
 class Rows:
@@ -61,10 +72,11 @@ class Rows:
         for turn in self._turns:
             if not turn.judged and turn.rates:
                 turn.judged = True
-                context.judge.on_point(_point(row, turn, step.lead))
-        if main.loss is not None and self._counted is None:
+                for key in turn.own or [step.lead if step.lead in turn.rates else next(iter(turn.rates))]:
+                    context.judge.on_point(_point(row, turn, key, step.lead))
+        if row.loss is not None and self._counted is None:
             self._counted = main
-            context.objectives.add_watched_loss(row.epoch, row.step, main.loss)
+            context.objectives.add_watched_loss(row.epoch, row.step, row.loss)
         if context.requests.orders.watchpoints:
             context.judge.watches.judge_run(row)
         context.publisher.put_step(row)
@@ -81,36 +93,36 @@ class Rows:
     def _row(self, number: int, lead: Hashable, main: TurnFigures) -> Step:
         lead = lead if lead in main.rates else next(iter(main.rates), None)
         others = [
-            OtherUpdate(name, turn.loss, lr, turn.grad_norm)
+            OtherUpdate(name, turn.of(key).loss, lr, turn.of(key).grad_norm)
             for turn in self._turns
             for key, (name, lr) in list(turn.rates.items())[:_MOST_OTHERS]
             if turn is not main or key != lead
         ]
+        own = main.of(lead)
         return Step(
             number,
             **{"time": time.time(), **self._values},
-            loss=main.loss,
+            loss=own.loss,
             lr=main.rates[lead][1] if main.rates else None,
-            grad_norm=main.grad_norm,
-            grad_square_share=main.grad_square_share,
+            grad_norm=own.grad_norm,
+            grad_square_share=None if main.own else main.grad_square_share,
             scale=main.scale,
             skipped=main.skipped,
             others=tuple(others[:_MOST_OTHERS]),
         )
 
 
-def _point(row: Step, turn: TurnFigures, lead: Hashable) -> CurvePoint:
-    key = lead if lead in turn.rates else next(iter(turn.rates))
-    name, lr = turn.rates[key]
+def _point(row: Step, turn: TurnFigures, key: Hashable, lead: Hashable) -> CurvePoint:
+    (name, lr), own = turn.rates[key], turn.of(key)
     label = "" if key == lead else name
     return CurvePoint(
         key,
         label,
         row.step,
         row.epoch,
-        turn.loss,
+        own.loss,
         lr,
-        turn.grad_norm,
+        own.grad_norm,
         turn.scale,
         turn.skipped,
         turn.skip_cause,

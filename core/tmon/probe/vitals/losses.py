@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -33,8 +34,10 @@ class LossReadings:
             numbers += lr, found_inf
         return batches_of(numbers)
 
-    def loss(self) -> float | None:
-        values = [_divided(value, by) for losses, by in self.parts for value in losses.values()]
+    def loss(self, only: Collection[int] | None = None) -> float | None:
+        """The sum over all the backward calls, or `only` some, counted from 0."""
+        parts = self.parts if only is None else [part for at, part in enumerate(self.parts) if at in only]
+        values = [_divided(value, by) for losses, by in parts for value in losses.values()]
         return sum(values) if values else None
 
 
