@@ -86,9 +86,8 @@ class Models:
         self.last_pass: Timeline | None = None  # The latest that had every module hooked.
         self._models: dict[int, Model] = {}
         self._references: dict[int, weakref.ref[nn.Module]] = {}
-        self._on_freed = (
-            self._forget
-        )  # One object for all, since many new ones set off the garbage collector.
+        # One callback for all modules, since many new objects would set off the garbage collector.
+        self._on_freed = self._forget
         self._names: set[str] = set()
         self._held: tuple[int, list[Held]] = -1, []
         self._places: tuple[list[Any], list[str]] | None = None  # Their tables and keys, if all are dicts.

@@ -48,8 +48,9 @@ def arm() -> None:
     if not _call("tmon_is_unhandled", _SPARE_SIGNAL):
         return
     fd = ctypes.CDLL(None).memfd_create(b"tmon-traceback", _MFD_CLOEXEC)
-    if fd >= 0:
-        write_to(_TRACEBACK, fd)
+    write_to(_TRACEBACK, fd)
+    # A sandbox may refuse the file or the signal's stack. A crash then has no line.
+    with contextlib.suppress(OSError, ValueError):
         faulthandler.register(_SPARE_SIGNAL, fd, all_threads=False)
         _call("tmon_set_traceback_signal", _SPARE_SIGNAL)
 
