@@ -37,6 +37,14 @@ _F_OFD_GETLK, _F_OFD_SETLK = 36, 37
 _MFD_CLOEXEC = 1
 
 
+def memory_file(name: str) -> int:
+    """The descriptor of a new anonymous file. Conda's Pythons are built without `os.memfd_create`."""
+    fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
+
+
 def _region(kind: int, slot: int, count: int = 1) -> bytes:
     return _FLOCK.pack(kind, os.SEEK_SET, slot, count, 0)
 
@@ -53,10 +61,7 @@ class ProbeEnd:
     """Makes the shared memory, reads the viewers' requests, and writes events through `feed`."""
 
     def __init__(self, sleeps: bool) -> None:
-        # Through ctypes, since conda's Pythons are built without os.memfd_create.
-        self._fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(NAME.encode(), _MFD_CLOEXEC)
-        if self._fd < 0:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self._fd = memory_file(NAME)
         self._sleeps = sleeps
         self._requests: dict[int, tuple[bytes, Request]] = {}
         try:

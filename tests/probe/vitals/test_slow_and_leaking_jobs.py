@@ -1,11 +1,13 @@
 """The rules on speed and memory, on real jobs under default settings."""
 
+import os
 import sys
 
 import pytest
 
 from harness import JOBS, TMON, marked_line, rows, serious, wait_for
 from lag import lagging, needs_compiler
+from tmon.probe.vitals import loader_line
 
 TIMED = JOBS / "timed.py"
 
@@ -174,3 +176,9 @@ def test_under_a_trainer_phases_and_lines_are_the_same(jobs, case, batches):
     assert len(after_validation) >= 4
     assert min(row["data_s"] for row in after_validation) < 0.02 * (batches + 4)
     assert {"net.0", "net.1", "net.2"} <= {row["module"] for row in rows("profile", job.recording)}
+
+
+def test_a_workers_stacks_are_read_under_a_python_without_memfd_create(jobs, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # As conda builds it.
+    job = jobs.live("steps", "endings.py")
+    assert "driver.py" in loader_line._py_spy_samples(job.pid)

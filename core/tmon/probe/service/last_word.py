@@ -18,12 +18,12 @@ from pathlib import Path
 
 from ...events.endings import exit_status
 from ...feed import codec
+from ...feed.channel import memory_file
 from ...feed.recording import line_of
 
 FEED, RECORDING, _TRACEBACK = 0, 1, 2  # The places that it writes to, and the one that it reads.
 _CODES, _SIGNALS = 256, 32
 _SPARE_SIGNAL = signal.SIGRTMAX - 5
-_MFD_CLOEXEC = 1
 
 
 @functools.cache
@@ -47,10 +47,10 @@ def arm() -> None:
     _call("tmon_arm", faulthandler.is_enabled())
     if not _call("tmon_is_unhandled", _SPARE_SIGNAL):
         return
-    fd = ctypes.CDLL(None).memfd_create(b"tmon-traceback", _MFD_CLOEXEC)
-    write_to(_TRACEBACK, fd)
     # A sandbox may refuse the file or the signal's stack. A crash then has no line.
-    with contextlib.suppress(OSError, ValueError):
+    with contextlib.suppress(OSError):
+        fd = memory_file("tmon-traceback")
+        write_to(_TRACEBACK, fd)
         faulthandler.register(_SPARE_SIGNAL, fd, all_threads=False)
         _call("tmon_set_traceback_signal", _SPARE_SIGNAL)
 

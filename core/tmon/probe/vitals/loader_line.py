@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from ...events import StackFrame
+from ...feed.channel import memory_file
 from ...stacks.meaning import users_frame
 
 _SAMPLES, _GAP_S, _LONGEST_S = 100, 0.005, 3.0
@@ -124,7 +125,7 @@ def _py_spy_samples(pid: int) -> str:
     options = (
         "record --nonblocking --idle --full-filenames --format raw --duration 1 --output /proc/self/fd/3"
     )
-    with open(os.memfd_create("tmon-stacks"), errors="replace") as output:
+    with open(memory_file("tmon-stacks"), errors="replace") as output:
         actions: list[tuple[int, int, int] | tuple[int, int, str, int, int]] = [
             (os.POSIX_SPAWN_DUP2, output.fileno(), 3),
             *((os.POSIX_SPAWN_OPEN, descriptor, os.devnull, os.O_RDWR, 0) for descriptor in range(3)),
