@@ -86,10 +86,16 @@ def three_optimizers():
         yield loss, 1e-3, norm
 
 
-def adversaries():
-    """The generator's backward also leaves gradients in the discriminator, which makes two backward calls."""
+def gan():
+    """Its two networks, and the optimizer of each."""
     generator, discriminator = nn.Linear(4, 16), Net()
     for_g, for_d = Adam(generator.parameters(), 1e-4), Adam(discriminator.parameters(), 2e-4)
+    return generator, discriminator, for_g, for_d
+
+
+def adversaries():
+    """The generator's backward also leaves gradients in the discriminator, which makes two backward calls."""
+    generator, discriminator, for_g, for_d = gan()
     while True:
         fake = generator(torch.randn(64, 4))
         for_d.zero_grad()
@@ -121,8 +127,7 @@ def two_backwards_then_two_updates():
 
 def adversaries_that_step_together():
     """The generator's backward leaves gradients in the discriminator, which are cleared before its own."""
-    generator, discriminator = nn.Linear(4, 16), Net()
-    for_g, for_d = Adam(generator.parameters(), 1e-4), Adam(discriminator.parameters(), 2e-4)
+    generator, discriminator, for_g, for_d = gan()
     while True:
         fake = generator(torch.randn(64, 4))
         for_g.zero_grad()

@@ -15,6 +15,11 @@ class StackFrame:
     line: int
     function: str
 
+    @property
+    def source(self) -> str:
+        """As a finding's `source` gives it."""
+        return f"{self.file}:{self.line}"
+
 
 @dataclass(frozen=True)
 class ThreadStack:

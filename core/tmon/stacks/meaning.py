@@ -82,6 +82,11 @@ def place(frame: StackFrame) -> str:
     return f"{_INSTALLED.sub('', frame.file)}:{frame.line}"
 
 
+def at(frame: StackFrame | None) -> str:
+    """` at train.py:88 (fit)`, to follow a verb. Empty for no frame."""
+    return f" at {place(frame)} ({frame.function})" if frame else ""
+
+
 def whereabouts(frames: Frames) -> str:
     """Words where a thread is, as in `at train.py:88 (fit), inside Queue.get (queue.py:171)`."""
     if not frames:

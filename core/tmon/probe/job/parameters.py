@@ -53,8 +53,8 @@ def witnesses_among(parameters: Sequence[Tensor]) -> list[Tensor]:
     return [min(parameters[at : at + run], key=Tensor.numel) for at in range(0, len(parameters), run)]
 
 
-def gradient_of(parameter: Tensor) -> Tensor | None:
-    return parameter.grad if parameter.is_leaf else None
+def gradient_of(parameter: Tensor | None) -> Tensor | None:
+    return parameter.grad if parameter is not None and parameter.is_leaf else None
 
 
 def placements_of(value: object) -> Sequence[Any]:

@@ -13,7 +13,7 @@ import threading
 import time
 from typing import TYPE_CHECKING, Any
 
-from ...events import Ended, Ending, JobError, StackAnswer
+from ...events import Ended, Ending, StackAnswer
 from ...feed import codec
 from ...feed.channel import LAST_WORD_AT, ProbeEnd
 from ...request import ENVIRONMENT_VARIABLE, Request
@@ -199,7 +199,7 @@ class Agent:
         if self.watcher is not None:
             self.watcher.before_exit()
 
-    def _on_thread_error(self, error: JobError) -> None:
+    def _on_thread_error(self, error: Exception) -> None:
         if self.watcher is not None:
             self.watcher.on_thread_error(error)
 

@@ -44,7 +44,7 @@ class ExitWatch:
         self,
         count_steps: Callable[[], int],
         on_exit: Callable[[], object],
-        on_thread_error: Callable[[JobError], object],
+        on_thread_error: Callable[[Exception], object],
     ) -> None:
         self._count_steps, self._on_exit, self._on_thread_error = count_steps, on_exit, on_thread_error
         self._asked: tuple[int, Ended] | None = None  # By the latest `sys.exit`, after this many steps.
@@ -92,7 +92,7 @@ class ExitWatch:
         if not code:
             error = None
         elif handled is not None and not isinstance(handled, SystemExit):
-            error = _described(handled)
+            error = described(handled)
         else:
             error = JobError("SystemExit", _brief(status) if isinstance(status, str) else "", _frames(calls))
         self._asked = (
@@ -103,7 +103,7 @@ class ExitWatch:
 
     def _before_thread_ends(self, failure: threading.ExceptHookArgs) -> None:
         if isinstance(failure.exc_value, Exception) and self._count_steps():
-            self._on_thread_error(_described(failure.exc_value))
+            self._on_thread_error(failure.exc_value)
 
     def _still_asked(self) -> Ended | None:
         return self._asked[1] if self._asked and self._asked[0] == self._count_steps() else None
@@ -116,7 +116,7 @@ class ExitWatch:
         if error is None or isinstance(error, SystemExit):
             return self._still_asked() or Ended(0, time.time(), Ending.EXITED)
         answered = _answering(traceback.walk_tb(error.__traceback__))
-        return Ended(0, time.time(), Ending.RAISED, signal=answered, error=_described(error))
+        return Ended(0, time.time(), Ending.RAISED, signal=answered, error=described(error))
 
 
 def is_own_failure(ended: Ended) -> bool:
@@ -143,7 +143,7 @@ def _brief(text: str) -> str:
     return masked(text.strip().partition("\n")[0][: 10 * _LONGEST_MESSAGE])[:_LONGEST_MESSAGE]
 
 
-def _described(error: BaseException) -> JobError:
+def described(error: BaseException) -> JobError:
     try:
         text = str(error)
     except Exception:

@@ -35,6 +35,7 @@ from ..step.update_calls import UpdateCalls
 from ..torch_api import internals
 from ..torch_api.guard import Guard
 from ..torch_api.hooks import Hooks
+from .exit_watch import described
 from .publisher import Publisher
 from .requests import Requests
 
@@ -134,14 +135,14 @@ class Watcher:
         if self.live and not self._context.guard.running and self._lifecycle.ours():
             self._context.guard(self._observers.tell)(Observer.before_exit)
 
-    def on_thread_error(self, error: JobError) -> None:
+    def on_thread_error(self, error: Exception) -> None:
         """An exception is ending the thread that calls this. Only the training thread's is a failure of the job."""
         if self.live and self._context.tracker.thread == threading.get_ident():
-            self._context.guard(self._report_lost_thread)(error)
+            self._context.guard(self._report_lost_thread)(described(error))
 
     def _report_lost_thread(self, error: JobError) -> None:
         frame = meaning.users_frame(error.frames)
-        where = f" at {meaning.place(frame)} ({frame.function})" if frame else ""
+        where = meaning.at(frame)
         self._context.judge.ledger.report(
             "job_failed",
             "error",
@@ -149,7 +150,7 @@ class Watcher:
             self._context.tracker.next_number or 0,
             f"An exception ended the training thread{where}, and not the process: {str(error).rstrip('.')}.",
             variant="thread",
-            source=f"{frame.file}:{frame.line}" if frame else None,
+            source=frame.source if frame else None,
         )
         self._lifecycle.collect(wait=True)
 

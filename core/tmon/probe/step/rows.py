@@ -43,6 +43,10 @@ class TurnFigures:
     def of(self, key: Hashable) -> OwnFigures | TurnFigures:
         return self.own.get(key, self)
 
+    def first_of(self, lead: Hashable) -> Hashable:
+        """The optimizer that the turn goes under: the lead if it took part, and else the first that did."""
+        return lead if lead in self.rates else next(iter(self.rates), None)
+
 
 class Rows:
     """A step that continues another gives that one's row again, with what it adds."""
@@ -72,7 +76,7 @@ class Rows:
         for turn in self._turns:
             if not turn.judged and turn.rates:
                 turn.judged = True
-                for key in turn.own or [step.lead if step.lead in turn.rates else next(iter(turn.rates))]:
+                for key in turn.own or [turn.first_of(step.lead)]:
                     context.judge.on_point(_point(row, turn, key, step.lead))
         if row.loss is not None and self._counted is None:
             self._counted = main
@@ -91,7 +95,7 @@ class Rows:
                 self._values[name] = None if known is None or value is None else known + value
 
     def _row(self, number: int, lead: Hashable, main: TurnFigures) -> Step:
-        lead = lead if lead in main.rates else next(iter(main.rates), None)
+        lead = main.first_of(lead)
         others = [
             OtherUpdate(name, turn.of(key).loss, lr, turn.of(key).grad_norm)
             for turn in self._turns

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from torch import Tensor
-
 from ..job.models import Held, Models
+from ..job.parameters import gradient_of
 from ..job.squares import Squares
 from ..torch_api.internals import quiet
 from .pending import PATIENCE_S
@@ -59,7 +58,7 @@ class Witness:
         chosen: list[Held] = []
         for model in () if self._models.engines else self._models.all:
             own = (held for held in model.parameters if not held.site.shards)
-            trained = [(held, p) for held in own if _grad(p := held.get()) is not None]
+            trained = [(held, p) for held in own if gradient_of(p := held.get()) is not None]
             small = [held for held, p in trained if p is not None and p.numel() <= _SMALL]
             chosen += small[-1:] or [held for held, _ in trained[-1:]]
         return chosen
@@ -67,7 +66,7 @@ class Witness:
     def _read_values(self) -> Squares:
         parameters = [mark.held.get() for mark in self._marks]
         with quiet():
-            return Squares([*parameters, *map(_grad, parameters)])
+            return Squares([*parameters, *map(gradient_of, parameters)])
 
     def untouched(self) -> bool:
         """Whether the gradients are as backward left them."""
@@ -80,7 +79,7 @@ class Witness:
             return Fate.KEPT
         if any(p is not None and p._version != mark.version for p, mark in zip(parameters, marks)):
             return Fate.MOVED
-        gone = all(_grad(p) is None for p in parameters)
+        gone = all(gradient_of(p) is None for p in parameters)
         if not marks or (self._values is None and (gone or self.untouched())):
             return Fate.DROPPED if marks and gone else Fate.KEPT
         # Changed in place, which may have cleared the gradients or only have scaled them. This is rare.
@@ -98,15 +97,11 @@ class Witness:
         self._candidates, self._before, self._marks, self._values = [], [], [], None
 
 
-def _grad(parameter: Tensor | None) -> Tensor | None:
-    return parameter.grad if parameter is not None and parameter.is_leaf else None
-
-
 def _marks_of(candidates: list[Held]) -> list[_VersionedParameter]:
     marks = []
     for held in candidates:
         parameter = held.get()
-        grad = _grad(parameter)
+        grad = gradient_of(parameter)
         if parameter is not None and grad is not None:
             marks.append(_VersionedParameter(held, id(parameter), parameter._version, grad._version))
     return marks

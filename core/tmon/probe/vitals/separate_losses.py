@@ -75,8 +75,10 @@ class SeparateLosses(Observer):
 
     def after_backward(self, step: LoopStep) -> None:
         intakes = step.turn.find(Intakes)
-        for key, stamp in self._stamps() if intakes else ():
-            intake = intakes and intakes.by_optimizer.get(key)
+        if intakes is None:
+            return
+        for key, stamp in self._stamps():
+            intake = intakes.by_optimizer.get(key)
             if intake and stamp != intake.stamp:
                 earlier = set() if intake.changed else intake.backwards
                 intake.backwards, intake.stamp = earlier | {step.turn.backwards - 1}, stamp
@@ -85,8 +87,10 @@ class SeparateLosses(Observer):
     def end_step(self, step: LoopStep) -> None:
         for turn in step.turns:
             intakes = turn.source.find(Intakes)
-            for update in turn.updates if intakes else ():
-                if intakes and (intake := intakes.own_of(update, turn.source)):
+            if intakes is None:
+                continue
+            for update in turn.updates:
+                if intake := intakes.own_of(update, turn.source):
                     held = set(map(id, chain.from_iterable(group["params"] for group in update.groups)))
                     read = functools.partial(_read, turn.source, update.key, intake, held)
                     self.context.pending.add(step, (), read)

@@ -117,7 +117,7 @@ class DataBound:
             f"{_advice(loader, wait_s, work_s)}",
             first=whole.first,
             phase="data",
-            source=None if line is None else f"{line.file}:{line.line}",
+            source=None if line is None else line.source,
             worst=share,
             limit=_SHARE,
             point=share,

@@ -75,7 +75,7 @@ def _finding(ended: Ended, others: list[Ended], rank: Rank, split: MemorySplit |
     step = rank.latest.step if rank.latest else None
     error, stop = ended.error, _stop(ended)
     frame = meaning.users_frame(ended.frames)
-    where = f" at {meaning.place(frame)} ({frame.function})" if frame else ""
+    where = meaning.at(frame)
     when = "before tmon had seen a step" if step is None else f"after step {step:,}"
     if stop:
         sentences = [f"The job was stopped by {stop}{where}, {when}"]
@@ -99,7 +99,7 @@ def _finding(ended: Ended, others: list[Ended], rank: Rank, split: MemorySplit |
         step=step,
         last_step=step,
         rank=ended.rank,
-        source=f"{frame.file}:{frame.line}" if frame else None,
+        source=frame.source if frame else None,
         details=tuple(_details(ended, others)),
     )
 

@@ -160,7 +160,7 @@ class StallRule:
             size=0 if over else 10,
             worst=spell.stack.still_s,
             limit=spell.pause.patience_s,
-            source=f"{frame.file}:{frame.line}" if frame else None,
+            source=frame.source if frame else None,
             details=tuple(_details(groups)),
             cleared=over,
         )
