@@ -38,6 +38,11 @@ ENVIRONMENT = {
 reads_real_clocks = pytest.mark.flaky(reruns=1)
 
 
+def slow(*values, **options):
+    """A case of `parametrize` that only the slow target runs."""
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
+
+
 def wait_for(condition, timeout_s=90):
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):

@@ -2,13 +2,9 @@
 
 import pytest
 
-from harness import JOBS, marked_line, rows, wait_for
+from harness import JOBS, marked_line, rows, slow, wait_for
 
 SCRIPT = "replicas.py"
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def drifts(source, *options):

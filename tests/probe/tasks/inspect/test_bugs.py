@@ -2,13 +2,9 @@
 
 import pytest
 
-from harness import JOBS, marked_line, rows, serious, tmon
+from harness import JOBS, marked_line, rows, serious, slow, tmon
 
 LOOP, LOSS = "loop_bugs.py", "loss_bugs.py"
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 # The script, the case, its steps, its rule, and the mark on the line to blame.

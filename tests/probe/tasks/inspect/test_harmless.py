@@ -2,12 +2,8 @@
 
 import pytest
 
-from harness import JOBS, marked_line, serious
+from harness import JOBS, marked_line, serious, slow
 from tmon.feed.request import Request
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(

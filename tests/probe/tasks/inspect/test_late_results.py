@@ -2,17 +2,13 @@
 
 import pytest
 
-from harness import JOBS, marked_line, serious
+from harness import JOBS, marked_line, serious, slow
 from lag import lagging, needs_compiler
 
 pytestmark = needs_compiler
 
 LOOP, LOSS = "loop_bugs.py", "loss_bugs.py"
 OUTPUT = "output_bugs.py"
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(

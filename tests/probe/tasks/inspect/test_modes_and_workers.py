@@ -2,14 +2,10 @@
 
 import pytest
 
-from harness import JOBS, marked_line, rows, serious, tmon
+from harness import JOBS, marked_line, rows, serious, slow, tmon
 
 MODES = "mode_bugs.py"
 WORKERS = "worker_bugs.py"
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(

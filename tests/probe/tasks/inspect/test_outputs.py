@@ -2,13 +2,9 @@
 
 import pytest
 
-from harness import JOBS, marked_line, rows, serious, tmon
+from harness import JOBS, marked_line, rows, serious, slow, tmon
 
 SCRIPT = "output_bugs.py"
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 # The case, its steps, its rule, the mark on the line to blame, and some words of the message.

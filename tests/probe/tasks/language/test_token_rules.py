@@ -3,7 +3,7 @@
 import pytest
 
 import tmon
-from harness import JOBS, drain, marked_line, rows, serious
+from harness import JOBS, drain, marked_line, rows, serious, slow
 from lag import lagging, needs_compiler
 from tmon.events import Steps
 from tmon.readers.recordings.source import Recording
@@ -15,10 +15,6 @@ SCRIPT = "language.py"
 KINDS = ("labels", "padding", "attention", "validation")
 # The budget is spent from the start, as it may be on a busy machine.
 NO_CREDIT = {"budget_pct": 0.001}
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def states_of(job):

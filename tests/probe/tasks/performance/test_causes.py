@@ -1,6 +1,5 @@
 """`tmon speed` on jobs with a cause planted. bench/speed.py checks the seconds."""
 
-import functools
 import gc
 import itertools
 import sys
@@ -9,7 +8,7 @@ import time
 
 import pytest
 
-from harness import DEVICE, JOBS, marked_line, reads_real_clocks, rows, serious, tmon, wait_for
+from harness import DEVICE, JOBS, marked_line, reads_real_clocks, rows, serious, slow, tmon, wait_for
 from lag import lagging, needs_compiler
 from tmon.events import StackFrame
 from tmon.probe.hooks.calls import calls_of, running_threads
@@ -18,7 +17,6 @@ from tmon.probe.tasks.speed.pass_waits import Note, Part, spans_with_idle_time
 from tmon.stacks.meaning import is_saving
 
 CAUSES = JOBS / "slow_causes.py"
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 cpu_only = pytest.mark.skipif(
     DEVICE != "cpu", reason="on a GPU, a sleep that stands for work is the host's time"
 )

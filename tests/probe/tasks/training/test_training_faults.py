@@ -3,7 +3,7 @@
 import pytest
 
 import tmon
-from harness import drain, rows, serious
+from harness import drain, rows, serious, slow
 from tmon.events import ExpertLoad
 from tmon.feed.request import Request
 from tmon.readers.recordings.source import Recording
@@ -11,10 +11,6 @@ from unharmed.comparison import differences, outcome_of
 
 SCRIPT = "training_faults.py"
 RULES = ("zero_gradient", "updates_lost", "state_reset", "expert_collapse")
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 # The case, its steps, its rule, and words of its message.
