@@ -16,7 +16,7 @@ from ..kernels import readable
 from .models import Models
 from .updates import Update
 
-_MOST_WITNESSES = 6
+_MOST_REPRESENTATIVES = 6
 
 
 def trained_parameters(models: Models) -> list[Tensor]:
@@ -68,9 +68,9 @@ def gradients_of(parameters: Sequence[Tensor]) -> list[Tensor | None]:
     return grads
 
 
-def witnesses_among(parameters: Sequence[Tensor]) -> list[Tensor]:
-    """A few small ones, from all along the model, to stand for the rest."""
-    run = -(-len(parameters) // _MOST_WITNESSES) or 1
+def representatives_of(parameters: Sequence[Tensor]) -> list[Tensor]:
+    """Picks a few small parameters from all along the model, which are cheap to read in place of all of them."""
+    run = -(-len(parameters) // _MOST_REPRESENTATIVES) or 1
     return [min(parameters[at : at + run], key=Tensor.numel) for at in range(0, len(parameters), run)]
 
 

@@ -11,7 +11,7 @@ from itertools import chain
 from torch.optim import Optimizer
 
 from ...job.held import OptimizerSlot, slots_of
-from ...job.parameters import gradient_of, witnesses_among
+from ...job.parameters import gradient_of, representatives_of
 from ...job.scope import parameter_ids, parameters_of
 from ...job.updates import Update
 from ...steps.figures import OwnFigures, TurnFigures
@@ -56,19 +56,19 @@ class SeparateLosses(Task):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._witnesses: weakref.WeakKeyDictionary[Optimizer, list[OptimizerSlot]] = (
+        self._representatives: weakref.WeakKeyDictionary[Optimizer, list[OptimizerSlot]] = (
             weakref.WeakKeyDictionary()
         )
 
     def _stamps(self) -> list[tuple[int, _Stamp]]:
         stamps = []
         for optimizer in self.context.models.optimizers:
-            if optimizer not in self._witnesses:
+            if optimizer not in self._representatives:
                 trained = [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
-                chosen = set(map(id, witnesses_among(trained)))
+                chosen = set(map(id, representatives_of(trained)))
                 slots = slots_of(optimizer, without=parameter_ids(optimizer) - chosen)
-                self._witnesses[optimizer] = list(slots)
-            grads = [gradient_of(slot()) for slot in self._witnesses[optimizer]]
+                self._representatives[optimizer] = list(slots)
+            grads = [gradient_of(slot()) for slot in self._representatives[optimizer]]
             stamps.append((id(optimizer), [(id(grad), grad._version) for grad in grads if grad is not None]))
         return stamps
 
@@ -107,7 +107,7 @@ class SeparateLosses(Task):
                     self.context.pending.add(step, (), read)
 
     def stop(self) -> bool:
-        self._witnesses.clear()
+        self._representatives.clear()
         return True
 
 

@@ -7,7 +7,7 @@ import functools
 
 from ....events import GradientsCleared, Subject
 from ...hooks.frames import own_line
-from ...job.parameters import gradient_of, witnesses_among
+from ...job.parameters import gradient_of, representatives_of
 from ...job.scope import parameters_of
 from ...job.squares import Squares
 from ...job.updates import Update
@@ -39,7 +39,9 @@ class ClearedGradients(Inspection):
             return
         for optimizer in optimizers:
             with self.account:
-                tracked = witnesses_among([p for p in parameters_of(optimizer) if gradient_of(p) is not None])
+                tracked = representatives_of(
+                    [p for p in parameters_of(optimizer) if gradient_of(p) is not None]
+                )
             if tracked:
                 self._made[id(optimizer)] = set(map(id, tracked)), self.squares([p.grad for p in tracked])
 

@@ -14,7 +14,7 @@ from ....events import GradientsDropped, Outcome, Subject
 from ...hooks.frames import own_line, own_lines
 from ...job.checksums import Checksums
 from ...job.loss_graph import leaves_of
-from ...job.parameters import gradient_of, witnesses_among
+from ...job.parameters import gradient_of, representatives_of
 from ...job.scope import parameter_ids
 from ...job.squares import Squares
 from ...job.updates import IN_BACKWARD, Update
@@ -172,7 +172,7 @@ class MissingUpdates(Inspection):
             if not overdue or now < history.not_before or any(idle.history is history for idle in self._idle):
                 continue
             parameters = OptimizedParameters(models, [] if optimizer is None else [optimizer])
-            few = witnesses_among([each for each in parameters.all() if gradient_of(each) is not None])
+            few = representatives_of([each for each in parameters.all() if gradient_of(each) is not None])
             if few:
                 reference = None if optimizer is None else weakref.ref(optimizer)
                 read_at = _FIRST_READING if history.weights is None else _READ_EVERY

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from ....events import GradientsReused, Outcome, Subject
 from ...hooks.frames import own_line
-from ...job.parameters import gradient_of, witnesses_among
+from ...job.parameters import gradient_of, representatives_of
 from ...job.squares import Squares
 from ...job.updates import BY_HAND, IN_BACKWARD, Update
 from ...steps.records import LoopStep
@@ -102,7 +102,7 @@ class StaleGradients(Inspection):
             if getattr(each.grad, "_version", None) == interval.used[id(each)]
         ]
         interval.untouched = set(map(id, untouched))
-        interval.tracked = dict.fromkeys(map(id, witnesses_among(untouched)))
+        interval.tracked = dict.fromkeys(map(id, representatives_of(untouched)))
         interval.source = own_line() if untouched else None
 
     def after_backward(self, step: LoopStep) -> None:
