@@ -52,7 +52,8 @@ class SampledTime(NamedTuple):
     seconds: float
     line_s: float = 0.0  # The part of it on the commonest line.
     line: StackFrame | None = None
-    inside: str = ""  # The library's function in which that line was seen most often.
+    inside: str = ""  # The function of torch or of Python in which that line was seen most often.
+    library_function: str = ""  # The innermost one outside torch that holds over half of that line's time.
 
 
 @dataclass(frozen=True)

@@ -76,10 +76,25 @@ def without_our_wrappers(frames: Iterable[StackFrame]) -> tuple[StackFrame, ...]
 
 def users_frame(frames: Frames) -> StackFrame | None:
     """The innermost frame in the user's own code, or else in any package but torch."""
-    theirs = [f for f in frames if not _STANDARD_LIBRARY.search(f.file) and not _MACHINERY.search(f.file)]
-    return next(
-        (frame for frame in theirs if not _INSTALLED.match(frame.file)), theirs[0] if theirs else None
-    )
+    candidates = list(filter(_is_outside_torch, frames))
+    own = [frame for frame in candidates if not _INSTALLED.match(frame.file)]
+    return next(iter(own or candidates), None)
+
+
+def _is_outside_torch(frame: StackFrame) -> bool:
+    """Returns whether a frame is in neither torch, the standard library nor the probe."""
+    return not _STANDARD_LIBRARY.search(frame.file) and not _MACHINERY.search(frame.file)
+
+
+def library_calls(frames: Frames) -> list[StackFrame]:
+    """Returns the calls that the user's line has led to in libraries other than torch, outermost first."""
+    return list(filter(_is_outside_torch, reversed(_calls_from_users_line(frames))))
+
+
+def _calls_from_users_line(frames: Frames) -> list[StackFrame]:
+    own = users_frame(frames)
+    inner = frames[: frames.index(own)] if own else ()
+    return [frame for frame in inner if not _is_plumbing(frame)]
 
 
 def place(frame: StackFrame) -> str:
@@ -118,8 +133,7 @@ def stall_of_a_lone_job(stack: Stack) -> str:
 
 def telling_call(frames: Frames) -> StackFrame | None:
     """Of the calls below the user's line, the one that says most. The insides of a lock or a queue say little."""
-    own = users_frame(frames)
-    calls = [frame for frame in frames[: frames.index(own) if own else 0] if not _is_plumbing(frame)]
+    calls = _calls_from_users_line(frames)
     return next((frame for frame in calls if not _BLOCKING.search(frame.file)), calls[-1] if calls else None)
 
 

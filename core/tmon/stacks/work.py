@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from ..events import StackFrame
@@ -22,8 +23,9 @@ class Work(NamedTuple):
 
     kind: str = ""  # As `SampledTime.kind`.
     line: StackFrame | None = None
-    inside: str = ""  # The library's function that the line has called, if any.
+    inside: str = ""  # The innermost function that the line has led to, if there are no `library_calls`.
     is_blocked: bool = False  # On one of Python's locks or queues.
+    library_calls: tuple[str, ...] = ()  # The functions that it has led to outside torch, outermost first.
 
 
 def work_in(frames: Frames, loop: Collection[tuple[str, str]], outside_model: bool) -> Work:
@@ -42,9 +44,24 @@ def work_in(frames: Frames, loop: Collection[tuple[str, str]], outside_model: bo
         kind = COLLECTIVE
     calls_of_modules = [at for at, frame in enumerate(frames) if meaning.short_name(frame) == "_call_impl"]
     outer = frames[calls_of_modules[-1] :] if outside_model and calls_of_modules else frames
-    inside = meaning.telling_call(outer)
+    library_calls = tuple(map(meaning.shown_name, meaning.library_calls(outer)))
+    inside = None if library_calls else meaning.telling_call(outer)
     name = meaning.shown_name(inside) if inside else ""
-    return Work(kind, meaning.users_frame(outer), name, meaning.is_blocked(frames))
+    return Work(kind, meaning.users_frame(outer), name, meaning.is_blocked(frames), library_calls)
+
+
+def busiest_library_function(samples: Mapping[Work, float]) -> str:
+    """Returns the innermost library function that holds over half of the seconds of these samples, or "".
+
+    The line `trainer.train()` is the source of all of a job's time, and this tells its parts apart.
+    """
+    seconds_by_path: dict[tuple[str, ...], float] = defaultdict(float)
+    for sample, seconds in samples.items():
+        for depth in range(len(sample.library_calls)):
+            seconds_by_path[sample.library_calls[: depth + 1]] += seconds
+    half_s = sum(samples.values()) / 2
+    paths = [path for path, seconds in seconds_by_path.items() if seconds > half_s]
+    return max(paths, key=len)[-1] if paths else ""
 
 
 def loading_line(frames: Frames) -> StackFrame | None:

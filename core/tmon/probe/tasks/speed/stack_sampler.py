@@ -142,9 +142,11 @@ def _summary(phase: str, kind: str, lines: dict[work.Work, float]) -> SampledTim
     for found, seconds in lines.items():
         by_line[found.line] += seconds
     line = max(by_line, key=lambda line: by_line[line] if line else 0.0)
-    commonest = max((found for found in lines if found.line == line), key=lines.__getitem__)
+    on_line = {found: seconds for found, seconds in lines.items() if found.line == line}
+    inside = max(on_line, key=on_line.__getitem__).inside
+    function = work.busiest_library_function(on_line)
     total_s = round(sum(by_line.values()), 4)
-    return SampledTime(phase, kind, total_s, round(by_line[line], 4), line, commonest.inside)
+    return SampledTime(phase, kind, total_s, round(by_line[line], 4), line, inside, function)
 
 
 @functools.lru_cache(maxsize=8)
