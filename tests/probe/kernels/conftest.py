@@ -1,6 +1,7 @@
 import functools
 import importlib.util
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
@@ -43,6 +44,18 @@ def narrow_library(tmp_path_factory):
         return native.Library(str(path))
 
     return build
+
+
+@pytest.fixture
+def raising_handler():
+    """The number of a signal whose handler raises a RuntimeError, as a job's may."""
+
+    def handler(*_):
+        raise RuntimeError("preempted")
+
+    earlier = signal.signal(signal.SIGUSR1, handler)
+    yield signal.SIGUSR1
+    signal.signal(signal.SIGUSR1, earlier)
 
 
 @pytest.fixture

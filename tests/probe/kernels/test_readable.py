@@ -1,3 +1,4 @@
+import signal
 import warnings
 
 import pytest
@@ -6,7 +7,7 @@ import torch.distributed as dist
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from tmon.probe.kernels import readable, summarize
+from tmon.probe.kernels import readable, readable_gradient, readable_weights, summarize
 
 
 class Tagged(torch.Tensor):
@@ -76,6 +77,21 @@ def test_tensors_inside_function_transforms_are_refused(transform):
 def test_masks_integers_and_fp8_are_read(dtype):
     assert summarize(readable(torch.tensor([0.0, 1.0]).to(dtype))).mean == 0.5
     assert summarize(readable(torch.empty(0, 3, dtype=dtype))).total == 0
+
+
+@pytest.mark.parametrize("check", [readable, readable_gradient, lambda t: readable_weights([t])])
+def test_an_exception_of_the_jobs_signal_handler_is_passed_on(monkeypatch, raising_handler, check):
+    t = torch.ones(3, requires_grad=True)
+    signals = [raising_handler]
+
+    def is_contiguous(_):
+        if signals:
+            signal.raise_signal(signals.pop())
+        return True
+
+    monkeypatch.setattr(torch.Tensor, "is_contiguous", is_contiguous)
+    with pytest.raises(RuntimeError, match="preempted"):
+        check(t)
 
 
 def test_harmless_subclasses_are_read_without_running_their_code():

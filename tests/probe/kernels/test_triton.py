@@ -1,5 +1,6 @@
 """The Triton back end, short of a GPU: what it compiles to, and when it is trusted."""
 
+import signal
 import threading
 import time
 
@@ -153,6 +154,14 @@ def test_a_step_does_not_wait_for_triton_and_its_failure_is_named(error, name):
         time.sleep(0.01)
         gpu.load_waiting_kernels()
     assert device.run(launch) == (None, name)
+
+
+def test_an_exception_of_the_jobs_signal_handler_is_not_taken_for_a_failure_of_triton(raising_handler):
+    device, launch = gpu.Gpu(torch.device("cpu"), 90, None), fused.summary(torch.ones(4))
+    device._trusted[launch.variant] = [lambda *_: signal.raise_signal(raising_handler)] * 2
+    with pytest.raises(RuntimeError, match="preempted"):
+        device.run(launch)
+    assert device.prepare(launch.variant)
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import signal
-import traceback
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any
@@ -12,6 +9,7 @@ from typing import Any
 from torch import is_grad_enabled, set_grad_enabled
 from torch.compiler import is_compiling
 
+from ...common.signals import raised_by_a_signal_handler
 from .internals import never_compiled, set_eval_frame
 
 Hook = Callable[..., None]
@@ -79,14 +77,3 @@ def outside_dynamo(work: Callable[..., object]) -> Hook:
             set_eval_frame(callback)
 
     return hook
-
-
-def raised_by_a_signal_handler(error: Exception) -> bool:
-    codes = set()
-    for number in signal.valid_signals():
-        handler: Any = signal.getsignal(number)
-        while isinstance(handler, functools.partial):
-            handler = handler.func
-        for function in (handler, getattr(type(handler), "__call__", None)):  # noqa: B004
-            codes.add(getattr(function, "__code__", None))
-    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..hooks.guard import raised_by_a_signal_handler
+from ...common.signals import raised_by_a_signal_handler
 from .models import Site
 from .scope import unwrapped
 from .tokenizer import SpecialTokens, Tokenizer, config_of, find_tokenizer, special_tokens

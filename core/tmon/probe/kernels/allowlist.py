@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
+from .errors import pass_on_if_from_a_signal
+
 _DTYPE_NAMES = (
     "float64 float32 bfloat16 float16 bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
     "float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu"
@@ -43,7 +45,8 @@ def readable(value: object) -> Tensor | None:
         # gradient on its way through the graph, autograd would then stop adding to it in place.
         value.as_strided(value.shape, value.stride())
         return value
-    except RuntimeError:
+    except RuntimeError as error:
+        pass_on_if_from_a_signal(error)
         return None
 
 

@@ -19,7 +19,7 @@ from . import native, portable
 from .allowlist import readable, stored_values
 from .device_values import DeviceValues
 from .devices import DeviceWork, Pending
-from .errors import Skipped, skipping_on_out_of_memory
+from .errors import Skipped, pass_on_if_from_a_signal, skipping_on_out_of_memory
 from .runs import sort_tensors, sort_values
 from .whitening import whitening
 
@@ -309,8 +309,8 @@ def finite_on_host(value: Tensor) -> bool:
         try:
             if code is not None and value.is_contiguous() and (address := native.address_of(value)):
                 return not library.non_finite_run(address, code, value.numel())
-        except RuntimeError:
-            pass
+        except RuntimeError as error:
+            pass_on_if_from_a_signal(error)
     t = readable(value)
     return t is None or not _non_finite_on_cpu(t)
 

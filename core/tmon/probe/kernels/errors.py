@@ -1,4 +1,6 @@
-"""The failures that cost one sample and nothing more."""
+"""Sorts the errors that can come up in a kernel: which cost only one sample, and which are the job's own."""
+
+from ...common.signals import raised_by_a_signal_handler
 
 
 class Skipped(Exception):
@@ -26,6 +28,14 @@ _DEVICE_FAULTS = (
 def is_device_fault(error: BaseException) -> bool:
     """Whether a kernel failed on the GPU. CUDA reports that at some later call, which may be one of ours."""
     return isinstance(error, RuntimeError) and any(phrase in str(error).lower() for phrase in _DEVICE_FAULTS)
+
+
+def pass_on_if_from_a_signal(error: Exception) -> None:
+    """Raises a caught error again if the job's signal handler raised it. Call it wherever an error is dropped."""
+    # One that comes straight from a call into torch has no frame but the caller's, which is quick to see.
+    has_inner_frames = error.__traceback__ is not None and error.__traceback__.tb_next is not None
+    if has_inner_frames and raised_by_a_signal_handler(error):
+        raise error
 
 
 class skipping_on_out_of_memory:

@@ -14,7 +14,13 @@ import torch
 from . import compiler
 from .device_values import DeviceValues
 from .driver import Binary, Kernel
-from .errors import Skipped, is_device_fault, is_out_of_memory, skipping_on_out_of_memory
+from .errors import (
+    Skipped,
+    is_device_fault,
+    is_out_of_memory,
+    pass_on_if_from_a_signal,
+    skipping_on_out_of_memory,
+)
 from .forks import parked_at_fork
 from .fused import KernelLaunch, Variant
 from .transfer import Transfer, capturing, has_streams, made_current, transfer_for
@@ -113,6 +119,7 @@ class Gpu:
 
     def _fail(self, error: Exception) -> str:
         """Gives Triton up for good, unless the error is no fault of its own."""
+        pass_on_if_from_a_signal(error)
         if isinstance(error, Skipped) or is_out_of_memory(error) or is_device_fault(error):
             raise error
         self._failure = f"torch ({_explain(error)})"

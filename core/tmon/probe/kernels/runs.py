@@ -13,6 +13,7 @@ from torch.nn import Parameter
 
 from .allowlist import DTYPES, readable, summed_values
 from .chunks import memory_order
+from .errors import pass_on_if_from_a_signal
 from .native import address_of
 
 _KIND = attrgetter("dtype", "device", "is_nested")
@@ -111,8 +112,8 @@ def readable_gradient(t: Any) -> Tensor | None:
         try:
             if address_of(t) and t.is_contiguous() and not (t.storage_offset() or t.is_nested or t.is_neg()):
                 return t
-        except RuntimeError:
-            pass
+        except RuntimeError as error:
+            pass_on_if_from_a_signal(error)
     return readable(t)
 
 
@@ -132,7 +133,8 @@ def _plain_address(t: Any) -> int:
             and t.dtype in DTYPES
             and (t.is_cpu or t.is_cuda)
         )
-    except RuntimeError:
+    except RuntimeError as error:
+        pass_on_if_from_a_signal(error)
         return 0
     return address if plain else 0
 
@@ -156,7 +158,8 @@ def _as_one_group(ts: Sequence[Any]) -> Runs | None:
         ends = map(first.itemsize.__mul__, map(add, map(Tensor.storage_offset, ts), runs.counts))
         if not all(map(le, ends, map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, ts)))):
             return None
-    except RuntimeError:
+    except RuntimeError as error:
+        pass_on_if_from_a_signal(error)
         return None
     runs.positions = list(range(len(ts)))
     runs.tensors = list(ts)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .errors import pass_on_if_from_a_signal
 from .transfer import capturing, has_streams, new_event, refuse_capture
 
 _SPARE_BYTES_ELSEWHERE = 64 << 20
@@ -60,7 +61,8 @@ def device_memory(device: torch.device) -> tuple[int, int, int] | None:
         stats = torch.cuda.memory_stats_as_nested_dict(device)
         allocated = stats["allocated_bytes"]["all"]
         reserved = stats["reserved_bytes"]["all"]
-    except (KeyError, RuntimeError):  # An allocator of the job's own keeps no statistics.
+    except (KeyError, RuntimeError) as error:  # An allocator of the job's own keeps no statistics.
+        pass_on_if_from_a_signal(error)
         return None
     return allocated["current"], reserved["current"], allocated["peak"]
 

@@ -18,7 +18,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..hooks.guard import Guard, Hook, raised_by_a_signal_handler
+from ...common.signals import raised_by_a_signal_handler
+from ..hooks.guard import Guard, Hook
 from ..hooks.internals import (
     dispatch_modes_on,
     function_modes_on,

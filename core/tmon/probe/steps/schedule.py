@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..hooks.guard import raised_by_a_signal_handler
+from ...common.signals import raised_by_a_signal_handler
 from ..kernels import Skipped, is_device_fault
 from .records import LoopStep
 from .task import Task

@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
+from ....common.signals import raised_by_a_signal_handler
 from ...hooks import frames
-from ...hooks.guard import raised_by_a_signal_handler
 from ...hooks.internals import quiet
 from ...hooks.patches import Patch, wrapper_of
 from .held_generators import HeldGenerator, generators_in, global_generators, state_of
