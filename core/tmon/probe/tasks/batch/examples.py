@@ -17,6 +17,7 @@ from ...job.models import Site
 from ...job.token_inputs import TokenModel
 from ...steps.records import LoopStep
 from ...steps.task import Backward, Context, ModelCall, ModuleWatch, Passes, Task
+from ..inspect.gradient_hooks import GradientHooks
 from .reading import MicroBatch, PassInputs, Reading, Tensors, worst_rows
 from .rewards import find_rewards
 from .row_losses import element_wise_losses, targets_in_output
@@ -67,6 +68,7 @@ class StepExamples(Task):
         super().__init__(context)
         self._account = context.budget.open(thinned=_SHARE)
         self._losses_account = context.budget.open(whole=0.05, thinned=0.01)
+        self._hooks = GradientHooks(context.guard, self._losses_account)
         self._sent_clock: int | None = None
         self._sent_at = 0.0
         self._tries = 0
@@ -182,12 +184,19 @@ class StepExamples(Task):
         rows, length = tokens.shape if tokens else (batch.rows, 0)
         if tokens and model and model.is_time_first:
             rows, length = length, rows
-        targets = targets_in(self.context, backward.losses, rows, length)
+        targets = targets_in(backward.losses, rows, length, self.context.models, self._hooks)
         if model is not None:
             model.hides_losses = targets is None and tokens is not None and tokens.labels is not None
         batch.targets = targets or batch.targets
         if batch.targets is None:
             batch.row_losses = element_wise_losses(backward.losses, rows, self.context.models)
+
+    def after_backward(self, step: LoopStep) -> None:
+        self._hooks.release()
+
+    def stop(self) -> bool:
+        self._hooks.release()
+        return True
 
     def _tensors(self, batch: MicroBatch, is_current: bool) -> Tensors:
         return Tensors(batch, self.context.token_models.known, is_current)

@@ -134,13 +134,9 @@ class Reading:
         targets = batch.targets
         if targets is not None:
             self._classes = targets.classes
-            tensors = {name: getattr(targets, name) for name in ("ids", "losses", "counted")}
-            picked: dict[str, Any] = {
-                name: self._pick(tensor.t() if self._is_time_first else tensor)
-                for name, tensor in tensors.items()
-                if tensor is not None
-            }
-            targets = dataclasses.replace(targets, **picked)
+            if self._is_time_first:
+                targets = targets.mapped(Tensor.t)
+            targets = targets.mapped(self._pick)
         if targets is not None and (self._tokens is None or targets.ids.shape[1] == 1):
             if targets.ids.shape[1] == 1:
                 self._read("label", targets.ids)
@@ -236,9 +232,7 @@ def worst_rows(batch: MicroBatch, tensors: Tensors, count: int) -> Tensor | None
     """Returns the rows with the highest losses, or else with the largest inputs. None if there is no way to tell."""
     targets = batch.targets
     if targets is not None and tensors.model is not None and tensors.model.is_time_first:
-        counted = None if targets.counted is None else targets.counted.t()
-        losses = None if targets.losses is None else targets.losses.t()
-        targets = dataclasses.replace(targets, ids=targets.ids.t(), losses=losses, counted=counted)
+        targets = targets.mapped(Tensor.t)
     scores = batch.row_losses if targets is None else targets.row_losses()
     sizes = [_largest_of_rows(each) for each in tensors.others.values() if each.is_floating_point()]
     given = [scores, *tensors.others.values(), *(tensors.tokens or ())]

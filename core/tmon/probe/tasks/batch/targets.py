@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from ...hooks.internals import quiet
 from ...job.cross_entropies import cross_entropies, gathers, is_reduced_by_job, saved, signed
 from ...job.loss_graph import Node, input_of, input_shape, maker_of_values, op_of
+from ...job.models import Models
 from ...job.token_inputs import IGNORED
 from ...kernels import readable
-from ...steps.task import Context
+from ..inspect.gradient_hooks import GradientHooks
 
 
 @dataclass(slots=True)
@@ -21,11 +21,24 @@ class Targets:
 
     ids: Tensor  # IGNORED where the loss ignores one.
     losses: Tensor | None  # The negative log-probability of each.
-    start: int | None  # The input position whose output predicts column 0. None if they are a sequence apart.
+    start: int | None  # The input position whose output predicts column 0. None for a separate sequence.
     classes: int | None = None  # How many the model chooses from.
     # The job reduces the losses itself, so it may mask some. Backward then sets `counted`, where it can be seen.
     is_weighted: bool = False
     counted: Tensor | None = None
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> Targets:
+        """Returns a copy in which `change` has been applied to each tensor."""
+        return replace(
+            self,
+            ids=change(self.ids),
+            losses=None if self.losses is None else change(self.losses),
+            counted=None if self.counted is None else change(self.counted),
+        )
+
+    def note_counted(self, gradient: Tensor) -> None:
+        """Takes the gradient of the unreduced losses, which is 0 for each target that the job has masked."""
+        self.counted = (gradient != 0).reshape(self.ids.shape)
 
     def row_losses(self) -> Tensor | None:
         """Returns the mean loss of each row. It is 0 for a row without targets."""
@@ -37,21 +50,24 @@ class Targets:
         return self.losses.where(used, 0).sum(1) / used.sum(1).clamp(min=1)
 
 
-def targets_in(context: Context, losses: Sequence[Tensor], rows: int, length: int) -> Targets | None:
+def targets_in(
+    losses: Sequence[Tensor], rows: int, length: int, models: Models, hooks: GradientHooks
+) -> Targets | None:
     """Finds the one cross-entropy over a batch of this shape. Call it inside `quiet`, before backward.
 
     The log-probabilities are already there, so this takes memory only for one number for each target.
+    Release `hooks` after backward.
     """
     nodes = cross_entropies(losses)
-    read = [each for node in nodes if (each := _read(context, node, rows, length)) is not None]
+    read = [each for node in nodes if (each := _read(node, rows, length, models, hooks)) is not None]
     candidates = [each for each in read if each.ids.shape[1] > 1] or read
     return candidates[0] if len(candidates) == 1 else None
 
 
-def _read(context: Context, node: Node, rows: int, length: int) -> Targets | None:
+def _read(node: Node, rows: int, length: int, models: Models, hooks: GradientHooks) -> Targets | None:
     is_gather = gathers(node)
-    target = readable(saved(node, "index" if is_gather else "target", context.models))
-    scores = readable(saved(node, "self", context.models))
+    target = readable(saved(node, "index" if is_gather else "target", models))
+    scores = readable(saved(node, "self", models))
     if target is None or not target.numel() or target.numel() % rows:
         return None
     dim = signed(node._saved_dim) if is_gather else 1
@@ -71,19 +87,15 @@ def _read(context: Context, node: Node, rows: int, length: int) -> Targets | Non
         index = (target if is_gather else target.unsqueeze(dim)).long().clamp(0, targets.classes - 1)
         targets.losses = scores.detach().gather(dim, index).float().neg().reshape(rows, width)
     if targets.is_weighted:
-
-        def note_weights(gradients: tuple[Tensor | None, ...]) -> None:
-            with quiet():
-                gradient = readable(gradients[0])
-                if gradient is not None:
-                    targets.counted = (gradient != 0).reshape(rows, width)
-
-        node.register_prehook(context.guard(note_weights))
+        hooks.add(node, 0, targets.note_counted)
     return targets
 
 
 def _start_of(node: Node, rows: int, length: int, width: int) -> tuple[bool, int | None]:
-    """Returns whether the targets come row by row, and the position of the first if they follow the input's."""
+    """Follows the views between the model's output and the loss, to place the targets in the input's rows.
+
+    Returns whether the targets come row by row, and the input position of the first if they follow the input's.
+    """
     softmax = maker_of_values(node)[0]
     last = maker_of_values(softmax)[0] if op_of(softmax) == "LogSoftmax" else softmax
     start = 0

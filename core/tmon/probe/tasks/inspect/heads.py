@@ -20,7 +20,7 @@ from ...job.timeline import Timeline
 from ...kernels import Batch
 from ...steps.model_inputs import inputs_of
 from ...steps.task import ModelCall
-from .gradient_taps import GradientTaps
+from .gradient_hooks import GradientHooks
 from .row_spreads import Spread, rows_of, spread_of
 
 _MAX_NODES = 160
@@ -70,7 +70,7 @@ class ModuleRows:
 class HeadReadings:
     """Read its results once `batch` is ready."""
 
-    def __init__(self, heads: Collection[str], taps: GradientTaps, follows_all: bool) -> None:
+    def __init__(self, heads: Collection[str], hooks: GradientHooks, follows_all: bool) -> None:
         self.batch = Batch()
         self.heads = heads
         self.follows_all = follows_all
@@ -79,7 +79,7 @@ class HeadReadings:
         self.has_all_calls = True
         self.has_all_inputs = True
         self.model_source: str | None = None
-        self._taps = taps
+        self._hooks = hooks
         self._model_inputs: list[tuple[str, int]] = []  # Each with the slot that says if its rows differ.
         self._input: Spread | None = None  # Of the head that is running.
 
@@ -118,7 +118,7 @@ class HeadReadings:
             call = HeadCall(site.name, self._input, spread)
             self.calls.append(call)
             read = functools.partial(_read_gradient, self.batch, call, _channel_dim(site, module, tensor))
-            self._taps.add(tensor.grad_fn, tensor.output_nr, read)
+            self._hooks.add(tensor.grad_fn, tensor.output_nr, read)
 
     def equal_inputs(self) -> tuple[tuple[str, ...], bool]:
         """Returns the model's inputs whose rows are equal, and whether those are all that it is given."""

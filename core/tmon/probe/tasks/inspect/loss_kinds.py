@@ -13,6 +13,7 @@ from ...job.loss_graph import (
     Function,
     LossGraph,
     LossTerm,
+    Node,
     input_of,
     input_shape,
     loss_graph,
@@ -136,9 +137,13 @@ def _kind_of(graph: LossGraph, bootstrapped: bool) -> _Kind:
     if not all(_has_fixed_targets(term, graph.ops, bootstrapped) for term in terms):
         return _Kind(supervised=False)
     classes = {_classes_of(term) for term in terms}
-    is_mean = getattr(terms[0].node, "_saved_reduction", None) == _MEAN
-    plain = len(terms) == 1 and graph.ops <= {"Div"} and is_mean
+    plain = len(terms) == 1 and graph.ops <= {"Div"} and takes_mean(terms[0].node)
     return _Kind(True, classes.pop() if len(classes) == 1 else None, plain)
+
+
+def takes_mean(node: Node) -> bool:
+    """Returns whether a node is that of a loss function which was called with `reduction="mean"`."""
+    return getattr(node, "_saved_reduction", None) == _MEAN
 
 
 def _has_fixed_targets(term: LossTerm, ops: set[str], bootstrapped: bool) -> bool:

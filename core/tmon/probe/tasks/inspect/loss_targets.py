@@ -16,7 +16,7 @@ from ...job.loss_graph import Function, LossTerm, Node, loss_graph
 from ...kernels import Batch, readable
 from ...steps.records import LoopStep
 from ...steps.task import Backward, Context
-from .gradient_taps import GradientTaps
+from .gradient_hooks import GradientHooks
 from .node_lines import MAX_BACKWARDS, TracingInspection
 from .rechecks import Rechecks
 from .row_spreads import thinned
@@ -46,7 +46,7 @@ class TargetValues(TracingInspection):
 
     def __init__(self, context: Context, rechecks: Rechecks) -> None:
         super().__init__(context, rechecks)
-        self._taps = GradientTaps(context.guard, self.account)
+        self._hooks = GradientHooks(context.guard, self.account)
         self._batch = Batch()
         self._readings: list[_Reading] = []  # Of the backward under way.
         self._facts: dict[tuple[str, int], LossTargets] = {}  # Of this inspection.
@@ -77,7 +77,7 @@ class TargetValues(TracingInspection):
             targets = self._weighted_targets(node)
             if targets is None:
                 return False
-            return self._taps.add(node, 0, functools.partial(_summarize, self._batch, reading, targets))
+            return self._hooks.add(node, 0, functools.partial(_summarize, self._batch, reading, targets))
         if term.function is Function.CTC and node._saved_zero_infinity:
             losses = readable(saved(node, "result0", self.context.models))
             if losses is None:
@@ -97,7 +97,7 @@ class TargetValues(TracingInspection):
         return sample.clone() if weights is None else _where_counted(sample, weights.expand_as(targets))
 
     def after_backward(self, step: LoopStep) -> None:
-        self._taps.release()
+        self._hooks.release()
         readings = [reading for reading in self._readings if reading.slot is not None]
         self._readings = []
         if readings:
@@ -129,7 +129,7 @@ class TargetValues(TracingInspection):
         return Outcome.UNSEEN if self._is_unseen else Outcome.COMPLETE
 
     def stop(self) -> bool:
-        self._taps.release()
+        self._hooks.release()
         return super().stop()
 
 

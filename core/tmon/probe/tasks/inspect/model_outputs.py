@@ -13,7 +13,7 @@ from ...hooks.graphs import backward_is_compiled
 from ...job.loss_graph import Function, loss_graph
 from ...steps.records import LoopStep
 from ...steps.task import Backward, Context, ModelCall, ModuleWatch, Passes
-from .gradient_taps import GradientTaps
+from .gradient_hooks import GradientHooks
 from .heads import HeadCall, HeadReadings, heads_of
 from .inspection import Inspection, runs_eagerly
 from .rechecks import Rechecks
@@ -37,7 +37,7 @@ class ModelOutputs(Inspection):
 
     def __init__(self, context: Context, rechecks: Rechecks) -> None:
         super().__init__(context, rechecks)
-        self._taps = GradientTaps(context.guard, self.account)
+        self._hooks = GradientHooks(context.guard, self.account)
         self._heads: set[str] = set()
         self._readings: HeadReadings | None = None  # Until the first backward of the step is over.
         self._is_forward = False
@@ -68,7 +68,7 @@ class ModelOutputs(Inspection):
             return
         self._wants_pass = False
         self._is_forward = True
-        self._readings = HeadReadings(frozenset(self._heads), self._taps, follows_all)
+        self._readings = HeadReadings(frozenset(self._heads), self._hooks, follows_all)
         self.account.charge(self.context.budget.module_hooks_s)
         names = None if follows_all else self._readings.heads
         watch = ModuleWatch(names, self._while_forward("on_output"), self._while_forward("on_input"))
@@ -96,7 +96,7 @@ class ModelOutputs(Inspection):
             return
         self._is_forward = False
         if backward_is_compiled():
-            self._taps.release()
+            self._hooks.release()
         with self.account:
             heads = [] if timeline is None else heads_of(backward.losses, timeline, self.context.models)
             has_blanks = any(term.function is Function.CTC for term in loss_graph(backward.losses).terms)
@@ -193,7 +193,7 @@ class ModelOutputs(Inspection):
         return Outcome.COMPLETE if self._has_compared else Outcome.UNSEEN
 
     def stop(self) -> bool:
-        self._taps.release()
+        self._hooks.release()
         self._readings = None
         self._on_read = None
         self._is_forward = False

@@ -14,11 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...hooks.graphs import backward_is_compiled
 from ...hooks.internals import quiet
 from ...job.models import Models
-from ...kernels import Batch, readable, readable_gradient
-from ...steps.task import Context
+from ...kernels import Batch, readable
+from ..inspect.gradient_hooks import GradientHooks
 
 Table = list[list[float]]  # A value for each position of each row.
 
@@ -96,7 +95,7 @@ class _Call(NamedTuple):
 class HiddenStates:
     """Read its results once `batch` is ready. Its hooks are on the graph's nodes, and it holds none of those."""
 
-    def __init__(self, context: Context, layout: Layout, rows: int, count: int) -> None:
+    def __init__(self, hooks: GradientHooks, layout: Layout, rows: int, count: int) -> None:
         """Of the batch's `rows`, the first `count` are read."""
         self.batch = Batch()
         self.layout = layout
@@ -105,12 +104,8 @@ class HiddenStates:
         self.reads_every_layer = False
         self._rows = rows
         self._count = count
-        self._hook = context.guard(self._on_gradients)
-        self._may_hook = not backward_is_compiled()
-        self._handles: list[Any] = []
-        self._states: dict[
-            tuple[int, int], _State
-        ] = {}  # By their nodes' sequence numbers, and their outputs'.
+        self._hooks = hooks
+        self._states: dict[tuple[int, int], _State] = {}  # By the node's sequence number and `output_nr`.
         self._inputs: dict[str, _State] = {}  # Of the calls under way.
         self._calls: list[_Call] = []
         self._top: _State | None = None
@@ -140,7 +135,7 @@ class HiddenStates:
             self.streams[-1].state = state
 
     def _state_of(self, value: object) -> _State | None:
-        if type(value) is not Tensor or value.is_nested or value.ndim != 3 or not self._may_hook:
+        if type(value) is not Tensor or value.is_nested or value.ndim != 3:
             return None
         node = value.grad_fn
         if node is None or self._rows not in value.shape[:2] or not 0 < value.shape[2] <= _MAX_FEATURES:
@@ -150,14 +145,11 @@ class HiddenStates:
             is_time_first = len(value) != self._rows
             state = _State(len(self._states), value.shape[0 if is_time_first else 1], is_time_first)
             self._states[key] = state
-            self._handles.append(node.register_prehook(functools.partial(self._hook, state, value.output_nr)))
+            self._hooks.add(node, value.output_nr, functools.partial(self._on_gradient, state))
         return self._states.get(key)
 
     def before_backward(self, losses: Sequence[Tensor], every_layer: bool) -> None:
         """Chooses the states whose gradients are read: the last and the lowest, or else those of every layer."""
-        if backward_is_compiled():
-            self.release()
-            return
         reached = self._states_below(losses)
         if not reached:
             return
@@ -192,24 +184,14 @@ class HiddenStates:
                 edges += node.next_functions
         return list(reached.values())
 
-    def _on_gradients(self, state: _State, output_nr: int, gradients: tuple[Tensor | None, ...]) -> None:
-        if not state.is_wanted:
+    def _on_gradient(self, state: _State, gradient: Tensor) -> None:
+        if not state.is_wanted or gradient.ndim != 3:
             return
         state.is_wanted = False
-        with quiet():
-            gradient = readable_gradient(gradients[output_nr])
-            if gradient is None or gradient.ndim != 3 or not gradient.is_floating_point():
-                return
-            rows = (gradient.transpose(0, 1) if state.is_time_first else gradient)[: self._count]
-            # The largest element neither overflows nor underflows in float16, as a sum of squares would.
-            sizes = torch.linalg.vector_norm(rows, inf, dim=2).contiguous()
-            state.slot = self.batch.elements(sizes, 0, sizes.numel())
-
-    def release(self) -> None:
-        """Takes the hooks off, since a graph that is retained may run again."""
-        for handle in self._handles:
-            handle.remove()
-        self._handles = []
+        rows = (gradient.transpose(0, 1) if state.is_time_first else gradient)[: self._count]
+        # The largest element neither overflows nor underflows in float16, as a sum of squares would.
+        sizes = torch.linalg.vector_norm(rows, inf, dim=2).contiguous()
+        state.slot = self.batch.elements(sizes, 0, sizes.numel())
 
     # ---- Results ----
 

@@ -30,6 +30,7 @@ from ...steps.task import Backward, Context, ModelCall, ModuleWatch, Passes, Tas
 from ..batch.shown import show_row
 from ..batch.targets import Targets, targets_in
 from ..batch.tokens import TokenReading
+from ..inspect.gradient_hooks import GradientHooks
 from ..inspect.node_lines import NodeStacks, line_of
 from .fresh_rows import FreshRows, frozen_table
 from .hidden_states import HiddenStates, Layout
@@ -66,12 +67,6 @@ class _Pass:
     has_several_losses: bool = False
     weight: TokenWeight | None = None
 
-    def release(self) -> None:
-        if self.states is not None:
-            self.states.release()
-        if self.weight is not None:
-            self.weight.handle.remove()
-
 
 @dataclass(slots=True)
 class _StepFacts:
@@ -100,6 +95,7 @@ class TokenChecks(Task):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._account = context.budget.open(thinned=_BUDGET_SHARE)
+        self._hooks = GradientHooks(context.guard, self._account)
         self._steps_left = _SEARCH_STEPS
         self._last_clock = 0
         self._inspected_steps = 0
@@ -169,7 +165,7 @@ class TokenChecks(Task):
         with self._account, quiet():
             self._source = own_line()
             current.reading = TokenReading(model, inputs, _TOKENS_PER_STEP - facts.tokens)
-            current.states = HiddenStates(context, self._layout, inputs.shape[0], current.reading.count)
+            current.states = HiddenStates(self._hooks, self._layout, inputs.shape[0], current.reading.count)
         if self._needs_loss_line:
             self._stacks.record()
 
@@ -215,16 +211,18 @@ class TokenChecks(Task):
         with self._account, quiet():
             nodes = cross_entropies(backward.losses)
             current.has_several_losses = len(nodes) > 1
-            current.targets = targets_in(self.context, backward.losses, *current.shape)
-            if current.states is not None:
+            current.targets = targets_in(backward.losses, *current.shape, self.context.models, self._hooks)
+            if backward_is_compiled():
+                self._hooks.release()  # The job may have switched it on since the forward pass.
+            elif current.states is not None:
                 current.states.before_backward(backward.losses, every_layer=self._needs_layer)
             if current.targets is None or len(nodes) != 1:
                 return
             if self._needs_loss_line and current.reading is not None:
                 self._needs_loss_line = False
                 self._loss_source = line_of(nodes[0]) or self._source
-            if step.turn.expected_backwards > 1 and not gathers(nodes[0]) and not backward_is_compiled():
-                current.weight = TokenWeight(self.context, nodes[0], current.targets)
+            if step.turn.expected_backwards > 1 and not gathers(nodes[0]):
+                current.weight = TokenWeight(self._hooks, nodes[0], current.targets)
 
     def after_backward(self, step: LoopStep) -> None:
         current = self._pass
@@ -250,8 +248,7 @@ class TokenChecks(Task):
             self.context.pending.add(step, (), functools.partial(self._send, facts), self._account)
 
     def _drop_pass(self) -> None:
-        if self._pass is not None:
-            self._pass.release()
+        self._hooks.release()
         self._pass = None
 
     def tend(self) -> None:

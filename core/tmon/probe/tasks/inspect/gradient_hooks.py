@@ -18,8 +18,11 @@ from ...kernels import readable_gradient
 Reader = Callable[[Tensor], None]
 
 
-class GradientTaps:
-    """Its hooks are on the graph's nodes, and it holds none of those. Under compiled autograd it reads nothing."""
+class GradientHooks:
+    """Pre-hooks on nodes of the autograd graph. It keeps their handles, and does not keep the nodes alive.
+
+    Under compiled autograd it adds no hook, since torch would trace the hook and compile backward again.
+    """
 
     def __init__(self, guard: Guard, account: Account) -> None:
         self._hook = guard(self._on_gradients)
@@ -27,7 +30,10 @@ class GradientTaps:
         self._handles: list[Any] = []
 
     def add(self, node: Node, output_nr: int, read: Reader) -> bool:
-        """Has `read` called, inside `quiet`, with the gradient of one of a node's outputs. Returns whether it can."""
+        """Arranges for `read` to be called, inside `quiet`, with the gradient of one of a node's outputs.
+
+        Returns whether the hook could be added.
+        """
         if backward_is_compiled():
             return False
         self._handles.append(node.register_prehook(functools.partial(self._hook, output_nr, read)))
