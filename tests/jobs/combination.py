@@ -3,15 +3,18 @@
     combination.py FEATURE[,FEATURE...] [--device DEVICE]
 
 `GROUPS` lists the features. Some combinations fail by themselves; then they must fail in the same way under tmon.
+With one of `PARALLELISMS` among its features, it runs as two ranks on the CPU, and prints what each has shown.
 Lines that start with `~` hold numbers that op tracing may move in their last bits.
 """
 
 import argparse
 import contextlib
 import copy
+import datetime
 import gc
 import hashlib
 import io
+import multiprocessing
 import os
 import pickle
 import random
@@ -23,9 +26,11 @@ import traceback
 import types
 import warnings
 import weakref
+from pathlib import Path
 from sys import exit as bound_exit
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.utils import counters
@@ -46,7 +51,7 @@ GROUPS = (
     (0.3, "scheduler"),
     (0.25, "checkpoint reentrant-checkpoint saved-tensor-hooks"),
     (0.5, "no-grad-validation inference-validation generation teacher"),
-    (0.09, "compile-model compile-loss compile-optimizer compile-step compiled-autograd"),
+    (0.09, "compile-model compile-loss compile-optimizer compile-step compiled-autograd compile-backward"),
     (0.15, "short-batch"),
     (0.04, "export strict-export"),
     (0.2, "script trace fx func"),
@@ -66,8 +71,12 @@ GROUPS = (
     (0.15, "frozen-layer"),
     (0.25, "wild-targets constant-output idle-clipping no-backward sequence-first"),
     (0.15, "sorted-classes one-logit"),
+    (0.2, "masked-loss"),
 )
 FEATURES = sorted({name for _, names in GROUPS for name in names.split()})
+# `features_of` gives none of these, since two ranks take several times as long as one process.
+PARALLELISMS = ("ddp", "averaged-by-hand", "partly-sharded")
+RANKS = 2
 
 
 def features_of(seed):
@@ -83,8 +92,13 @@ def show(*words):
     os.write(1, " ".join(map(str, words)).encode() + b"\n")
 
 
+def shard_of(tensor):
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
 def digest(tensors):
-    data = (each.detach().cpu().contiguous().reshape(-1).view(torch.uint8).tolist() for each in tensors)
+    shards = (shard_of(each).detach().cpu() for each in tensors)
+    data = (each.contiguous().reshape(-1).view(torch.uint8).tolist() for each in shards)
     return hashlib.sha1(b"".join(map(bytes, data))).hexdigest()
 
 
@@ -186,6 +200,7 @@ class Training:
         self.has, self.device, self.alive = has, device, alive
         self.model = Net(has).to(device)
         self.whole = self.forward = Language(self.model).to(device) if "tokens" in has else self.model
+        self.parallelize()
         self.shift = torch.zeros(WIDTH, device=device, requires_grad="loose-parameter" in has)
         self.weights = [*self.whole.parameters(), *([self.shift] if self.shift.requires_grad else [])]
         self.optimizers = self.make_optimizers()
@@ -201,12 +216,29 @@ class Training:
         self.compile()
         self.watch("model", self.model)
         for weight in self.weights:
-            self.watch("weight", weight.untyped_storage())
+            self.watch("weight", shard_of(weight).untyped_storage())
         for optimizer in self.optimizers:
             self.watch("optimizer", optimizer)
 
     def watch(self, name, value):
         self.alive.append((name, weakref.ref(value)))
+
+    def parallelize(self):
+        if "ddp" in self.has:
+            self.forward = nn.parallel.DistributedDataParallel(self.whole)
+        if "partly-sharded" in self.has:
+            from torch.distributed.fsdp import fully_shard
+
+            fully_shard(self.model.first, mesh=dist.device_mesh.init_device_mesh("cpu", (RANKS,)))
+        if dist.is_initialized():
+            torch.manual_seed(1 + dist.get_rank())  # The ranks have equal weights, and different batches.
+
+    def average_gradients(self):
+        for weight in self.weights:
+            if weight.grad is not None:
+                total = weight.grad.clone()  # A thread of gloo keeps this alive for a varying time.
+                dist.all_reduce(total)
+                weight.grad.copy_(total / RANKS)
 
     def make_optimizers(self):
         has, weights = self.has, self.weights
@@ -239,9 +271,10 @@ class Training:
         self.passes = (
             torch.compile(passes, **options) if has & {"compile-step", "compiled-autograd"} else passes
         )
+        self.backward = torch.compile(backward, **options) if "compile-backward" in has else backward
         self.apply = torch.compile(apply, backend="eager") if "compile-optimizer" in has else apply
         if "compile-model" in has:
-            self.forward = torch.compile(self.whole, **options)
+            self.forward = torch.compile(self.forward, **options)
 
     def next_batch(self, step):
         x, y = (each.to(self.device) for each in next(self.batches))
@@ -276,6 +309,8 @@ class Training:
             spoilt = step == BAD_STEP and bool(has & {"nan-loss", "nan-skipped"})
             total += self.passes(self, x, y, torch.tensor(0.0 if spoilt else 1.0), parts).item()
             reach("backward done")
+        if "averaged-by-hand" in has:
+            self.average_gradients()
         return total
 
     def step(self, step):
@@ -337,10 +372,13 @@ def example_batch(rows, has):
     return x, x[:, :CLASSES].argmax(1)
 
 
-def loss_of(logits, y, softmax_twice, broadcast):
+def loss_of(logits, y, softmax_twice, broadcast, masked):
     if broadcast:
         return F.mse_loss(logits[:, :1].float(), y.float())
-    return F.cross_entropy(logits.softmax(-1) if softmax_twice else logits, y)
+    scores = logits.softmax(-1) if softmax_twice else logits
+    if masked:
+        return (F.cross_entropy(scores, y, reduction="none") * (y != 2)).mean()
+    return F.cross_entropy(scores, y)
 
 
 def passes(job, x, y, sound, parts):
@@ -351,7 +389,7 @@ def passes(job, x, y, sound, parts):
             with torch.no_grad():
                 y = job.teacher(x).argmax(1)
         logits, y = job.predict(x + job.shift if job.shift.requires_grad else x, y)
-        loss = job.loss_of(logits, y, "softmax-twice" in has, "broadcast" in has)
+        loss = job.loss_of(logits, y, "softmax-twice" in has, "broadcast" in has, "masked-loss" in has)
         if "one-logit" in has:
             loss = loss + F.cross_entropy(logits[:, 0], (y > 0).float())
         if "wild-targets" in has:
@@ -360,7 +398,8 @@ def passes(job, x, y, sound, parts):
             )
     if not has & {"compile-step", "compiled-autograd"}:
         reach("forward done")
-        logits.register_hook(lambda _: reach("inside backward"))
+        if "compile-backward" not in has:
+            logits.register_hook(lambda _: reach("inside backward"))
     loss = (loss + 0 * (loss * 0 + sound).log()) / parts
     if "penalty" in has:
         loss = loss + torch.autograd.grad(loss, job.model.head.weight, create_graph=True)[0].square().sum()
@@ -369,8 +408,12 @@ def passes(job, x, y, sound, parts):
             if gradient is not None:
                 weight.data -= 0.05 * gradient
     elif "no-backward" not in has:
-        job.scaler.scale(loss).backward()
+        job.backward(job.scaler.scale(loss))
     return loss
+
+
+def backward(loss):
+    loss.backward()
 
 
 def apply(optimizer):
@@ -559,7 +602,7 @@ def train(has, device, steps, alive):
             INTERLUDES[name](job)
     for weight in job.weights:
         if weight.grad is not None:
-            job.watch("gradient", weight.grad.untyped_storage())
+            job.watch("gradient", shard_of(weight.grad).untyped_storage())
     show("~ weights", digest([*job.weights, *job.model.buffers()]))
 
 
@@ -583,21 +626,55 @@ def main():
     parser.add_argument("features")
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
-    has = set(args.features.split(",")) & set(FEATURES)
+    has = set(args.features.split(",")) & {*FEATURES, *PARALLELISMS}
+    if has.isdisjoint(PARALLELISMS):
+        run(has, args.device)
+    else:
+        run_ranks(has)
+
+
+def run_ranks(has):
+    """Prints the ranks' outputs one after the other, so that their lines come in the same order on every run."""
+    if "partly-sharded" in has:
+        import torch.distributed.fsdp  # noqa: F401  The ranks share this slow import.
+    context = multiprocessing.get_context("fork")
+    ranks = [context.Process(target=run_rank, args=(has, rank)) for rank in range(RANKS)]
+    for process in ranks:
+        process.start()
+    for rank, process in enumerate(ranks):
+        process.join()
+        for descriptor in (1, 2):
+            os.write(descriptor, Path(f"output-{rank}-{descriptor}").read_bytes())
+        show("rank", rank, "exited with", process.exitcode)
+
+
+def run_rank(has, rank):
+    for descriptor in (1, 2):
+        os.dup2(os.open(f"output-{rank}-{descriptor}", os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+    store = f"file://{os.getcwd()}/store"
+    dist.init_process_group("gloo", store, datetime.timedelta(seconds=120), RANKS, rank)
+    try:
+        run(has, "cpu")
+    finally:
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+def run(has, device):
     torch.set_num_threads(1)
     torch.manual_seed(0)
     random.seed(0)
     warnings.showwarning = show_warning
     warnings.simplefilter("default")
     warnings.filterwarnings("ignore", "This process .* is multi-threaded")  # Any second thread causes it.
-    torch._dynamo.config.compiled_autograd = "compiled-autograd" in has
+    torch._dynamo.config.compiled_autograd = not has.isdisjoint({"compiled-autograd", "compile-backward"})
     alive = []
     for steps in (range(20), range(20, STEPS)) if "folds" in has else (range(STEPS),):
         try:
-            train(has, args.device, steps, alive)
+            train(has, device, steps, alive)
         except Exception as error:
             show("failed", type(error).__name__, str(error).partition("\n")[0][:40])
-        show_state(args.device, alive)
+        show_state(device, alive)
     if "exception" in has:
         raise ValueError("the job's own error")
     if "hard-exit" in has:

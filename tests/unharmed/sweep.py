@@ -13,11 +13,12 @@ ROOT = Path(__file__).resolve().parents[2]
 sys.path[:0] = [str(ROOT / folder) for folder in ("core", "tui", "tests")]
 
 from harness import Jobs, started_zygote  # noqa: E402
-from jobs.combination import features_of  # noqa: E402
+from jobs.combination import PARALLELISMS, features_of  # noqa: E402
 from unharmed.comparison import WAYS, differences, run_combination  # noqa: E402
 
 # A zygote's children stay as zombies until it ends.
 SEEDS_PER_ZYGOTE = 250
+DISTRIBUTED_EVERY = 10  # On the CPU, one seed in this many runs as two ranks.
 PRELOADED = ("torch.utils.flop_counter", "torch.export._trace", "loaded_probe")
 
 
@@ -30,6 +31,8 @@ def ways_of(seed, count):
 def check(zygote, seed, args):
     """Returns whether the combination is the same in each of its ways."""
     features = args.features.split(",") if args.features else features_of(seed)
+    if not args.features and args.device == "cpu" and seed % DISTRIBUTED_EVERY == 0:
+        features.append(PARALLELISMS[seed // DISTRIBUTED_EVERY % len(PARALLELISMS)])
     device = "cpu" if args.device == "simulated" else args.device
     same = True
     with tempfile.TemporaryDirectory() as folder, contextlib.closing(Jobs(zygote, Path(folder))) as jobs:

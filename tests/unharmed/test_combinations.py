@@ -24,6 +24,7 @@ KNOWN = [
     ("compile-step,short-batch", "record"),
     ("compile-step,short-batch,clipping", "late"),
     ("in-backward,compiled-autograd", "late"),
+    ("compile-backward,masked-loss,tokens,accumulation", "record"),
     ("teacher,caught-error", "hunt"),
     ("by-autograd-grad,signal-handler", "hunt"),
     ("folds,two-optimizers,loader", "every"),
