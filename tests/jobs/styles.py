@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import warnings
+from collections import OrderedDict
 from itertools import count
 
 import torch
@@ -49,6 +50,27 @@ def with_idle_modules():
     model.unused_dropout, model.adapters, model.unused_head = nn.Dropout(), nn.ModuleDict(), nn.Linear(3, 1)
     model.tied_head = nn.Linear(3, 1, bias=False)  # As the head of a language model under a fused loss.
     model.tied_head.weight = model.unused_head.weight
+    return fit(model)
+
+
+def with_lazy_modules():
+    model = nn.Sequential(OrderedDict(up=nn.LazyLinear(16), down=nn.LazyLinear(3)))
+    model.up.never_called = nn.Sequential(nn.LazyLinear(2), nn.LazyBatchNorm1d())
+    return fit(model)
+
+
+def built_around_a_called_part():
+    backbone = nn.Sequential(nn.Linear(8, 16), nn.Tanh())
+    width = backbone(torch.zeros(1, 8)).shape[1]
+    return fit(nn.Sequential(OrderedDict(backbone=backbone, head=nn.Linear(width, 3))))
+
+
+def taken_from_a_dropped_model():
+    pretrained = nn.Sequential(Net(), nn.Linear(3, 1))
+    with torch.no_grad():
+        pretrained(torch.zeros(1, 8))
+    model = pretrained[0]
+    del pretrained
     return fit(model)
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from harness import JOBS, TMON, drain, rows, serious, tmon
+from tmon.events import ModelOutline
 from tmon.feed.request import Request
 from tmon.readers.recordings.source import Recording
 from tmon.rules.engine import judged_run
@@ -114,6 +115,24 @@ def test_an_inductor_job_keeps_its_losses_whether_joined_before_or_after_compili
     losses = job.steps().finish().losses()
     assert losses == jobs.unwatched("styles.py", "compiled_by_inductor", len(losses))
     assert losses[:5] == jobs.recorded("styles.py", "compiled_by_inductor", 5, every=1).losses()
+
+
+@pytest.mark.parametrize(
+    ("case", "kind", "names"),
+    [
+        ("with_lazy_modules", "Sequential", ("up", "down")),
+        ("built_around_a_called_part", "Sequential", ("backbone.0", "head")),
+        ("taken_from_a_dropped_model", "Net", ("up", "down")),
+    ],
+)
+def test_the_model_that_trains_is_the_one_that_is_named_and_counted(jobs, case, kind, names):
+    job = jobs.recorded("styles.py", case, STEPS, every=1)
+    assert job.stderr.read_text() == ""
+    outline = [each for each in drain(Recording(str(job.recording))) if isinstance(each, ModelOutline)][-1]
+    assert (outline.type, outline.parameters) == (kind, 9 * 16 + 17 * 3)
+    run = replay(job)
+    assert set(run.tensors.names()) >= {f"{name}.weight.param_grad" for name in names}
+    assert run.findings.of() == []
 
 
 def test_spawned_loader_workers_get_no_recording_of_their_own(jobs):

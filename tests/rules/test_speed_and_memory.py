@@ -7,6 +7,7 @@ import random
 import pytest
 
 from made_up import status
+from tmon.common.memory_limits import available_bytes
 from tmon.events import (
     Compiled,
     DeviceMemory,
@@ -21,7 +22,6 @@ from tmon.events import (
     Workload,
 )
 from tmon.feed.request import Setting
-from tmon.probe.job.host_memory import available_bytes
 from tmon.rules.config import RuleConfig
 from tmon.rules.engine import judged_run
 from tmon.rules.performance.data_bound import DataBound
@@ -321,24 +321,32 @@ def test_a_leak_on_one_of_several_devices_names_it_and_goes_by_its_room():
 
 
 @pytest.mark.parametrize(
-    ("group", "folder", "files"),
+    ("group", "mount", "folder", "files"),
     [
-        ("0::/slurm/job/step", "slurm/job", ("max", "current", "inactive_file")),
-        ("4:memory:/docker/unseen", "memory", ("limit_in_bytes", "usage_in_bytes", "total_inactive_file")),
+        ("0::/slurm/job/step", "/ {} rw - cgroup2 none rw", "slurm/job", ("max", "current", "inactive_file")),
+        (
+            "4:memory:/docker/unseen",
+            "/docker/unseen {} rw - cgroup none rw,memory",
+            "",
+            ("limit_in_bytes", "usage_in_bytes", "total_inactive_file"),
+        ),
     ],
 )
 def test_the_room_that_is_left_is_the_least_of_the_hosts_and_the_control_groups(
-    tmp_path, group, folder, files
+    tmp_path, group, mount, folder, files
 ):
-    (tmp_path / "proc/self").mkdir(parents=True)
-    (tmp_path / "proc/meminfo").write_text("MemTotal: 900 kB\nMemAvailable:   500 kB\n")
-    assert available_bytes(tmp_path) == 512_000
-    (tmp_path / "proc/self/cgroup").write_text(f"3:cpu:/\n{group}\n")
-    (limits := tmp_path / "sys/fs/cgroup" / folder).mkdir(parents=True)
+    proc = tmp_path / "proc"
+    (proc / "self").mkdir(parents=True)
+    (proc / "7").mkdir()
+    (proc / "meminfo").write_text("MemTotal: 900 kB\nMemAvailable:   500 kB\nSwapFree: 90 kB\n")
+    assert available_bytes(7, proc) == 512_000
+    (proc / "7/cgroup").write_text(f"3:cpu:/\n{group}\n")
+    (proc / "self/mountinfo").write_text(f"2 1 0:2 {mount.format(tmp_path / 'cgroup')}\n")
+    (limits := tmp_path / "cgroup" / folder).mkdir(parents=True)
     (limits / f"memory.{files[0]}").write_text("10000\n")
     (limits / f"memory.{files[1]}").write_text("9000\n")
     (limits / "memory.stat").write_text(f"anon 6000\n{files[2]} 3000\n")
-    assert available_bytes(tmp_path) == 4000
+    assert available_bytes(7, proc) == 4000
 
 
 def slow_of(*ranks):

@@ -18,7 +18,7 @@ _IN_BACKWARD = "_running_engine_backward"
 _HIDDEN_GRADIENTS = "DeepSpeed keeps the gradients in flat buffers of its own"
 # The nodes that may lie between the root of a backward and the multiplication by the loss scale.
 _NODES_AFTER_SCALING = ("MulBackward", "DivBackward", "ToCopyBackward")
-_MOST_NODES = 4
+_MAX_NODES = 4
 
 
 class DeepSpeed(Adapter):
@@ -36,7 +36,7 @@ class DeepSpeed(Adapter):
     def describe(module: nn.Module, classes: set[str]) -> Wrapper | None:
         if not hasattr(type(module), _STEP_METHOD):
             return None
-        return Wrapper("module", is_engine=True, hides_gradients=_keeps_gradients(module))
+        return Wrapper("module", is_engine=True, hides_gradients=_hides_gradients(module))
 
     def follow(self, owner: Any) -> bool:
         if not hasattr(type(owner), _STEP_METHOD) or not vars(owner).get("basic_optimizer"):
@@ -45,7 +45,7 @@ class DeepSpeed(Adapter):
         if self._engine() is None:
             self._engine = weakref.ref(owner, self._on_engine_freed)
             self.loop.driver = self
-            self.loop.hidden_gradients = _HIDDEN_GRADIENTS if _keeps_gradients(owner) else ""
+            self.loop.hidden_gradients = _HIDDEN_GRADIENTS if _hides_gradients(owner) else ""
         stepping = next(kind for kind in type(owner).__mro__ if _STEP_METHOD in vars(kind))
         if stepping not in self._wrapped:
             self._wrapped.add(stepping)
@@ -62,7 +62,7 @@ class DeepSpeed(Adapter):
 
     def _before_update(self, args: Args, _: Keywords) -> None:
         engine = args[0]
-        if not _keeps_gradients(engine):
+        if not _hides_gradients(engine):
             self.loop.listener.on_gradients()
         groups = getattr(engine.optimizer, "param_groups", None)
         self.loop.listener.before_update(id(engine), groups[0].get("lr") if groups else None)
@@ -116,7 +116,7 @@ def _inner_optimizer(engine: Any) -> object:
     return getattr(vars(engine).get("optimizer"), "optimizer", None)
 
 
-def _keeps_gradients(engine: Any) -> bool:
+def _hides_gradients(engine: Any) -> bool:
     """Under ZeRO and in half precision, a parameter's `.grad` is absent or is not what gets applied."""
     return _inner_optimizer(engine) is not None
 
@@ -131,7 +131,7 @@ def _configured_scale(engine: Any) -> float | None:
 def _is_multiplied(root: Tensor, scale: float) -> bool:
     """Returns whether one of the last ops that made the root multiplied it by this Python number."""
     node: Any = root.grad_fn
-    for _ in range(_MOST_NODES):
+    for _ in range(_MAX_NODES):
         if node is None or not node.name().startswith(_NODES_AFTER_SCALING):
             return False
         saved = saved_tensors(node) if node.name().startswith("MulBackward") else None

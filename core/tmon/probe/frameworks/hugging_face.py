@@ -39,7 +39,8 @@ class HuggingFace(Adapter):
     def read(self) -> None:
         trainer = self._trainer()
         if trainer is None or not getattr(trainer, "is_in_train", True):
-            self.loop.number = self.loop.epoch = None
+            self.loop.number = None
+            self.loop.epoch = None
             return
         state = trainer.state
         self._history = state.log_history  # Each call of `train` starts a new one.
@@ -53,7 +54,7 @@ class HuggingFace(Adapter):
         self._taken_from = history
         self._taken = start + len(entries)
         for entry in entries:
-            if "train_runtime" not in entry:  # That is the closing summary, which is of the whole run.
+            if "train_runtime" not in entry:  # The closing summary covers the whole run, and not a step.
                 yield from _metrics_of(dict(entry))
 
 

@@ -38,7 +38,8 @@ class Lightning(Adapter):
         trainer = self._trainer()
         # The public properties for these would each be a call.
         if trainer is None or trainer.state.stage is None:
-            self.loop.number = self.loop.epoch = None
+            self.loop.number = None
+            self.loop.epoch = None
             return
         self.loop.number = getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", None)
         self.loop.epoch = trainer.fit_loop.epoch_progress.current.processed

@@ -1,4 +1,4 @@
-"""Megatron-LM, and the libraries that share its ways with outputs and gradients, such as Transformer Engine."""
+"""Megatron-LM, and the libraries that treat outputs and gradients as it does, such as Transformer Engine."""
 
 from __future__ import annotations
 

@@ -6,6 +6,8 @@ bits are no floats, and about one element in 256 reads as NaN.
 
 from __future__ import annotations
 
+import math
+
 from torch import nn
 
 # The name of the parameter that holds the codes, and the attribute of its module that describes them.
@@ -30,3 +32,10 @@ def holds_packed_codes(module: nn.Module, key: str) -> bool:
     # FSDP's flat parameter lists the parameters that it is made of.
     parts = attributes.get("_param_infos", ())
     return any(_DESCRIPTIONS.get(part.param_name) in vars(part.module) for part in parts)
+
+
+def unpacked_count(module: nn.Module, key: str) -> int | None:
+    """Returns how many weights a parameter's packed codes stand for, if its module says so."""
+    description = vars(module).get(_DESCRIPTIONS.get(key, ""))
+    shape = description.get("shape") if isinstance(description, dict) else getattr(description, "shape", None)
+    return math.prod(shape) if shape else None

@@ -17,7 +17,7 @@ from .pipelines import Pipelines
 
 ADAPTERS: tuple[type[Adapter], ...] = (HuggingFace, Lightning, DeepSpeed, Fsdp, Pipelines, Megatron)
 
-# torch has such a function too, for loading a distributed checkpoint.
+# The functions that step an optimizer only to make its state. torch's is for loading a distributed checkpoint.
 PREPARING = {"_init_optim_state", *(name for adapter in ADAPTERS for name in adapter.PREPARING)}
 
 # torch's own wrappers, by the name of the class.
@@ -63,7 +63,9 @@ def local_values_of(parameter: Tensor) -> Tensor | None:
 def data_parallel_group(modules: Iterable[nn.Module], parameters: list[Tensor]) -> dist.ProcessGroup | None:
     """Returns the group whose ranks give one of these modules different batches, if a library says which it is."""
     for module in modules:
-        own = vars(module).get("process_group")  # As DistributedDataParallel and the first FSDP keep it.
+        own = vars(module).get(
+            "process_group"
+        )  # As DistributedDataParallel and FullyShardedDataParallel keep it.
         for group in (own, *(adapter.data_parallel_group(module, parameters) for adapter in ADAPTERS)):
             if isinstance(group, dist.ProcessGroup):
                 return group

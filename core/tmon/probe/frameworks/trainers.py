@@ -25,7 +25,7 @@ class _Models(Protocol):
 
 
 class Trainers(Loop):
-    """Keeps no trainer, model or frame alive. The numbers are None where no trainer counts the steps."""
+    """Holds the adapters. It keeps no trainer, model or frame alive. Its numbers are None without a trainer."""
 
     def __init__(self, hooks: Hooks, guard: Guard, models: _Models) -> None:
         super().__init__(hooks, guard)
@@ -41,7 +41,7 @@ class Trainers(Loop):
         return next((each for each in self._models.engines if self.meet(each)), None)
 
     def meet(self, engine: object) -> bool:
-        """Has an engine followed, and returns whether it is one that trains."""
+        """Offers an engine to the adapters, and returns whether one of them follows it, as it does if it trains."""
         return any(adapter.follow(engine) for adapter in self._adapters if not adapter.FILES)
 
     def install(self) -> None:

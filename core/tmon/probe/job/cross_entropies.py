@@ -16,6 +16,7 @@ _UNSIGNED = 1 << 64
 _NLL = ("NllLossBackward0", "NllLoss2DBackward0")
 _GATHER = "GatherBackward0"
 _LOG_SOFTMAX = "LogSoftmaxBackward0"
+# The search does not go past these nodes.
 _ENDS = ("Addmm", "Mm", "Bmm", "Convolution", "LogSoftmax", "Softmax", "AccumulateGrad", "CompiledFunction")
 
 
@@ -57,5 +58,5 @@ def saved(node: Node, name: str, models: Models) -> Tensor | None:
 
 
 def signed(value: int) -> int:
-    """Autograd gives the negative integers that it has saved as unsigned ones."""
+    """Restores the sign of an integer that a node has saved, since autograd gives it as unsigned."""
     return value - _UNSIGNED if value >= _UNSIGNED // 2 else value

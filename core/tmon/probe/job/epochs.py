@@ -16,7 +16,7 @@ from ..hooks.hooks import Hooks
 
 _EPOCH_NAMES = ("epoch", "cur_epoch", "current_epoch", "epoch_idx", "epoch_id", "epoch_index", "i_epoch")
 
-# Where an epoch number may come from, best first.
+# Where an epoch number may come from, best first, each with the note that users are shown.
 _SOURCES = {
     "given": "",
     "trainer": "",
@@ -27,7 +27,7 @@ _SOURCES = {
 
 
 class Epochs:
-    """`on_restart` is called when a variable that was taken for the epoch turns out to start again."""
+    """Keeps the current epoch. It calls `on_restart` if the variable that it took for the epoch starts again."""
 
     def __init__(self, trainers: Trainers, from_start: bool, on_restart: Callable[[], None]) -> None:
         self.epoch: int | None = None  # From the best source that has one.
@@ -40,7 +40,7 @@ class Epochs:
         # Each function's candidates, by its code's id.
         self._names: dict[int, tuple[CodeType, list[str]]] = {}
         self._new_pass: int | None = None  # A pass has begun, of this many batches (0 if we cannot tell).
-        self._passes_count = True
+        self._passes_count = True  # Whether a pass over a DataLoader may be taken for an epoch.
         self._stepped = False
         self._loop: CodeType | None = None  # The function that has the variable.
         self._depth = 1  # How far up the stack from `read` that function was last found.
@@ -89,7 +89,7 @@ class Epochs:
         self._new_pass = None
 
     def on_training(self, step: int) -> None:
-        """A pass over a DataLoader that is followed by training is a new epoch."""
+        """Counts a new epoch if a pass over a DataLoader has begun since the last step."""
         batches = self._new_pass
         first = self._from_start and not self._stepped
         self._new_pass = None
@@ -153,19 +153,21 @@ class Epochs:
         while frame is not None and frame.f_code is not self._loop:
             frame = frame.f_back
             depth += 1
-        self._depth = depth if frame is not None else self._depth
+        if frame is not None:
+            self._depth = depth
         return frame
 
     def _classify(self, frame: FrameType) -> tuple[CodeType, list[str]]:
+        """Finds which of the usual names for an epoch a function has."""
         code = frame.f_code
-        own = (
-            code.co_names
-            if code.co_name == "<module>"
-            else code.co_varnames + code.co_cellvars + code.co_freevars
-        )
-        names = (
-            [name for name in _EPOCH_NAMES if name in own] if frames.is_users_file(code.co_filename) else []
-        )
+        own: tuple[str, ...]
+        if not frames.is_users_file(code.co_filename):
+            own = ()
+        elif code.co_name == "<module>":
+            own = code.co_names
+        else:
+            own = code.co_varnames + code.co_cellvars + code.co_freevars
+        names = [name for name in _EPOCH_NAMES if name in own]
         self._names[id(code)] = code, names
         return code, names
 

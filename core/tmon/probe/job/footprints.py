@@ -18,7 +18,7 @@ class Footprint(NamedTuple):
 
 
 def footprint_of(tensor: Tensor) -> Footprint | None:
-    """Where this rank's part of a tensor is. None for one with no plain memory of its own, such as a sparse tensor."""
+    """Returns where this rank's part of a tensor is, or None if it has no plain memory, as a sparse tensor."""
     if type(tensor).__name__ == "DTensor":
         tensor = getattr(tensor, "_local_tensor", tensor)
     try:
@@ -30,7 +30,7 @@ def footprint_of(tensor: Tensor) -> Footprint | None:
 
 
 def bytes_of(footprints: Iterable[Footprint]) -> int:
-    """Views of one storage count as its size at most. A slice of a whole dataset counts as the slice."""
+    """Sums the bytes. Views of one storage count as its size at most, and a slice of a dataset as the slice."""
     used: dict[int, int] = {}
     for storage, storage_bytes, _, nbytes in set(footprints):
         used[storage] = min(storage_bytes, used.get(storage, 0) + nbytes)

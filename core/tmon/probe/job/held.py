@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
+from torch.nn import UninitializedBuffer, UninitializedParameter
 from torch.optim import Optimizer
 
 if TYPE_CHECKING:
@@ -18,11 +19,13 @@ if TYPE_CHECKING:
 
 PARAMETERS = "_parameters"
 BUFFERS = "_buffers"
+# A lazy module has these until its first call. Nearly every method of theirs raises.
+UNINITIALIZED = frozenset((UninitializedParameter, UninitializedBuffer))
 
 
 @dataclass(slots=True, eq=False)
 class Held:
-    """A parameter or a buffer. It is looked up when needed, since FSDP and `.to()` swap them."""
+    """The place of a parameter or a buffer. The tensor is looked up when needed, since FSDP and `.to()` swap them."""
 
     name: str
     site: Site
@@ -32,11 +35,13 @@ class Held:
     table: str = PARAMETERS  # The module's attribute that has it under `key`.
 
     def get(self) -> Tensor | None:
-        """Returns the tensor, or None if its module has none now or has been dropped."""
+        """Returns the tensor, or None if its module has none now, has not initialized it, or has been dropped."""
         table: dict[str, Tensor | None] = getattr(self.owner(), self.table, {})
         if isinstance(table, dict):  # Not by its own method: ZeRO-3's would gather the parameter.
-            return dict.get(table, self.key)
-        return table[self.key] if self.key in table else None  # noqa: SIM401 (a scripted module's has no `get`)
+            tensor = dict.get(table, self.key)
+        else:
+            tensor = table[self.key] if self.key in table else None  # noqa: SIM401 (a scripted one has no `get`)
+        return None if type(tensor) in UNINITIALIZED else tensor
 
 
 class OptimizerSlot:
@@ -70,7 +75,7 @@ class Loose(Held):
 
 
 def slots_of(optimizer: Optimizer, without: set[int]) -> Iterator[OptimizerSlot]:
-    """Yields the slots of the optimizer's leaf tensors, but for those whose ids are given."""
+    """Yields the slots of the optimizer's leaf tensors, except those whose ids are in `without`."""
     for group_index, group in enumerate(optimizer.param_groups):
         for index, tensor in enumerate(group["params"]):
             if id(tensor) not in without and tensor.is_leaf:

@@ -15,20 +15,20 @@ from .models import Models
 
 Node = Any  # Of autograd's graph.
 
-_MOST_NODES = 160
+_MAX_NODES = 160
 
 
 def _ops(names: str) -> frozenset[str]:
     return frozenset(names.split())
 
 
-# They keep every value, and change at most its place or its dtype.
+# These ops keep every value, and change at most its place or its dtype.
 _REARRANGING = _ops(
     "View UnsafeView Reshape ReshapeAlias Permute Transpose T Squeeze Unsqueeze Clone ToCopy Alias Expand"
 )
 _PICKING = _ops("Slice Select Index IndexSelect MaskedSelect Split SplitWithSizes Unbind Cat Stack")
-# They hand on each of their inputs as it is: DistributedDataParallel's, and those of hooks on modules.
-_HANDING_ON = _ops("_DDPSink BackwardHookFunction")
+# These nodes, of DistributedDataParallel and of hooks on modules, pass each input on unchanged.
+_PASSING_ON = _ops("_DDPSink BackwardHookFunction")
 _LAYERS = _ops("Addmm Mm Bmm Linear Convolution Embedding NativeLayerNorm NativeBatchNorm AccumulateGrad")
 _CHOOSING = _ops("Min Amin Max Amax Topk Gather Index")
 
@@ -76,13 +76,14 @@ class LossGraph:
 
 
 def op_of(node: Node) -> str:
-    """`NllLossBackward0` gives `NllLoss`."""
+    """Returns `NllLoss` for a `NllLossBackward0`."""
     name = type(node).__name__
     return name.rpartition("Backward")[0] or name
 
 
 def is_opaque(node: Node) -> bool:
-    return hasattr(node, "_forward_cls") and op_of(node) not in _HANDING_ON
+    """Whether the node is a custom Function's or compiled code's, whose ops cannot be seen."""
+    return hasattr(node, "_forward_cls") and op_of(node) not in _PASSING_ON
 
 
 def input_of(node: Node) -> Node | None:
@@ -90,30 +91,38 @@ def input_of(node: Node) -> Node | None:
 
 
 def input_shape(node: Node) -> tuple[int, ...] | None:
-    """The shape of a node's first input. It reads no saved tensor."""
+    """Returns the shape of a node's first input. It reads no saved tensor."""
     maker, output_nr = node.next_functions[0]
     outputs = getattr(maker, "_input_metadata", None)
     return tuple(outputs[output_nr].shape) if outputs else None
 
 
 def maker_of_values(node: Node) -> tuple[Node | None, bool]:
-    """The op that worked out the values of a node's first input, and whether they have all been kept."""
-    (maker, output_nr), whole = node.next_functions[0], True
+    """Returns the node that computed the values of a node's first input, and whether that input has all of them.
+
+    It looks through ops that only move or select values, such as `view` and slicing.
+    """
+    maker, output_nr = node.next_functions[0]
+    has_all_values = True
     while maker is not None:
         op = op_of(maker)
-        if op in _HANDING_ON and output_nr < len(maker.next_functions):
+        if op in _PASSING_ON and output_nr < len(maker.next_functions):
             maker, output_nr = maker.next_functions[output_nr]
         elif op in _REARRANGING or op in _PICKING:
-            (maker, output_nr), whole = maker.next_functions[0], whole and op in _REARRANGING
+            maker, output_nr = maker.next_functions[0]
+            if op in _PICKING:
+                has_all_values = False
         else:
             break
-    return maker, whole
+    return maker, has_all_values
 
 
 def loss_graph(losses: Sequence[Tensor]) -> LossGraph:
-    graph, seen = LossGraph(), set[Any]()
+    """Walks from the losses towards the model, and stops at each loss function or layer."""
+    graph = LossGraph()
+    seen: set[Node] = set()
     queue = deque((loss.grad_fn, False, False) for loss in losses)
-    while queue and len(seen) < _MOST_NODES:
+    while queue and len(seen) < _MAX_NODES:
         node, weighted, chosen_from = queue.popleft()
         if node is None or node in seen:
             continue
@@ -130,36 +139,36 @@ def loss_graph(losses: Sequence[Tensor]) -> LossGraph:
         elif op not in _LAYERS:
             graph.ops.add(op)
             outputs = getattr(node, "_input_metadata", None) if op == "Mul" else None
-            weighted |= bool(outputs and len(outputs[0].shape))
+            if outputs and len(outputs[0].shape):  # A product that is not a scalar.
+                weighted = True
             queue.extend((each, weighted, chosen_from or op in _CHOOSING) for each, _ in node.next_functions)
     return graph
 
 
 def saved_by(node: Node, models: Models) -> dict[str, Tensor]:
-    """The tensors that a node has saved.
-
-    Nothing where hooks hold them, since unpacking could recompute or communicate.
-    """
+    """Returns the tensors that a node has saved, unless hooks hold them: unpacking could recompute or communicate."""
     if models.saves_through_hooks and not internals.SHOWS_UNPACK_HOOKS:
         return {}
     return dict(internals.saved_tensors(node) or ())
 
 
 def targets_of(losses: Sequence[Tensor], models: Models) -> list[Tensor]:
-    """The targets of the loss functions that save theirs, in the order in which they were called."""
+    """Returns the targets of the loss functions that save theirs, in the order in which they were called."""
     nodes = sorted((term.node for term in loss_graph(losses).terms), key=lambda node: node._sequence_nr())
     saved = (saved_by(node, models) for node in nodes)
     return [target for each in saved if (target := each.get("target", each.get("targets"))) is not None]
 
 
 def leaves_of(losses: Sequence[Tensor]) -> list[Tensor]:
-    """The tensors that backward will give a gradient. It walks the whole graph."""
+    """Returns the tensors that backward will give a gradient. It walks the whole graph."""
     nodes: list[Any] = [loss.grad_fn for loss in losses]
-    seen, leaves = set(), []
+    seen = set()
+    leaves = []
     while nodes:
         node = nodes.pop()
         if node is not None and node not in seen:
             seen.add(node)
             nodes += [each for each, _ in node.next_functions]
-            leaves += [node.variable] if op_of(node) == "AccumulateGrad" else []
+            if op_of(node) == "AccumulateGrad":
+                leaves.append(node.variable)
     return leaves

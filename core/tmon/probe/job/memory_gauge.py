@@ -41,17 +41,22 @@ class MemoryGauge:
         return self.latest
 
     def _read(self, device: torch.device | None) -> MemoryFigures:
-        own = self._own.read()
-        host: tuple[int | None, int | None, int | None] = None, None, None
-        if own is not None:
-            workers = self._other.workers_bytes
-            host = own[0] + workers, own[1] + self._other.unlisted_bytes + workers, workers or None
+        host = self._host_figures()
         if device is None:
             return MemoryFigures(*host)
         if monotonic() >= self._look_at or self._devices[0] != device:
             self._find_devices(device)
         self.by_device = {each: figures for each in self._devices if (figures := device_memory(each))}
         return MemoryFigures(*host, *map(sum, zip(*self.by_device.values())))
+
+    def _host_figures(self) -> tuple[int | None, int | None, int | None]:
+        """Returns `memory_bytes`, `held_bytes` and `workers_bytes`."""
+        own = self._own.read()
+        if own is None:
+            return None, None, None
+        resident, anonymous = own
+        workers = self._other.workers_bytes
+        return resident + workers, anonymous + self._other.unlisted_bytes + workers, workers or None
 
     def _find_devices(self, main: torch.device) -> None:
         """Finds the devices in use, as with `device_map="auto"`. Asking the allocator opens none of them."""

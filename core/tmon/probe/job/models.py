@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import repeat
+from itertools import chain, count, repeat
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -16,14 +16,20 @@ from ...common.names import TOP_LEVEL
 from ..frameworks.adapter import class_names_of
 from ..frameworks.quantization import holds_packed_codes
 from ..frameworks.registry import is_engine, wrapper_of
-from .held import BUFFERS, PARAMETERS, Loose, OptimizerSlot, slots_of
+from .held import BUFFERS, PARAMETERS, UNINITIALIZED, Loose, OptimizerSlot, slots_of
 from .held import Held as Held
-from .scope import Scope, parameter_ids, unwrapped, wrapped_by
+from .scope import Scope, members_of, parameter_ids, unwrapped, wrapped_by
 
 if TYPE_CHECKING:
     from .timeline import Timeline
 
 _LOOSE = 0  # The key of the model that has the tensors that no module holds.
+# How often a model is walked again to find a new module: one without parameters, and one with them.
+_MAX_REWALKS = 3
+_MAX_REWALKS_FOR_PARAMETERS = 100
+_ALWAYS_SEARCHED = (
+    3  # Until this many modules are known, even an empty one is searched for in the job's variables.
+)
 
 
 @dataclass(slots=True, eq=False)
@@ -37,8 +43,8 @@ class Site:
     wrapper: bool = False
     compiled: bool = False
     generated: bool = False  # A graph that the compiler runs, and no part of the user's model.
-    declares_limits: bool = False
-    shards: int = 0  # Under the first FSDP, whose parameters are plain slices of a flat one: how many.
+    declares_limits: bool = False  # As icefall's Balancer does.
+    shards: int = 0  # Into how many plain slices FullyShardedDataParallel cuts its parameters, if it does.
     plain: bool = True  # Neither generated nor a wrapper.
 
 
@@ -61,7 +67,7 @@ class Model:
 
 
 class Models:
-    """Holds no module or tensor strongly, so whatever the job drops is freed."""
+    """Finds and names the job's models. It holds no module or tensor strongly, so what the job drops is freed."""
 
     def __init__(self) -> None:
         self.sites: dict[int, Site] = {}  # By the id of a living module.
@@ -70,8 +76,8 @@ class Models:
         self.replicated: Collection[nn.Module] = ()
         self.engines: Collection[Any] = ()  # The modules that run backward and make the updates themselves.
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self.compiled: list[str] = []
-        self.threaded = False
+        self.compiled: list[str] = []  # The names of the modules under torch.compile.
+        self.threaded = False  # DataParallel runs replicas in threads of its own.
         self.saves_through_hooks = False  # The job has been seen to set hooks on saved tensors.
         self.run_order: dict[str, None] = {}  # The names of the modules that have been seen to run.
         self.last_pass: Timeline | None = None  # The latest that had every module hooked.
@@ -82,37 +88,34 @@ class Models:
         # Is called, on any thread and perhaps by the garbage collector, when the job has dropped a model.
         self.on_dropped: Callable[[], None] = lambda: None
         self._names: set[str] = set()
-        self._held: tuple[int, list[Held]] = -1, []
-        self._places: tuple[list[Any], list[str]] | None = (
-            None  # Their modules and keys, if all are in dicts.
-        )
+        self._held: list[Held] = []
+        self._held_version = -1
+        # The modules and keys of `_held`, if all of them can be looked up in plain dicts.
+        self._places: tuple[list[Any], list[str]] | None = None
 
     @property
     def all(self) -> list[Model]:
         return list(self._models.values())
 
     def held_parameters(self) -> list[Held]:
-        """Every parameter once, under its first name, however many modules share it.
-
-        The same list until `version` rises.
-        """
-        if self._held[0] != self.version:
-            first: dict[int, Held] = {}
-            for held in (held for model in self.all for held in model.parameters):
+        """Returns every parameter once, under its first name. It is the same list until `version` rises."""
+        if self._held_version == self.version:
+            return self._held
+        first: dict[int, Held] = {}
+        for model in self.all:
+            for held in model.parameters:
                 tensor = held.get()
                 first.setdefault(id(held if tensor is None else tensor), held)
-            self._held = self.version, list(first.values())
-            everything = self._held[1]
-            self._places = None
-            if all(
-                type(held) is Held and isinstance(getattr(held.owner(), PARAMETERS, {}), dict)
-                for held in everything
-            ):
-                self._places = [held.owner for held in everything], [held.key for held in everything]
-        return self._held[1]
+        everything = list(first.values())
+        self._held = everything
+        self._held_version = self.version
+        self._places = None
+        if all(map(_is_in_a_dict, everything)):
+            self._places = [held.owner for held in everything], [held.key for held in everything]
+        return everything
 
     def parameter_tensors(self) -> list[Tensor]:
-        """The tensors of `parameters`, found several times as quickly."""
+        """Returns the tensors that `parameters` yields, several times as quickly."""
         everything = self.held_parameters()
         places = self._places
         found: Iterator[Tensor | None]
@@ -121,21 +124,16 @@ class Models:
         else:
             modules = map(weakref.ref.__call__, places[0])
             found = map(dict.get, map(getattr, modules, repeat(PARAMETERS), repeat({})), places[1])
-        return [tensor for tensor in found if tensor is not None]
+        return [tensor for tensor in found if tensor is not None and type(tensor) not in UNINITIALIZED]
 
     def parameters(self) -> Iterator[tuple[Held, Tensor]]:
         return ((held, tensor) for held in self.held_parameters() if (tensor := held.get()) is not None)
 
     def names(self) -> list[str]:
-        """The names of all modules in the order in which they run, and then those that have not been seen to run."""
-        held = (each.site.name for each in self.held_parameters())
-        return list(
-            {
-                **self.run_order,
-                **dict.fromkeys(site.name for site in list(self.sites.values())),
-                **dict.fromkeys(held),
-            }
-        )
+        """Returns the names of all modules in the order in which they run, and then those not seen to run."""
+        modules = [site.name for site in list(self.sites.values())]
+        holders = [held.site.name for held in self.held_parameters()]
+        return list(dict.fromkeys([*self.run_order, *modules, *holders]))
 
     def buffers(self) -> list[Held]:
         return [held for model in self.all for held in model.buffers]
@@ -165,14 +163,15 @@ class Models:
         if parent is not None and parent.model is not None:
             model = parent.model
             root = parent.model.root()
-            # Added since we walked the model. But one that is made anew on every call is never found.
-            if root is not None and (model.rewalks < 3 or _keys(module._parameters)) and model.rewalks < 100:
+            # It may have been added since the model was walked. One that is made on every call is never found.
+            max_rewalks = _MAX_REWALKS_FOR_PARAMETERS if _keys(module._parameters) else _MAX_REWALKS
+            if root is not None and model.rewalks < max_rewalks:
                 model.rewalks += 1
                 self._walk_model(model, root)
             if id(module) in self.sites:
                 return self.sites[id(module)]
-        if _keys(module._parameters) or _keys(module._modules) or len(self._references) < 3:
-            self._adopt(module, Scope())
+        if _keys(module._parameters) or _keys(module._modules) or len(self._references) < _ALWAYS_SEARCHED:
+            self._add_model_of(module, Scope())
         if id(module) not in self.sites:
             name = type(module).__name__ if parent is None else _join(parent.name, type(module).__name__)
             if parent is None and name not in self._names:
@@ -187,7 +186,7 @@ class Models:
         for root in scope.roots:
             wanted = is_engine(root) or (unknown and not unknown.isdisjoint(map(id, root.parameters())))
             if wanted and id(root) not in self.sites:
-                self._adopt(root, scope)
+                self._add_model_of(root, scope)
 
     def add_loose(self, slots: Sequence[OptimizerSlot], scope: Scope) -> None:
         """Adds trained tensors that no module holds. Each takes the name of the job's variable for it."""
@@ -209,7 +208,8 @@ class Models:
         for held in self._models[_LOOSE].parameters:
             held.owner = slots.get(getattr(held.owner, "identity", 0), held.owner)
 
-    def _adopt(self, module: nn.Module, scope: Scope) -> None:
+    def _add_model_of(self, module: nn.Module, scope: Scope) -> None:
+        """Adds the largest model that holds this module, or walks it again if it is known."""
         root = scope.root_of(module)
         inner = unwrapped(root)
         if not any(map(_keys, (inner._modules, inner._parameters, inner._buffers))):
@@ -217,18 +217,28 @@ class Models:
         self.optimizers.update(scope.optimizers)
         model = self._models.get(id(inner))
         if model is None:
+            if not self.run_order:
+                self._drop_parts_of(inner)
             model = Model(weakref.ref(inner), self._prefix(root, scope))
             model.averaged = scope.averaged_child(inner)
             self._models[id(inner)] = model
         self._walk_model(model, root)
 
+    def _drop_parts_of(self, root: nn.Module) -> None:
+        """Forgets the models that turn out to be parts of this one, so that their modules are named after it.
+
+        Before it trains, a job may call a backbone to learn its output's shape, or evaluate what it then wraps.
+        """
+        for key in members_of(root) & self._models.keys():
+            self._models.pop(key, None)
+
     def _prefix(self, root: nn.Module, scope: Scope) -> str:
-        """The prefix of a model's names: none for the main model, and for any other the job's variable for it."""
+        """Returns the prefix of a model's names: none for the main model, and otherwise the job's variable for it."""
         taken = {model.prefix for model in self.all}
-        if "" not in taken and scope.main(root) is root:
+        main = scope.main(root)
+        if "" not in taken and main is root:
             return ""
         name = scope.name_of(root) or type(unwrapped(root)).__name__
-        main = scope.main(root)
         clashes = taken | (set(_keys(unwrapped(main)._modules)) if main is not None else set())
         return _unused(name, clashes)
 
@@ -246,6 +256,10 @@ class Models:
         site = self.sites.get(id(module))
         if site is None or site.model is None:
             site = self._add_site(module, path or TOP_LEVEL, model)
+        elif site.model is not model and site.model not in self.all:
+            site.name = path or TOP_LEVEL
+            site.model = model
+            site.leaf = not _keys(module._modules)
         site.shards = shards
         site.compiled = vars(module).get("_compiled_call_impl") is not None
         children = list(module._modules.items())
@@ -276,7 +290,6 @@ class Models:
     def _note_wrapper(self, module: nn.Module, site: Site) -> None:
         """Notes it if the module shards, replicates or compiles what it holds."""
         classes = class_names_of(module)
-        own = vars(module)
         wrapper = wrapper_of(module)
         if wrapper is not None and wrapper.shards:
             site.shards = wrapper.shards
@@ -284,8 +297,10 @@ class Models:
             self.engines = weakref.WeakSet([*self.engines, module])
         if "DistributedDataParallel" in classes:
             self.replicated = weakref.WeakSet([*self.replicated, module])
-        site.compiled |= "OptimizedModule" in classes
-        self.threaded |= "DataParallel" in classes and len(own.get("device_ids", ())) > 1
+        if "OptimizedModule" in classes:
+            site.compiled = True
+        if "DataParallel" in classes and len(vars(module).get("device_ids", ())) > 1:
+            self.threaded = True
 
     def _add_site(self, module: nn.Module, name: str, model: Model | None) -> Site:
         self._names.add(name)
@@ -300,20 +315,28 @@ class Models:
         self._references.pop(reference.key, None)
         dropped = self._models.pop(reference.key, None)
         if dropped is not None:
+            # A part that the job keeps, as the encoder of a pretrained model, is then found again by itself.
+            for key, site in self.sites.copy().items():
+                if site.model is dropped:
+                    self.sites.pop(key, None)
+                    self._references.pop(key, None)
             dropped.parameters = []
             dropped.buffers = []
             dropped.packed = []
-            self.version = self.version + 1
-            self._held = (-1, [])
-            self._places = None
+            self.version += 1
+            self._forget_held()
             self.on_dropped()
 
     def clear(self) -> None:
         for collection in (self.sites, self._references, self._models):
             collection.clear()
-        self._held = (-1, [])
-        self._places = None
+        self._forget_held()
         self.last_pass = None
+
+    def _forget_held(self) -> None:
+        self._held = []
+        self._held_version = -1
+        self._places = None
 
 
 def declares_limits(type_name: str) -> bool:
@@ -321,13 +344,19 @@ def declares_limits(type_name: str) -> bool:
     return type_name.endswith("Balancer") or type_name in ("AbsValuePenalizer", "Whiten")
 
 
+def _is_in_a_dict(held: Held) -> bool:
+    return type(held) is Held and isinstance(getattr(held.owner(), PARAMETERS, {}), dict)
+
+
 def _keys(table: Any) -> list[str]:
-    """A scripted module's tables have `items`, and cannot all be iterated."""
+    """Returns the keys of a module's table. Those of a scripted module have `items`, but cannot all be iterated."""
     return list(table) if type(table) is dict else [key for key, _ in list(table.items())]
 
 
 def _unused(name: str, taken: Collection[str]) -> str:
-    return next(n for n in (name, *(f"{name}_{i}" for i in range(2, len(taken) + 3))) if n not in taken)
+    """Returns the first of `name`, `name_2`, `name_3` and so on that is not taken."""
+    numbered = (f"{name}_{number}" for number in count(2))
+    return next(each for each in chain([name], numbered) if each not in taken)
 
 
 def _join(path: str, name: str) -> str:

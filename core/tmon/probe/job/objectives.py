@@ -8,10 +8,18 @@ from typing import NamedTuple
 from ...common.wording import counted
 from ...events import WATCHED, Metric
 
-_MOST = 20_000
+_MAX_MEANS = 20_000
 _STEPS_PER_ROW = 100  # For the watched loss of a job that has no epochs.
 
-_Key = tuple[str, str, str, int | None, int | None]  # source, split, metric, epoch, first step of the row
+
+class _Key(NamedTuple):
+    """What one mean is taken over."""
+
+    source: str  # WATCHED for the loss passed to backward, and empty for a value that the job has logged.
+    split: str
+    metric: str
+    epoch: int | None
+    row: int | None  # Without an epoch: the step of a logged value, or the index of the watched loss's row.
 
 
 class Term(NamedTuple):
@@ -33,7 +41,7 @@ class _Mean:
 
 
 class Objectives:
-    """Filled by the job's threads and emptied by the agent's, with only atomic operations on either side."""
+    """Keeps the means. The job's threads add to them and the probe's takes them, with only atomic operations."""
 
     def __init__(self) -> None:
         self._means: dict[_Key, _Mean] = {}
@@ -42,20 +50,19 @@ class Objectives:
     def add(self, term: Term, step: int | None, value: float) -> None:
         if term.epoch is None and step is None:
             return
-        key = "", term.split, term.metric, term.epoch, step if term.epoch is None else None
+        key = _Key("", term.split, term.metric, term.epoch, step if term.epoch is None else None)
         if term.whole:
             self._means.pop(key, None)
         self._add(key, step, value)
 
     def add_watched_loss(self, epoch: int | None, step: int, value: float) -> None:
-        self._add(
-            (WATCHED, "train", "loss", epoch, step // _STEPS_PER_ROW if epoch is None else None), step, value
-        )
+        row = step // _STEPS_PER_ROW if epoch is None else None
+        self._add(_Key(WATCHED, "train", "loss", epoch, row), step, value)
 
     def _add(self, key: _Key, step: int | None, value: float) -> None:
         mean = self._means.get(key)
         if mean is None:
-            if len(self._means) >= _MOST:
+            if len(self._means) >= _MAX_MEANS:
                 oldest = next(iter(self._means))
                 self._means.pop(oldest, None)
                 self._changed.pop(oldest, None)
@@ -70,12 +77,12 @@ class Objectives:
 
     def forget_watched(self) -> None:
         for key in list(self._means):
-            if key[0] == WATCHED:
+            if key.source == WATCHED:
                 self._means.pop(key, None)
 
     def forget_epochs(self) -> None:
         for key in list(self._means):
-            if key[3] is not None:
+            if key.epoch is not None:
                 self._means.pop(key, None)
 
     def take_changed(self) -> list[Metric]:

@@ -1,4 +1,4 @@
-"""The job's optimizers: who they are, how far they had got before the attach, and what else they train."""
+"""The job's optimizers: their names, how far they had got before the attach, and what else they train."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from .models import Models
 from .scope import Scope, parameter_ids, parameters_of
 from .updates import BY_HAND, IN_BACKWARD, Resumption, Update
 
-_MOST_SCANS = 3
+_MAX_SCANS = 3
 _MAX_SEARCHED = 16  # Optimizers for which the job's variables are searched.
 _BURST = 3  # One that steps in bursts is at times this far ahead of another that steps as often.
 
@@ -32,11 +32,11 @@ class _Known:
     in_sight: bool  # The job's variables show it, and so would show any others.
     members: weakref.WeakSet[Optimizer] = field(default_factory=weakref.WeakSet)  # It, and those inside it.
     first_group: tuple[int, ...] = ()  # The ids of a few of its parameters, until it has stepped twice.
-    called: int = 0  # When it last was, counted in the calls of all.
+    called: int = 0  # When it last stepped, as an index into the calls of all optimizers.
 
 
 class Optimizers:
-    """Holds no optimizer strongly."""
+    """Identifies the optimizers that step. It holds none of them strongly."""
 
     def __init__(self, models: Models) -> None:
         self._models = models
@@ -67,7 +67,7 @@ class Optimizers:
     def identify(self, optimizer: Optimizer) -> tuple[Hashable, str, Hashable, object] | None:
         """Returns the key, name, part and learning rate of an outermost optimizer's update, quickly.
 
-        None if it has never stepped, in which case `update_of` must meet it.
+        None if it has never stepped, in which case `update_of` must be called.
         """
         known = self._known.get(optimizer)
         if known is None:
@@ -83,21 +83,25 @@ class Optimizers:
         """Describes the update that an outermost optimizer is about to make."""
         known = self._known.get(optimizer)
         if known is None:
-            self._known[optimizer] = self._meet(optimizer, key)
+            self._known[optimizer] = self._first_seen(optimizer, key)
         elif known.first_group:
             known.first_group = ()
-        for tensor in parameters_of(optimizer) if self._grad_versions else ():
-            # Backward did not put it there.
-            if id(tensor) in self._grad_versions and tensor.grad is not None:
-                self._unplaced.pop(id(tensor), None)
-        self._grad_versions = {}
+        if self._grad_versions:
+            self._drop_master_weights(optimizer)
         identified = self.identify(optimizer)
         assert identified is not None
         key, name, part, lr = identified
         return Update(key, name, part, references=[weakref.ref(optimizer)], lr=lr)
 
+    def _drop_master_weights(self, optimizer: Optimizer) -> None:
+        """Stops following the tensors whose gradients backward did not write, since they are copies of weights."""
+        for tensor in parameters_of(optimizer):
+            if id(tensor) in self._grad_versions and tensor.grad is not None:
+                self._unplaced.pop(id(tensor), None)
+        self._grad_versions = {}
+
     def add_inner(self, update: Update, optimizer: Optimizer) -> None:
-        """An optimizer that steps inside another's step holds the true learning rate."""
+        """Adds an optimizer that steps inside another's step. It holds the true learning rate."""
         if optimizer in update.optimizers or self._latest is None:
             return
         if any(outer in self._known for outer in update.optimizers[:1]):
@@ -107,7 +111,7 @@ class Optimizers:
         self._latest.members.add(optimizer)
         self._models.optimizers.add(optimizer)
 
-    def _meet(self, optimizer: Optimizer, key: Hashable) -> _Known:
+    def _first_seen(self, optimizer: Optimizer, key: Hashable) -> _Known:
         self._models.optimizers.add(optimizer)
         self._models.follow_loose(optimizer)
         name = type(optimizer).__name__
@@ -117,9 +121,9 @@ class Optimizers:
         if latest is not None and (latest.place, latest.first_group) == (place, group):
             latest.members.add(optimizer)  # The job makes it anew for each step.
             return latest
-        # The search is slow, and some jobs have an optimizer for each parameter.
         number = next(self._keys)
         in_sight = False
+        # The search is slow, and some jobs have an optimizer for each parameter.
         if number < _MAX_SEARCHED:
             scope = Scope()
             self._models.meet_optimizers([optimizer, *scope.optimizers], scope)
@@ -135,7 +139,7 @@ class Optimizers:
 
     def before_backward(self) -> None:
         models = self._models
-        if self._latest is None and not models.optimizers and self._scans < _MOST_SCANS:
+        if self._latest is None and not models.optimizers and self._scans < _MAX_SCANS:
             self._scans += 1
             scope = Scope()
             models.meet_optimizers(scope.optimizers, scope)
@@ -162,7 +166,7 @@ class Optimizers:
             self._unplaced.update((slot.identity, slot) for slot in slots_of(optimizer, without=placed))
 
     def after_backward(self) -> None:
-        """A tensor whose gradient backward has written is trained as it is."""
+        """Adds to the models each tensor whose gradient backward has written, since it is trained as it is."""
         if not self._grad_versions:
             return
         before = self._grad_versions
@@ -210,7 +214,7 @@ class Optimizers:
         )
 
 
-def _slack(count: int) -> int:
+def _allowed_difference(count: int) -> int:
     """Returns by how much the counts of two optimizers that step equally often may differ."""
     return min(_BURST, count // 10)
 
@@ -218,9 +222,9 @@ def _slack(count: int) -> int:
 def _another_keeps_pace(others: list[Optimizer], stepped: set[Optimizer], count: int) -> bool:
     """Whether an optimizer of other parameters has taken about as many steps as those that have been seen."""
     held = parameter_ids(*stepped)
-    slack = _slack(count)
+    allowed = _allowed_difference(count)
     counts = (_own_count(other) for other in others if not parameter_ids(other) & held)
-    return slack > 0 and any(abs(other - count) <= slack for other in counts)
+    return allowed > 0 and any(abs(other - count) <= allowed for other in counts)
 
 
 def _primary_among(active: list[_Known], counts: dict[Hashable, int]) -> _Known:
@@ -228,13 +232,13 @@ def _primary_among(active: list[_Known], counts: dict[Hashable, int]) -> _Known:
     if not all(counts.values()):
         return min(active, key=lambda known: known.place)
     most = max(counts.values())
-    tied = [known for known in active if most - counts[known.key] <= _slack(most)]
+    tied = [known for known in active if most - counts[known.key] <= _allowed_difference(most)]
     # Of those that one line steps in turn, the first is ahead, or was called first in the last round.
     return min(tied, key=lambda known: (known.place, -counts[known.key], known.called))
 
 
 def _steps_taken(primary: _Known, active: list[_Known], counts: dict[Hashable, int]) -> int:
-    """Returns 0 if that is not known. An optimizer that keeps no count takes that of one which follows it."""
+    """Returns the primary optimizer's steps, or 0 if unknown. If it keeps no count, another's is used."""
     if counts[primary.key]:
         return counts[primary.key]
     follower = max(active, key=lambda known: counts[known.key])
@@ -248,7 +252,7 @@ def _grad_version(tensor: Tensor) -> int | None:
 
 
 def _own_count(optimizer: Optimizer) -> int:
-    """The optimizer's own count of its steps, or 0 if it keeps none."""
+    """Returns the optimizer's own count of its steps, or 0 if it keeps none."""
     inner = vars(optimizer).get("optim", optimizer)  # ZeroRedundancyOptimizer keeps its state there.
     holders = (*itertools.islice(getattr(inner, "state", {}).values(), 16), *optimizer.param_groups)
     counts = [holder["step"] for holder in holders if isinstance(holder, dict) and "step" in holder]

@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ..frameworks.megatron import has_main_gradients, main_gradient_of
+from ..frameworks.quantization import unpacked_count
 from ..frameworks.registry import local_values_of
 from ..kernels import readable
-from .models import Models
+from .models import Held, Models
 from .updates import Update
 
 _MOST_REPRESENTATIVES = 6
@@ -24,12 +25,20 @@ def trained_parameters(models: Models) -> list[Tensor]:
 
 
 def updated_by(update: Update, models: Models) -> list[Tensor]:
-    """The models' parameters that it changes. All trained ones, if its optimizer holds only copies."""
+    """Returns the parameters that an update changes, or all trained ones if its optimizer holds only copies."""
     own = models.parameter_tensors()
     held = update.parameter_ids
     if 0 < len(held) != len(own):
         own = list(compress(own, map(held.__contains__, map(id, own)))) or own
     return [parameter for parameter in own if parameter.requires_grad]
+
+
+def element_count(held: Held, parameter: Tensor) -> int:
+    """Returns how many weights a parameter has in the whole model, before any sharding or packing."""
+    module = held.owner() if held.packed else None
+    if module is not None and (count := unpacked_count(module, held.key)):
+        return count
+    return getattr(parameter, "ds_numel", None) or parameter.numel() * (held.site.shards or 1)
 
 
 def values_of(parameters: list[Tensor], models: Models) -> Sequence[Tensor | None]:
@@ -79,12 +88,12 @@ def gradient_of(parameter: Tensor | None) -> Tensor | None:
 
 
 def placements_of(value: object) -> Sequence[Any]:
-    """A DTensor's placements. Empty for any other value."""
+    """Returns a DTensor's placements, and nothing for any other value."""
     return getattr(value, "placements", ()) if type(value).__name__ == "DTensor" else ()
 
 
 def shards_of(value: Any, world: int) -> float:
-    """Into how many different parts the ranks have cut a DTensor. NaN if those do not make up the whole."""
+    """Returns into how many different parts the ranks have cut a DTensor, or NaN if those do not make up the whole."""
     placements = placements_of(value)
     mesh = getattr(value, "device_mesh", None)
     if mesh is None or not placements:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
 import weakref
@@ -11,20 +10,21 @@ from typing import Any
 import torch
 from torch import nn
 
-built: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+from ..hooks.internals import never_compiled
+from ..hooks.patches import wrapper_of
+
+built: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # The job's DistributedDataParallel modules.
 
 
 def notice_construction() -> None:
-    """A DistributedDataParallel whose forward the job bypasses may never show itself otherwise."""
-    wrapper = nn.parallel.DistributedDataParallel
-    original = wrapper.__init__
+    """Adds each new DistributedDataParallel to `built`, since one whose forward the job bypasses calls no hook."""
+    kind = nn.parallel.DistributedDataParallel
+    kind.__init__ = wrapper_of(kind.__init__, None, _after_construction, None)  # type: ignore[method-assign]
 
-    @functools.wraps(original)
-    def construct(self: nn.Module, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)  # type: ignore[arg-type]
-        built.add(self)
 
-    wrapper.__init__ = construct  # type: ignore[method-assign]
+@never_compiled
+def _after_construction(args: tuple[Any, ...], *_: object) -> None:
+    built.add(args[0])
 
 
 def is_distributed() -> bool:

@@ -19,7 +19,7 @@ _UNSCALED = "tmon_unscaled_loss"
 
 
 class ScalerListener(Protocol):
-    """What is told of a scaler's part in an update, on whichever thread that happens."""
+    """Is told of a scaler's part in an update, on whichever thread that happens."""
 
     def before_unscaling(self, optimizer: Optimizer) -> None: ...
 
@@ -29,8 +29,9 @@ class ScalerListener(Protocol):
 
 
 class Scalers:
-    """The hooks on loss scalers. Every step needs the one on `scale`, a scaled one `step`, and only tasks `unscale_`.
+    """Wraps the methods of loss scalers.
 
+    Every step needs the wrapper on `scale`, a scaled step needs that on `step`, and only tasks need `unscale_`.
     A subclass may override any method without calling the base's, so each class's own are wrapped.
     """
 

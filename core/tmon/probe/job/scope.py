@@ -5,13 +5,15 @@ from __future__ import annotations
 from typing import Any, TypeGuard
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from ..frameworks.registry import wrapper_of
 from ..hooks import frames
+from .held import UNINITIALIZED
 
 _MAIN_NAMES = ("model", "net", "student")
-_MOST_ITEMS = 32
+_MAX_ITEMS = 32
 
 
 class Scope:
@@ -22,10 +24,12 @@ class Scope:
         self.optimizers: list[Optimizer] = []
         self._modules: dict[int, nn.Module] = {}
         for frame in frames.stack():  # Outer frames come later and win, since their names are less generic.
-            users = frames.is_users_file(frame.f_code.co_filename)
-            for name, value in {**(frame.f_globals if users else {}), **frames.variables(frame)}.items():
-                self._look_at(name, value, users, inside=True)
-        self._members = {key: _members_of(module) for key, module in self._modules.items()}
+            is_users = frames.is_users_file(frame.f_code.co_filename)
+            variables = dict(frame.f_globals) if is_users else {}
+            variables.update(frames.variables(frame))
+            for name, value in variables.items():
+                self._look_at(name, value, is_users, inside=True)
+        self._members = {key: members_of(module) for key, module in self._modules.items()}
         held = set().union(*(members - {key} for key, members in self._members.items()))
         self.roots = [module for key, module in self._modules.items() if key not in held]
 
@@ -38,10 +42,12 @@ class Scope:
             self._modules[id(value)] = value
         elif issubclass(kind, Optimizer):
             value = innermost(value)
-            self.optimizers += [value] if "param_groups" in vars(value) else []
+            if "param_groups" in vars(value):
+                self.optimizers.append(value)
         elif kind not in (Tensor, nn.Parameter):
-            for key, item in _contents(name, value) if inside and not name.startswith("__") else ():
-                self._look_at(key, item, named, inside=False)
+            if inside and not name.startswith("__"):
+                for key, item in _contents(name, value):
+                    self._look_at(key, item, named, inside=False)
             return
         if named and name != "self":
             self.names[id(value)] = name
@@ -71,12 +77,12 @@ class Scope:
         return min(candidates, key=lambda model: self.name_of(model) or "", default=None)
 
     def averaged_child(self, holder: nn.Module) -> str | None:
-        """If a module holds only a trained model and untrained copies of it, as for an EMA: the model's key."""
+        """Returns the key of the trained model, if a module holds only that and untrained copies, as for an EMA."""
         # Equal layers of a stack, of which all but one are frozen, are no copies.
         if all(key.isdigit() for key, _ in holder._modules.items()):
             return None
         children = {k: child for k, child in holder._modules.items() if _has_parameters(child)}
-        if len(children) < 2 or len({type(_copied(child)) for child in children.values()}) > 1:
+        if len(children) < 2 or len({type(_inside_copy(child)) for child in children.values()}) > 1:
             return None
         if any(p is not None and p.requires_grad for p in holder._parameters.values()):
             return None
@@ -86,15 +92,17 @@ class Scope:
             return parameter.requires_grad and (not optimized or id(parameter) in optimized)
 
         trained = [key for key, child in children.items() if any(map(is_trained, child.parameters()))]
+        if len(trained) != 1 or any(map(is_lazy, holder.parameters())):  # A lazy one has no shape yet.
+            return None
         layouts = {
-            tuple((name, parameter.shape) for name, parameter in _copied(child).named_parameters())
+            tuple((name, parameter.shape) for name, parameter in _inside_copy(child).named_parameters())
             for child in children.values()
         }
-        return trained[0] if len(trained) == len(layouts) == 1 else None
+        return trained[0] if len(layouts) == 1 else None
 
 
-def _members_of(root: nn.Module) -> set[int]:
-    """The ids of `root.modules()`, which takes several times as long."""
+def members_of(root: nn.Module) -> set[int]:
+    """Returns the ids of the modules in `root.modules()`, several times as quickly."""
     members = {id(root)}
     waiting = [root]
     while waiting:
@@ -109,18 +117,19 @@ def _has_parameters(module: nn.Module | None) -> TypeGuard[nn.Module]:
     return module is not None and next(module.parameters(), None) is not None
 
 
-def _copied(module: nn.Module) -> nn.Module:
-    """The module inside any wrappers, torch's AveragedModel among them."""
+def _inside_copy(module: nn.Module) -> nn.Module:
+    """Returns the module inside any wrappers, torch's AveragedModel among them."""
     module = unwrapped(module)
     return unwrapped(module.get_submodule("module")) if type(module).__name__ == "AveragedModel" else module
 
 
 def _contents(name: str, value: Any) -> list[tuple[str, Any]]:
+    """Returns the named items of a short list or dict, or the attributes of a method's `self`."""
     kind = type(value)
     if kind in (list, tuple) and value:
-        items = value if len(value) <= _MOST_ITEMS or issubclass(type(value[0]), Optimizer) else ()
+        items = value if len(value) <= _MAX_ITEMS or issubclass(type(value[0]), Optimizer) else ()
         return [(f"{name}.{i}", item) for i, item in enumerate(items)]
-    if name == "self" or (kind is dict and len(value) <= _MOST_ITEMS):
+    if name == "self" or (kind is dict and len(value) <= _MAX_ITEMS):
         return [(key if type(key) is str else name, item) for key, item in frames.attributes(value).items()]
     return []
 
@@ -135,7 +144,8 @@ def innermost(optimizer: Optimizer) -> Optimizer:
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    """Returns an optimizer's parameters, except those of lazy modules that have not been called."""
+    return [p for group in optimizer.param_groups for p in group["params"] if type(p) not in UNINITIALIZED]
 
 
 def parameter_ids(*optimizers: Optimizer) -> set[int]:
@@ -143,7 +153,7 @@ def parameter_ids(*optimizers: Optimizer) -> set[int]:
 
 
 def wrapped_by(module: nn.Module) -> nn.Module | None:
-    """The user's module, if this is a wrapper such as DistributedDataParallel."""
+    """Returns the user's module, if this is a wrapper such as DistributedDataParallel."""
     wrapper = wrapper_of(module)
     return module._modules[wrapper.attribute] if wrapper and wrapper.attribute in module._modules else None
 

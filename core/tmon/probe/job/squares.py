@@ -11,7 +11,7 @@ from ..kernels import Batch
 
 
 class Squares:
-    """Make it inside `quiet`. On a GPU the answer comes later."""
+    """Reads the tensors now, in stream order. Make it inside `quiet`. On a GPU the answer comes later."""
 
     __slots__ = ("_slot", "_values", "batch", "keys")
 
@@ -29,10 +29,11 @@ class Squares:
         return self._values
 
     def read(self) -> list[int]:
+        """Returns the keys of the tensors that could be read."""
         return [key for key, square in zip(self.keys, self.values()) if square != -1]
 
     def bad(self) -> list[int]:
-        """The keys of those that hold a NaN or Inf."""
+        """Returns the keys of the tensors that hold a NaN or Inf."""
         values = self.values()
         if math.isfinite(sum(values)):
             return []
@@ -40,7 +41,7 @@ class Squares:
 
 
 def squares_cost_s(tensors: Sequence[Tensor]) -> float:
-    """A rough guess, for before it has been measured."""
+    """Estimates the seconds that `Squares` takes, for use until it has been measured."""
     on_host = sum(tensor.nbytes for tensor in tensors if tensor.is_cpu and not tensor.is_sparse)
     on_device = sum(tensor.nbytes for tensor in tensors if not tensor.is_cpu and not tensor.is_sparse)
     return 2e-5 + 2e-6 * len(tensors) + on_host / 1e10 + on_device / 1e12

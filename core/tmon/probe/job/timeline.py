@@ -7,7 +7,7 @@ import bisect
 from ..hooks.internals import next_sequence_nr
 from .models import Site
 
-_MOST_MARKS = 200_000
+_MAX_MARKS = 200_000
 
 
 class Timeline:
@@ -41,15 +41,17 @@ class Timeline:
             pass
         self.numbers.append(next_sequence_nr())
         self.sites.append(stack[-1] if stack else None)
-        if not stack and len(self.numbers) > _MOST_MARKS:
+        if not stack and len(self.numbers) > _MAX_MARKS:
             self.clear()
         return True
 
     def end_pass(self) -> int:
         """Ends the pass as backward begins. Returns the number of module calls since the backward before."""
-        self._pass = (min(self._pass[1], len(self.sites)), len(self.sites))
+        end = len(self.sites)
+        start = min(self._pass[1], end)
+        self._pass = start, end
         self._end_nr = next_sequence_nr()
-        return (self._pass[1] - self._pass[0]) // 2
+        return (end - start) // 2
 
     def latest_pass(self) -> Timeline:
         start, end = self._pass
@@ -60,7 +62,7 @@ class Timeline:
         return copy
 
     def replayed(self, began_nr: int | None, end_nr: int) -> Timeline | None:
-        """This pass as if it had just run again, if the one that has was of the same length."""
+        """Returns this pass renumbered for a later one that ran unhooked, or None if their graphs differ in size."""
         shift = end_nr - self._end_nr
         if not self.numbers or began_nr not in (None, self.numbers[0] + shift):
             return None
@@ -74,12 +76,12 @@ class Timeline:
         return self.sites[at - 1] if at else None
 
     def makers_between(self, start: int, end: int) -> list[Site | None]:
-        """The modules whose own code added to the graph between two marks. None stands for code outside them all."""
+        """Returns the modules whose own code added to the graph between two marks. None is code outside them all."""
         marks = zip(self.sites[start:end], self.numbers[start:end], self.numbers[start + 1 : end + 1])
         return [site for site, first, last in marks if last > first]
 
     def graphless_before(self, sequence_nr: int) -> list[Site]:
-        """The innermost modules that ran, and added nothing to the graph, just before this node was made."""
+        """Returns the innermost modules that ran, and added nothing to the graph, just before this node was made."""
         end = bisect.bisect_right(self.numbers, sequence_nr) - 1
         if end < 0:
             return []

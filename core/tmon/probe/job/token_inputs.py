@@ -122,7 +122,9 @@ class TokenModel:
         unfinished = real.flip(1).cummax(1).values.flip(1)
         if pad in self.special.eos:
             unfinished[:, 1:] = unfinished[:, :-1].clone()
-            begun[:, :1] = begun[:, 1:2] if ids.shape[1] > 1 else True  # One alone opens a text.
+            begun[:, :1] = (
+                begun[:, 1:2] if ids.shape[1] > 1 else True
+            )  # A single one at the start is a BOS token.
         return begun & unfinished
 
 

@@ -233,7 +233,7 @@ def _held_by(value: Any) -> Sequence[object]:
 
 
 def special_tokens(tokenizer: Tokenizer | None, model: nn.Module) -> SpecialTokens:
-    """The tokenizer has the last word, since jobs often set its padding token and leave the config as it was."""
+    """Returns the special tokens. The tokenizer overrides the config, since jobs often set only its padding token."""
     roles = tokenizer.roles() if tokenizer else {}
     added = tokenizer.added() if tokenizer else {}
     config = config_of(model)

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 _TICK_S = 0.2
 _BUSY_TICK_S = 0.02  # While a viewer is expected, events are queued, or hooks wait to be removed.
+_HURRY_S = 1.0  # How long the ticks stay short for hooks that cannot be removed yet.
 _FIRST_VIEWER_S = 5.0
 _EXIT_WAIT_S = 5.0
 _HARD_EXIT_WAIT_S = 2.0
@@ -41,6 +42,7 @@ current: Agent | None = None
 
 
 def start_injected() -> None:
+    """Starts the probe for a viewer that has injected it. It leaves the job when the last viewer does."""
     # The job may be in the middle of importing torch, in another thread.
     while getattr(getattr(sys.modules.get("torch"), "__spec__", None), "_initializing", False):
         time.sleep(_BUSY_TICK_S)
@@ -48,12 +50,16 @@ def start_injected() -> None:
 
 
 def start_sleeping(request: Request | None) -> None:
-    from ..job import ranks as replicas
+    """Starts a probe that stays for the life of the job, and hooks in only while a request asks it to.
+
+    Without a request, the one that `tmon run` left in the environment applies.
+    """
+    from ..job import ranks
 
     if request is None:
         request = inherited_request()
         ensure_listener(request)
-    replicas.notice_construction()
+    ranks.notice_construction()
     _start(request if request.asks_for_work else None, sleeps=True)
 
 
@@ -68,9 +74,7 @@ def _start(standing: Request | None, sleeps: bool, from_start: bool = True) -> N
         if current is None:
             current = Agent(standing, sleeps, from_start)
         elif sleeps:
-            current.sleeps = True
-            if current.standing is None:
-                current.standing = current._publisher.standing = standing
+            current.stay(standing)
 
 
 class Agent:
@@ -78,7 +82,7 @@ class Agent:
 
     def __init__(self, standing: Request | None, sleeps: bool, from_start: bool) -> None:
         self.standing = standing  # What `tmon run` asked for, which needs no viewer.
-        self.sleeps = sleeps
+        self.sleeps = sleeps  # It stays in the job while nobody is watching.
         self.objectives = Objectives()
         self.watcher: Watcher | None = None
         self._channel = ProbeEnd(sleeps)
@@ -90,7 +94,7 @@ class Agent:
             self._before_hard_exit,
             self._on_thread_error,
         )
-        self._finished: set[str] = set()
+        self._finished: set[str] = set()  # The ids of requests that are no longer served.
         self._leave_after = time.monotonic() + _FIRST_VIEWER_S
         self._hurry_until = 0.0
         self._exiting = False
@@ -98,6 +102,13 @@ class Agent:
             self._watch((standing,), from_start)
         self._thread = HiddenThread(self._run)
         atexit.register(self.at_exit)
+
+    def stay(self, standing: Request | None) -> None:
+        """Turns an injected probe into a sleeping one. A standing request that it already has is kept."""
+        self.sleeps = True
+        if self.standing is None:
+            self.standing = standing
+            self._publisher.standing = standing
 
     def _run(self) -> None:
         try:
@@ -144,15 +155,18 @@ class Agent:
         if not self._channel.intact():
             self._channel.replace()
             if self.watcher is not None:
-                last_word.write_to(last_word.FEED, self._channel.fd, LAST_WORD_AT)
+                last_word.set_file(last_word.FEED, self._channel.fd, LAST_WORD_AT)
         if self._publisher.introduced:
             self._listener.hand_over(self.standing)
 
     def _is_busy(self) -> bool:
-        if self.watcher is None or self.watcher.live:
-            self._hurry_until = time.monotonic() + 1
-            return self._publisher.backlog if self.watcher else not self.sleeps
-        return time.monotonic() < self._hurry_until
+        """Whether the next tick should come soon."""
+        if self.watcher is not None and not self.watcher.live:  # Its hooks are waiting to be removed.
+            return time.monotonic() < self._hurry_until
+        self._hurry_until = time.monotonic() + _HURRY_S
+        if self.watcher is None:
+            return not self.sleeps  # An injected probe expects its viewer.
+        return self._publisher.backlog
 
     def _tick(self) -> bool:
         """Reads the requests and sends the events. Returns False once an injected probe has nobody left to serve."""
@@ -182,7 +196,7 @@ class Agent:
         return self.sleeps or self.watcher is not None or not self._may_leave()
 
     def _answer_stacks(self, requests: list[Request]) -> list[Request]:
-        """Returns the other requests. No answer is recorded, so each goes straight to the feed."""
+        """Answers the requests for stacks, and returns the others. An answer goes to the feed, and is not recorded."""
         for request in requests:
             if request.stack:
                 self._publisher.answer(StackAnswer(request.id, own_threads()), request.id)
@@ -198,8 +212,8 @@ class Agent:
                 in_force.offer(requests)
                 self.watcher = Watcher(self._publisher, self.objectives, in_force, from_start)
                 self.objectives.resend()
-                last_word.speak_for(0)
-                last_word.write_to(last_word.FEED, self._channel.fd, LAST_WORD_AT)
+                last_word.prepare_lines(0)
+                last_word.set_file(last_word.FEED, self._channel.fd, LAST_WORD_AT)
                 self._exit_watch.start()
                 self.watcher.start()
 
@@ -214,12 +228,13 @@ class Agent:
         return standing or not self._channel.intact() or self._channel.leased()
 
     def _retire(self, watcher: Watcher, requests: tuple[Request, ...], viewers: list[Request]) -> None:
-        if watcher.failed:  # Or the same fault would come round again on every tick.
+        if watcher.failed:  # Otherwise a new watcher would meet the same fault on every tick.
             self._finished.update(request.id for request in requests)
         watcher.send_rows()
         self._exit_watch.stop()
         cause = Ending.PROBE_FAULT if watcher.failed else Ending.RELEASED
-        released = tuple(r.id for r in (self.standing, *viewers) if r and r.id in self._finished)
+        served = filter(None, (self.standing, *viewers))
+        released = tuple(request.id for request in served if request.id in self._finished)
         self._publisher.end(Ended(self._publisher.rank, time.time(), cause, released=released))
         self.watcher = None
 
@@ -245,12 +260,13 @@ class Agent:
                 current = None
 
     def log(self, split: str, epoch: Any, metrics: dict[str, Any]) -> None:
+        """Serves `tmon.log`."""
         epoch = int(float(epoch)) if isinstance(epoch, numbers.Real) and math.isfinite(epoch) else None
         watcher = self.watcher
         if watcher is not None and watcher.live:
             watcher.log(split, epoch, metrics)
             return
-        # Asleep, we keep what costs nothing, so that a viewer who comes late finds the earlier epochs.
+        # While nobody watches, plain numbers are kept, so that a viewer who comes late finds the earlier epochs.
         for name, value in metrics.items():
             if isinstance(value, numbers.Real):
                 self.objectives.add(Term(split, name, epoch), None, float(value))
@@ -278,11 +294,11 @@ class Agent:
 
     def at_exit(self) -> None:
         if self.watcher is not None:
-            with contextlib.suppress(Exception):  # For lack of memory, say. The job's own exit goes on.
-                self._say_how_it_ended(self.watcher)
+            with contextlib.suppress(Exception):  # Memory may have run out. The job's own exit must go on.
+                self._report_ending(self.watcher)
         self._stop_thread(_EXIT_WAIT_S)
 
-    def _say_how_it_ended(self, watcher: Watcher) -> None:
+    def _report_ending(self, watcher: Watcher) -> None:
         ended = self._exit_watch.ending()
         watcher.finish()
         if not self._publisher.introduced and is_own_failure(ended) and not identity.is_a_helper():
@@ -290,13 +306,10 @@ class Agent:
         self._publisher.put(dataclasses.replace(ended, rank=self._publisher.rank))
 
     def after_fork(self) -> None:
-        """Lets go of everything in a forked child.
-
-        It has none of our threads, and must not write to its parent's feed.
-        """
+        """Removes the probe from a forked child, which has none of its threads and must not write to its feed."""
         atexit.unregister(self.at_exit)
         self._exit_watch.stop()
-        last_word.write_to(last_word.RECORDING, None)
+        last_word.set_file(last_word.RECORDING, None)
         if self.watcher is not None:
             self.watcher.abandon()
         self._channel.abandon()
@@ -327,9 +340,8 @@ def _forked_by_a_launcher() -> bool:
 
     files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(None)]
     helpers = ("dataloader.py", "pool.py", "managers.py", "futures/process.py")
-    return any(file.endswith("popen_fork.py") for file in files) and not any(
-        f.endswith(helpers) for f in files
-    )
+    by_multiprocessing = any(file.endswith("popen_fork.py") for file in files)
+    return by_multiprocessing and not any(file.endswith(helpers) for file in files)
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -70,6 +70,6 @@ def tasks_for(context: Context, phases: Phases, memory: StepMemory) -> list[Task
         Sampling(context, faults, watchpoints, tracing.diagnostics),
         Throughput(context),
         Peak(context, phases.device),
-        Profiling(context, phases.device),  # It leaves a step to any other that watches modules.
+        Profiling(context, phases.device),  # It skips a step on which an earlier task watches modules.
         Waits(context, phases.device),  # So does this.
     ]

@@ -9,17 +9,17 @@ from collections.abc import Hashable
 from ...events import Event
 from ...feed.retention import state_key
 
-_MOST = 2000
+_CAPACITY = 2000
 
 
 class EventQueue:
-    """A bounded queue. Once it is full, an event with a key replaces the earlier one, and others are dropped."""
+    """A bounded queue. Once it is full, an event of state replaces the earlier one, and other events are lost."""
 
     def __init__(self) -> None:
         self.dropped = 0
         self._events: OrderedDict[Hashable, Event] = OrderedDict()
         self._numbers = itertools.count()
-        self._losable: set[Hashable] = set()
+        self._keyless: set[Hashable] = set()
 
     def __len__(self) -> int:
         return len(self._events)
@@ -27,11 +27,11 @@ class EventQueue:
     def put(self, event: Event) -> None:
         key = state_key(event)
         if key is not None:
-            crowded = len(self._events) >= _MOST or key in self._events
+            crowded = len(self._events) >= _CAPACITY or key in self._events
             self._events[key if crowded else next(self._numbers)] = event
-        elif len(self._losable) < _MOST:
+        elif len(self._keyless) < _CAPACITY:
             number = next(self._numbers)
-            self._losable.add(number)
+            self._keyless.add(number)
             self._events[number] = event
         else:
             self.dropped += 1
@@ -44,7 +44,7 @@ class EventQueue:
         return event
 
     def take(self) -> Event:
-        """The oldest."""
+        """Removes the oldest event, and returns it."""
         key, event = self._events.popitem(last=False)
-        self._losable.discard(key)
+        self._keyless.discard(key)
         return event

@@ -13,29 +13,38 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...common.wording import shape_text
+from ...common.wording import counted, shape_text
 from ...events import Holding
 
-_MOST_SHAPES = 3
+_MAX_SHAPES = 3
 
 
 def holdings(message: str) -> tuple[Holding, ...]:
-    """What holds the memory of the device that the error's `message` names.
+    """Returns what holds the memory of the device that the error's `message` names, largest first.
 
-    It runs no op, and gives nothing if it fails.
+    It runs no op, and returns nothing if it fails.
     """
-    on_gpu = bool(re.search("CUDA|CUBLAS|CUDNN|HIP|GPU", message)) and torch.cuda.is_initialized()
     sizes: Counter[str] = Counter()
     with contextlib.suppress(Exception), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        sizes = _by_kind("cuda" if on_gpu else "cpu")
-        if on_gpu:
-            sizes["activations saved for backward"] = torch.cuda.memory_allocated() - sizes.total()
-            sizes["free in torch's cache"] = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        device = _device_named_in(message)
+        sizes = _by_kind(device)
+        if device.type == "cuda":
+            allocated = torch.cuda.memory_allocated(device)
+            sizes["activations saved for backward"] = allocated - sizes.total()
+            sizes["free in torch's cache"] = torch.cuda.memory_reserved(device) - allocated
     return tuple(Holding(what, size) for what, size in sizes.most_common() if size > 0)
 
 
-def _by_kind(device_type: str) -> Counter[str]:
+def _device_named_in(message: str) -> torch.device:
+    """A model may be spread over several GPUs, and the allocator's message says which of them is full."""
+    if not re.search("CUDA|CUBLAS|CUDNN|HIP|GPU", message) or not torch.cuda.is_initialized():
+        return torch.device("cpu")
+    index = re.search(r"\bGPU (\d+)", message)
+    return torch.device("cuda", int(index[1]) if index else torch.cuda.current_device())
+
+
+def _by_kind(device: torch.device) -> Counter[str]:
     sizes: Counter[str] = Counter()
     by_shape: Counter[str] = Counter()
     counts: Counter[str] = Counter()
@@ -45,26 +54,27 @@ def _by_kind(device_type: str) -> Counter[str]:
             storage = getattr(tensor, "_local_tensor", tensor).untyped_storage()
         except Exception:  # Sparse, or a subclass with no memory of its own.
             continue
-        if storage.device.type != device_type or storage._cdata in seen:
+        if storage.device != device or storage._cdata in seen:
             continue
         seen.add(storage._cdata)
         if kind:
             sizes[kind] += storage.nbytes()
             continue
         graph = " with an autograd graph" if tensor.grad_fn is not None else ""
-        like = f"{shape_text(tensor.shape)} {str(tensor.dtype).removeprefix('torch.')}{graph}"
-        by_shape[like] += storage.nbytes()
-        counts[like] += 1
-    for like, size in by_shape.most_common(_MOST_SHAPES):
-        sizes[f"{counts[like]:,} tensor{'s' * (counts[like] > 1)} of {like}"] = size
-        del by_shape[like]
+        description = f"{shape_text(tensor.shape)} {str(tensor.dtype).removeprefix('torch.')}{graph}"
+        by_shape[description] += storage.nbytes()
+        counts[description] += 1
+    for description, size in by_shape.most_common(_MAX_SHAPES):
+        sizes[f"{counted(counts[description], 'tensor')} of {description}"] = size
+        del by_shape[description]
     sizes["other tensors"] = by_shape.total()
     return sizes
 
 
 def _tensors() -> Iterator[tuple[str, Tensor]]:
-    """Every tensor that Python knows, those of a known kind first. `isinstance` could run the job's code."""
+    """Yields every tensor that Python knows with its kind, those of a known kind first."""
     found: list[Any] = gc.get_objects()
+    # `isinstance` could run the job's code.
     tensors = [each for each in found if issubclass(type(each), Tensor)]
     parameters = [tensor for tensor in tensors if isinstance(tensor, torch.nn.Parameter)]
     yield from (("weights", parameter) for parameter in parameters)

@@ -1,4 +1,4 @@
-"""How a process introduces itself."""
+"""Describes this process to viewers: its rank, host and command, and whether it only helps the job."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from ...feed.channel import feed_path
 from ...feed.process_identity import own_identity
 from ...feed.request import ENVIRONMENT_VARIABLE
 
-_LONGEST_COMMAND = 1000
+_MAX_COMMAND_LENGTH = 1000
 # On one host, these are the same for the ranks of one launch, and mostly differ between two.
-_OF_A_LAUNCH = (
+_LAUNCH_VARIABLES = (
     *("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_PORT"),
     *("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"),
 )
@@ -28,13 +28,13 @@ def hello() -> Hello:
     from ..job import ranks
 
     rank, world = ranks.rank_and_world()
-    attempt = repr([os.environ.get(name) for name in _OF_A_LAUNCH])
+    attempt = repr([os.environ.get(name) for name in _LAUNCH_VARIABLES])
     return Hello(
         rank,
         world,
         os.getpid(),
         os.uname().nodename,
-        masked_command(sys.orig_argv)[:_LONGEST_COMMAND],
+        masked_command(sys.orig_argv)[:_MAX_COMMAND_LENGTH],
         str(torch.__version__),
         time.time(),
         process=own_identity(),

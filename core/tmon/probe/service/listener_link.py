@@ -1,4 +1,4 @@
-"""The probe's dealings with the listener. None of them waits for it."""
+"""Starts the listener and hands it the feed. Neither waits for it."""
 
 from __future__ import annotations
 

@@ -11,7 +11,7 @@ from ..hooks.calls import calls_of, frames_of, running_threads
 
 
 def own_threads(training_thread: int | None = None) -> tuple[ThreadStack, ...]:
-    """The stacks of all threads but the calling one. Without `training_thread`, it is guessed which of them trains."""
+    """Returns the stacks of all threads but the probe's. Without `training_thread`, it guesses which one trains."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     main = threading.main_thread().ident
     ours = threading.get_ident()

@@ -36,7 +36,8 @@ class PauseStacks(Task):
         super().__init__(context)
         self._next_number = context.tracker.next_number
         self._stepped = False
-        self._tended_at = self._looked_at = time.time()
+        self._tended_at = time.time()
+        self._looked_at = self._tended_at
         self._since = self._tended_at  # When a step was last seen to have ended.
         self._step_times_s: deque[float] = deque(maxlen=_TIMED_STEPS)
         self._validated: weakref.ref[nn.Module] | None = None

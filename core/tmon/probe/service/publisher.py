@@ -1,11 +1,11 @@
-"""Where events leave the job. The training thread only queues them: encoding and I/O are the agent's."""
+"""Sends events out of the job. The training thread only queues them, and the probe's thread encodes and writes."""
 
 from __future__ import annotations
 
 import contextlib
 import math
 import os
-import threading
+import queue
 from collections import deque
 from collections.abc import Hashable, Sequence
 
@@ -32,7 +32,7 @@ from ...feed.retention import state_key
 from . import identity, last_word
 from .event_queue import EventQueue
 
-_BULK_BYTES_PER_FLUSH = 1 << 17  # So that a viewer that polls five times a second is not lapped.
+_BULK_BYTES_PER_FLUSH = 1 << 17  # Any more could be overwritten before a viewer has polled for it.
 _EVENTS_PER_FLUSH = 2000
 _STEPS_PER_EVENT = 1000
 _MAX_HELD_STEPS = 50_000
@@ -52,16 +52,17 @@ class Publisher:
         self._recorder: Recorder | None = None
         self._events = EventQueue()
         self._steps: deque[Step] = deque(maxlen=100_000)
-        # The state that has gone out before the hello, for the recording. None once the hello has.
+        # The state that was sent before the Hello, which the recording must get too. None after the Hello.
         self._early: dict[Hashable, Event] | None = {}
         self._notes: dict[str, str] = {}
         self._printed: set[str] = set()
-        self._wakeup = threading.Event()
+        # A threading.Event would not do: a signal handler that interrupts `set` can leave its lock held.
+        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     # ---- For any thread ----
 
     def introduce(self) -> None:
-        """Says hello, once. Late, since a process that never trains has nothing to say, and no rank yet."""
+        """Sends the Hello, once. Callers wait until the job trains, since it may have no rank before that."""
         if not self.introduced:
             hello = identity.hello()
             self.rank = hello.rank
@@ -71,7 +72,7 @@ class Publisher:
     def put(self, event: Event) -> None:
         self._events.put(event)
         self.events_put += 1
-        if isinstance(event, Done | Hello | Detail) and not self._wakeup.is_set():
+        if isinstance(event, Done | Hello | Detail):
             self.wake()
 
     def put_steps(self, steps: Sequence[Step]) -> None:
@@ -83,7 +84,8 @@ class Publisher:
             self.put(Note("", topic, text))
 
     def wake(self) -> None:
-        self._wakeup.set()
+        if self._wakeups.empty():
+            self._wakeups.put(None)
 
     # ---- For the probe's thread ----
 
@@ -93,17 +95,19 @@ class Publisher:
 
     def wait(self, timeout_s: float) -> bool:
         """Returns whether the thread was woken before its time."""
-        woken = self._wakeup.wait(timeout_s)
-        if woken:
-            self._wakeup.clear()
-        return woken
+        try:
+            self._wakeups.get(timeout=timeout_s)
+        except queue.Empty:
+            return False
+        return True
 
     def answer(self, event: Event, request_id: str) -> None:
-        """Sends it at once to the viewers that are here. No later viewer gets it, nor does the recording."""
+        """Sends an event at once to the viewers that are attached. No later viewer gets it, nor does the recording."""
         self._feed.add_passing(codec.encode(event), request_id)
         self._feed.commit()
 
     def flush(self, everything: bool = False) -> None:
+        """Writes out what is queued. Unless `everything` is set, a large backlog is spread over several calls."""
         if self._events.dropped:
             self.note("dropped", _DROPPED)
         limit = self._feed.bulk_bytes + _BULK_BYTES_PER_FLUSH
@@ -130,7 +134,7 @@ class Publisher:
             self._stop_recording(error)
             return
         if recorder.fd != fd:
-            last_word.write_to(last_word.RECORDING, recorder.fd)
+            last_word.set_file(last_word.RECORDING, recorder.fd)
 
     def _flush_steps(self, before: float = math.inf) -> None:
         if self._early is not None:
@@ -155,10 +159,11 @@ class Publisher:
             self._print_failure(event)
 
     def _begin(self, hello: Hello) -> None:
+        """Starts the recording, if one was asked for, now that the rank is known."""
         early = self._early or {}
         self._early = None
         if hello.rank:
-            last_word.speak_for(hello.rank)
+            last_word.prepare_lines(hello.rank)
         if self.standing is None or not self.standing.record:
             return
         try:
@@ -166,7 +171,7 @@ class Publisher:
         except OSError as error:
             self._stop_recording(error)
             return
-        last_word.write_to(last_word.RECORDING, self._recorder.fd)
+        last_word.set_file(last_word.RECORDING, self._recorder.fd)
         for event in early.values():
             self._recorder.add(codec.encode(event), event)
 
@@ -214,6 +219,6 @@ class Publisher:
         recorder = self._recorder
         self._recorder = None
         if recorder is not None:
-            last_word.write_to(last_word.RECORDING, None)
+            last_word.set_file(last_word.RECORDING, None)
             with contextlib.suppress(OSError):
                 recorder.close()

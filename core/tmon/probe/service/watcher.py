@@ -1,4 +1,4 @@
-"""The probe's life in the training loop: it hooks in, beats its heart, and leaves no trace when it goes."""
+"""Hooks the probe into the training loop, sends its status every second, and removes it afterwards."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ _IDLE_S = 0.3
 
 
 class Watcher:
-    """Builds the lifecycle and its tasks. The probe's thread uses nothing of them but this."""
+    """Builds the lifecycle and its tasks. The probe's thread reaches them only through this class."""
 
     def __init__(
         self, publisher: Publisher, objectives: Objectives, requests: Requests, from_start: bool
@@ -181,7 +181,7 @@ class Watcher:
             self._context.guard(self._schedule.tell)(Task.before_exit)
 
     def on_thread_error(self, error: Exception) -> None:
-        """An exception is ending the thread that calls this. Only the training thread's is a failure of the job."""
+        """Reports an exception that is ending the calling thread, if that is the training thread."""
         if self.live and self._context.tracker.thread == threading.get_ident():
             self._context.guard(self._report_lost_thread)(described(error))
 
@@ -197,7 +197,7 @@ class Watcher:
                 self._context.guard(self._finish_step)()
             self._lifecycle.collect(wait=True)
             self._lifecycle.rows.flush(wait=True)
-            self._beat(time.monotonic())
+            self._send_status(time.monotonic())
         self.stop()
         with contextlib.suppress(Exception):
             self._schedule.stop()
@@ -249,18 +249,18 @@ class Watcher:
         self._publisher.note(FAULT, text)
 
     def tend(self) -> None:
-        """The probe's thread calls this, so it runs no torch op."""
+        """Does the periodic work. The probe's thread calls it, so it must run no torch op."""
         now = time.monotonic()
-        self._idle_s()
+        self._idle_s()  # It notes whether a hook has run since the last tick.
         self._context.hooks.tend()
         self._modules.tend()
         self._schedule.tell(Task.tend)
-        beats = now - self._status_at >= _STATUS_EVERY_S
-        # Sending costs about half a millisecond however few the rows, so after the credit they wait for company.
-        if beats or self._publisher.backlog or self._context.budget.has_credit:
+        status_is_due = now - self._status_at >= _STATUS_EVERY_S
+        # Sending costs about half a millisecond however few the rows, so after the starting credit they are batched.
+        if status_is_due or self._publisher.backlog or self._context.budget.has_credit:
             self.send_rows()
-        if beats:
-            self._beat(now)
+        if status_is_due:
+            self._send_status(now)
 
     def longest_rest_s(self) -> float:
         """Returns how long the probe's thread may rest before the next sample of the stack."""
@@ -275,7 +275,7 @@ class Watcher:
         except Exception as error:
             self._on_fault(error)
 
-    def _beat(self, now: float) -> None:
+    def _send_status(self, now: float) -> None:
         if not self._lifecycle.introduced:
             return
         context = self._context
@@ -304,6 +304,7 @@ class Watcher:
         self._publisher.put(status)
 
     def _idle_s(self) -> float:
+        """Returns how long ago a hook was last seen to have run."""
         calls = self._context.guard.calls
         if calls != self._seen_calls:
             self._seen_calls = calls

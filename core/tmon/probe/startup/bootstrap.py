@@ -5,9 +5,8 @@ def _load(bootstrap: str) -> None:
     try:
         import _signal  # type: ignore[import-not-found]
 
-        _signal.pthread_sigmask(
-            _signal.SIG_BLOCK, _signal.valid_signals()
-        )  # Signals are for the job's threads.
+        # Signals are for the job's threads.
+        _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
         path = bootstrap.removesuffix("bootstrap.py") + "entry.py"
         with open(path, "rb") as file:
             code = compile(file.read(), path, "exec")

@@ -9,18 +9,19 @@ from ...events import ModelOutline, TrainingSetup
 from ...events.findings import COUNTED_FROM_ATTACH
 from ..hooks import internals
 from ..job.models import Model
+from ..job.parameters import element_count
 from ..steps.losses import Clippings
 from ..steps.records import LoopStep
 from ..steps.task import Context, Passes, Task
 
 
 class Outline(Task):
-    """Speaks only when something has changed."""
+    """Sends the outline and the notes whenever they have changed. It asks for no step of its own."""
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._described = -1, 0
-        self._setup = "", False
+        self._described = -1, 0  # The version of the models, and how many modules had run.
+        self._setup = "", False  # The class of the primary optimizer, and whether the job clips.
 
     def due_in(self, clock: int) -> None:
         return None
@@ -80,10 +81,11 @@ class Outline(Task):
         trained = 0
         for held, parameter in models.parameters():
             if held.site.model is main:
-                count = getattr(parameter, "ds_numel", None) or parameter.numel() * (held.site.shards or 1)
+                count = element_count(held, parameter)
                 by_dtype[str(parameter.dtype).removeprefix("torch.")] += count
-                trained += count * parameter.requires_grad
-        # One that neither runs nor holds a tensor is never sampled, as the dropout of a fused attention.
+                if parameter.requires_grad:
+                    trained += count
+        # A module that neither runs nor holds a tensor is never sampled, as the dropout of a fused attention.
         slots = (*models.held_parameters(), *models.buffers())
         holders = (held.site.name for held in slots if held.get() is not None)  # A bias may be None.
         modules = list(dict.fromkeys((*models.run_order, *holders)))
@@ -92,7 +94,7 @@ class Outline(Task):
 
 
 def _type_of(model: Model) -> str:
-    """PEFT's wrappers say less than the model inside them."""
+    """Returns the name of a model's class. It looks inside PEFT's wrappers, whose names say less."""
     module = model.root()
     if module is not None and model.averaged is not None:
         module = module._modules[model.averaged]

@@ -6,7 +6,7 @@ import os
 import sys
 
 
-def _arm() -> None:
+def _start_probe() -> None:
     path = os.path.join(os.path.dirname(_HERE), "entry.py")
     entry = {"__file__": path, "__name__": "entry"}
     with open(path, "rb") as file:
@@ -14,7 +14,7 @@ def _arm() -> None:
     entry["load"]("probe.startup.launch").when_torch_is_imported()  # type: ignore[operator]
 
 
-def _run_the_one_we_hide() -> None:
+def _run_shadowed_sitecustomize() -> None:
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize")
     if spec is not None and spec.loader is not None:
         sys.modules["sitecustomize"] = module = importlib.util.module_from_spec(spec)
@@ -25,6 +25,6 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != _HERE]
 try:
     if sys.version_info >= (3, 10):  # noqa: UP036 (a job may start any Python)
-        _arm()
+        _start_probe()
 finally:
-    _run_the_one_we_hide()
+    _run_shadowed_sitecustomize()

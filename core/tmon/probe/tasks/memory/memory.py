@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator
 from time import monotonic, perf_counter
 from typing import TYPE_CHECKING
 
 import torch
 
+from ....common.memory_limits import available_bytes
 from ....events import DeviceMemory, MemorySurvey
 from ...hooks.internals import quiet
-from ...job.host_memory import available_bytes
 from ...job.memory_gauge import MemoryGauge
 from ...steps.records import LoopStep
 from ...steps.task import Context, Task
@@ -89,7 +90,7 @@ class Memory(Task):
         with self._account, quiet():
             roots = [root for model in context.models.all if (root := model.root()) is not None]
             self._survey = Survey(step.clock, roots, self._survey, with_libraries)
-            room = self.gauge.latest.held_bytes, available_bytes(), tuple(self._devices())
+            room = self.gauge.latest.held_bytes, available_bytes(os.getpid()), tuple(self._devices())
             context.publisher.put(
                 MemorySurvey(context.publisher.rank, step.clock, *room, tuple(self._survey.holders))
             )

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from ....events import WeightMovement
 from ...hooks.frames import own_line
@@ -152,7 +153,7 @@ def _sample_of(update: Update) -> list[_Trained]:
         for group in update.groups
         if isinstance(lr := group.get("lr"), Tensor) or (isinstance(lr, int | float) and lr > 0)
         for parameter in group["params"]
-        if parameter.requires_grad
+        if parameter.requires_grad and not is_lazy(parameter)
     ]
     ends = list(accumulate(each.parameter.numel() for each in trained))
     if not ends or not ends[-1]:

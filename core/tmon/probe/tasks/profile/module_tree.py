@@ -9,6 +9,7 @@ from typing import TypeVar
 from ....common.names import TOP_LEVEL
 from ....events import ModuleCost
 from ...job.models import Model, Models
+from ...job.parameters import element_count
 from .profiled_step import ModuleFigures
 from .robust_mean import Timing, robust_mean
 
@@ -113,10 +114,9 @@ def _describe(model: Model, position: int) -> list[tuple[str, int, int, bool]]:
     """Returns a parameter's module, id, size and whether it trains, or nothing if the job has dropped it."""
     held = model.parameters[position] if position < len(model.parameters) else None
     parameter = None if held is None else held.get()
-    if held is None or parameter is None or type(parameter).__name__ == "UninitializedParameter":
+    if held is None or parameter is None:
         return []
-    count = getattr(parameter, "ds_numel", None) or parameter.numel() * (held.site.shards or 1)
-    return [(held.site.name, id(parameter), count, parameter.requires_grad)]
+    return [(held.site.name, id(parameter), element_count(held, parameter), parameter.requires_grad)]
 
 
 def _means(steps: Iterable[Mapping[str, float]]) -> Piecemeal[dict[str, float]]:
