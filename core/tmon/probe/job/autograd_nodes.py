@@ -30,6 +30,22 @@ def custom_function(node: Any) -> str | None:
     return None
 
 
+def behind_casts(node: Any, also: tuple[str, ...] = ()) -> Any:
+    """Returns the node behind any transposes and casts, as lie between a parameter and the op that uses it.
+
+    `also` names further kinds of node to look through.
+    """
+    while node is not None and kind_of(node) in ("T", "Transpose", "ToCopy", *also):
+        node = node.next_functions[0][0]
+    return node
+
+
+def is_a_weight(node: Any) -> bool:
+    """Whether a node's result is a parameter or another leaf, perhaps transposed or cast."""
+    source = behind_casts(node)
+    return source is None or not source.next_functions
+
+
 @functools.lru_cache(1024)
 def _names(node_type: str) -> tuple[str, str | None]:
     kind = re.sub(r"Backward\d*$", "", node_type)

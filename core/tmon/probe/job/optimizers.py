@@ -14,7 +14,7 @@ from ..hooks import frames
 from ..hooks.internals import has_compiled
 from .held import OptimizerSlot, slots_of
 from .models import Models
-from .scope import Scope, parameter_ids, parameters_of
+from .scope import Scope, parameter_ids, parameters_of, state_of
 from .updates import BY_HAND, IN_BACKWARD, Resumption, Update
 
 _MAX_SCANS = 3
@@ -253,7 +253,6 @@ def _grad_version(tensor: Tensor) -> int | None:
 
 def _own_count(optimizer: Optimizer) -> int:
     """Returns the optimizer's own count of its steps, or 0 if it keeps none."""
-    inner = vars(optimizer).get("optim", optimizer)  # ZeroRedundancyOptimizer keeps its state there.
-    holders = (*itertools.islice(getattr(inner, "state", {}).values(), 16), *optimizer.param_groups)
+    holders = (*itertools.islice(state_of(optimizer).values(), 16), *optimizer.param_groups)
     counts = [holder["step"] for holder in holders if isinstance(holder, dict) and "step" in holder]
     return max(map(int, counts), default=0)

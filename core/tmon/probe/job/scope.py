@@ -148,6 +148,11 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [p for group in optimizer.param_groups for p in group["params"] if type(p) not in UNINITIALIZED]
 
 
+def state_of(optimizer: Optimizer) -> dict[Any, Any]:
+    """Returns an optimizer's state by parameter. ZeroRedundancyOptimizer keeps it in another optimizer."""
+    return getattr(vars(optimizer).get("optim", optimizer), "state", {})
+
+
 def parameter_ids(*optimizers: Optimizer) -> set[int]:
     return {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
 

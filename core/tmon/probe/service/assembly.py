@@ -18,7 +18,7 @@ from ..tasks.language.validation_overlap import ValidationOverlap
 from ..tasks.memory.memory import Memory
 from ..tasks.nan.batch_evidence import BatchEvidence
 from ..tasks.nan.check import NonFiniteCheck
-from ..tasks.nan.resting_check import RestingCheck
+from ..tasks.nan.untrained_check import UntrainedCheck
 from ..tasks.optimizer.counts import OptimizerCounts
 from ..tasks.optimizer.movement import Movement
 from ..tasks.outline import Outline
@@ -53,7 +53,7 @@ def tasks_for(context: Context, phases: Phases, memory: StepMemory) -> list[Task
         gradient_norm,
         SeparateLosses(context),
         NonFiniteCheck(context, faults, gradient_norm.account),
-        RestingCheck(context, faults),
+        UntrainedCheck(context, faults),
         Outline(context),
         *inspections_for(context, shared_clock),
         TokenChecks(context),

@@ -15,6 +15,7 @@ from ....events.numerics import Cause, Origin
 from ...frameworks.megatron import has_main_gradients
 from ...hooks.graphs import backward_is_compiled
 from ...hooks.internals import quiet
+from ...job.autograd_nodes import is_a_weight
 from ...job.models import Held, Site
 from ...job.squares import Squares
 from ...job.timeline import Timeline
@@ -193,17 +194,8 @@ def _first_node(losses: Sequence[Tensor]) -> Any:
     """Goes down the graph by the earliest of each node's inputs, which along a residual stream is a short way."""
     node: Any = next((loss.grad_fn for loss in losses if loss.grad_fn is not None), None)
     while node is not None:
-        inputs = [parent for parent, _ in node.next_functions if parent is not None and parent.next_functions]
-        # Not a weight's transpose or cast, which comes from a parameter alone.
-        deeper = [each for each in inputs if not _prepares_a_weight(each)]
+        deeper = [parent for parent, _ in node.next_functions if not is_a_weight(parent)]
         if not deeper:
             break
         node = min(deeper, key=lambda each: each._sequence_nr())
     return node
-
-
-def _prepares_a_weight(node: Any) -> bool:
-    return type(node).__name__ in ("TBackward0", "ToCopyBackward0") and all(
-        parent is None or not parent.next_functions or _prepares_a_weight(parent)
-        for parent, _ in node.next_functions
-    )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ...job.autograd_nodes import kind_of, op_name
+from ...job.autograd_nodes import is_a_weight, kind_of, op_name
 from ...job.timeline import Timeline
 
 _MOST_NODES = 96
@@ -34,7 +34,7 @@ def steep_ops_before(losses: Sequence[Tensor], timeline: Timeline) -> list[Steep
     while waiting:
         node = waiting.pop()
         parents = [parent for parent, _ in node.next_functions if parent is not None]
-        if any(map(_is_a_weight, parents)) and kind_of(node) not in ("Pow", "Sqrt", "Div", "Mul", "Exp"):
+        if any(map(is_a_weight, parents)) and kind_of(node) not in ("Pow", "Sqrt", "Div", "Mul", "Exp"):
             continue
         name = op_name(node)
         if name is None or _STEEP.fullmatch(kind_of(node)):
@@ -46,9 +46,3 @@ def steep_ops_before(losses: Sequence[Tensor], timeline: Timeline) -> list[Steep
         if len(seen) > _MOST_NODES:
             return None
     return found
-
-
-def _is_a_weight(node: Any) -> bool:
-    while type(node).__name__ in ("TBackward0", "ToCopyBackward0") and node.next_functions[0][0] is not None:
-        node = node.next_functions[0][0]
-    return not node.next_functions

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ...hooks.internals import saved_tensors
-from ...job.autograd_nodes import kind_of
+from ...job.autograd_nodes import behind_casts, kind_of
 from ...kernels import all_finite, readable, summarize
 
 
@@ -109,9 +109,7 @@ def _of_product(node: Any, kind: str, saved: dict[str, Tensor]) -> Suspicion:
 
 
 def _parameter(node: Any, place: int) -> Tensor | None:
-    source = node.next_functions[place][0]
-    while source is not None and kind_of(source) in ("T", "Transpose", "ToCopy"):
-        source = source.next_functions[0][0]
+    source = behind_casts(node.next_functions[place][0])
     return readable(getattr(source, "variable", None))
 
 

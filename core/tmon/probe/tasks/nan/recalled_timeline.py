@@ -5,12 +5,10 @@ from __future__ import annotations
 from itertools import pairwise
 
 from ....common.names import TOP_LEVEL, common_module
+from ...job.autograd_nodes import behind_casts
 from ...job.models import Models, Site
 from ...job.timeline import Timeline
 from .graph import Graph
-
-# Between a parameter and the op that uses it.
-_VIEWS_AND_CASTS = ("TBackward0", "TransposeBackward0", "ToCopyBackward0", "ViewBackward0")
 
 
 def recalled_timeline(graph: Graph, models: Models, began_nr: int | None, end_nr: int) -> Timeline:
@@ -36,12 +34,10 @@ def _users_of_parameters(graph: Graph, models: Models) -> list[tuple[int, list[S
     anchors = {}
     for node in graph.nodes:
         number = graph.number_of(node)
-        if number is None or type(node).__name__ in _VIEWS_AND_CASTS:
+        if number is None or behind_casts(node, also=("View",)) is not node:
             continue
         for source, _ in node.next_functions:
-            while source is not None and type(source).__name__ in _VIEWS_AND_CASTS:
-                source = source.next_functions[0][0]
-            variable = getattr(source, "variable", None)
+            variable = getattr(behind_casts(source, also=("View",)), "variable", None)
             if variable is not None and id(variable) in owners:
                 anchors[number] = owners[id(variable)]
     return sorted(anchors.items())

@@ -17,11 +17,11 @@ from ....common.names import TOP_LEVEL, common_module
 from ....events.peak import ACTIVATIONS, GRADIENTS, OPTIMIZER, WEIGHTS
 from ...hooks import graphs
 from ...hooks.guard import Guard
-from ...hooks.internals import jit_tracing, next_sequence_nr, quiet, transforms_active
+from ...hooks.internals import next_sequence_nr, quiet, transforms_active
 from ...hooks.structure import tensors_in
 from ...job.models import Models, Site
 from ...job.parameters import gradients_of, stored_values_of
-from ...job.scope import parameters_of
+from ...job.scope import parameters_of, state_of
 from ...job.timeline import Timeline
 from ...kernels import device_memory
 from .gradient_flow import GradientFlow, Node
@@ -72,9 +72,8 @@ class MeasuredStep:
         for tensor in stored_values_of([each for each in held if each is not None], models):
             self.ledger.add(tensor, WEIGHTS)
         for optimizer in list(models.optimizers):
-            # ZeroRedundancyOptimizer keeps its state in another. Parameters that are not weights are master copies.
-            states = getattr(vars(optimizer).get("optim", optimizer), "state", {})
-            tensors = [tensor for state in states.values() for _, tensor in tensors_in(state)]
+            tensors = [tensor for state in state_of(optimizer).values() for _, tensor in tensors_in(state)]
+            # Parameters that are not weights are master copies.
             for tensor in (*parameters_of(optimizer), *tensors):
                 self.ledger.add(tensor, OPTIMIZER)
 
@@ -83,7 +82,7 @@ class MeasuredStep:
             self.ledger.add(gradient, GRADIENTS)
 
     def on_output(self, site: Site, module: nn.Module, output: object) -> None:
-        if self._is_measuring and not (jit_tracing() or transforms_active()):
+        if self._is_measuring and not transforms_active():
             with quiet():
                 for _, tensor in tensors_in(output):
                     self.ledger.add(tensor, ACTIVATIONS, site.name)

@@ -14,7 +14,7 @@ from ...hooks.structure import tensors_in
 from ...job.footprints import Footprint, bytes_of, footprint_of
 from ...job.models import Models
 from ...job.parameters import gradients_of, stored_values_of
-from ...job.scope import parameters_of
+from ...job.scope import parameters_of, state_of
 from .module_tree import Piecemeal
 
 _AT_ONCE = 64  # Parameters.
@@ -68,8 +68,7 @@ def _of_optimizer(optimizer: Any, start: int, weights: set[int], device: torch.d
     """The bytes of state for some of an optimizer's parameters. None once there are no more."""
     if optimizer is None:
         return None
-    # ZeroRedundancyOptimizer keeps its state in another.
-    states = getattr(vars(optimizer).get("optim", optimizer), "state", {})
+    states = state_of(optimizer)
     # ZeRO-3 puts its flat copies of the weights in the groups only while it steps.
     parameters = (parameters_of(optimizer) or list(states))[start : start + _AT_ONCE]
     if not parameters:

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from .hunt.hunter import Trail
 
 
-class RestingCheck(Task):
+class UntrainedCheck(Task):
     """What is non-finite before we have seen a step is a mask, unless it is a NaN or a weight at +Inf."""
 
     SENDS = (NonFinite,)
