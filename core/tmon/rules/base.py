@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ..run.run import Run
     from .config import RuleConfig
     from .context import RuleContext
+    from .log_table import LogTable
 
 E = TypeVar("E", bound=Event)
 R = TypeVar("R", bound="Rule")
@@ -100,6 +101,7 @@ class Rule:
     uses: ClassVar[tuple[type[Event], ...]] = ()
     kind: ClassVar[str] = ""  # The kind of check under which the all-clear lists it: see report/coverage.py.
     waiting: ClassVar[str] = ""  # The sentence that explains why it has not checked yet.
+    judges_logs: ClassVar[bool] = True  # False if its `on_step` can do nothing with the rows of a log.
 
     context: RuleContext  # The engine sets it before `__init__` runs.
 
@@ -107,6 +109,14 @@ class Rule:
 
     def on_step(self, step: StepRow) -> None:
         """Judges a step of a job or a row of a log. Each comes once, in order, after the facts about it."""
+
+    def skip_rows(self, table: LogTable, start: int) -> int:
+        """Returns the next row of a log that `on_step` must get, from `start` on. By default it gets every row.
+
+        This only saves time on long logs. A rule may skip rows on which it would report nothing, and must update
+        its state as if it had seen them.
+        """
+        return start
 
     def on_amended_step(self, step: StepRow) -> None:
         """Judges a step that has come again with more figures, such as those of a second optimizer."""

@@ -13,6 +13,7 @@ from ..run.run import Run
 from .base import Coverage, Rule, StepRow
 from .config import RuleConfig
 from .findings import Ledger
+from .log_table import LogTable
 
 E = TypeVar("E", bound=Event)
 
@@ -102,19 +103,36 @@ class RuleContext:
         return bool(self._on_step or self._on_amended_step)
 
     def on_step(self, row: StepRow, amended: bool = False) -> None:
-        self.on_steps((row,), amended)
+        self.step = row.step
+        self.row = row
+        for rule, hook in self._on_amended_step if amended else self._on_step:
+            try:
+                hook(row)
+            except (Exception, SystemExit) as error:
+                self._switch_off(rule, error)
+        self._to_review.update(self._review_steps)
+        self.row = None
 
-    def on_steps(self, rows: Iterable[StepRow], amended: bool = False) -> None:
-        for row in rows:
+    def on_log_rows(self, table: LogTable) -> None:
+        """Gives each rule the rows that it does not skip. Reports come in the same order as if none were skipped."""
+        rules = [rule for rule, _ in self._on_step]
+        next_rows = [0] * len(rules)
+        count = len(table)
+        while rules and (at := min(next_rows)) < count:
+            row = table.row(at)
             self.step = row.step if row.numbered else None
             self.row = row
-            for rule, hook in self._on_amended_step if amended else self._on_step:
-                try:
-                    hook(row)
-                except (Exception, SystemExit) as error:
-                    self._switch_off(rule, error)
-        if self.row is not None:
-            self._to_review.update(self._review_steps)
+            for index, rule in enumerate(rules):
+                if next_rows[index] == at:
+                    try:
+                        rule.on_step(row)
+                        next_rows[index] = rule.skip_rows(table, at + 1)
+                    except (Exception, SystemExit) as error:
+                        self._switch_off(rule, error)
+                        next_rows[index] = count
+        last = table.row(count - 1)
+        self.step = last.step if last.numbered else None
+        self._to_review.update(self._review_steps)
         self.row = None
 
     def on_fact(self, fact: Event) -> None:

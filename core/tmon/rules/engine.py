@@ -281,7 +281,7 @@ class Engine(Judge):
 
 def _judges_logs(rule: type[Rule]) -> bool:
     """Whether a rule can make anything of the rows of a log, which come with no fact of a probe."""
-    if rule.needs or rule.kind in _KINDS_OF_JOBS:
+    if rule.needs or rule.kind in _KINDS_OF_JOBS or not rule.judges_logs:
         return False
     return rule.scope is Scope.RANK and rule.on_step is not Rule.on_step
 

@@ -9,7 +9,8 @@ from ..events.file_facts import Unsupervised
 from ..events.files import Purge
 from ..run.logged_curves import LoggedCurves
 from .context import RuleContext
-from .log_rows import LogRows, facts_of
+from .log_facts import facts_of
+from .log_rows import LogRows
 
 
 class JudgedFiles:
@@ -72,7 +73,9 @@ class JudgedFiles:
             for fact in facts:
                 self.of_rows.on_fact(fact)
                 self.whole.on_fact(fact)
-        self.of_rows.on_steps(self._rows.take_rows(curves, spare))
+        table = self._rows.take_rows(curves, spare)
+        if table:
+            self.of_rows.on_log_rows(table)
 
     def _start_again(self) -> None:
         self._rows = LogRows()

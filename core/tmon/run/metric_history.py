@@ -27,6 +27,15 @@ class Track(NamedTuple):
     values: Sequence[float | None]
     metric: Callable[[int], Metric]  # One value, with the line that it came from.
 
+    def place(self, at: int) -> Place:
+        return self.epochs[at], self.withins[at]
+
+    def find(self, place: Place, search: Callable[..., int]) -> int:
+        """Returns the index of a place. `search` is `bisect_left` or `bisect_right`."""
+        start = bisect_left(self.epochs, place[0])
+        stop = bisect_right(self.epochs, place[0])
+        return search(self.withins, place[1], start, stop)
+
 
 class _EpochValue(NamedTuple):
     """What stands for an epoch: one point, or the mean of several, of which `at` is the last."""
@@ -58,6 +67,7 @@ class MetricHistory:
             *(self._epochs, self._withins, self._steps, self._values),
             *(self._covers, self._sources, self._texts),
         )
+        self._all = Track(self._epochs, self._withins, self._steps, self._values, self._metric)
         self._absences: dict[Place, str] = {}  # Of the few points that have no value.
         self._thinned_batches: dict[float, tuple[float, int]] = {}  # By epoch: their sum and their count.
         self._epoch_values: list[_EpochValue] = []  # Of the first epochs. The rest are worked out when asked.
@@ -77,9 +87,9 @@ class MetricHistory:
         place = metric.place
         start = len(self)
         stop = start
-        if start and place <= self._place(-1):
-            start = self._find(place, bisect_left)
-            stop = self._find(place, bisect_right)
+        if start and place <= self._all.place(-1):
+            start = self._all.find(place, bisect_left)
+            stop = self._all.find(place, bisect_right)
             batches = metric.step is None and stop > start and self._covers[stop - 1] == BATCH
             if batches and (metric.covers == BATCH or stop - start > 1):
                 start = stop
@@ -102,7 +112,7 @@ class MetricHistory:
             return
         count = len(new.values)
         first = new.place(0)
-        if len(self) and (first < self._place(-1) or (first == self._place(-1) and not unnumbered)):
+        if len(self) and (first < self._all.place(-1) or (first == self._all.place(-1) and not unnumbered)):
             for i in range(count):
                 self.add(new.at(i))
             return
@@ -115,7 +125,7 @@ class MetricHistory:
 
     def rewind(self, place: Place, inclusive: bool) -> None:
         """Drops the points beyond a place. Those with epochs and those without are not compared."""
-        start = self._find(place, bisect_left if inclusive else bisect_right)
+        start = self._all.find(place, bisect_left if inclusive else bisect_right)
         stop = len(self) if place[0] != -math.inf else bisect_right(self._epochs, -math.inf)
         if start < stop:
             for column in self._columns:
@@ -128,7 +138,7 @@ class MetricHistory:
         """Drops the points from this step on."""
         at = next((i for i, own in enumerate(self._steps) if own is not None and own >= step), None)
         if at is not None:
-            self.rewind(self._place(at), inclusive=True)
+            self.rewind(self._all.place(at), inclusive=True)
 
     def by_epoch(self) -> Track:
         """One value for each epoch, or for each step if the metric has no epochs."""
@@ -171,7 +181,7 @@ class MetricHistory:
             kept = [*range(loose), *self._not_among_steps(loose)]
             epochs, withins, own_steps, values = ([column[at] for at in kept] for column in self._columns[:4])
             return Track(epochs, withins, own_steps, values, lambda i: self._metric(kept[i]))
-        return Track(self._epochs, self._withins, self._steps, self._values, self._metric)
+        return self._all
 
     def _not_among_steps(self, loose: int) -> list[int]:
         """Of the points with epochs, those that the first `loose` points, which have none, do not repeat.
@@ -188,14 +198,6 @@ class MetricHistory:
             and (self._sources[at].startswith(own_file) or self._values[at] is None or (step or 0) > last)
         ]
 
-    def _place(self, at: int) -> Place:
-        return self._epochs[at], self._withins[at]
-
-    def _find(self, place: Place, search: Callable[..., int]) -> int:
-        start = bisect_left(self._epochs, place[0])
-        stop = bisect_right(self._epochs, place[0])
-        return search(self._withins, place[1], start, stop)
-
     def _changed_from(self, epoch: float) -> None:
         rows = self._epoch_values
         while rows and rows[-1].epoch >= epoch:
@@ -208,7 +210,7 @@ class MetricHistory:
         epoch, within, step, value, covers, source, text = (column[at] for column in self._columns)
         fraction = within if step is None and within != math.inf else None
         epoch = None if epoch == -math.inf else epoch
-        absence = self._absences.get(self._place(at), "") if value is None else ""
+        absence = self._absences.get(self._all.place(at), "") if value is None else ""
         return Metric(run, epoch, step, split, name, value, source, text, covers, fraction, absence=absence)
 
     def _epoch_metric(self, row: _EpochValue) -> Metric:

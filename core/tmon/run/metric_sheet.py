@@ -181,8 +181,9 @@ def _holds(ordered: Sequence[Any], item: Any) -> bool:
 
 
 def pick(items: Sequence[Any], positions: Sequence[int | None]) -> list[Any]:
+    """Returns the items at these positions, and None for a position that is None."""
     if isinstance(positions, range):
-        return list(items)
+        return list(items[positions.start : positions.stop])
     return [None if at is None else items[at] for at in positions]
 
 

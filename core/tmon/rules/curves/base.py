@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from ...events import LossKind, OtherUpdate, PrimaryOptimizer, TrainingSetup
 from ..base import Rule, StepRow
-from ..log_rows import ValidationScore
+from ..log_facts import ValidationScore
 
 Figures = StepRow | OtherUpdate  # One optimizer's loss, learning rate and gradient norm on one step.
 H = TypeVar("H")

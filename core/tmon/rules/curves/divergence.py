@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,6 +14,7 @@ from ...common.wording import number
 from ...events import LossKind
 from ..base import DONE, Coverage, StepRow
 from ..findings import LASTING_DAMAGE
+from ..log_table import LogTable
 from .base import CurveRule, Figures, named
 from .plateau import is_near
 from .recent_losses import BLOCK_STEPS, FIRST_POINTS, WINDOW, RecentLosses
@@ -84,8 +87,25 @@ class Diverging(CurveRule[_Course]):
         if not losses.add(row, figures.loss) or losses.steps < _LEAST_STEPS or losses.points < _LEAST_POINTS:
             return
         kind = self.kinds.get(label)
-        if kind is not None and kind.supervised and not losses.negative and not self.score_has_climbed:
+        if kind is not None and self._must_fall(losses, kind):
             self._judge(history, label, kind, figures.lr)
+
+    def _must_fall(self, losses: RecentLosses, kind: LossKind) -> bool:
+        return kind.supervised and not losses.negative and not self.score_has_climbed
+
+    def skip_rows(self, table: LogTable, start: int) -> int:
+        """Skips the rows where few losses are above the ceiling. To diverge, three quarters of a window must be."""
+        course = self.primary
+        if not course.losses.can_skip:
+            return start
+        kind = self.kinds[""]
+        if not self._must_fall(course.losses, kind):
+            return course.losses.skip(table, start, lambda _: True)
+        if course.diverged or kind.classes or not course.has_learnt:
+            return start
+        beginning = _beginning(course, kind)
+        is_high = functools.partial(operator.lt, beginning.ceiling(beginning.typical))
+        return course.losses.skip(table, start, lambda losses: sum(map(is_high, losses)) <= WINDOW // 3)
 
     def _judge(self, course: _Course, label: str, kind: LossKind, lr: float | None) -> None:
         losses = course.losses

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from ...common.wording import number
 from ...events import LossKind
 from ..base import DONE, IDLE, Coverage, StepRow
+from ..log_table import LogTable
 from .base import CurveRule, Figures, named
 from .recent_losses import BLOCK_STEPS, RecentLosses
 
@@ -64,6 +65,13 @@ class NotLearning(CurveRule[_Plateau]):
             kind = self.kinds.get(label)
             if kind is not None and kind.supervised and kind.classes and not self.score_has_climbed:
                 self._add_block(history, label, kind, figures.lr)
+
+    def skip_rows(self, table: LogTable, start: int) -> int:
+        """Skips the rows of a loss whose number of classes is unknown."""
+        losses = self.primary.losses
+        if not losses.can_skip or self.kinds[""].classes:
+            return start
+        return losses.skip(table, start, lambda _: True)
 
     def _add_block(self, plateau: _Plateau, label: str, kind: LossKind, lr: float | None) -> None:
         losses = plateau.losses

@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from collections.abc import Callable, Sequence
 from itertools import islice
 
 from ..base import StepRow
+from ..log_table import LogTable
 
 FIRST_POINTS = 10
 BLOCK_STEPS = 25
 WINDOW = 50
 _KEPT = 4 * WINDOW  # So that a finding can tell where a change began.
+_POINTS_TO_GROW_A_BLOCK = 100  # A block holds at least one point for each this many of the curve.
 
 
 class RecentLosses:
-    """A job gives a point for each step, and a log often one for many. So a block is counted in steps."""
+    """The first and the latest finite losses of a curve, which are its points.
+
+    A job gives a point for each step, and a log often gives one for many. So a block is counted in steps.
+    """
 
     def __init__(self) -> None:
         self.points = 0
@@ -25,7 +31,7 @@ class RecentLosses:
         self.first: list[tuple[StepRow, float]] = []
         self.rows: deque[StepRow] = deque(maxlen=_KEPT)
         self.values: deque[float] = deque(maxlen=_KEPT)
-        self.times: deque[int] = deque(maxlen=WINDOW)  # What `steps` was at the latest.
+        self.times: deque[int] = deque(maxlen=WINDOW)  # The value of `steps` at each of the latest points.
         self.block_points = 0
         self._block_end = FIRST_POINTS + BLOCK_STEPS
         self._block_start = 0
@@ -49,12 +55,37 @@ class RecentLosses:
         if self.steps < self._block_end:
             return False
         # The blocks of a long log hold several points, however far apart those are, so that it is judged quickly.
-        if self.points - self._block_start < min(BLOCK_STEPS, self.points // 100):
+        if self.points - self._block_start < min(BLOCK_STEPS, self.points // _POINTS_TO_GROW_A_BLOCK):
             return False
         self.block_points = min(self.points - self._block_start, BLOCK_STEPS)
         self._block_start = self.points
         self._block_end = self.steps + BLOCK_STEPS
         return True
+
+    @property
+    def can_skip(self) -> bool:
+        """Whether a block has just ended, in a curve so long that every block has BLOCK_STEPS points."""
+        return self.points == self._block_start and self.points >= BLOCK_STEPS * _POINTS_TO_GROW_A_BLOCK
+
+    def skip(self, table: LogTable, start: int, is_quiet: Callable[[Sequence[float]], bool]) -> int:
+        """Skips whole blocks while the stretches of losses are quiet, and returns the row to go on from.
+
+        The last quiet stretch is not skipped, so that it fills `rows`, `values` and `times` again.
+        """
+        losses = table.curve("loss")
+        first = losses.first_from(start)
+        end = first
+        while end + _KEPT <= len(losses.values) and is_quiet(losses.values[end : end + _KEPT]):
+            end += _KEPT
+        skipped = losses.values[first : max(first, end - _KEPT)]
+        if not skipped or not is_quiet(self.values):
+            return start
+        stop = losses.row_of(first + len(skipped))
+        self.points += len(skipped)
+        self.steps += table.steps_in(start, stop)
+        self.negative = self.negative or min(skipped) < 0
+        self._block_start = self.points
+        return stop
 
     def last(self, count: int) -> list[float]:
         return list(islice(reversed(self.values), count))[::-1]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import dropwhile, islice
 from typing import ClassVar
@@ -12,6 +12,7 @@ from typing import ClassVar
 from ...common.wording import number
 from ...events import ReinforcementLearning, TrainingSetup
 from ..base import DONE, IDLE, Coverage, StepRow
+from ..log_table import LogTable
 from .base import CurveRule, Figures, named
 
 _WINDOW = 200
@@ -20,6 +21,14 @@ _LEAST_STEPS = 50
 _LONGEST_SPIKE = 20  # A curve that stays high for this many points has a new level.
 _NEW_BOUNDS_EVERY = 16
 _CONVERGED_LOSS = 0.05  # A loss this low jumps a hundredfold on any hard batch, and so does its gradient.
+# The usual gradient norm is taken to be at least these shares of the highest in the window, and of the latest.
+_OF_HIGHEST = 0.3
+_OF_LATEST = 0.6
+# A long log is skipped a stretch at a time. Each bound that is in force during one stretch was set from a window
+# whose later half held all of the stretch before.
+_STRETCH = 3 * _NEW_BOUNDS_EVERY
+_LONG_RUN = 2000  # Points.
+_LEVEL_KEPT_EVERY = 4 * _STRETCH  # A long run's highest level of loss is updated about once for each window.
 
 
 @dataclass(slots=True)
@@ -32,7 +41,7 @@ class _History:
     level: float = math.inf
     bound: float = math.inf
     sure_bound: float = math.inf  # One loss above this is a spike. Above `bound`, it takes three in a row.
-    highest: float = 0.0
+    highest: float = 0.0  # Of losses, the highest level so far. Of norms, the highest in the window.
     converged: bool = False
     high: list[tuple[StepRow, float]] = field(default_factory=list)  # The spike under way.
 
@@ -40,6 +49,11 @@ class _History:
     def is_long_enough(self) -> bool:
         """Whether bounds can be set. After many steps half the usual points will do, as in a log of every tenth."""
         return len(self.recent) >= (_LEAST_HISTORY // 2 if self.steps >= _LEAST_STEPS else _LEAST_HISTORY)
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether the window is full, and no spike is under way."""
+        return len(self.recent) == _WINDOW and not self.high
 
     def start_again(self) -> None:
         self.steps = 0
@@ -53,6 +67,7 @@ class _Spikes(CurveRule[_History]):
     """Reports each spike as a finding of its own, and tells the probe from where on a step may be one."""
 
     most_findings: ClassVar[int]
+    field: ClassVar[str]  # Of Step.
     limit_field: ClassVar[str]  # Of Request.
 
     def __init__(self) -> None:
@@ -65,6 +80,44 @@ class _Spikes(CurveRule[_History]):
 
     def coverage(self) -> Coverage:
         return DONE if self.primary.bound < math.inf else IDLE
+
+    def is_quiet(self, table: LogTable, stretch: Sequence[float], highest_before: float) -> bool:
+        """Whether no value of a stretch can be above its bound, given the highest value of the stretch before."""
+        raise NotImplementedError
+
+    def refresh_after_skip(self, row: StepRow) -> None:
+        """Sets the bounds as `add` would have done on this row."""
+        raise NotImplementedError
+
+    def skip_rows(self, table: LogTable, start: int) -> int:
+        """Skips the rows that lack the figure, and quiet stretches of a long run."""
+        history = self.primary
+        curve = table.curve(self.field)
+        at = curve.first_from(start)
+        if history.points % _STRETCH == 0 and history.points > _LONG_RUN and history.is_steady:
+            at = self._skip_quiet_stretches(table, at)
+        stop = curve.row_of(at)
+        history.steps += table.steps_in(start, stop)
+        return stop
+
+    def _skip_quiet_stretches(self, table: LogTable, start: int) -> int:
+        """Takes and returns an index into the curve's values."""
+        history = self.primary
+        curve = table.curve(self.field)
+        highest = max(islice(reversed(history.recent), _STRETCH))
+        at = start
+        while len(stretch := curve.values[at : at + _STRETCH]) == _STRETCH:
+            if not self.is_quiet(table, stretch, highest):
+                break
+            highest = max(stretch)
+            history.recent.extend(stretch)
+            history.points += _STRETCH
+            at += _STRETCH
+            if history.points % _LEVEL_KEPT_EVERY == 0:
+                self.refresh_after_skip(table.row(curve.rows[at - 1]))
+        if at > start:
+            self.refresh_after_skip(table.row(curve.rows[at - 1]))
+        return at
 
     def ask_for_limit(self, history: _History) -> None:
         """Asks for somewhat less than the bound, so that the request need not change whenever the bound does."""
@@ -104,6 +157,7 @@ class LossSpike(_Spikes):
     # `reinforcement_factor` times the largest loss so far.
     settings = {"factor": 2, "reinforcement_factor": 50}
     most_findings = 100
+    field = "loss"
     limit_field = "loss_limit"
 
     def add(self, history: _History, label: str, row: StepRow, figures: Figures) -> None:
@@ -128,17 +182,27 @@ class LossSpike(_Spikes):
         if (is_due or history.bound == math.inf) and history.is_long_enough:
             self._set_bounds(history)
 
+    def is_quiet(self, table: LogTable, stretch: Sequence[float], highest_before: float) -> bool:
+        # A bound is lowest where `rise` equals twice `reach`, and there it is this many times the window's highest.
+        factor = max(self.settings["factor"], 1)
+        return max(stretch) <= max(highest_before, highest_before * 2 * factor / (factor + 1))
+
+    def refresh_after_skip(self, row: StepRow) -> None:
+        self._set_bounds(self.primary)
+
     def _set_bounds(self, history: _History) -> None:
         is_reinforcement = self.latest(ReinforcementLearning) is not None
         ordered = sorted(history.recent if is_reinforcement else _after_the_fall(history.recent))
         level = ordered[len(ordered) // 2]
         reach = ordered[-1] - level
         spread = ordered[len(ordered) * 9 // 10] - ordered[len(ordered) // 10]
-        history.highest = max(history.highest, abs(level))
-        floor = max(history.highest / 4, 1.0 if abs(level) < _CONVERGED_LOSS else 0.0)
+        highest = max(history.highest, abs(level))
+        floor = max(highest / 4, 1.0 if abs(level) < _CONVERGED_LOSS else 0.0)
         if is_reinforcement:
-            history.highest = max(history.highest, ordered[-1], -ordered[0])
-            floor = max(floor, self.settings["reinforcement_factor"] * history.highest)
+            highest = max(highest, ordered[-1], -ordered[0])
+            floor = max(floor, self.settings["reinforcement_factor"] * highest)
+        if history.points <= _LONG_RUN or history.points % _LEVEL_KEPT_EVERY == 0:
+            history.highest = highest
         rise = (self.settings["factor"] - 1) * abs(level)
         history.level = level
         history.bound = level + max(rise, 2 * reach, 5 * spread, floor)
@@ -166,6 +230,7 @@ class GradSpike(_Spikes):
     # A spike is at least `factor` times the usual norm. The margins over the largest recent norms scale with it.
     settings = {"factor": 10}
     most_findings = 20
+    field = "grad_norm"
     limit_field = "grad_norm_limit"
 
     _FIRST_POINTS = 10  # Their norms are often large, and would hide a spike for the whole window.
@@ -194,6 +259,14 @@ class GradSpike(_Spikes):
             if history.points % _NEW_BOUNDS_EVERY == 0 or norm > history.highest or history.bound == math.inf:
                 self._refresh(history, label, figures.loss)
 
+    def is_quiet(self, table: LogTable, stretch: Sequence[float], highest_before: float) -> bool:
+        if 0 < len(table.curve("loss").values) < len(table):
+            return False  # The loss of a skipped row might decide whether the run has converged.
+        return min(stretch) > 0 and max(stretch) <= self.settings["factor"] * (_OF_HIGHEST * highest_before)
+
+    def refresh_after_skip(self, row: StepRow) -> None:
+        self._refresh(self.primary, "", row.loss)
+
     def _refresh(self, history: _History, label: str, loss: float | None) -> None:
         if history.is_long_enough:
             if loss is not None:
@@ -208,7 +281,8 @@ class GradSpike(_Spikes):
         latest = max(islice(reversed(history.recent), 1, _LEAST_HISTORY), default=0.0)
         history.level = ordered[len(ordered) // 2]
         history.highest = ordered[-1]
-        history.bound = self.settings["factor"] * max(history.level, 0.3 * history.highest, 0.6 * latest)
+        usual = max(history.level, _OF_HIGHEST * history.highest, _OF_LATEST * latest)
+        history.bound = self.settings["factor"] * usual
         kind = self.kinds.get(label)
         if history.converged or (kind is not None and not kind.supervised):
             history.bound *= 10  # Such a norm jumps in healthy runs too.

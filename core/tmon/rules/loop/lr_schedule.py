@@ -11,6 +11,7 @@ from ...common.wording import number
 from ...events import LearningRates, Scheduler
 from ..base import DONE, Coverage, Rule, StepRow
 from ..findings import SIGNS_OF_NO_PROGRESS
+from ..log_table import LogTable
 from .inspected import at
 
 _NOTHING = 1e-10  # A learning rate below this share of its peak counts as 0.
@@ -19,6 +20,7 @@ _SHORT_PATIENCE = 20  # In steps, where there is other evidence.
 _STEPS_TO_FIRST_FACT = 4  # Until then, the learning rate that a scheduler started from is unknown.
 _REFRESH_EVERY = 16
 _MAX_OPTIMIZERS = 64
+_SKIPPED_AT_ONCE = 128  # Rows of a log.
 _PER_EPOCH = "Is a scheduler that counts epochs stepped on every batch? Step it once an epoch."
 
 
@@ -87,12 +89,34 @@ class LrSchedule(Rule):
 
     on_amended_step = on_step
 
+    def skip_rows(self, table: LogTable, start: int) -> int:
+        """Skips the rows whose learning rate is well above low."""
+        lrs = table.curve("lr")
+        at = lrs.first_from(start)
+        curve = self._curves.get("")
+        if curve and curve.low_since is None and curve.reported_at is None and at % _SKIPPED_AT_ONCE == 1:
+            while stretch := lrs.values[at : at + _SKIPPED_AT_ONCE]:
+                peak = max(curve.peak, *stretch)
+                if min(stretch) <= self._low * peak:
+                    break
+                if not self._shows_zero(peak):
+                    for lr in set(stretch):
+                        self._logged(lr)
+                curve.peak = peak
+                curve.latest = stretch[-1]
+                curve.step = None
+                at += len(stretch)
+        return lrs.row_of(at)
+
+    def _shows_zero(self, peak: float) -> bool:
+        """Whether the log has so many decimals that a 0 in it is a learning rate that has collapsed."""
+        return 0.5 * 10.0**-self._log_decimals <= self._collapsed * peak
+
     def _logged(self, lr: float) -> float:
         """A log may round, so its 0 stands for the largest value that it would write so."""
         if not lr:
             peak = self._curves[""].peak if "" in self._curves else 0.0
-            largest = 0.5 * 10.0**-self._log_decimals
-            return 0.0 if largest <= self._collapsed * peak else math.nan
+            return 0.0 if self._shows_zero(peak) else math.nan
         if math.isfinite(lr) and round(lr, self._log_decimals) != lr:
             self._log_decimals = -int(Decimal(repr(lr)).as_tuple().exponent)
         return lr

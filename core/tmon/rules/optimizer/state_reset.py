@@ -20,6 +20,7 @@ class StateReset(Rule):
     # How many updates must leave the count where it is, and how many steps must be lost for a reset to matter.
     settings = {"updates": 6, "steps": 20}
     uses = (OptimizerCount, LearningRates)
+    judges_logs = False
 
     def __init__(self) -> None:
         self._counts: dict[str, OptimizerCount] = {}

@@ -25,6 +25,7 @@ class ZeroGradient(Rule):
     settings = {"steps": 50}
     uses = (LearningRates,)
     kind = "loop"
+    judges_logs = False  # A log may round a norm to 0, or write 0 for one that its trainer does not measure.
 
     def __init__(self) -> None:
         self._zeros = 0  # Norms in a row.
@@ -43,8 +44,7 @@ class ZeroGradient(Rule):
     def on_step(self, step: StepRow) -> None:
         if step.generate_s:
             self._generates = True
-        # A log may round a norm to 0, or write 0 for one that its trainer does not measure.
-        if step.grad_norm is None or step.rank is None:
+        if step.grad_norm is None:
             return
         loss = step.loss if step.loss is not None and math.isfinite(step.loss) else None
         if len(self._first_losses) < _LOSSES and loss is not None:

@@ -38,6 +38,7 @@ class Recompiling(Rule):
     # A healthy job compiles for its first shapes, for any shapes, for validation, and for a last short batch.
     settings = {"steps": 8}
     uses = (Compiled,)
+    judges_logs = False
 
     def __init__(self) -> None:
         self._ends: deque[tuple[float, int]] = deque(
