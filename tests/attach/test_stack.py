@@ -8,6 +8,7 @@ import pytest
 
 from harness import JOBS, marked_line, rows, tmon, wait_for
 from tmon.attach import stacks
+from tmon.attach.jobs import is_launch_command
 from tmon.common.errors import TmonError
 from tmon.feed.channel import feed_path
 from tmon.feed.request import Request
@@ -123,3 +124,22 @@ def test_the_frames_that_newer_pythons_put_between_calls_are_left_out():
     dump = [{"thread_id": 1, "os_thread_id": 1, "thread_name": "MainThread", "frames": frames}]
     (thread,) = stacks._parsed(json.dumps(dump).encode(), 1)
     assert [frame.file for frame in thread.frames] == ["model.py", "train.py"]
+
+
+@pytest.mark.parametrize(
+    ("command", "launches"),
+    [
+        ("/env/bin/python3 -u -m deepspeed.launcher.launch --world_info=e30= train.py", True),
+        ("/env/bin/python3 /env/bin/deepspeed train.py", True),
+        ("python -W ignore -m torch.distributed.run train.py", True),
+        ("python /env/bin/torchrun train.py", True),
+        ("python /env/bin/accelerate launch train.py", True),
+        ("python -m accelerate.commands.launch train.py", True),
+        ("python train.py configs/deepspeed", False),
+        ("python ds_train.py", False),
+        ("python -u", False),
+        ("", False),
+    ],
+)
+def test_a_launcher_is_told_from_a_rank_by_the_program_that_it_runs(command, launches):
+    assert is_launch_command(command.split()) == launches

@@ -17,9 +17,12 @@ from ..feed.channel import feed_path
 from . import process as proc
 from .refusal import for_lack_of_room, foreseen_refusal
 
+# The start of a launcher's command. The `deepspeed` command starts a second launcher on each host.
 _LAUNCHER = re.compile(
-    r"(^|/)(torchrun|deepspeed|accelerate-launch)( |$)|distributed\.(run|launch)|accelerate\S* launch"
+    r"(torchrun|torch\.distributed\.(run|launch)|deepspeed|ds|deepspeed\.launcher\.\w+"
+    r"|accelerate-launch|accelerate\S* launch|accelerate\.commands\.launch)( |$)"
 )
+_PYTHON_OPTIONS_WITH_VALUES = ("-W", "-X")
 _HELPER = re.compile("compile_worker|resource_tracker|torch_shm_manager")
 
 
@@ -70,10 +73,19 @@ def examine(pid: int, may_be_stopped: bool = False) -> psutil.Process:
 
 
 def is_launcher(process: psutil.Process) -> bool:
+    """Returns whether the process only starts ranks, although it has imported torch."""
     with contextlib.suppress(psutil.Error):
-        words = process.cmdline()
-        return process.name() == "pt_elastic" or bool(_LAUNCHER.search(" ".join(words[:3])))
+        return process.name() == "pt_elastic" or is_launch_command(process.cmdline())
     return False
+
+
+def is_launch_command(words: list[str]) -> bool:
+    """Looks at the script or module that a command runs, past Python and Python's own options."""
+    if words and "python" in os.path.basename(words[0]):
+        words = words[1:]
+    while words and words[0].startswith("-"):
+        words = words[2:] if words[0] in _PYTHON_OPTIONS_WITH_VALUES else words[1:]
+    return bool(words and _LAUNCHER.match(" ".join([os.path.basename(words[0]), *words[1:2]])))
 
 
 def _is_helper(process: psutil.Process) -> bool:
