@@ -70,7 +70,7 @@ def kinds_in(value):
 def kinds_in_queue():
     """The types in the entries of the logged steps that wait for their rows, plain tuples aside."""
     queue = list(class_of_probe("service.agent", "current").watcher._lifecycle.rows.queue)
-    return sorted(kinds_in(tuple(step.entries for step in queue if hasattr(step, "entries"))))
+    return sorted(kinds_in(tuple(step for routine in queue for step in list(getattr(routine, "steps", ())))))
 
 
 def upset_the_probe(event):

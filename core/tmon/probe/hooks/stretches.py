@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import operator
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 _MAX_STAMPS = 1 << 16
 
@@ -41,16 +42,16 @@ class Stretches:
         }
         return functools.partial(getattr, type("Phases", (), properties)())
 
-    def take_until(self, moment: float) -> float:
-        """Returns the seconds of the stretches that had ended by then, and forgets them."""
+    def take_until(self, moments: Sequence[float]) -> list[float]:
+        """Returns, for each of these rising moments, the seconds of the stretches that ended since the one before."""
         stamps = self.stamps
-        seconds = 0.0
-        while stamps and abs(stamps[0]) <= moment:
+        seconds = [0.0] * len(moments)
+        while stamps and abs(stamps[0]) <= moments[-1]:
             stamp = stamps.popleft()
             if stamp < 0:
                 self._began = -stamp
             elif self._began is not None:
-                seconds += max(0.0, stamp - self._began)
+                seconds[bisect.bisect_left(moments, stamp)] += max(0.0, stamp - self._began)
                 self._began = None
         return seconds
 

@@ -139,7 +139,7 @@ class Watcher:
     def offer(self, requests: tuple[Request, ...]) -> None:
         """Hands in the requests. If they have changed, the tasks are asked again after the step under way."""
         if self.requests.offer(requests):
-            self._lifecycle.logged.remaining = 0
+            self._lifecycle.logged.attend_next()
 
     def add_background(self, seconds: float) -> None:
         self._context.budget.add_background(seconds)

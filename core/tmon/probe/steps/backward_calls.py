@@ -23,7 +23,7 @@ from .log import IRREGULAR
 from .losses import Clippings, LossReadings
 from .module_calls import ModuleCalls
 from .pending import LoggedScalar, number_of
-from .records import LoopStep, SinceBackward, Turn
+from .records import LoopStep, Phase, SinceBackward, Turn
 from .routine import Point
 from .task import Backward, Passes, Task
 from .update_calls import UpdateCalls
@@ -31,6 +31,7 @@ from .update_calls import UpdateCalls
 Args = tuple[Any, ...]
 Keywords = dict[str, Any]
 
+_FORWARD = Phase.FORWARD  # Looking up a member of an enum is slow in some versions of Python.
 _FREED = "The loss is unknown, since the job frees what it passes to backward, as Megatron's pipeline does."
 
 
@@ -98,7 +99,7 @@ class BackwardCalls:
     def _read_call(self, args: Args, keywords: Keywords) -> object:
         context = self._context
         log = context.log
-        is_first = len(log.entries) == log.routine.points.index(Point.BACKWARD) + 1
+        is_first = len(log.entries) == log.routine.first_backward
         if not (
             internals.forward_grad_enabled() and (is_first or self._lifecycle.parameter_watch.has_gradients())
         ):
@@ -129,7 +130,7 @@ class BackwardCalls:
         self._described = None
         if is_first:
             context.epochs.read(context.tracker.next_number or 0)
-        if log.routine.points[len(log.entries) - 2] is not Point.FORWARD:  # That hook has taken itself off.
+        if context.tracker.phase is not _FORWARD:  # Otherwise that hook has taken itself off.
             context.hooks.modules.set_first(None)
         tokens = self._lifecycle.tokens
         return loss, divisor, scale, None if tokens.model is None else tokens.read_targets(root)

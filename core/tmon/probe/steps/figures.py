@@ -6,6 +6,15 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+# A figure that no row has: the seconds that the step's FLOPs would take at the GPU's peak speed.
+AT_PEAK_S = "at_peak_s"
+_MFU_DIGITS = 4
+
+
+def utilization(at_peak_s: float | None, seconds: float | None) -> float | None:
+    """Returns a step's model FLOPs utilization (MFU)."""
+    return round(at_peak_s / seconds, _MFU_DIGITS) if at_peak_s and seconds else None
+
 
 class OwnFigures(NamedTuple):
     """The part of a turn's numbers that is one optimizer's."""

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import gc
+from collections.abc import Sequence
+from typing import Any
 
 from ..hooks.stretches import Stretches
 from .task import Context, Task
-
-_NO_INTERRUPTION = {"gc_s": 0.0}
 
 
 class Interruptions(Task):
@@ -19,21 +19,20 @@ class Interruptions(Task):
         self.collections = Stretches()
         self.compilations = context.hooks.compilations
         self._callback = self.collections.gc_callback()
-        self._latest: tuple[int, dict[str, float]] | None = None
+        self._latest: tuple[int, dict[str, list[Any]]] | None = None
 
     def start(self) -> None:
         gc.callbacks.insert(0, self._callback)  # A job may pop its own callback off the end.
 
-    def figures_of(self, number: int, ended_at: float) -> dict[str, float]:
-        """Returns the fields of a step's row. Call it for the rows in their order, on one thread at a time."""
-        if self._latest is not None and self._latest[0] == number:  # The row is being sent again.
+    def figures_of(self, numbers: Sequence[int], ends: Sequence[float]) -> dict[str, list[Any]]:
+        """Returns two columns of the rows of these steps. Call it for the rows in order, on one thread at a time."""
+        if self._latest is not None and self._latest[0] == numbers[-1]:  # The row is being sent again.
             return self._latest[1]
-        figures = _NO_INTERRUPTION
-        if self.collections.stamps:
-            figures = {"gc_s": self.collections.take_until(ended_at)}
-        if self.compilations.stamps and (compile_s := self.compilations.take_until(ended_at)):
-            figures = {**figures, "compile_s": compile_s}
-        self._latest = number, figures
+        figures: dict[str, list[Any]] = {
+            "gc_s": self.collections.take_until(ends),
+            "compile_s": [seconds or None for seconds in self.compilations.take_until(ends)],
+        }
+        self._latest = numbers[-1], {name: column[-1:] for name, column in figures.items()}
         return figures
 
     def abandon(self) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
+from typing import Any
 
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from ..budget.accounts import HOOK_S
 from ..hooks.guard import Guard
 from ..kernels import Skipped, capturing
 from ..kernels.marker import Marker, marker_for
+from .column import Seconds, at_least_zero
 from .routine import Entry
 
 # A device whose time for a stretch is this close to the host's was only keeping up with the host.
@@ -69,13 +71,11 @@ def have_passed(marks: Sequence[Entry]) -> bool:
     return all(Marker.passed(mark[2]) for mark in reversed(marks))
 
 
-def spans_of(marks: Sequence[Entry], marker: Marker | None) -> tuple[float, list[float]]:
+def spans_of(marks: Sequence[tuple[Any, ...]], marker: Marker | None) -> tuple[Seconds, list[Seconds]]:
     """Returns the seconds from the first mark to the last, and the spans. The host's are without the probe."""
     if marker is None:
-        spans = [(last[0] - first[0]) - (last[1] - first[1]) for first, last in pairwise(marks)]
-        if min(spans, default=0) < 0:
-            spans = [max(0.0, span) for span in spans]
-        return marks[-1][0] - marks[0][0], spans
+        jobs_clock = [mark[0] - mark[1] for mark in marks]
+        return marks[-1][0] - marks[0][0], [at_least_zero(last - first) for first, last in pairwise(jobs_clock)]
     start = marks[0][2]
     # A mark on a side stream may be passed before an earlier one on the main stream.
     times = list(accumulate([marker.seconds(start, mark[2]) for mark in marks[1:]], max, initial=0.0))

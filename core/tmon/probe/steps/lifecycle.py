@@ -46,8 +46,8 @@ class Lifecycle:
         self.parameter_watch = ParameterWatch(context.models)
         self.introduced = False
         self.gradients_told = True  # Tasks have been told of the gradients of the latest backward.
-        self.rows = Rows(context, schedule, interruptions, self._attend_next)
         self.logged = LoggedSteps(self)
+        self.rows = Rows(context, schedule, interruptions, self.logged.attend_next)
         self._orders = Orders()
         self._ended_at = perf_counter()
         self._ran_s = 0.0
@@ -67,9 +67,6 @@ class Lifecycle:
         if claims and context.log.entries and context.tracker.thread != get_ident():
             context.log.attend()  # The tracker must know how far the training thread has got.
         return context.tracker.follows(get_ident(), claims)
-
-    def _attend_next(self) -> None:
-        self.logged.remaining = 0
 
     def say_hello(self) -> None:
         """Introduces the process. That waits until it trains, since only then is its rank known."""

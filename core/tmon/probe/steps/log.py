@@ -12,6 +12,8 @@ wait for up to a second, and thousands of tracked objects that live so long set 
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import pairwise, starmap
+from operator import neg, sub
 from threading import get_ident
 from time import perf_counter
 from typing import Any
@@ -48,18 +50,19 @@ class StepLog:
         self.marker: Marker | None = None  # That of the job's GPU.
         self.terms: list[tuple[str, Any]] = []  # What the job has given to `tmon.log` on this step.
         # Returns whether there is more to do, which `after_step` then does under the guard.
-        self.on_step_end: Callable[[], bool] = lambda: False
+        self.on_step_end: Callable[[list[Entry]], bool] = lambda entries: False
         self.after_step: Hook = lambda: None
         # Makes the step under way an attended one, if it is not. Call it before driving the tracker.
         self.attend: Callable[[], None] = lambda: None
         self.replays: dict[Point, Callable[[Any], None]] = {}
-        self.sequence_nr = 0  # Autograd's, as the latest step ended.
+        # Returns how many nodes autograd has made since its last call. It is made of C callables, for speed.
+        self.take_node_count = map(neg, starmap(sub, pairwise(iter(next_sequence_nr, None)))).__next__
         self._guard = guard
         self._tracker = tracker
-        self._points: tuple[Point | None, ...] = ()  # One for each entry.
+        self._points: tuple[Point | None, ...] = (None,)  # One for each entry.
 
-    def start(self, routine: Routine, first: Entry, marker: Marker | None) -> None:
-        self.marker = marker
+    def start(self, routine: Routine, first: Entry) -> None:
+        self.marker = routine.marker
         self.routine = routine
         # An exception can strike after a step's last entry, before its end. No hook then fits.
         self._points = (None, *routine.points, None)
@@ -71,12 +74,6 @@ class StepLog:
         passed = list(zip(self.routine.points, self.entries[1:]))
         self.entries = []
         return passed
-
-    def take_node_count(self) -> int:
-        """Returns how many nodes autograd has made since the step before ended. Call it as a step ends."""
-        began_nr = self.sequence_nr
-        self.sequence_nr = next_sequence_nr()
-        return self.sequence_nr - began_nr
 
     def hook(
         self,
@@ -104,24 +101,27 @@ class StepLog:
             if inlined and is_dynamo_compiling():
                 return
             entries = self.entries
-            fits = entries and tracker.thread == get_ident() and self._points[len(entries)] is point
-            if not (fits and guard.live and graph_task_id() < 0):
+            if (
+                tracker.thread != get_ident()
+                or self._points[len(entries)] is not point
+                or not guard.live
+                or graph_task_id() >= 0
+            ):
                 attended(*args)
                 return
             callback = set_eval_frame(None)
-            guard.began = began = perf_counter()
+            began = perf_counter()
             value = IRREGULAR
-            has_more = False
             try:
-                mark = None if self.marker is None else self.marker.mark()
+                mark = None
                 # A GPU gives no mark while it captures a graph.
-                if mark is not None or self.marker is None:
+                if self.marker is None or (mark := self.marker.mark()) is not None:
                     value = read(*args)
                 if value is not IRREGULAR:
                     entries.append((began, guard.ended_s, mark, value))
                     tracker.phase = phase
-                    if ends_step:
-                        has_more = self.on_step_end()
+                    if not (ends_step and self.on_step_end(entries)):
+                        return
             except Exception as error:
                 if raised_by_a_signal_handler(error):
                     raise
@@ -133,7 +133,7 @@ class StepLog:
                 set_eval_frame(callback)
             if value is IRREGULAR:
                 attended(*args)
-            elif has_more:
+            else:
                 self.after_step()
 
         return hook

@@ -5,15 +5,15 @@ from __future__ import annotations
 import functools
 import math
 import statistics
-import time
 from collections import deque
+from itertools import chain
+from time import time
 from typing import TYPE_CHECKING
 
-from ..hooks.internals import next_sequence_nr
 from ..kernels import kernels_are_waiting
 from .logged_terms import TurnTerms
 from .records import LoopStep
-from .routine import LoggedStep, Routine
+from .routine import Entry, Routine
 
 if TYPE_CHECKING:
     from .lifecycle import Lifecycle
@@ -28,10 +28,10 @@ class LoggedSteps:
     """The countdown to the next attended step."""
 
     def __init__(self, lifecycle: Lifecycle) -> None:
-        self.remaining = 0  # Any thread may set it to 0, to have the next step attended.
+        self._last_number = -1  # Of the last step that is to be logged.
+        self._first_number = 0
         self._lifecycle = lifecycle
         self._context = context = lifecycle.context
-        self._count = 0
         self._durations: deque[float] = deque(maxlen=9)
         self._longest_s = math.inf
         self._paused_s = 0.0
@@ -42,6 +42,10 @@ class LoggedSteps:
         context.log.on_step_end = self._end_step
         context.log.after_step = context.guard(self._after_step)
         context.log.attend = self.attend
+
+    def attend_next(self) -> None:
+        """Has the step after the one under way attended. Any thread may call it."""
+        self._last_number = -1
 
     def start_after(self, step: LoopStep) -> bool:
         """Starts to log the steps after this one, if it was regular and no task is due. Returns whether it did."""
@@ -54,20 +58,24 @@ class LoggedSteps:
         if self._steps_to_wait:
             self._steps_to_wait -= 1
             return False
-        self.remaining = _MAX_LOGGED_STEPS  # Before the requests are read, so that no new one is overlooked.
+        # It is set before the requests are read, so that no call of `attend_next` is overlooked.
+        self._last_number = clock + _MAX_LOGGED_STEPS - 1
         self._lifecycle.refresh_orders(clock)
         waits = (self._lifecycle.schedule.steps_until_due(clock), context.requests.steps_until_due(clock))
         for wait in waits:
-            if wait is not None and wait < self.remaining:
-                self.remaining = wait
-        routine = self._routine_of(step) if self.remaining else None
+            if wait is not None and clock + wait <= self._last_number:
+                self._last_number = clock + wait - 1
+        routine = self._routine_of(step) if self._last_number >= clock else None
         if routine is None:
             return False
-        self._count = 0
+        self._first_number = clock
         self._durations.clear()
         self._longest_s = context.budget.longest_step_s
         self._paused_s = 0.0
-        context.log.start(routine, *self._lifecycle.phases.boundary())
+        # It is queued behind the rows that still wait for their results.
+        context.pending.add(None, (), functools.partial(self._lifecycle.rows.queue.append, routine))
+        context.pending.collect()
+        context.log.start(routine, self._lifecycle.phases.boundary()[0])
         return True
 
     def _routine_of(self, step: LoopStep) -> Routine | None:
@@ -78,46 +86,36 @@ class LoggedSteps:
         if course is None or len(optimizers) != 1 or context.trainers.driver or context.requests.tracing:
             return None
         clipping = context.agreed_clipping.get(update.key)
-        return Routine(*course, update.key, optimizers[0], clipping)
+        return Routine(*course, update.key, optimizers[0], clipping, self._lifecycle.phases.boundary()[1])
 
-    def _end_step(self) -> bool:
-        """Queues the step's row. Returns whether results wait to be read, or the countdown is over."""
+    def _end_step(self, entries: list[Entry]) -> bool:
+        """Queues the step for its row. Returns whether results wait to be read, or the countdown is over."""
         context = self._context
         log = context.log
-        tracker = context.tracker
-        entries = log.entries
-        now = entries[-1][0]
+        last = entries[-1]
+        now = last[0]
         memory = None
         if now >= self._memory_at:
             self._memory_at = now + _MEMORY_EVERY_S
-            memory = self._lifecycle.memory.read()
-        number = tracker.next_number or 0
-        nodes = next_sequence_nr() - log.sequence_nr  # As `take_node_count` does, without its call.
-        log.sequence_nr += nodes
-        epoch = context.epochs.epoch
-        fields = log.routine, number, epoch, time.time(), tuple(entries), log.marker, memory, nodes
-        step = tuple.__new__(LoggedStep, fields)
-        log.entries = entries[-1:]
+            memory = tuple(self._lifecycle.memory.read())
+        number = context.tracker.next_number or 0
+        head = number, context.epochs.epoch, time(), memory, log.take_node_count()
+        log.routine.steps.append(tuple(chain(head, *entries)))
+        log.entries = [last]
         log.held = []
-        tracker.next_number = number + 1
+        context.tracker.next_number = number + 1
         context.publisher.steps_ended += 1
-        self._count += 1
         seconds = now - entries[0][0]
         if seconds > self._longest_s:
             self._paused_s += seconds - self._longest_s
         self._durations.append(seconds)
         if log.terms:
             log.terms = []
-        self.remaining -= 1
-        if context.pending.waiting:  # Rows keep their order.
-            context.pending.add(None, (), functools.partial(self._lifecycle.rows.queue.append, step))
-            return True
-        self._lifecycle.rows.queue.append(step)
-        return self.remaining <= 0
+        return number >= self._last_number or bool(context.pending.waiting)
 
     def _after_step(self) -> None:
         self._context.pending.collect()
-        if self.remaining <= 0:
+        if (self._context.tracker.next_number or 0) > self._last_number:
             self.attend()
 
     def attend(self) -> None:
@@ -128,12 +126,13 @@ class LoggedSteps:
             return
         boundary = log.entries[0]
         passed = log.take()
-        if self._count:
+        count = (context.tracker.next_number or 0) - self._first_number
+        if count:
             self._backoff = 0
-            context.tracker.skip(log.routine.key, self._count)
-            context.requests.count_steps(self._count)
+            context.tracker.skip(log.routine.key, count)
+            context.requests.count_steps(count)
             typical_s = statistics.median_low(self._durations)
-            self._lifecycle.account_logged(self._count, boundary, typical_s, self._paused_s)
+            self._lifecycle.account_logged(count, boundary, typical_s, self._paused_s)
         elif passed:
             self._steps_to_wait = self._backoff
             self._backoff = min(2 * self._backoff + 1, _MAX_BACKOFF_STEPS)

@@ -16,6 +16,7 @@ from ..job.updates import Update
 from ..kernels import Skipped
 from ..kernels.marker import Marker
 from .batches import input_sizes
+from .column import Seconds, at_least_zero
 from .generation import Generation
 from .job_clock import JobClock
 from .job_device import JobDevice
@@ -369,8 +370,8 @@ def input_figures(
     return sum(map(_ROWS_OF, inputs)) if batch_first and inputs and inputs[0][DIMENSIONS] > 1 else None, size
 
 
-def time_figures(labels: PhaseLabels, seconds: float, spans: list[float]) -> dict[str, Any]:
-    """Returns the fields of a step's row that give its time."""
+def time_figures(labels: PhaseLabels, seconds: Seconds, spans: list[Seconds]) -> dict[str, Any]:
+    """Returns the fields of a step's row that give its time, or their columns for many steps."""
     totals = [0.0] * (VALIDATION + 1)
     starts: dict[int, float] = {}  # When each phase first began.
     elapsed_s = 0.0
@@ -395,7 +396,7 @@ def time_figures(labels: PhaseLabels, seconds: float, spans: list[float]) -> dic
         figures["validation_s"] = totals[VALIDATION]
     figures["before_backward_s"] = starts.get(BACKWARD)
     if labels.forward_known:
-        figures["other_s"] = max(0.0, seconds - sum(totals[:OTHER]))
+        figures["other_s"] = at_least_zero(seconds - sum(totals[:OTHER]))
         figures["before_forward_s"] = starts.get(FORWARD)
     return figures
 

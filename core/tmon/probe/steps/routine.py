@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import enum
 import weakref
+from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..kernels.marker import Marker
 from .records import Phase
+
+MAX_QUEUED_ROWS = 100_000
 
 
 class Point(enum.Enum):
@@ -41,6 +44,11 @@ PHASE_AFTER = {
 # and what the hook has read.
 Entry = tuple[float, float, Any, Any]
 
+# A step that has followed its routine to the end: its number, its epoch, the time of its end, its memory figures
+# if they were read, and the number of nodes that autograd has made. The fields of its entries follow, of which the
+# first is the end of the step before. It is one plain tuple, for the sake of the garbage collector.
+LoggedStep = tuple[Any, ...]
+
 
 @dataclass(slots=True)
 class PhaseLabels:
@@ -63,16 +71,10 @@ class Routine:
     key: Hashable  # Of the optimizer.
     optimizer: weakref.ref[Any]
     clipping: bool | None  # Whether the job's clipping measures only a shard. None if its norm is not ours.
+    marker: Marker | None  # That of the job's GPU.
+    # The steps that have followed it, until their rows are made.
+    steps: deque[LoggedStep] = field(default_factory=lambda: deque(maxlen=MAX_QUEUED_ROWS))
+    first_backward: int = field(init=False)  # The number of entries when a step first calls backward.
 
-
-class LoggedStep(NamedTuple):
-    """A step that has followed its routine to the end."""
-
-    routine: Routine
-    number: int
-    epoch: int | None
-    time: float
-    entries: tuple[Entry, ...]  # The end of the step before, and then one for each point.
-    marker: Marker | None
-    memory: dict[str, int | None] | None
-    nodes: int  # That autograd has made.
+    def __post_init__(self) -> None:
+        self.first_backward = self.points.index(Point.BACKWARD) + 1

@@ -14,16 +14,15 @@ from ..kernels import capturing
 from ..kernels.devices import wait_until
 from ..kernels.marker import Marker
 from . import logged_rows
-from .figures import TurnFigures
+from .figures import AT_PEAK_S, TurnFigures, utilization
 from .interruptions import Interruptions
 from .pending import PATIENCE_S
 from .records import LoopStep
-from .routine import LoggedStep
+from .routine import MAX_QUEUED_ROWS, LoggedStep, Routine
 from .schedule import Schedule
 from .task import Context, Figures, Passes, Task
 
 _MOST_OTHERS = 8
-_MAX_QUEUED = 100_000
 
 
 class Rows:
@@ -37,7 +36,8 @@ class Rows:
         on_bad_row: Callable[[], None],
     ) -> None:
         """`on_bad_row` is called for a step that was skipped or has a NaN, which a GPU may tell only much later."""
-        self.queue: deque[Step | LoggedStep] = deque(maxlen=_MAX_QUEUED)
+        # The rows of attended steps, and between them the routines that hold the logged ones.
+        self.queue: deque[Step | Routine] = deque(maxlen=MAX_QUEUED_ROWS)
         self._context = context
         self._schedule = schedule
         self._interruptions = interruptions
@@ -65,6 +65,7 @@ class Rows:
             size = step.attached(Passes).size
             if size is not None:
                 self._schedule.tell(Task.add_figures, size, values)
+            values["mfu"] = utilization(values.pop(AT_PEAK_S, None), values.get("seconds"))
             self._turns = turns
             self._values = values
             self._whole = step.whole
@@ -114,20 +115,38 @@ class Rows:
 
     def _take_ready(self, wait: bool) -> list[Step]:
         rows = []
-        for _ in range(len(self.queue)):
-            row = self.queue[0]
-            if isinstance(row, LoggedStep):
-                if row.marker is not None and not self._has_arrived(row, row.marker, wait):
-                    break
-                interruptions = self._interruptions.figures_of(row.number, row.time)
-                self._latest_logged = row = logged_rows.row_of(row, interruptions, self._schedule)
-                if _is_bad(row):
-                    self._on_bad_row()
+        queue = self.queue
+        for _ in range(len(queue)):
+            first = queue[0]
+            if isinstance(first, Step):
+                rows.append(self._with_interruptions(first))
             else:
-                figures: dict[str, Any] = self._interruptions.figures_of(row.step, row.time)
-                row = row if row.seconds is None else row._replace(**figures)
-            rows.append(row)
-            self.queue.popleft()
+                is_over = len(queue) > 1  # Asked first, since until then the job may add steps to it.
+                rows += self._take_logged(first, wait)
+                if first.steps or not is_over:
+                    break
+            queue.popleft()
+        return rows
+
+    def _with_interruptions(self, row: Step) -> Step:
+        columns = self._interruptions.figures_of([row.step], [row.time])
+        if row.seconds is None:
+            return row
+        return row._replace(**{name: column[0] for name, column in columns.items()})
+
+    def _take_logged(self, routine: Routine, wait: bool) -> list[Step]:
+        marker = routine.marker
+        steps = []
+        for _ in range(len(routine.steps)):
+            if marker is not None and not self._has_arrived(routine.steps[0], marker, wait):
+                break
+            steps.append(routine.steps.popleft())
+        if not steps:
+            return []
+        rows = logged_rows.rows_of(routine, steps, self._interruptions, self._schedule)
+        self._latest_logged = rows[-1]
+        if any(map(_is_bad, rows)):
+            self._on_bad_row()
         return rows
 
     def _has_arrived(self, step: LoggedStep, marker: Marker, wait: bool) -> bool:

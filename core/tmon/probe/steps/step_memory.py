@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..job.memory_gauge import MemoryGauge
+from ..job.memory_gauge import MemoryFigures, MemoryGauge
 from .phases import Phases
 from .records import LoopStep
 from .task import Context, Figures, Task
@@ -16,12 +16,12 @@ class StepMemory(Task):
         self.gauge = MemoryGauge(phases.loaders.worker_pids)
         self._device = phases.device
 
-    def read(self) -> dict[str, int | None]:
+    def read(self) -> MemoryFigures:
         like = self._device.like
-        return self.gauge.read(None if like is None else like.device)._asdict()
+        return self.gauge.read(None if like is None else like.device)
 
     def end_step(self, step: LoopStep) -> None:
-        step.attached(Figures).values.update(self.read())
+        step.attached(Figures).values.update(self.read()._asdict())
 
     def tend(self) -> None:
         self.gauge.tend()

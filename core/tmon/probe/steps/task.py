@@ -210,7 +210,10 @@ class Task:
         """`step.number` may still be None. It is set by the time that pending results are read."""
 
     def add_figures(self, size: StepSize, figures: dict[str, Any]) -> None:
-        """A row is being made from these fields. It is told of logged steps too, on whichever thread makes them."""
+        """Adds the figures that follow from a step's size, on whichever thread makes the rows.
+
+        It is told of logged steps too, once for all that have the same size.
+        """
 
     def on_row(self, step: LoopStep, row: Step) -> None:
         """A whole step's results have been read. A step that `continues` another gives that one's row anew."""

@@ -74,19 +74,19 @@ class UpdateCalls:
         context = self._context
         if context.trainers.number not in (None, context.tracker.next_number):
             return IRREGULAR
-        found_inf = optimizer.__dict__.get("found_inf")
-        if found_inf is not None:
-            found_inf = context.log.value_of(found_inf)
-            if found_inf is IRREGULAR or (type(found_inf) is float and found_inf):
-                return IRREGULAR
+        if "found_inf" not in optimizer.__dict__:
+            return None
+        found_inf = context.log.value_of(optimizer.__dict__["found_inf"])
+        if found_inf is IRREGULAR or (type(found_inf) is float and found_inf):
+            return IRREGULAR
         return (found_inf,)
 
-    def _replay_return(self, value: tuple[Any]) -> None:
+    def _replay_return(self, value: tuple[Any] | None) -> None:
         """Ends a step whose own end was cut short, as by Ctrl-C."""
         update = self._update
         if update is not None:
             self._context.tracker.open().irregular = True  # Logging must not start during a replay.
-            update.found_inf = value[0]
+            update.found_inf = value and value[0]
             self._end(update)
 
     def note_loop(self, step: LoopStep) -> None:

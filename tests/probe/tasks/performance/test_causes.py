@@ -144,15 +144,15 @@ def test_collections_are_timed_without_running_any_python():
         gc.callbacks.remove(callback)
     assert calls == []
     assert len(stretches.stamps) >= 4
-    assert stretches.take_until(began) == 0
-    assert 0 < stretches.take_until(time.time()) <= time.time() - began
+    assert stretches.take_until([began]) == [0]
+    assert 0 < stretches.take_until([time.time()])[0] <= time.time() - began
 
 
 def test_a_stretch_belongs_to_the_step_in_which_it_ends():
     stretches = Stretches()
     stretches.stamps.extend([-1.0, 1.5, -2.0, 4.0])
     assert (stretches.filled(3.0, 4.1), stretches.filled(3.9, 4.5)) == (True, False)
-    assert [stretches.take_until(moment) for moment in (3.0, 5.0, 6.0)] == [0.5, 2.0, 0.0]
+    assert stretches.take_until([3.0]) + stretches.take_until([5.0, 6.0]) == [0.5, 2.0, 0.0]
 
 
 @pytest.mark.parametrize("collects", [True, False])

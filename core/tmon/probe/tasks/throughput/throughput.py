@@ -15,6 +15,7 @@ from ...budget.accounts import HOOK_S
 from ...hooks import graphs, internals
 from ...hooks.hooks import Patch
 from ...hooks.structure import tensors_in
+from ...steps.figures import AT_PEAK_S
 from ...steps.records import LoopStep, StepSize
 from ...steps.task import Backward, Context, Figures, ModuleWatch, Passes, Task
 from . import checkpoints, peaks
@@ -28,7 +29,6 @@ _MIN_PERIOD = 256  # Steps between counts, while every step has its figure.
 _FREE_COUNTS = 16  # These do not wait for the budget.
 _MAX_REFUSALS = 2  # In a row, after which a model is tried only now and then.
 _MODULE_S = 12 * HOOK_S  # For the hooks on one call.
-_MFU_DIGITS = 4
 
 
 class Throughput(Task):
@@ -207,6 +207,5 @@ class Throughput(Task):
         arithmetic = self._sent
         assert arithmetic is not None
         figures["flops"] = None if arithmetic.obstacle else flops.total
-        seconds = figures.get("seconds")
-        if arithmetic.peak and seconds:
-            figures["mfu"] = round(flops.useful / seconds / arithmetic.peak, _MFU_DIGITS)
+        if arithmetic.peak:
+            figures[AT_PEAK_S] = flops.useful / arithmetic.peak
