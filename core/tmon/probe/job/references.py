@@ -1,6 +1,7 @@
 """Refers to the job's tensors without keeping them alive."""
 
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,15 +12,33 @@ MAX_COPY_BYTES = 256 << 10
 _MAX_ITEMS = 16
 _MAX_DEPTH = 2
 
+# Where a tensor's values are: a weak reference to its storage, that storage's size, and the tensor's dtype, offset,
+# shape and strides. It does not refer to the tensor, since `torch.utils.swap_tensors` refuses one that has a weak
+# reference. It is a plain tuple, since one is made for each input of each step.
+Location = tuple[weakref.ref[torch.UntypedStorage], int, torch.dtype, int, torch.Size, tuple[int, ...]]
+
+
+def _location_of(tensor: Tensor) -> Location:
+    storage = tensor.untyped_storage()
+    offset = tensor.storage_offset()
+    return weakref.ref(storage), storage.nbytes(), tensor.dtype, offset, tensor.shape, tensor.stride()  # type: ignore[return-value]
+
+
+def _tensor_at(location: Location) -> Tensor | None:
+    reference, nbytes, dtype, *view = location
+    storage = reference()
+    if storage is None or storage.nbytes() != nbytes:
+        return None
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *view)  # type: ignore[call-overload, no-any-return]
+
 
 class TensorReference:
     """The values of one of the job's tensors: a copy if it is small, and otherwise a weak reference.
 
-    The weak reference is to the storage, since `torch.utils.swap_tensors` refuses a tensor that has one.
     Make it and read it inside `quiet`.
     """
 
-    __slots__ = ("_copy", "_layout", "_storage", "dtype", "shape")
+    __slots__ = ("_copy", "_location", "dtype", "shape")
 
     def __init__(self, tensor: Tensor, copies: bool = True) -> None:
         self.shape = tensor.shape
@@ -28,9 +47,7 @@ class TensorReference:
         if copies and tensor.nbytes <= MAX_COPY_BYTES:
             self._copy = tensor.detach().clone()
         else:
-            storage = tensor.untyped_storage()
-            self._storage = weakref.ref(storage)
-            self._layout = tensor.storage_offset(), tensor.stride(), storage.nbytes()
+            self._location = _location_of(tensor)
 
     @property
     def is_copy(self) -> bool:
@@ -43,48 +60,46 @@ class TensorReference:
             type(value) is Tensor and value.layout is torch.strided and not (value.is_nested or value.is_meta)
         )
 
-    def begins_as(self, tensor: Tensor) -> bool:
-        """Whether it refers to memory that begins at this tensor's first element. A copy never does."""
-        if self._copy is not None:
-            return False
-        return self._storage() is tensor.untyped_storage() and self._layout[0] == tensor.storage_offset()
-
     def get(self) -> Tensor | None:
         """Returns the values, or None if the job has freed a tensor that was too large to copy."""
-        if self._copy is not None:
-            return self._copy
-        storage = self._storage()
-        offset, stride, nbytes = self._layout
-        if storage is None or storage.nbytes() != nbytes:
-            return None
-        return torch.empty(0, dtype=self.dtype, device=storage.device).set_(
-            storage, offset, self.shape, stride
-        )
+        return _tensor_at(self._location) if self._copy is None else self._copy
 
 
-def weakly(value: Any, depth: int = 0) -> Any:
-    """Returns a call's arguments with a weak reference for each input tensor, and None for anything else."""
-    is_dict = isinstance(value, dict)
-    items: dict[Any, Any] = {}
-    for key, item in dict.items(value) if is_dict else enumerate(value[:_MAX_ITEMS]):
-        if (
-            type(item) is Tensor
-            and item.grad_fn is None
-            and item.layout is torch.strided
-            and not item.is_nested
-        ):
-            items[key] = TensorReference(item, False)
-        elif depth < _MAX_DEPTH and isinstance(item, (dict, tuple, list)):
-            items[key] = weakly(item, depth + 1)
+def weakly(arguments: Iterable[Any], depth: int = 0) -> list[Any]:
+    """Returns a call's arguments with a Location for each input tensor, and None for any other value.
+
+    Containers among them become lists and dicts of the same.
+    """
+    found: list[Any] = []
+    for item in arguments:
+        if type(item) is Tensor:
+            is_input = item.grad_fn is None and item.layout is torch.strided and not item.is_nested
+            found.append(_location_of(item) if is_input else None)
+        elif depth < _MAX_DEPTH and isinstance(item, dict):
+            found.append(weakly_by_name(item, depth + 1))
+        elif depth < _MAX_DEPTH and isinstance(item, (tuple, list)):
+            found.append(weakly(item[:_MAX_ITEMS], depth + 1))
         else:
-            items[key] = None
-    return items if is_dict else tuple(items.values())
+            found.append(None)
+    return found
+
+
+def weakly_by_name(keywords: dict[Any, Any], depth: int = 0) -> dict[Any, Any]:
+    return dict(zip(dict.keys(keywords), weakly(dict.values(keywords), depth)))
 
 
 def restored(value: Any) -> Any:
     """Undoes `weakly`, as far as the job still has the tensors. Call it inside `quiet`."""
     if isinstance(value, dict):
         return {key: restored(item) for key, item in value.items()}
-    if isinstance(value, tuple):
+    if isinstance(value, list):
         return tuple(map(restored, value))
-    return None if value is None else value.get()
+    return None if value is None else _tensor_at(value)
+
+
+def is_among(tensor: Tensor, value: Any) -> bool:
+    """Whether a tensor begins where one of an earlier call's did, given what `weakly` returned for that call."""
+    if isinstance(value, tuple):
+        return bool(value[0]() is tensor.untyped_storage() and value[3] == tensor.storage_offset())
+    items = value.values() if isinstance(value, dict) else value or ()
+    return any(is_among(tensor, item) for item in items)

@@ -75,7 +75,9 @@ def spans_of(marks: Sequence[tuple[Any, ...]], marker: Marker | None) -> tuple[S
     """Returns the seconds from the first mark to the last, and the spans. The host's are without the probe."""
     if marker is None:
         jobs_clock = [mark[0] - mark[1] for mark in marks]
-        return marks[-1][0] - marks[0][0], [at_least_zero(last - first) for first, last in pairwise(jobs_clock)]
+        return marks[-1][0] - marks[0][0], [
+            at_least_zero(last - first) for first, last in pairwise(jobs_clock)
+        ]
     start = marks[0][2]
     # A mark on a side stream may be passed before an earlier one on the main stream.
     times = list(accumulate([marker.seconds(start, mark[2]) for mark in marks[1:]], max, initial=0.0))

@@ -21,7 +21,7 @@ from ..hooks.hooks import Patch
 from ..hooks.internals import never_compiled, next_sequence_nr
 from ..job import ranks
 from ..job.models import Site
-from ..job.references import TensorReference, restored, weakly
+from ..job.references import TensorReference, restored, weakly, weakly_by_name
 from ..job.timeline import Timeline
 from ..kernels import capturing
 from .batches import input_sizes
@@ -217,15 +217,13 @@ class ModuleCalls:
         counts = None, None
         if token_model is not None:
             counts = self._lifecycle.tokens.read_inputs(token_model, args, keywords or {})
-        if keywords is not None:
-            keywords = weakly(keywords)
-        inputs = context.latest_inputs[site] = weakly(args), keywords
-        context.log.held.append((site, next_sequence_nr(), *inputs))
+        inputs = context.latest_inputs[site] = [weakly(args), weakly_by_name(keywords) if keywords else None]
+        context.log.held.append((site, next_sequence_nr(), inputs))
         context.hooks.modules.set_first(None)
         return counts + sizes
 
     def _replay_call(self, value: tuple[Any, ...]) -> None:
-        site, began_nr, args, keywords = self._context.log.held.pop(0)
+        site, began_nr, (args, keywords) = self._context.log.held.pop(0)
         step = self._context.tracker.forward()
         self._lifecycle.tokens.replay_inputs(step, site, *value[:2])
         passes = step.attached(Passes)
@@ -340,7 +338,7 @@ class ModuleCalls:
         if torch.is_grad_enabled():
             self._regular[id(call.module)] = call.site, call.module.training, bool(call.kwargs)
             with internals.quiet():
-                self._context.latest_inputs[call.site] = weakly(call.args), weakly(call.kwargs)
+                self._context.latest_inputs[call.site] = [weakly(call.args), weakly_by_name(call.kwargs)]
         with internals.quiet():
             _keep_inputs(passes, call)
         self._lifecycle.schedule.tell(Task.before_forward, step, call)

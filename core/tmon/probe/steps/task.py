@@ -71,7 +71,7 @@ class Context:
     agreed_clipping: dict[object, bool] = field(default_factory=dict)
     token_models: TokenModels = field(default_factory=TokenModels)
     # The arguments of each outermost module's latest call in training, as `weakly` gives them.
-    latest_inputs: dict[Site, tuple[Any, Any]] = field(default_factory=dict)
+    latest_inputs: dict[Site, list[Any]] = field(default_factory=dict)
 
 
 @dataclass(slots=True)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor, UntypedStorage
 
 from ...hooks.frames import own_lines
-from ...hooks.structure import items_in, tensors_in
+from ...hooks.structure import tensors_in
 from ...job.references import TensorReference
 from ...steps.task import ModelCall
 
@@ -42,10 +42,3 @@ def input_of(call: ModelCall) -> PassInput | None:
     return PassInput(
         weakref.ref(tensor.untyped_storage()), int(tensor.storage_offset()), version, own_lines()
     )
-
-
-def is_among(tensor: Tensor, arguments: object) -> bool:
-    """Whether a tensor begins where one of an earlier call's did. `arguments` are as `weakly` gives them."""
-    if isinstance(arguments, TensorReference):
-        return arguments.begins_as(tensor)
-    return any(is_among(tensor, item) for _, item in items_in(arguments))

@@ -11,12 +11,13 @@ from torch import nn
 
 from ....events import PassesInTrainMode, Subject
 from ...hooks.frames import own_line
+from ...job.references import is_among
 from ...job.scope import parameter_ids
 from ...steps.records import LoopStep
 from ...steps.task import Context, ModelCall, ModuleWatch, Passes
 from .inspection import Inspection
 from .mode_layers import is_batch_norm, is_training, mode_layers_in
-from .pass_inputs import PassInput, first_tensor, input_of, is_among
+from .pass_inputs import PassInput, first_tensor, input_of
 from .rechecks import Rechecks
 
 _FOLLOWED_BATCHES = 8  # Of one round.
