@@ -32,7 +32,7 @@ from .retention import state_key
 from .thinning import TENSOR_ALLOWANCES, Allowance, Thinning
 
 _MAX_BLOCK_BYTES = 1 << 20  # Before compression. A larger event gets a plain line.
-_MAX_BLOCK_STEPS = 2000
+_MAX_BLOCK_STEPS = 1000  # As many as the probe puts in one event, whose packed form a block can then keep.
 _OPEN_BLOCK_MEMBERS_BYTES = 96  # Room for all but `data`.
 # Compressing samples takes the job's CPU time, so under `--every 1` most get plain lines.
 _COMPRESSED_TENSORS = 4 << 20, 50_000

@@ -35,9 +35,11 @@ def _call_s() -> float:
 
 
 _CALL_S = _call_s()
-# What no clock of ours sees: torch's call of one hook, and its calls of the two quick hooks on one module.
+# What no clock of ours sees: torch's call of one hook.
 HOOK_S = 30 * _CALL_S
-MODULE_HOOKS_S = 110 * _CALL_S
+# The same for a hook of a logged step, with what the job loses since the hook has pushed its code out of the caches.
+LOGGED_HOOK_S = 200 * _CALL_S
+MODULE_HOOKS_S = 110 * _CALL_S  # Its calls of the two quick hooks on one module.
 NODE_HOOK_S = 80 * _CALL_S  # What autograd takes besides, to call a hook on a node and to free it.
 
 
@@ -218,7 +220,7 @@ class Budget:
             background_s *= busy
         if counts:
             self._attending.append(attending_s)
-            self._overhead.add(1, job_s, ours_s + tracing_s, background_s)
+            self._overhead.add_attended(job_s, ours_s + tracing_s, background_s)
             # On a busy host, our clock also runs while other processes do.
             self._spend_credit(ours_s * (1 - idle_s / wall_s) - self.share * job_s)
         if counts and self._logged_step_s is not None:
@@ -243,7 +245,7 @@ class Budget:
         self._logged_step_s = typical_s
         self._steps.append(max(typical_s - self._logging_s, typical_s / 20))
         busy = max(job_s - paused_s, min(job_s, self.longest_step_s)) / job_s
-        self._overhead.add(steps, busy * job_s, ours_s, busy * background_s)
+        self._overhead.add_logged(steps, busy * job_s, ours_s, busy * background_s)
         self._spend_credit(0.0)
 
     def _charge_for_attending(self) -> None:

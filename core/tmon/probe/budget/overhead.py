@@ -22,14 +22,24 @@ class Overhead:
         self.background_s = 0.0  # For each step, on the probe's own thread.
         self._steps = 0.0
         self._job_s = 0.0
-        self._ours_s = 0.0
+        self._attended_s = 0.0
+        self._logged_s = 0.0
         self._background_s = 0.0
         self._comparisons: deque[tuple[float, float]] = deque(maxlen=64)  # Each ratio, and its weight.
 
-    def add(self, steps: int, job_s: float, ours_s: float, background_s: float) -> None:
+    def add_attended(self, job_s: float, ours_s: float, background_s: float) -> None:
+        """Adds one attended step. `ours_s` leaves out what our work does to the job's caches."""
+        self._attended_s += ours_s
+        self._add(1, job_s, background_s)
+
+    def add_logged(self, steps: int, job_s: float, ours_s: float, background_s: float) -> None:
+        """Adds logged steps. `ours_s` is their whole cost in the training thread."""
+        self._logged_s += ours_s
+        self._add(steps, job_s, background_s)
+
+    def _add(self, steps: int, job_s: float, background_s: float) -> None:
         self._steps += steps
         self._job_s += job_s
-        self._ours_s += ours_s
         self._background_s += background_s
         self.background_s = self._background_s / self._steps
         if self._steps > _MEMORY_STEPS and self._job_s > _MEMORY_S:
@@ -41,7 +51,8 @@ class Overhead:
     def _scale(self, factor: float) -> None:
         self._steps *= factor
         self._job_s *= factor
-        self._ours_s *= factor
+        self._attended_s *= factor
+        self._logged_s *= factor
         self._background_s *= factor
 
     def compare(self, longer_s: float, timed_s: float) -> None:
@@ -53,8 +64,9 @@ class Overhead:
         """Returns the probe's time as a share of the job's own."""
         if self._job_s <= 0:
             return None
-        unseen_s = min((self._slowdown() - 1) * self._ours_s, _MOST_UNSEEN * self._job_s)
-        return (self._ours_s + unseen_s + self._background_s) / (self._job_s - unseen_s)
+        unseen_s = min((self._slowdown() - 1) * self._attended_s, _MOST_UNSEEN * self._job_s)
+        ours_s = self._attended_s + self._logged_s + unseen_s + self._background_s
+        return ours_s / (self._job_s - unseen_s)
 
     def _slowdown(self) -> float:
         """Returns the weighted median of the ratios, since a step's time is noisy and costly tasks matter most."""

@@ -9,7 +9,7 @@ from time import perf_counter, thread_time
 from torch import Tensor
 
 from ...events import Done
-from ..budget.accounts import HOOK_S
+from ..budget.accounts import HOOK_S, LOGGED_HOOK_S
 from ..hooks.internals import graph_task_id
 from ..kernels import load_waiting_kernels
 from .interruptions import Interruptions
@@ -158,7 +158,7 @@ class Lifecycle:
         """Charges the budget for the logged steps that ended at this mark."""
         context = self.context
         ended_at, hooks_s = end[:2]
-        context.budget.add_unseen((context.guard.calls - self._calls) * HOOK_S)
+        context.budget.add_unseen((context.guard.calls - self._calls) * LOGGED_HOOK_S)
         context.budget.record_logged(
             steps, ended_at - self._ended_at, hooks_s - self._hooks_s, typical_s, paused_s
         )
