@@ -4,9 +4,10 @@ from itertools import pairwise
 
 import pytest
 
+from tmon.feed.request import Request
 from tmon.probe.budget import accounts
 from tmon.probe.budget.accounts import Budget
-from tmon.probe.steps.requests import Orders
+from tmon.probe.steps.requests import Orders, Requests
 from tmon.probe.tasks.sample import focus
 from tmon.probe.tasks.sample.planner import Planner
 
@@ -157,3 +158,19 @@ def test_a_pause_between_logged_steps_does_not_hide_the_cost():
         return budget.figures.cost
 
     assert cost(600.0) == pytest.approx(cost(0.0), rel=0.01)
+
+
+def test_checks_come_less_often_where_logging_leaves_little_of_the_budget():
+    job = Simulation(0.009, 1e-3, 5, 1e-4).run(30_000)
+    assert job.budget.shared_s == pytest.approx(job.budget.allowance_s / 4)
+    assert sum(job.costs[10_000:]) / 20_000 <= 0.0101 * job.step_s
+    roomy = Simulation(1.0, 1e-3, 5, 1e-4).run(1000).budget
+    assert roomy.shared_s == roomy.allowance_s
+
+
+def test_a_new_limit_applies_at_once_and_is_no_new_request():
+    requests = Requests(set(), lambda: True)
+    assert requests.offer((Request(id="a"),))
+    assert not requests.offer((Request(id="a", loss_limit=3.0),))
+    assert requests.offer((Request(id="a", loss_limit=3.0), Request(id="b", loss_limit=2.0)))
+    assert (requests.loss_limit, requests.grad_norm_limit) == (2.0, float("inf"))

@@ -22,6 +22,10 @@ _PLANNED = 0.6
 _EVERY_STEP = 0.45
 # Tasks run on every step only if attending a step takes at most this much of the budget.
 _ATTENDING = 0.25
+# The accounts' shares assume that this much of the budget is left by the costs that every step has. Where less is,
+# they shrink in proportion, but to no less than the second of these.
+_USUAL_SPARE = 0.75
+_LEAST_SCALE = 0.25
 # Sampling keeps this share of the budget, whatever else takes.
 _LEAST_LEFT = 0.12
 # A step as long as this many holds a pause, as between a notebook's cells. Its idle time would hide our cost.
@@ -142,6 +146,7 @@ class Budget:
         self.has_credit = True
         self._credit_spent_s = 0.0
         self._credit_expires_at = math.inf
+        self._scale = 1.0
         self.left_s = self.allowance_s * _LEAST_LEFT  # For sampling, on each step.
 
     @property
@@ -158,6 +163,11 @@ class Budget:
         """The seconds that the probe may take on each step."""
         share_of_credit = min(1.0, max(1 / _CREDIT_STEPS, self.step_s / CREDIT_EXPIRES_S))
         return max(self.share * self.step_s + self._credit_s * share_of_credit, 1e-9)
+
+    @property
+    def shared_s(self) -> float:
+        """The seconds for each step of which work that can be done less often takes its share."""
+        return self._scale * self.allowance_s
 
     @property
     def longest_step_s(self) -> float:
@@ -278,6 +288,8 @@ class Budget:
         fixed_s = self._logging_s if self._logs_steps else attending_s
         every_step_s = 0.0
         planned_s = fixed_s + self._overhead.background_s
+        spare = 1.0 if self.has_credit else 1 - planned_s / allowance_s
+        self._scale = min(max(spare / _USUAL_SPARE, _LEAST_SCALE), 1.0)
         for index, account in enumerate(self._accounts):
             if not account.thinned:
                 continue
@@ -291,11 +303,11 @@ class Budget:
             else:
                 # Tasks that share their steps pay for attending them together, and so each at least a part.
                 least_s = 0.0 if self.attends_all else attending_s / 2
-                affordable = max(cost_s, least_s) / (account.thinned * _PLANNED * allowance_s)
+                affordable = max(cost_s, least_s) / (account.thinned * _PLANNED * self.shared_s)
                 account.period = steady_period(account.period, affordable)
             account.offset = index if self.attends_all else 0
             planned_s += cost_s / account.period
-        self.left_s = max(_PLANNED * allowance_s - planned_s, _LEAST_LEFT * allowance_s)
+        self.left_s = max(_PLANNED * allowance_s - planned_s, _LEAST_LEFT * self.shared_s)
         cost = self._overhead.share()
         if cost is not None and self.step_s:
             self.figures = CostFigures(cost, fixed_s / self.step_s, allowance_s / self.step_s)

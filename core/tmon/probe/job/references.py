@@ -29,7 +29,7 @@ def _tensor_at(location: Location) -> Tensor | None:
     storage = reference()
     if storage is None or storage.nbytes() != nbytes:
         return None
-    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *view)  # type: ignore[call-overload, no-any-return]
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *view)
 
 
 class TensorReference:

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 _TICK_S = 0.2
 _BUSY_TICK_S = 0.02  # While a viewer is expected, events are queued, or hooks wait to be removed.
 _HURRY_S = 1.0  # How long the ticks stay short for hooks that cannot be removed yet.
+_SETTLED_TICK_S = 0.5  # A tick costs about half a millisecond, since the job has emptied the caches by then.
 _FIRST_VIEWER_S = 5.0
 _EXIT_WAIT_S = 5.0
 _HARD_EXIT_WAIT_S = 2.0
@@ -113,7 +114,7 @@ class Agent:
     def _run(self) -> None:
         try:
             while not self._exiting and self._tick_on_intact_feed():
-                self._rest(_BUSY_TICK_S if self._is_busy() else _TICK_S)
+                self._rest(self._tick_s())
             if self._exiting:
                 self._tend_feed()
                 self._publisher.flush(everything=True)
@@ -158,6 +159,11 @@ class Agent:
                 last_word.set_file(last_word.FEED, self._channel.fd, LAST_WORD_AT)
         if self._publisher.introduced:
             self._listener.hand_over(self.standing)
+
+    def _tick_s(self) -> float:
+        if self._is_busy():
+            return _BUSY_TICK_S
+        return _SETTLED_TICK_S if self.watcher is not None and self.watcher.is_settled() else _TICK_S
 
     def _is_busy(self) -> bool:
         """Whether the next tick should come soon."""

@@ -46,7 +46,8 @@ from .assembly import tasks_for
 from .exit_watch import described
 from .publisher import Publisher
 
-_STATUS_EVERY_S = 0.95  # Just under five of the thread's ticks.
+_STATUS_EVERY_S = 0.95  # Just under a whole number of the thread's ticks.
+_SETTLES_IN_S = 10.0
 _IDLE_S = 0.3
 
 
@@ -100,6 +101,7 @@ class Watcher:
         self._seen_calls = 0
         self._active_at = time.monotonic()
         self._status_at = 0.0
+        self._settles_at = 0.0
         objectives.forget_watched()
 
     @property
@@ -140,6 +142,14 @@ class Watcher:
         """Hands in the requests. If they have changed, the tasks are asked again after the step under way."""
         if self.requests.offer(requests):
             self._lifecycle.logged.attend_next()
+            self._settles_at = time.monotonic() + _SETTLES_IN_S
+
+    def is_settled(self) -> bool:
+        """Whether only routine watching has been asked for of late, so that the probe's thread may tick slowly."""
+        orders = self.requests.orders
+        is_routine = not (orders.tasks or orders.every or orders.hunt or self.requests.tracing)
+        is_early = self._context.budget.has_credit or time.monotonic() < self._settles_at
+        return self.live and is_routine and not is_early
 
     def add_background(self, seconds: float) -> None:
         self._context.budget.add_background(seconds)

@@ -123,7 +123,7 @@ class BackwardCalls:
             return IRREGULAR
         if type(loss) is float and type(divisor) is not Copy:
             self._loss = (0.0 if is_first else self._loss) + loss / (divisor or 1)
-            if not -inf < self._loss < context.requests.orders.loss_limit:
+            if not -inf < self._loss < context.requests.loss_limit:
                 return IRREGULAR
         elif divisor is None:
             self._await_loss(LoggedScalar(loss), self._described or Backward([root], None, None), is_first)
@@ -147,7 +147,7 @@ class BackwardCalls:
 
         def look() -> None:
             self._loss += loss.values()[0]
-            if not -inf < self._loss < context.requests.orders.loss_limit:
+            if not -inf < self._loss < context.requests.loss_limit:
                 context.log.attend()
                 self._lifecycle.schedule.tell(Task.before_backward, context.tracker.open(), backward)
 
@@ -174,7 +174,7 @@ class BackwardCalls:
             return IRREGULAR
         value = self._context.log.value_of(norm)
         if value is IRREGULAR or (
-            type(value) is float and not value < self._context.requests.orders.grad_norm_limit
+            type(value) is float and not value < self._context.requests.grad_norm_limit
         ):
             return IRREGULAR
         return (value,)
@@ -265,7 +265,7 @@ class BackwardCalls:
         turn = step.turn
         if turn.evaluation or turn.backwards > turn.expected_backwards or backward.divisor is not None:
             return False
-        limit = self._context.requests.orders.loss_limit / turn.expected_backwards
+        limit = self._context.requests.loss_limit / turn.expected_backwards
         return len(backward.losses) == 1 and self._is_below(backward.losses[0], limit)
 
     def _is_below(self, number: object, limit: float) -> bool:
@@ -338,7 +338,7 @@ class BackwardCalls:
         self._may_rescale = False
         self._lifecycle.tell_of_gradients_at_last()
         if isinstance(norm, Tensor) and (args[1] if len(args) > 1 else keywords.get("norm_type", 2)) == 2:
-            if not self._is_below(norm, self._context.requests.orders.grad_norm_limit):
+            if not self._is_below(norm, self._context.requests.grad_norm_limit):
                 self._lifecycle.schedule.join(step)
             step.turn.attached(Clippings).norms.append(number_of(norm))
             self._lifecycle.schedule.tell(Task.before_clipping, step, norm)

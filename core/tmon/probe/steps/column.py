@@ -13,13 +13,13 @@ class Column(list[float]):
     The other operand is a column of the same length, or the 0 with which a sum begins.
     """
 
-    def __add__(self, other: Any) -> Column:
+    def __add__(self, other: Any) -> Column:  # type: ignore[override]
         return Column(map(add, self, other)) if other else self
 
     def __sub__(self, other: Any) -> Column:
         return Column(map(sub, self, other)) if other else self
 
-    __radd__ = __iadd__ = __add__  # type: ignore[assignment]
+    __radd__ = __iadd__ = __add__
 
 
 Seconds: TypeAlias = Any  # A float for one step, or a Column for many.

@@ -20,7 +20,7 @@ from .job_clock import have_passed, spans_of
 from .losses import unscaled
 from .phases import input_figures, time_figures
 from .records import StepSize
-from .routine import Entry, LoggedStep, Point, Routine
+from .routine import LoggedStep, Point, Routine
 from .schedule import Schedule
 from .task import Task
 from .token_counts import total_of
@@ -73,7 +73,7 @@ def rows_of(
     return list(map(tuple.__new__, repeat(Step), zip(*fields)))
 
 
-def _entries_of(step: LoggedStep) -> list[Entry]:
+def _entries_of(step: LoggedStep) -> list[Any]:
     return [step[at : at + _ENTRY_WIDTH] for at in range(_HEAD, len(step), _ENTRY_WIDTH)]
 
 

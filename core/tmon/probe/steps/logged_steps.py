@@ -7,9 +7,10 @@ import math
 import statistics
 from collections import deque
 from itertools import chain
-from time import time
+from time import perf_counter, time
 from typing import TYPE_CHECKING
 
+from ..budget.accounts import CREDIT_EXPIRES_S
 from ..kernels import kernels_are_waiting
 from .logged_terms import TurnTerms
 from .records import LoopStep
@@ -21,7 +22,9 @@ if TYPE_CHECKING:
 # An attended step also refreshes the budget, and what is known of the loop.
 _MAX_LOGGED_STEPS = 2048
 _MAX_BACKOFF_STEPS = 256
-_MEMORY_EVERY_S = 0.02
+# Reading the memory takes a third of the cost of a logged step. A short job needs more frequent readings.
+_EARLY_MEMORY_GAP_S = 0.02
+_MEMORY_GAP_S = 0.1
 
 
 class LoggedSteps:
@@ -36,6 +39,7 @@ class LoggedSteps:
         self._longest_s = math.inf
         self._paused_s = 0.0
         self._memory_at = 0.0
+        self._early_until = math.inf
         # A loop whose steps keep leaving their routine is attended for longer and longer before the next try.
         self._backoff = 0
         self._steps_to_wait = 0
@@ -72,6 +76,7 @@ class LoggedSteps:
         self._durations.clear()
         self._longest_s = context.budget.longest_step_s
         self._paused_s = 0.0
+        self._early_until = min(self._early_until, perf_counter() + CREDIT_EXPIRES_S)
         # It is queued behind the rows that still wait for their results.
         context.pending.add(None, (), functools.partial(self._lifecycle.rows.queue.append, routine))
         context.pending.collect()
@@ -96,7 +101,7 @@ class LoggedSteps:
         now = last[0]
         memory = None
         if now >= self._memory_at:
-            self._memory_at = now + _MEMORY_EVERY_S
+            self._memory_at = now + (_EARLY_MEMORY_GAP_S if now < self._early_until else _MEMORY_GAP_S)
             memory = tuple(self._lifecycle.memory.read())
         number = context.tracker.next_number or 0
         head = number, context.epochs.epoch, time(), memory, log.take_node_count()

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from operator import attrgetter
 
 from ...common.names import glob_pattern, lineage
@@ -43,10 +43,6 @@ class Orders:
     keep_batches: bool = False
     directory: str | None = None  # Where a hunt keeps its scripts.
 
-    # A loss or a gradient norm above these has its step attended.
-    loss_limit: float = math.inf
-    grad_norm_limit: float = math.inf
-
     def forces(self, clock: int) -> bool:
         """Whether this step is to be checked in full, whatever that costs."""
         return self.hunt or (bool(self.every) and any(clock % every == 0 for every in self.every))
@@ -76,6 +72,10 @@ class Requests:
         self._finished = finished
         self._leased = leased
         self._requests: tuple[Request, ...] = ()
+        self._offered: tuple[Request, ...] = ()
+        # A loss or a gradient norm above these has its step attended.
+        self.loss_limit = math.inf
+        self.grad_norm_limit = math.inf
         self._active: list[Request] = []
         self.orders = Orders()
         self.tracing = ""  # Why ops are being traced; empty when they are not.
@@ -83,10 +83,18 @@ class Requests:
         self._watched: dict[str, int] = {}
 
     def offer(self, requests: tuple[Request, ...]) -> bool:
-        """Returns whether they differ from those before. The probe's thread calls it."""
-        changed = requests != self._requests
-        self._requests = requests
-        return changed
+        """Returns whether they differ from those before. The probe's thread calls it.
+
+        The rules move their limits all the time. Those apply at once, and do not count as a difference.
+        """
+        if requests == self._offered:
+            return False
+        self._offered = requests
+        self.loss_limit = _lowest(each.loss_limit for each in requests)
+        self.grad_norm_limit = _lowest(each.grad_norm_limit for each in requests)
+        before = self._requests
+        self._requests = tuple(replace(each, loss_limit=None, grad_norm_limit=None) for each in requests)
+        return self._requests != before
 
     def remain(self) -> bool:
         """Asked on every attended step, so that a dead viewer's hooks go at once."""
@@ -131,6 +139,10 @@ class Requests:
         return done
 
 
+def _lowest(limits: Iterable[float | None]) -> float:
+    return min((limit for limit in limits if limit is not None), default=math.inf)
+
+
 def _merge(requests: list[Request]) -> Orders:
     if not requests:
         return Orders()
@@ -140,8 +152,6 @@ def _merge(requests: list[Request]) -> Orders:
         budget=max(r.budget_pct for r in requests) / 100,
         budgeted=any(not r.every for r in requests),
         every=tuple(r.every for r in requests if r.every),
-        loss_limit=min(math.inf if r.loss_limit is None else r.loss_limit for r in requests),
-        grad_norm_limit=min(math.inf if r.grad_norm_limit is None else r.grad_norm_limit for r in requests),
         hunt=any(r.hunt for r in requests),
         hunt_on_fault=any(r.hunt_on_fault for r in requests),
         skips_to_hunt=min(r.skips_to_hunt for r in requests),

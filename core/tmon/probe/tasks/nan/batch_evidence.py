@@ -164,12 +164,12 @@ class BatchEvidence(Task):
             self._read_gradients(step)
 
     def _loss_stands_out(self, recent: _Recent, loss: float | None) -> bool:
-        orders = self.context.requests.orders
-        return recent.stands_out(loss, orders.jump_to_describe, orders.loss_limit)
+        requests = self.context.requests
+        return recent.stands_out(loss, requests.orders.jump_to_describe, requests.loss_limit)
 
     def _norm_stands_out(self, norm: float | None) -> bool:
-        orders = self.context.requests.orders
-        return self._norms.stands_out(norm, orders.jump_to_describe, orders.grad_norm_limit)
+        requests = self.context.requests
+        return self._norms.stands_out(norm, requests.orders.jump_to_describe, requests.grad_norm_limit)
 
     def _read_gradients(self, step: LoopStep) -> None:
         """Reads the gradients out of turn, at most once for each time that the budget has them read."""

@@ -80,7 +80,7 @@ class Peak(Task):
 
     def _steps_to_afford(self, share: float) -> int:
         cost_s = self._account.cost_s or len(self.context.models.sites) * _MODULE_S
-        return math.ceil(cost_s / (share * self.context.budget.allowance_s))
+        return math.ceil(cost_s / (share * self.context.budget.shared_s))
 
     def begin_step(self, step: LoopStep) -> None:
         self.stop()

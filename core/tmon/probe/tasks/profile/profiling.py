@@ -100,7 +100,7 @@ class Profiling(Task):
             return 0
         # The period is worked out only now and then, and may be from before the latest run's cost was known.
         account = self._account
-        least_rest = math.ceil(account.cost_s / 2 / (account.thinned * self.context.budget.allowance_s))
+        least_rest = math.ceil(account.cost_s / 2 / (account.thinned * self.context.budget.shared_s))
         rest = min(least_rest, max(0, self._profiled_at + least_rest - clock))
         return rest + account.due_in(clock + rest)
 
