@@ -84,6 +84,29 @@ def same_draws_in_each_epoch():
     return trained_on(Augmented(lambda _: torch.randn(())), worker_init_fn=seed_by_id)
 
 
+class Unsharded(IterableDataset):
+    def __init__(self):
+        self.rows = list(zip(*batch(96)))
+
+    def __iter__(self):
+        for number, (x, y) in enumerate(self.rows):
+            yield x, y, f"row {number}"
+
+
+def unsharded_stream_with_an_array_of_names():
+    def collate(rows):
+        x, y, names = default_collate(rows)
+        return x, y, np.array(names, dtype=object)
+
+    model = classifier()
+    optimizer = adam(model)
+    held = []  # So that no batch's names get the addresses of an earlier one's.
+    while True:
+        for x, y, names in DataLoader(Unsharded(), 8, num_workers=2, collate_fn=collate):
+            held.append(names)
+            yield update(optimizer, F.cross_entropy(model(x), y))
+
+
 def seeded_by_torch():
     return trained_on(Augmented(lambda _: torch.randn(()) + np.random.normal() + random.random()))
 

@@ -125,6 +125,7 @@ class ValidationRows(RankFact):
     sets: tuple[ValidationSet, ...]  # Without the training loader's own.
     example: RowPlace | None = None  # In training.
     source: str | None = None  # The `file:line` that calls the model for validation.
+    repeated_share: float = 0.0  # Of the training rows, that equal another row of their own batch.
 
     @property
     def part(self) -> str:

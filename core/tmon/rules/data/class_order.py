@@ -22,8 +22,8 @@ class UnshuffledData(Rule):
             return
         least = max(self.settings["examples"], fact.batch_size)
         # Where one class is rare, the common one has long runs by chance. So two classes must have them.
-        two_have_long_runs = sum(length >= least for length in fact.longest_runs) > 1
-        if not two_have_long_runs or fact.examples < least * fact.changes:
+        long_runs = [length for length in fact.longest_runs if length >= least]
+        if len(long_runs) < 2 or fact.examples < least * fact.changes:
             self.withdraw()
             return
         fix = "Give the DataLoader shuffle=True, or a sampler that shuffles."

@@ -15,7 +15,7 @@ class SameBatchOnAllRanks(InspectionRule):
 
     name = "repeated_data"
     scope = Scope.LAUNCH
-    # Ranks that take the whole data set on each step are equal too, but their batch never changes.
+    # Ranks that take the whole dataset on each step agree too, so the batch must also change from step to step.
     settings = {"different_batches": 4}
     uses = (BatchPrints,)
     kind = "data"
@@ -35,7 +35,7 @@ class SameBatchOnAllRanks(InspectionRule):
         self._has_compared = False
 
     def judge(self, fact: BatchPrints) -> None:
-        """All the ranks of the group that are seen must agree, since some may share a batch to split its sequences."""
+        """Reports only if all the group's ranks agree, since some may share a batch to split its sequences."""
         group = self._checksums.setdefault(tuple(fact.group), {})
         own = group.setdefault(fact.rank, {})
         own.update(zip(fact.clocks, fact.sums))

@@ -1,1 +1,1 @@
-"""The rules on what a model of tokens is taught."""
+"""The rules on the tokens, labels and masks with which a language model is trained."""

@@ -28,7 +28,10 @@ class _ReachRule(TokenRule):
         return statistics.median_low(ratios) if len(ratios) >= _MIN_ROWS else None
 
     def is_reached(self, kind: str) -> bool | None:
-        """Returns None where that cannot be told."""
+        """Returns whether such positions get a gradient.
+
+        Returns None if too few were seen, or if the gradient may come from an auxiliary loss.
+        """
         ratio = self.usual_ratio(kind)
         if ratio is None:
             return None
@@ -36,7 +39,8 @@ class _ReachRule(TokenRule):
             return False
         if any(fact.has_side_loss for fact in self.facts):
             return None
-        return True if ratio > _MAX_FROM_BALANCING or not self.facts[-1].has_experts else None
+        may_be_from_balancing = self.facts[-1].has_experts and ratio <= _MAX_FROM_BALANCING
+        return None if may_be_from_balancing else True
 
 
 class AttentionLeak(_ReachRule):
@@ -77,7 +81,8 @@ class AttentionLeak(_ReachRule):
         kinds = [kind for kind in ("future", "documents") if self.usual_ratio(kind) is not None]
         if any(self.is_reached(kind) is None for kind in kinds):
             return Coverage("blind", _NOT_TOLD_APART.format("what attention sees"))
-        if "documents" not in kinds and sum(fact.has_documents for fact in self.facts) >= _MIN_ROWS:
+        packed_steps = [fact for fact in self.facts if fact.has_documents]
+        if "documents" not in kinds and len(packed_steps) >= _MIN_ROWS:
             return Coverage(
                 "blind",
                 "Whether packed documents see each other is not checked. That takes the gradient of a document's "
@@ -109,14 +114,16 @@ class PaddingAttended(_ReachRule):
     def _words(self) -> tuple[str, str, str]:
         is_left = any(fact.has_leading_padding for fact in self.facts)
         cause = "It stands before them" if is_left else "The model is not causal"
-        has_mask = self.facts[-1].has_mask
+        if self.facts[-1].has_mask:
+            mask = "the mask does not hide it"
+            fix = "Check that the mask marks the padding, and reaches every layer."
+        else:
+            mask = "the model is given no mask"
+            fix = "Pass the batch's attention_mask to the model."
         return (
-            f"Real tokens attend to padding. {cause}, and "
-            f"{'the mask does not hide it' if has_mask else 'the model is given no mask'}.",
+            f"Real tokens attend to padding. {cause}, and {mask}.",
             "A row's result then depends on the lengths of the others in its batch, and differs at inference.",
-            "Check that the mask marks the padding, and reaches every layer."
-            if has_mask
-            else "Pass the batch's attention_mask to the model.",
+            fix,
         )
 
     def checked(self) -> Coverage:

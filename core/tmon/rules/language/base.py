@@ -1,4 +1,4 @@
-"""The base of the rules that judge the latest inspected steps of a model of tokens."""
+"""The base class of the rules that judge the latest inspected steps of a language model."""
 
 from __future__ import annotations
 
@@ -19,9 +19,7 @@ class TokenRule(Rule):
     waiting = "Tokens take about ten steps to judge."
     judged: ClassVar[type[TokenFact]] = TokenCounts  # The class of the facts on which `judge` is called.
     min_steps: ClassVar[int] = 3
-    effects: ClassVar[tuple[str, ...]] = (
-        "not_learning",
-    )  # The rules whose warnings may follow from its own.
+    effects: ClassVar[tuple[str, ...]] = ("not_learning",)  # The rules whose warnings its own may explain.
 
     def __init__(self) -> None:
         self.counts: deque[TokenCounts] = deque(maxlen=KEPT_STEPS)
@@ -39,12 +37,10 @@ class TokenRule(Rule):
         if not isinstance(fact, TokenFact):
             return
         known = self.finding()
-        # A finding keeps the row of its first step.
-        self._examples = (
-            self._examples | fact.examples
-            if known is None or known.cleared
-            else fact.examples | self._examples
-        )
+        if known is None or known.cleared:
+            self._examples = self._examples | fact.examples
+        else:  # A finding keeps the example row of its first step.
+            self._examples = fact.examples | self._examples
         if isinstance(fact, TokenCounts):
             self.counts.append(fact)
         if isinstance(fact, self.judged):
@@ -72,9 +68,8 @@ class TokenRule(Rule):
     @property
     def follows_inputs(self) -> bool:
         """Whether the targets are the inputs, however they are shifted."""
-        return sum(map(self.total, ("next_tokens", "same_tokens", "later_tokens"))) > self.total(
-            "other_targets"
-        )
+        from_inputs = sum(map(self.total, ("next_tokens", "same_tokens", "later_tokens")))
+        return from_inputs > self.total("other_targets")
 
     @property
     def predicts_next_tokens(self) -> bool:

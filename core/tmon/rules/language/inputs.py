@@ -52,9 +52,6 @@ class PaddingWaste(TokenRule):
     def on_step(self, step: StepRow) -> None:
         if self.counts and step.forward_s is not None and step.backward_s is not None:
             self._passes_s.append(step.forward_s + step.backward_s)
-            # The facts can come well before the rows that give the time to be won.
-            if len(self._passes_s) == 1 and len(self.facts) >= self.min_steps:
-                self.judge()
 
     def judge(self) -> None:
         padding = self.total("padding")

@@ -64,14 +64,14 @@ class LabelShift(_LabelRule):
 
     def judge(self) -> None:
         source = self.counts[-1].loss_source or self.counts[-1].source
-        if self._holds("same_tokens"):
+        if self._is_shift_of_most("same_tokens"):
             words = (
                 f"The labels are not shifted: the loss{at(source)} compares each position with its own input token.",
                 "The model learns to copy its input, so the loss falls to almost 0 and it learns no language.",
                 "Compare logits[:, :-1] with labels[:, 1:], or for a masked LM hide the tokens that it predicts.",
             )
             self.report_with_row(words, "same_tokens", source=source)
-        elif self._holds("later_tokens"):
+        elif self._is_shift_of_most("later_tokens"):
             words = (
                 f"The labels are shifted twice: the loss{at(source)} compares each position with the token after "
                 "the next.",
@@ -83,7 +83,7 @@ class LabelShift(_LabelRule):
         elif self.predicts_next_tokens:
             self.clear()
 
-    def _holds(self, name: str) -> bool:
+    def _is_shift_of_most(self, name: str) -> bool:
         return self.total(name) >= _MIN_TARGETS and self.is_nearly_all_targets(name)
 
     def checked(self) -> Coverage:
@@ -101,13 +101,10 @@ class PaddingInLoss(_LabelRule):
     def judge(self) -> None:
         padding = self.total("padding_targets")
         share = padding / max(1, self.total("next_tokens"))
-        is_usual = 2 * sum(fact.padding_targets > 0 for fact in self.counts) >= len(self.counts)
-        if (
-            padding >= _MIN_TARGETS
-            and share >= self.settings["share"]
-            and is_usual
-            and self.predicts_next_tokens
-        ):
+        affected_steps = [fact for fact in self.counts if fact.padding_targets]
+        is_usual = 2 * len(affected_steps) >= len(self.counts)
+        is_much = padding >= _MIN_TARGETS and share >= self.settings["share"]
+        if is_much and is_usual and self.predicts_next_tokens:
             words = (
                 f"{percent(share)} of the targets are padding.",
                 "Padding is easy to predict, so the loss looks better than it is, and the text gets less weight.",

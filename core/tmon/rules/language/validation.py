@@ -10,6 +10,9 @@ from .base import fields_of
 
 _MIN_SHARE = 0.01  # A large corpus holds a few duplicates.
 _MAX_SHARE_OF_TRAINING = 0.5
+_MAX_REPEATED_SHARE = (
+    0.02  # If more rows are repeated within their own batch, equal rows are usual in this data.
+)
 
 
 class ValidationLeak(Rule):
@@ -21,6 +24,9 @@ class ValidationLeak(Rule):
     needs = (ValidationRows,)
 
     def on_fact(self, fact: ValidationRows) -> None:
+        if _is_repetitive(fact):
+            self.withdraw()
+            return
         rows = sum(each.rows for each in fact.sets)
         trained = sum(each.trained for each in fact.sets)
         # A job that also has a clean set, or that measures most of its training data, does so on purpose.
@@ -40,8 +46,12 @@ class ValidationLeak(Rule):
 
     def coverage(self) -> Coverage:
         fact = self.latest(ValidationRows)
-        if fact is None or not fact.sets:
+        if fact is None or not fact.sets or _is_repetitive(fact):
             return IDLE
         return Coverage(
             "done", f"Validation rows have been compared with {counted(fact.training_rows, 'training row')}."
         )
+
+
+def _is_repetitive(fact: ValidationRows) -> bool:
+    return fact.repeated_share > _MAX_REPEATED_SHARE

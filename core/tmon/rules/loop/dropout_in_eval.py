@@ -7,7 +7,7 @@ from ...events.randomness import Draw, EvalPasses
 from ..base import DONE, IDLE, Coverage, Rule
 from .inspected import at
 
-_PASSES = 2  # Another thread could make one call seem to draw.
+_PASSES = 2  # One traced pass is not enough, since another thread may have drawn numbers during a call.
 _OBSTACLES = {
     "compiled": "The model draws random numbers in eval mode, and compiled code hides whether dropout does.",
     "profiled": "The model draws random numbers in eval mode, and a profiler hides whether dropout does.",
@@ -56,7 +56,7 @@ class DropoutInEval(Rule):
 
 
 def _is_meant(fact: EvalPasses) -> bool:
-    """Monte Carlo dropout passes one batch several times, or puts the dropout layers back in train mode."""
+    """Returns whether it looks like Monte Carlo dropout, which repeats a batch or puts Dropout back in train mode."""
     return fact.repeats_a_batch or fact.has_dropout_in_train_mode
 
 

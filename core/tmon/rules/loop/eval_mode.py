@@ -6,7 +6,7 @@ from ...common.wording import listed
 from ...events import Subject, UpdatesInEvalMode
 from .inspected import InspectionRule, at
 
-_MAX_LAPSES = 1000
+_MAX_STRETCHES = 1000
 _EFFECTS = {"Dropout": "Dropout no longer regularises", "BatchNorm": "BatchNorm's statistics are frozen"}
 
 
@@ -21,32 +21,36 @@ class EvalMode(InspectionRule):
     def __init__(self) -> None:
         super().__init__()
         # For each model, how many updates in eval mode have followed each validation, by the first one's step.
-        self._lapses: dict[str, dict[int, int]] = {}
+        self._stretches: dict[str, dict[int, int]] = {}
 
     def judge(self, fact: UpdatesInEvalMode) -> None:
         # Some jobs train in eval mode on purpose, but hardly after they have trained in train mode.
         is_stuck = fact.batches_before_attach is not None or (fact.was_in_train_mode and fact.validated)
-        lapses = self._lapses.setdefault(fact.model, {})
-        if is_stuck and len(lapses) < _MAX_LAPSES:
-            lapses[fact.first_step] = fact.updates
-        # A loop that calls train() only as an epoch begins lapses again in each, so its finding does not clear.
-        recurs = len(lapses) > 1
+        stretches = self._stretches.setdefault(fact.model, {})
+        if is_stuck and len(stretches) < _MAX_STRETCHES:
+            stretches[fact.first_step] = fact.updates
+        # A loop that validates in mid-epoch, and calls train() only as an epoch begins, has such a stretch in each
+        # epoch. So after the second, the finding no longer clears.
+        recurs = len(stretches) > 1
         if not fact.updates and not recurs:
             self.clear(variant=fact.model)
-        updates = sum(lapses.values()) if is_stuck else fact.updates
+        updates = sum(stretches.values()) if is_stuck else fact.updates
         if not fact.layers or updates < self.settings["updates"]:
             return
         seen = _seen(fact, is_stuck)
-        first = min(lapses) if is_stuck else fact.first_step
+        first = min(stretches) if is_stuck else fact.first_step
         if is_stuck and recurs:
-            validations = f"{len(lapses):,} validations{at(fact.source)}"
+            validations = f"{len(stretches):,} validations{at(fact.source)}"
             seen = f"has gone on training in eval mode after {validations}, first at step {first:,}"
+        fix = (
+            "Call model.train() after each validation."
+            if is_stuck
+            else "Unless that is meant, call model.train()."
+        )
         self.report(
             f"{fact.model or 'The model'} {seen}:",
             f"{listed(_EFFECTS[layer] for layer in fact.layers)}.",
-            "Call model.train() after each validation."
-            if is_stuck
-            else "Unless that is meant, call model.train().",
+            fix,
             severity="warning" if is_stuck else "info",
             first=first,
             variant=fact.model,

@@ -31,7 +31,7 @@ class GradsNotCleared(InspectionRule):
                 f"The gradients{whose} that an update had used were still there when the next backward"
                 f"{at(fact.source)} added to them, on {fact.reused:,} of {fact.updates:,} steps.",
                 "Each update so applies the sum of the earlier gradients, and overshoots.",
-                f"{_clearing(fact)} once after every update.",
+                f"{_how_to_clear(fact)} once after every update.",
                 first=fact.first_step,
                 variant=fact.optimizer,
                 source=fact.source,
@@ -39,7 +39,7 @@ class GradsNotCleared(InspectionRule):
             )
 
 
-def _clearing(fact: GradientsReused) -> str:
+def _how_to_clear(fact: GradientsReused) -> str:
     if not fact.has_step_call:
         return "Clear them"
     is_variable = fact.optimizer[:1].islower() and " " not in fact.optimizer

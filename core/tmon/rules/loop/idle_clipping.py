@@ -35,11 +35,8 @@ class IdleClipping(InspectionRule):
 
     def judge(self, fact: ClippingIdle) -> None:
         variant = fact.source or ""
-        if (
-            fact.moment is None
-            or fact.is_clipped_elsewhere
-            or fact.threshold >= self.settings["max_threshold"]
-        ):
+        only_reads_norm = fact.threshold >= self.settings["max_threshold"]
+        if fact.moment is None or fact.is_clipped_elsewhere or only_reads_norm:
             self.clear(variant=variant)
         elif fact.steps >= self.settings["steps"]:
             when, fix = _WORDS[fact.moment]

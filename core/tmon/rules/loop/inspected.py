@@ -11,7 +11,10 @@ from ..base import DONE, Coverage, Rule
 
 
 class InspectionRule(Rule):
-    """Has checked as far as its inspections have got. A subclass that overrides `__init__` must call this one's."""
+    """A rule whose coverage follows from the outcomes of the inspections in `subjects`.
+
+    A subclass that overrides `__init__` must call this one's.
+    """
 
     needs = (Inspected,)
     kind = "loop"
@@ -39,10 +42,10 @@ class InspectionRule(Rule):
         return DONE if len(self._outcomes) == len(self.subjects) else Coverage("pending", self.waiting)
 
     def report(self, seen: str, effect: str = "", fix: str = "", **fields: Any) -> None:
-        """A silent bug ranks above the findings on single tensors that it may cause."""
+        """Gives the finding a large size by default, so that it ranks above those on the tensors that it affects."""
         super().report(seen, effect, fix, **{"size": 5, **fields})
 
 
 def at(source: str | None) -> str:
-    """Words a source line for a sentence, as in ` (train.py:88)`."""
+    """Formats a `file:line` for a sentence, as in ` (train.py:88)`."""
     return f" ({os.path.basename(source)})" if source else ""

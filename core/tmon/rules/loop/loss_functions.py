@@ -39,7 +39,10 @@ class _LossRule(InspectionRule):
         ),
     }
 
-    def judge_words(self, fact: LossInput | LossBroadcast, variant: str, words: tuple[str, str, str]) -> None:
+    def report_or_clear(
+        self, fact: LossInput | LossBroadcast, variant: str, words: tuple[str, str, str]
+    ) -> None:
+        """Reports a fault that has been seen on enough steps, and clears one that has gone."""
         if not fact.steps:
             self.clear(variant=variant)
         elif fact.steps >= self.settings["steps"]:
@@ -55,7 +58,7 @@ class WrongLossInput(_LossRule):
 
     def judge(self, fact: LossInput) -> None:
         if fact.excess is None or fact.excess > self.settings["tolerance"] or not fact.steps:
-            self.judge_words(fact, f"{fact.made_by} {fact.function}".strip(), _words_on_input(fact))
+            self.report_or_clear(fact, f"{fact.made_by} {fact.function}".strip(), _words_on_input(fact))
 
 
 class BroadcastLoss(_LossRule):
@@ -73,7 +76,7 @@ class BroadcastLoss(_LossRule):
             "Every output is compared with every target of the batch, so the model learns only their mean.",
             "Give them the same shape, with squeeze() or unsqueeze().",
         )
-        self.judge_words(fact, fact.function, words)
+        self.report_or_clear(fact, fact.function, words)
 
 
 class LossTarget(_LossRule):

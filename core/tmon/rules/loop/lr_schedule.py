@@ -14,7 +14,7 @@ from ..findings import SIGNS_OF_NO_PROGRESS
 from ..log_table import LogTable
 from .inspected import at
 
-_NOTHING = 1e-10  # A learning rate below this share of its peak counts as 0.
+_ZERO = 1e-10  # A learning rate below this share of its peak counts as 0.
 _ROUNDING = 1.01  # So that two decays by a tenth count as 1%.
 _SHORT_PATIENCE = 20  # In steps, where there is other evidence.
 _STEPS_TO_FIRST_FACT = 4  # Until then, the learning rate that a scheduler started from is unknown.
@@ -43,9 +43,9 @@ class _Curve:
     latest: float = 0.0
     peak: float = 0.0
     rising: bool = False
-    # Since these steps it has not risen, and has been low, too low to train at, or 0.
-    low_since: int | None = None
-    collapsed_since: int | None = None
+    # Each is the step since which the learning rate has been at or below a level, without rising.
+    low_since: int | None = None  # The setting `low`.
+    collapsed_since: int | None = None  # The setting `collapsed`.
     zero_since: int | None = None
     low_epoch: int | None = None  # That of `low_since`.
     next_epoch_step: int | None = None  # When the epoch after that began.
@@ -56,7 +56,8 @@ class LrSchedule(Rule):
     """The learning rate collapses or turns round in the first epoch, or stays at 0."""
 
     name = "lr_schedule"
-    # As shares of the peak: too low for the end of the first epoch, and too low to train at. Patience is in steps.
+    # `low` is the share of the peak that is too low for the end of the first epoch, and `collapsed` the share that
+    # is too low to train at. `patience` is in steps.
     settings = {"low": 0.01, "collapsed": 1e-4, "patience": 50}
     uses = (LearningRates,)
     kind = "loop"
@@ -82,7 +83,7 @@ class LrSchedule(Rule):
         if self._joined_late is None:
             self._joined_late = step.step > 1
         if step.lr is not None:
-            self._add("", step.lr if step.rank is not None else self._logged(step.lr), step)
+            self._add("", step.lr if step.rank is not None else self._unrounded(step.lr), step)
         for other in step.others:
             if other.lr is not None:
                 self._add(other.name, other.lr, step)
@@ -101,7 +102,7 @@ class LrSchedule(Rule):
                     break
                 if not self._shows_zero(peak):
                     for lr in set(stretch):
-                        self._logged(lr)
+                        self._unrounded(lr)
                 curve.peak = peak
                 curve.latest = stretch[-1]
                 curve.step = None
@@ -112,8 +113,8 @@ class LrSchedule(Rule):
         """Whether the log has so many decimals that a 0 in it is a learning rate that has collapsed."""
         return 0.5 * 10.0**-self._log_decimals <= self._collapsed * peak
 
-    def _logged(self, lr: float) -> float:
-        """A log may round, so its 0 stands for the largest value that it would write so."""
+    def _unrounded(self, lr: float) -> float:
+        """Returns a logged learning rate, or NaN for a 0 that may be a usable one which the log has rounded."""
         if not lr:
             peak = self._curves[""].peak if "" in self._curves else 0.0
             return 0.0 if self._shows_zero(peak) else math.nan
@@ -126,7 +127,8 @@ class LrSchedule(Rule):
         if not math.isfinite(lr) or (curve is None and len(self._curves) >= _MAX_OPTIMIZERS):
             return
         if curve is None:
-            curve = self._curves[name] = _Curve(row.step, row.epoch)
+            curve = _Curve(row.step, row.epoch)
+            self._curves[name] = curve
         elif curve.step == row.step:
             return
         fact = self._facts.get(name)
@@ -140,28 +142,26 @@ class LrSchedule(Rule):
         highest = max(curve.peak, fact.initial_lr or 0.0) if fact else curve.peak
         scheduler = fact.scheduler if fact else None
         is_cosine = scheduler is not None and scheduler.cosine_length is not None
-        if (
-            lr > self._low * highest
-            and curve.low_since is None
-            and curve.reported_at is None
-            and not is_cosine
-        ):
+        is_healthy = lr > self._low * highest and curve.low_since is None and curve.reported_at is None
+        if is_healthy and not is_cosine:
             return
-        self._follow(curve, highest, row)
-        fault = self._turned_round(curve, fact, row) or self._fallen(curve, scheduler, highest, row)
+        self._note_levels(curve, highest, row)
+        fault = self._cosine_past_its_end(curve, fact, row) or self._fallen_too_far(
+            curve, scheduler, highest, row
+        )
         if fault is not None:
             self._report(name, curve, fault, row.step)
         elif curve.reported_at is not None and curve.low_since is None and not is_cosine:
             curve.reported_at = None
             self.clear(variant=name)
 
-    def _follow(self, curve: _Curve, highest: float, row: StepRow) -> None:
+    def _note_levels(self, curve: _Curve, highest: float, row: StepRow) -> None:
         def since(known: int | None, limit: float) -> int | None:
             if curve.rising or curve.latest > limit:
                 return None
             return row.step if known is None else known
 
-        curve.zero_since = since(curve.zero_since, _NOTHING * highest)
+        curve.zero_since = since(curve.zero_since, _ZERO * highest)
         curve.collapsed_since = since(curve.collapsed_since, self._collapsed * curve.peak)
         curve.low_since = since(curve.low_since, self._low * curve.peak)
         if curve.low_since in (None, row.step):
@@ -170,7 +170,8 @@ class LrSchedule(Rule):
         elif curve.next_epoch_step is None and row.epoch != curve.low_epoch:
             curve.next_epoch_step = row.step
 
-    def _turned_round(self, curve: _Curve, fact: LearningRates | None, row: StepRow) -> _Fault | None:
+    def _cosine_past_its_end(self, curve: _Curve, fact: LearningRates | None, row: StepRow) -> _Fault | None:
+        """Finds a cosine schedule whose length is in epochs, and which is stepped on every batch."""
         if fact is None or fact.scheduler is None or fact.scheduler.cosine_length is None:
             return None
         length = fact.scheduler.cosine_length
@@ -188,7 +189,7 @@ class LrSchedule(Rule):
             "Step it once an epoch, or give it the run's length in steps.",
         )
 
-    def _fallen(
+    def _fallen_too_far(
         self, curve: _Curve, scheduler: Scheduler | None, highest: float, row: StepRow
     ) -> _Fault | None:
         step = row.step
@@ -220,7 +221,10 @@ class LrSchedule(Rule):
         return _Fault(curve.first_step, seen, "so the run hardly trains.", _PER_EPOCH)
 
     def _has_stayed_at_zero(self, curve: _Curve, since: int, step: int) -> bool:
-        """A schedule may run out a little before the end, so a long run is given up to four times as many steps."""
+        """Returns whether the learning rate has been 0 for long enough to report.
+
+        A schedule may run out a little before the run ends, so a long run gets up to four times the patience.
+        """
         if self._freezes_a_part(curve):
             return False
         was_zero_at_attach = self._patience < since <= curve.first_step + _STEPS_TO_FIRST_FACT
@@ -229,7 +233,11 @@ class LrSchedule(Rule):
         return step - since >= min(max(self._patience, since // 10), 4 * self._patience)
 
     def _fell_in_first_epoch(self, curve: _Curve, step: int) -> bool:
-        """Whether it has stayed low into the next epoch, or has been collapsed for as long as it took to fall."""
+        """Returns whether the learning rate became low in the first epoch, and has stayed there.
+
+        It must have stayed low into the next epoch, or have been collapsed for as many steps as it took to
+        collapse.
+        """
         if not curve.peak or curve.low_epoch != curve.first_epoch or (self._joined_late and curve.low_epoch):
             return False
         if curve.next_epoch_step is not None and step - curve.next_epoch_step >= _SHORT_PATIENCE:
@@ -238,7 +246,7 @@ class LrSchedule(Rule):
         return fell is not None and curve.latest > 0 and step - fell >= max(self._patience, fell)
 
     def _freezes_a_part(self, curve: _Curve) -> bool:
-        """A learning rate of 0 beside an optimizer that trains is a way to freeze part of a model."""
+        """Returns whether it has always been 0 while another optimizer trains, which freezes part of a model."""
         return not curve.peak and any(other.latest for other in self._curves.values())
 
     def _report(self, name: str, curve: _Curve, fault: _Fault, step: int) -> None:

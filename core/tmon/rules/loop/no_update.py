@@ -86,7 +86,10 @@ class NoUpdate(InspectionRule):
 
 
 def _means_to_train(fact: GradientsDropped) -> bool:
-    """Attacks, saliency maps and estimates of importance drop their gradients on purpose."""
+    """Returns whether the gradients were meant for an update.
+
+    Adversarial attacks, saliency maps and estimates of importance drop their gradients on purpose.
+    """
     if fact.of_inputs:
         return False
     if fact.has_stepped:

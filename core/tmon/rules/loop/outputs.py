@@ -1,11 +1,9 @@
-"""The rules constant_output, unused_outputs and batch_dim."""
+"""The rules constant_output and unused_outputs."""
 
 from __future__ import annotations
 
-from ...common.names import common_module
-from ...common.wording import listed, number, shape_text
+from ...common.wording import listed, number
 from ...events import (
-    BatchGivenFirst,
     LearningRates,
     LossKind,
     Outcome,
@@ -15,12 +13,11 @@ from ...events import (
     Subject,
 )
 from ..base import IDLE, Coverage, StepRow
-from ..findings import SIGNS_OF_NO_PROGRESS
 from .inspected import InspectionRule, at
 
 _GROWTH = 2  # A spread that grows this much belongs to a model that is beginning to learn.
 _NOISE = 1e-5  # A smaller spread is rounding.
-_WARM_UP = 1.1  # The learning rate rises by this factor between two sightings.
+_WARM_UP = 1.1  # A learning rate that rises by this factor between two facts is still warming up.
 
 
 class ConstantOutput(InspectionRule):
@@ -42,8 +39,8 @@ class ConstantOutput(InspectionRule):
 
     def __init__(self) -> None:
         super().__init__()
-        self._first: OutputRows | None = None  # Of the sightings in a row.
-        self._widest = 0.0  # The largest spread that has been sent.
+        self._first: OutputRows | None = None  # The first of the facts in a row that show equal outputs.
+        self._largest_spread = 0.0
         self._first_lr = 0.0
         self._lr = 0.0
 
@@ -51,7 +48,7 @@ class ConstantOutput(InspectionRule):
         self._lr = step.lr or 0.0
 
     def judge(self, fact: OutputRows) -> None:
-        self._widest = max(self._widest, _spread_of(fact))
+        self._largest_spread = max(self._largest_spread, _spread_of(fact))
         if not self._is_constant(fact):
             self._first = None
             self.clear()
@@ -62,27 +59,30 @@ class ConstantOutput(InspectionRule):
             self._report(self._first.step, fact)
 
     def _is_constant(self, fact: OutputRows) -> bool:
-        """A policy or a discriminator may rightly give one answer, and so does CTC while it emits only blanks."""
+        """Returns whether the outputs are equal where they should not be.
+
+        A policy or a discriminator may rightly give one answer, and so does CTC while it emits only blanks.
+        """
         kind = self.latest(LossKind)
-        if (
-            fact.spread is None
-            or self.latest(ReinforcementLearning)
-            or (kind is not None and kind.adversarial)
-        ):
+        is_adversarial = kind is not None and kind.adversarial
+        if fact.spread is None or is_adversarial or self.latest(ReinforcementLearning):
             return False
         if fact.all_inputs_equal:
             return True
         return not fact.has_blanks and _spread_of(fact) <= self.settings["max_spread"]
 
     def _may_be_starting(self, first: OutputRows, fact: OutputRows) -> bool:
-        """Some models begin with nearly equal outputs, as when their residual branches are scaled to almost 0."""
+        """Returns whether the model may only be beginning to learn, so that the count of steps starts again.
+
+        Some models begin with nearly equal outputs, as when their residual branches are scaled to almost 0.
+        """
         if _is_from_data(fact) or self._has_collapsed(fact) or self.finding() is not None:
             return False
         is_warming_up = self._lr > _WARM_UP * self._first_lr
         return is_warming_up or _spread_of(fact) > max(_GROWTH * _spread_of(first), _NOISE)
 
     def _has_collapsed(self, fact: OutputRows) -> bool:
-        return fact.has_differed or self._widest > max(_GROWTH * _spread_of(fact), _NOISE)
+        return fact.has_differed or self._largest_spread > max(_GROWTH * _spread_of(fact), _NOISE)
 
     def _report(self, first_step: int, fact: OutputRows) -> None:
         module = fact.first_module or fact.head
@@ -113,12 +113,14 @@ class ConstantOutput(InspectionRule):
             limit=self.settings["max_spread"],
             size=3.2,  # A bug that causes it ranks higher.
             cause="The model ignores its input",
-            # Where the signal fades by design, vanishing_grad is no effect, and stands beside this.
-            explains=("weight_stuck",) if self._fades_by_design(fact) else ("not_learning", "weight_stuck"),
+            # If the architecture makes the signal fade, equal outputs are a symptom and do not explain not_learning.
+            explains=("weight_stuck",)
+            if self._fades_through_layers(fact)
+            else ("not_learning", "weight_stuck"),
             gathers=("not_learning", "dead_units", "saturated"),
         )
 
-    def _fades_by_design(self, fact: OutputRows) -> bool:
+    def _fades_through_layers(self, fact: OutputRows) -> bool:
         """Whether the differences fade from layer to layer, and have since the first step, as in deep sigmoids."""
         rates = self.latest(LearningRates)
         if _is_from_data(fact) or self._has_collapsed(fact) or (rates is not None and rates.attached_late):
@@ -133,7 +135,7 @@ class ConstantOutput(InspectionRule):
 
 
 def _spread_of(fact: OutputRows) -> float:
-    """A head that starts as zeros gives equal outputs, but its inputs differ."""
+    """Returns the larger spread of a head's outputs and inputs, since one that starts as zeros has equal outputs."""
     return max(fact.spread or 0.0, fact.input_spread or 0.0)
 
 
@@ -166,39 +168,3 @@ class UnusedOutputs(InspectionRule):
             count=len(fact.unused),
             total=fact.total,
         )
-
-
-class BatchDim(InspectionRule):
-    """A layer that takes the sequence first is given the batch first."""
-
-    name = "batch_dim"
-    settings = {"steps": 3}
-    kind = "layout"
-    waiting = "The layers' shapes take a few steps to judge."
-    uses = (BatchGivenFirst,)
-    subjects = (Subject.SEQUENCE_LAYERS,)
-    outcomes = {
-        Outcome.ABSENT: IDLE,
-        Outcome.COMPILED: Coverage(
-            "blind", "Some layers take the sequence first, and torch.compile hides what they are given."
-        ),
-        Outcome.UNSEEN: Coverage(
-            "blind", "Some layers take the sequence first, and the sizes do not tell which dim is the batch."
-        ),
-    }
-
-    def judge(self, fact: BatchGivenFirst) -> None:
-        if not fact.steps:
-            self.withdraw()
-        elif fact.steps >= self.settings["steps"]:
-            self.report(
-                f"A batch of {fact.shape[0]:,} examples goes into {listed(fact.layers, 2)}{at(fact.source)} with "
-                f"the batch first ({shape_text(fact.shape)}), but batch_first is False there.",
-                "The examples are taken for the steps of a sequence, so each is mixed with the others and never "
-                "sees its own context.",
-                "Pass batch_first=True when the layer is made, or transpose its input and output.",
-                first=fact.first_step,
-                source=fact.source,
-                module=common_module(list(fact.layers)),
-                explains=SIGNS_OF_NO_PROGRESS,
-            )

@@ -41,7 +41,10 @@ class ScaledClipping(InspectionRule):
             )
 
     def _ignores_the_scale(self, fact: ClippedWhileScaled) -> bool:
-        """A scale is a power of two, so the real threshold is a round number only if the job has allowed for it."""
+        """Returns whether the job has not multiplied its threshold by the loss scale.
+
+        A scale is a power of two, so the threshold divided by it is a round number only if the job has.
+        """
         real = fact.threshold / fact.scale
         is_round = math.isclose(real, float(f"{real:.2g}"), rel_tol=1e-6)
         is_usual = fact.threshold <= min(self.settings["max_threshold"], fact.scale / 10)

@@ -28,15 +28,18 @@ class TrainMode(InspectionRule):
 
     def judge(self, fact: PassesInTrainMode | LossKind) -> None:
         if isinstance(fact, LossKind):
-            self._adversarial |= fact.adversarial
+            if fact.adversarial:
+                self._adversarial = True
         elif not fact.batches:
             self._first_steps.pop(fact.module, None)
             self.clear(variant=fact.module)
         elif fact.repeats_a_batch:  # As for Monte Carlo dropout.
             if fact.batches < self.settings["batches"] and self._first_steps.get(fact.module) == fact.step:
                 del self._first_steps[fact.module]
-        elif self._is_validation(fact) and self._first_steps.setdefault(fact.module, fact.step) != fact.step:
-            first = self._first_steps[fact.module]
+        elif self._is_validation(fact):
+            first = self._first_steps.setdefault(fact.module, fact.step)
+            if first == fact.step:  # Only a second such validation is reported.
+                return
             self.report(
                 f"{'The model' if fact.is_main_model else fact.module} ran without gradients"
                 f"{at(fact.source)} while in train mode, before step {first:,} and again before step {fact.step:,}:",
@@ -48,7 +51,7 @@ class TrainMode(InspectionRule):
             )
 
     def _is_validation(self, fact: PassesInTrainMode) -> bool:
-        """A teacher, a GAN's generator and BatchNorm's recalibration all run in train mode on purpose."""
+        """Tells a validation from a teacher's passes, a GAN's generator's, and the recalibration of BatchNorm."""
         if not fact.optimized or fact.recalibrating or self._adversarial:
             return False
         is_apart = fact.steps_since_last is None or fact.steps_since_last >= self.settings["steps_apart"]

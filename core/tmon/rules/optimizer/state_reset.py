@@ -74,7 +74,10 @@ class StateReset(Rule):
         )
 
     def _judge_trainer(self, fact: OptimizerCount) -> bool:
-        """Returns whether the count is far behind the trainer's. One with several optimizers may count them all."""
+        """Returns whether the count is far behind the trainer's step, and reports that if it lasts.
+
+        A trainer with several optimizers may count the updates of them all, so such a job is left out.
+        """
         lag = (fact.trainer_step or 0) - fact.count
         least = _LEAST_LAG_WITH_SKIPS if self._scales_loss else _LEAST_LAG
         if self._has_others or fact.optimizer or lag < max(least, fact.count):
@@ -104,10 +107,8 @@ class StateReset(Rule):
             return
         self._reset_steps[fact.optimizer] = fact.reset_step
         # The earlier count may have been read many steps before the reset.
-        if (
-            max(fact.count_before_reset, 0 if fact.reset_in_place else fact.reset_step)
-            >= self.settings["steps"]
-        ):
+        lost_steps = max(fact.count_before_reset, 0 if fact.reset_in_place else fact.reset_step)
+        if lost_steps >= self.settings["steps"]:
             self._inform(
                 fact,
                 f"By step {fact.reset_step:,}, the step count of {_named(fact)} had started again for the same "
@@ -126,9 +127,8 @@ class StateReset(Rule):
         if fact.optimizer or rates.step - fact.step > _RECENT_STEPS or fact.reset_step is not None:
             return
         scheduled = scheduler.calls_at_step_0 // scheduler.calls_per_step + fact.step
-        if self.finding() is not None or abs(fact.count - scheduled) < max(
-            self.settings["steps"], _LEAST_LAG
-        ):
+        least_difference = max(self.settings["steps"], _LEAST_LAG)
+        if self.finding() is not None or abs(fact.count - scheduled) < least_difference:
             return
         seen = (
             f"{_named(fact)} has counted {fact.count:,} steps, and its learning rate scheduler {scheduled:,}."
@@ -141,6 +141,7 @@ class StateReset(Rule):
             self._inform(fact, seen, effect, _RESTORE.format("optimizer"), fact.step)
 
     def _inform(self, fact: OptimizerCount, seen: str, effect: str, fix: str, first: int) -> None:
+        """Reports information, unless that would replace a warning."""
         known = self.finding(variant=fact.optimizer)
         if known is None or known.severity == "info":
             self.report(

@@ -8,9 +8,8 @@ from ..base import DONE, IDLE, Coverage, Rule, StepRow
 from ..loop.inspected import at
 
 _LEAST_ELEMENTS = 200
-_LEAST_COARSE = (
-    0.25  # The share of coarse elements at which the learning rate accounts for the loss of updates.
-)
+# An element is coarse if its spacing is too wide for any single update to move it.
+_LEAST_COARSE = 0.25  # From this share of coarse elements on, rounding explains why the weights do not move.
 _COMPENSATED = 0.0003  # If this share of the coarse elements moves, small updates do add up.
 _DECAYED = 0.3  # Of the peak learning rate. The end of a decay is meant to move little.
 
@@ -30,9 +29,9 @@ class UpdatesLost(Rule):
 
     def __init__(self) -> None:
         self._attached_late = False
-        self._start_again()
+        self._reset()
 
-    def _start_again(self) -> None:
+    def _reset(self) -> None:
         self._lr = 0.0
         self._peak_lr = 0.0
         self._peak_step = 0  # When the learning rate last rose to a new peak.
@@ -54,7 +53,7 @@ class UpdatesLost(Rule):
 
     def on_fact(self, fact: WeightMovement | LearningRates | PrimaryOptimizer) -> None:
         if isinstance(fact, PrimaryOptimizer):
-            self._start_again()
+            self._reset()
         elif isinstance(fact, LearningRates):
             self._attached_late = fact.attached_late
             if not fact.optimizer:
@@ -63,9 +62,9 @@ class UpdatesLost(Rule):
             self._judge(fact)
 
     def _judge(self, fact: WeightMovement) -> None:
-        still = 1 - fact.moved / fact.elements
+        unmoved = 1 - fact.moved / fact.elements
         self._coverage = DONE
-        if still < self.settings["share"]:
+        if unmoved < self.settings["share"]:
             self._has_moved = True
             self.clear()
             return
@@ -76,7 +75,7 @@ class UpdatesLost(Rule):
             self._coverage = Coverage("pending", "Whether updates round away is judged after the warm-up.")
             return
         self.report(
-            f"{still:.0%} of the sampled {fact.dtype} weights did not change from step {fact.first_step:,} to "
+            f"{unmoved:.0%} of the sampled {fact.dtype} weights did not change from step {fact.first_step:,} to "
             f"{fact.step:,}, though they have gradients.",
             f"At a learning rate of {number(self._lr)}, their updates{at(fact.source)} are below the spacing of "
             f"{fact.dtype} and round away, so most of the model does not train.",
@@ -84,15 +83,18 @@ class UpdatesLost(Rule):
             "rounding or Kahan summation.",
             first=fact.first_step,
             source=fact.source,
-            worst=still,
+            worst=unmoved,
             limit=self.settings["share"],
-            point=still,
+            point=unmoved,
             size=4.5,
             explains=("not_learning", "weight_stuck"),
         )
 
     def _is_rounding(self, fact: WeightMovement) -> bool:
-        """Weights also rest once a model has converged, and move only now and then under stochastic rounding."""
+        """Returns whether rounding is why the weights do not move.
+
+        They also rest once a model has converged, and move only now and then under stochastic rounding.
+        """
         if fact.rounds_to_nearest and not self._attached_late:
             return True
         is_coarse = fact.coarse >= _LEAST_COARSE * fact.elements

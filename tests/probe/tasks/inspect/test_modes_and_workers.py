@@ -118,6 +118,12 @@ def test_a_generator_that_workers_share_is_named_with_its_line(jobs, case, mark,
     assert f"from {generator} (" in found["message"]
 
 
+@pytest.mark.slow
+def test_equal_batches_are_found_also_if_they_hold_a_numpy_array_of_objects(jobs):
+    (found,) = data_findings(jobs.recorded(WORKERS, "unsharded_stream_with_an_array_of_names", 20).recording)
+    assert "give the same batches" in found["message"]
+
+
 @pytest.mark.parametrize(
     "case",
     [

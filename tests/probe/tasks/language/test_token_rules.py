@@ -3,12 +3,9 @@
 import pytest
 
 import tmon
-from harness import JOBS, drain, marked_line, rows, serious, slow
+from harness import JOBS, marked_line, rows, serious, slow
 from lag import lagging, needs_compiler
-from tmon.events import Steps
-from tmon.readers.recordings.source import Recording
 from tmon.report.coverage import checks
-from tmon.rules.engine import judged_run
 from unharmed.comparison import WAYS, differences, outcome_of, probe_faults
 
 SCRIPT = "language.py"
@@ -51,16 +48,6 @@ def test_a_mistake_is_one_finding_within_ten_steps_and_leads_to_a_row(jobs, case
     assert words in found["message"]
     shown = rows("batch", job.recording, "--step", found["step"])
     assert (found["micro_batch"], found["row"]) in [(each["micro_batch"], each["row"]) for each in shown]
-
-
-def test_the_time_that_padding_takes_is_given_also_if_the_rows_come_after_all_the_facts(jobs):
-    events = drain(Recording(str(jobs.recorded(SCRIPT, "wide", 10).recording)))
-    run = judged_run()
-    for wants_rows in (False, True):
-        run.fold([event for event in events if isinstance(event, Steps) == wants_rows])
-        run.settle()
-    (found,) = [finding for finding in run.findings.of() if finding.rule == "padding_waste"]
-    assert "of each step" in found.message
 
 
 def test_a_wrong_shift_is_found_at_the_line_of_the_loss(jobs):

@@ -1,1 +1,1 @@
-"""The examples of a step, as the model and its loss get them."""
+"""The task that sends the examples of a step, as the model and its loss get them, for the Batch screen."""

@@ -58,17 +58,17 @@ def _as_ids(ids: Sequence[int]) -> list[str]:
 def targets_of(
     row: TokenRow, model: TokenModel, labels_are_shifted: bool
 ) -> tuple[list[Target] | None, bool]:
-    """Returns a row's targets if they are known, and whether they are a sequence apart from its input."""
+    """Returns a row's targets if they are known, and whether they are a sequence of their own, as a decoder's."""
     ids = row.targets
-    apart = row.targets_apart
+    is_separate = row.targets_apart
     if ids is None and row.labels is not None and model.shifts_labels:
-        apart = model.is_encoder_decoder
+        is_separate = model.is_encoder_decoder
         is_masked = model.special.mask is not None and model.special.mask in row.ids
-        ids = row.labels if apart or labels_are_shifted or is_masked else row.labels[1:]
+        ids = row.labels if is_separate or labels_are_shifted or is_masked else row.labels[1:]
     if ids is None:
-        return None, apart
+        return None, is_separate
     losses: Sequence[float | None] = row.losses or [None] * len(ids)
-    return [Target(at, token, losses[at]) for at, token in enumerate(ids) if token != IGNORED], apart
+    return [Target(at, token, losses[at]) for at, token in enumerate(ids) if token != IGNORED], is_separate
 
 
 def text_of(row: TokenRow, targets: list[Target] | None, decoder: Decoder, are_tokens: bool) -> Text:
@@ -82,7 +82,7 @@ def text_of(row: TokenRow, targets: list[Target] | None, decoder: Decoder, are_t
 def pieces_of(
     row: TokenRow,
     targets: list[Target],
-    apart: bool,
+    is_separate: bool,
     decoder: Decoder,
     are_tokens: bool,
     special: frozenset[int],
@@ -98,19 +98,19 @@ def pieces_of(
         (0 if real else _PADDING) | (_SPECIAL if token in special else 0)
         for token, real in zip(ids, row.real)
     ]
-    is_next = are_tokens and not apart
-    is_next = is_next and all(ids[at + 1 : at + 2] in ([token], []) for at, token, _ in targets)
-    naming = decoder if are_tokens else Decoder(None)
-    after: dict[int, list[tuple[str, int]]] = {}
-    names = naming.pieces([target.id for target in targets]) if apart else None
+    follow_inputs = (ids[at + 1 : at + 2] in ([token], []) for at, token, _ in targets)
+    is_next = are_tokens and not is_separate and all(follow_inputs)
+    target_decoder = decoder if are_tokens else Decoder(None)
+    after: dict[int, list[tuple[str, int]]] = {}  # By position, the targets that are shown after its token.
+    names = target_decoder.pieces([target.id for target in targets]) if is_separate else None
     for index, (at, token, _) in enumerate(targets):
         if is_next and at + 1 < len(ids):
             kinds[at + 1] |= _TRAINED
             continue
-        name = names[index] if names else naming.text([token]).strip(" ")
+        name = names[index] if names else target_decoder.text([token]).strip(" ")
         kind = _TRAINED | _NOT_INPUT | (_SPECIAL if are_tokens and token in special else 0)
-        after.setdefault(len(ids) - 1 if apart else at, []).append((name, kind))
-    pieces = list(after.get(-1, ()))
+        after.setdefault(len(ids) - 1 if is_separate else at, []).append((name, kind))
+    pieces = list(after.get(-1, ()))  # A row with no input tokens has only these.
     for at, piece in enumerate(zip(texts, kinds)):
         pieces.append(piece)
         pieces += after.get(at, ())

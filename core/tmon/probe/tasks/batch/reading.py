@@ -50,11 +50,14 @@ class MicroBatch:
         return next((each.shape[0] for _, _, each in self.inputs if each.shape), 0)
 
 
-class Tensors:
+class ReadableInputs:
     """The inputs of a micro-batch that can still be read. They may be the job's, so they must not be kept."""
 
     def __init__(self, batch: MicroBatch, models: dict[Site, TokenModel | None], is_current: bool) -> None:
-        """The job may have overwritten an input that was too large to copy, unless it `is_current`."""
+        """`is_current` says that the micro-batch is of the step under way.
+
+        Otherwise only inputs that were copied are read, since the job may have overwritten the others.
+        """
         named = {}
         for _, name, reference in batch.inputs:
             tensor = readable(reference.get()) if is_current or reference.is_copy else None
@@ -70,7 +73,8 @@ class Tensors:
             self.tokens = self.model.inputs(args, named)
         taken = set(map(id, self.tokens or ()))
         if self.tokens is not None and self.model is not None:
-            self.tokens = self.tokens.mapped(Tensor.t) if self.model.is_time_first else self.tokens
+            if self.model.is_time_first:
+                self.tokens = self.tokens.mapped(Tensor.t)
             self.rows = self.tokens.shape[0]
         self.others = {
             _input_name(key): tensor
@@ -83,11 +87,16 @@ def _input_name(key: str) -> str:
     return f"input[{key}]" if key.isdigit() else key
 
 
-class Reading:
-    """Make it and seal it inside `quiet`. It keeps none of the job's tensors, and never waits for a device."""
+class RowsReading:
+    """Reads the inputs and the losses of some rows. Make it and seal it inside `quiet`.
 
-    def __init__(self, batch: MicroBatch, tensors: Tensors, chosen: Tensor | slice | list[int]) -> None:
-        """`chosen` are the rows to read. Only a tensor that is on the inputs' device already may give them."""
+    It keeps none of the job's tensors, and never waits for a device.
+    """
+
+    def __init__(
+        self, batch: MicroBatch, tensors: ReadableInputs, chosen: Tensor | slice | list[int]
+    ) -> None:
+        """`chosen` gives the rows to read. If it is a tensor, it must already be on the inputs' device."""
         self.micro_batch = batch
         self.rows = tensors.rows
         self.model = tensors.model if tensors.tokens else None
@@ -146,22 +155,28 @@ class Reading:
             losses = None if batch.row_losses is None else self._pick(batch.row_losses)
         if losses is not None:
             self._read("loss", losses)
-        for name, values in zip(("reward", "advantage"), batch.rewards[:2] if batch.rewards else ()):
-            if values is not None:
-                self._read(name, self._pick(values))
+        if batch.rewards is not None:
+            for name, values in (("reward", batch.rewards.rewards), ("advantage", batch.rewards.advantages)):
+                if values is not None:
+                    self._read(name, self._pick(values))
         if self._tokens is not None:
             self._tokens.seal(targets)
         self._batch.seal()
         return self._batch
 
     def examples(self, max_pieces: int) -> list[Example]:
-        """Call it on the training thread, once the batch is ready. Only so many tokens are decoded one by one."""
+        """Returns an example for each row. Call it on the training thread, once the batch is ready.
+
+        Rows are also decoded token by token, until `max_pieces` tokens have been.
+        """
         values = {name: self._batch.values(slot) for name, slot in self._slots.items()}
         token_rows = self._tokens.rows() if self._tokens else []
         if isinstance(self._chosen, slice):
             numbers = list(range(len(token_rows)) if token_rows else range(self.rows)[self._chosen])
+        elif isinstance(self._chosen, list):
+            numbers = self._chosen
         else:
-            numbers = self._chosen if isinstance(self._chosen, list) else list(map(int, values["row"]))
+            numbers = list(map(int, values["row"]))
         decoder = Decoder(self.model)
         pixels = {name: self._batch.values(slot) for name, (slot, _, _) in self._thumbnails.items()}
         class_names = self._class_names() if "label" in values else {}
@@ -209,26 +224,28 @@ class Reading:
     def _token_fields(self, row: TokenRow, decoder: Decoder, with_pieces: bool) -> dict[str, Any]:
         model = self.model
         assert model is not None and self._tokens is not None
-        targets, apart = targets_of(row, model, self._tokens.labels_are_shifted)
+        targets, is_separate = targets_of(row, model, self._tokens.labels_are_shifted)
         are_tokens = self._classes is None or math.isclose(self._classes, model.vocabulary, rel_tol=0.1)
         text = text_of(row, targets, decoder, are_tokens)
         if with_pieces:
             pieces, kinds, losses = pieces_of(
-                row, targets or [], apart, decoder, are_tokens, model.special.all
+                row, targets or [], is_separate, decoder, are_tokens, model.special.all
             )
             text = dataclasses.replace(text, pieces=pieces, kinds=kinds, losses=losses)
         tokens = sum(row.real) if row.ids else len(targets or ())
-        fields = {
+        fields: dict[str, Any] = {
             "text": text,
             "tokens": tokens,
             "padding": len(row.ids or row.labels or ()) - tokens,
             "trained_tokens": None if targets is None else len(targets),
         }
         known = [target.loss for target in targets or () if target.loss is not None]
-        return fields | {"loss": sum(known) / len(known)} if known else fields
+        if known:
+            fields["loss"] = sum(known) / len(known)
+        return fields
 
 
-def worst_rows(batch: MicroBatch, tensors: Tensors, count: int) -> Tensor | None:
+def worst_rows(batch: MicroBatch, tensors: ReadableInputs, count: int) -> Tensor | None:
     """Returns the rows with the highest losses, or else with the largest inputs. None if there is no way to tell."""
     targets = batch.targets
     if targets is not None and tensors.model is not None and tensors.model.is_time_first:

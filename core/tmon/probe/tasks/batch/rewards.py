@@ -25,7 +25,7 @@ class Completion(NamedTuple):
 
 
 class Rewards(NamedTuple):
-    """Our own copies, with a value for each row."""
+    """Copies of the job's tensors, with a value for each row."""
 
     rewards: Tensor | None
     advantages: Tensor | None
@@ -54,7 +54,7 @@ def _for_each_row(value: object, rows: int) -> Tensor | None:
 
 
 def _completions_of(trainer: object) -> list[Completion]:
-    """TRL gives its loss only the advantages. It keeps the rewards for its table of completions."""
+    """Returns a TRL trainer's table of completions. Only that has the rewards, since its loss gets the advantages."""
     own = frames.attributes(trainer)
     logs = own.get("_logs")
     weights = readable(own.get("reward_weights"))
@@ -72,19 +72,19 @@ def _completions_of(trainer: object) -> list[Completion]:
 
 
 def _weighted_sum(rewards: list[float], factors: list[float]) -> float:
-    """A reward function gives NaN for a completion to which it does not apply."""
+    """Adds up a completion's rewards. A reward function gives NaN for one to which it does not apply."""
     return sum(reward * factor for reward, factor in zip(rewards, factors) if not math.isnan(reward))
 
 
 def _text_of(completion: object) -> str:
-    """A completion is a text, or a list of messages."""
+    """Returns the text of a completion, which is either a string or a list of messages."""
     if type(completion) is list and completion:
         completion = frames.attributes(completion[0]).get("content")
     return completion.strip() if type(completion) is str else ""
 
 
 def reward_of(completions: list[Completion], advantage: float, text: str) -> float | None:
-    """The rows have been shuffled, so one is known by its advantage, and if need be by its text."""
+    """Returns a row's reward. The rows have been shuffled, so it is found by its advantage, and then by its text."""
     alike = [each for each in completions if math.isclose(each.advantage, advantage, abs_tol=1e-7)]
     if len({each.reward for each in alike}) > 1:
         alike = [each for each in alike if each.text in text]

@@ -1,4 +1,4 @@
-"""The loss of each row or token, where no cross-entropy in the graph gives it."""
+"""Works out the loss of each row or token, where no cross-entropy in the graph gives it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ...kernels import readable
 from .targets import Targets
 
 # The most elements of which a float32 copy is made at once, which is 16 MB.
-MAX_ELEMENTS = 1 << 22
+_MAX_ELEMENTS = 1 << 22
 
 _ELEMENT_WISE: dict[str, Callable[..., Tensor]] = {
     "MseLoss": F.mse_loss,
@@ -37,7 +37,7 @@ def element_wise_losses(losses: Sequence[Tensor], rows: int, models: Models) -> 
     function = _ELEMENT_WISE.get(op_of(node))
     is_of_difference = terms[0].function in (Function.ABSOLUTE, Function.SQUARED)
     given = readable(saved(node, "self", models)) if function or is_of_difference else None
-    if given is None or not given.ndim or len(given) != rows or not 0 < given.numel() <= MAX_ELEMENTS:
+    if given is None or not given.ndim or len(given) != rows or not 0 < given.numel() <= _MAX_ELEMENTS:
         return None
     given = given.detach().float()
     if function is None:
@@ -75,10 +75,10 @@ def targets_in_output(
 
 
 def _token_losses(logits: Tensor, ids: Tensor) -> Tensor:
-    """Goes through a few positions at a time, since all the logits of a large vocabulary take gigabytes."""
+    """Returns each target's cross-entropy. It takes a few positions at a time, since logits can take gigabytes."""
     losses = torch.empty(ids.shape, dtype=torch.float32, device=logits.device)
     index = ids.long().clamp(0, logits.shape[2] - 1).unsqueeze(2)
-    size = max(1, MAX_ELEMENTS // logits.shape[2])
+    size = max(1, _MAX_ELEMENTS // logits.shape[2])
     for row in range(len(ids)):
         for start in range(0, ids.shape[1], size):
             span = slice(start, min(start + size, ids.shape[1]))

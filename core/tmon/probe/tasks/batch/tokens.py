@@ -11,7 +11,7 @@ from ...job.token_inputs import IGNORED, TokenInputs, TokenModel
 from ...kernels import Batch
 from .targets import Targets
 
-MAX_TOKENS = 1 << 15  # Whole rows are read until they hold this many.
+_TYPES: dict[str, type] = {"losses": float, "mask": bool}  # Of the tables that hold no integers.
 
 
 @dataclass(slots=True)
@@ -31,9 +31,13 @@ class TokenRow:
 
 
 class TokenReading:
-    """Make it inside `quiet`, and read `rows` once `batch` is ready. It keeps none of the job's tensors."""
+    """Reads the first rows of a pass's ids, masks and labels. It keeps none of the job's tensors.
 
-    def __init__(self, model: TokenModel, inputs: TokenInputs, max_tokens: int = MAX_TOKENS) -> None:
+    Make it inside `quiet`, and call `rows` once `batch` is ready.
+    """
+
+    def __init__(self, model: TokenModel, inputs: TokenInputs, max_tokens: int) -> None:
+        """Whole rows are read until they hold `max_tokens`."""
         self.model = model
         self.shape = inputs.shape
         self.count = min(self.shape[0], max(1, max_tokens // self.shape[1]))  # Of the rows that are read.
@@ -75,8 +79,7 @@ class TokenReading:
     def _table(self, name: str) -> list[list[Any]]:
         slot, width = self._slots[name]
         values = self.batch.values(slot)
-        kind = float if name == "losses" else bool if name == "mask" else int
-        numbers = list(map(kind, values))
+        numbers = list(map(_TYPES.get(name, int), values))
         return [numbers[start : start + width] for start in range(0, len(numbers), width)]
 
     def _is_time_first(self, tables: dict[str, list[list[int]]]) -> bool:
@@ -91,7 +94,8 @@ class TokenReading:
         if targets is not None and self._start is not None:
             after = len(ids) - self._start - len(targets)
             targets = [IGNORED] * self._start + targets + [IGNORED] * after
-            losses = losses and [0.0] * self._start + losses + [0.0] * after
+            if losses:
+                losses = [0.0] * self._start + losses + [0.0] * after
         return TokenRow(
             ids=ids,
             real=own.get("mask") or own.get("real") or [1] * len(ids),

@@ -61,6 +61,7 @@ def _search(module: nn.Module, found: list[ExpertLayer], seen: set[int]) -> _Exp
 
 
 def _own_experts(module: nn.Module, children: list[nn.Module]) -> _Experts | None:
+    """Returns the experts that a module may hold: a list of modules of one class, or a weight of 3 dimensions."""
     if isinstance(module, nn.ModuleList | nn.ModuleDict):
         if len(children) > 1 and len({type(child) for child in children}) == 1:
             return _Experts(len(children), list(map(id, children)))
@@ -72,6 +73,7 @@ def _own_experts(module: nn.Module, children: list[nn.Module]) -> _Experts | Non
 
 
 def _has_matrix(module: nn.Module, size: int, depth: int) -> bool:
+    """Returns whether a module, or one up to `depth` levels inside it, has a matrix with `size` rows or columns."""
     if any(parameter.ndim == 2 and size in parameter.shape for parameter in _parameters_of(module)):
         return True
     return depth > 0 and any(_has_matrix(child, size, depth - 1) for child in _children_of(module))

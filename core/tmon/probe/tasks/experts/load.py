@@ -14,6 +14,7 @@ from ...job.models import Site
 from ...kernels import Batch, readable
 from ...steps.records import LoopStep
 from ...steps.task import Context, ModelCall, ModuleWatch, Passes, Task
+from ..inspect.rechecks import steps_until_multiple
 from .layers import ExpertLayer, expert_layers
 from .routing import Routing, count_choices
 
@@ -25,14 +26,14 @@ _MAX_SEARCHES = 16
 
 
 class _Counts(NamedTuple):
-    """The tokens and the experts' counts of one call: as numbers, or as a slot of the step's batch."""
+    """The number of tokens in one call, and then each expert's count: as numbers, or as a slot of the step's batch."""
 
     module: str
     values: list[int] | int
 
 
 class Experts(Task):
-    """Is never due again once a model has been found to have no experts."""
+    """Watches the layers that may be mixtures of experts. It is not due for a model that has none."""
 
     JOINS = False
     SENDS = (ExpertLoad,)
@@ -40,23 +41,23 @@ class Experts(Task):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._account = context.budget.open(thinned=0.05)
-        self._version = 0  # Of the models, when they were last searched.
+        self._searched_version = 0  # Of the models, when they were last searched.
         self._searches = 0
         self._layers: dict[int, ExpertLayer] = {}  # By the id of each one's block.
-        self._misses: Counter[int] = Counter()
+        self._readings_without_routing: Counter[int] = Counter()
         self._routing_blocks: set[int] = set()
         self._read_at: int | None = None
         self._readings = 0
         # Of the step under way.
         self._batch: Batch | None = None
-        self._mask: Tensor | None = None
-        self._open: tuple[ExpertLayer, Routing] | None = None
+        self._mask: Tensor | None = None  # Our own copy of the attention mask.
+        self._current_call: tuple[ExpertLayer, Routing] | None = None
         self._calls: Counter[int] = Counter()
         self._counts: list[_Counts] = []
 
     @property
     def _must_search(self) -> bool:
-        return self._version != self.context.models.version and self._searches < _MAX_SEARCHES
+        return self._searched_version != self.context.models.version and self._searches < _MAX_SEARCHES
 
     def due_in(self, clock: int) -> int | None:
         if self._must_search:
@@ -66,7 +67,7 @@ class Experts(Task):
         if self._read_at is None or clock < self._read_at:
             return 0
         period = _MIN_PERIOD if self._readings < _FIRST_READINGS else max(_MIN_PERIOD, self._account.period)
-        return max(0, (self._read_at // period + 1) * period - clock)
+        return steps_until_multiple(period, after=self._read_at, clock=clock)
 
     def begin_step(self, step: LoopStep) -> None:
         if self._must_search:
@@ -87,11 +88,11 @@ class Experts(Task):
 
     def _search(self) -> None:
         models = self.context.models
-        self._version = models.version
+        self._searched_version = models.version
         self._searches += 1
         roots = [root for model in models.all if (root := model.root()) is not None]
         self._layers = {layer.block: layer for root in roots for layer in expert_layers(root)}
-        self._misses.clear()
+        self._readings_without_routing.clear()
         self._routing_blocks = set()
 
     def before_forward(self, step: LoopStep, call: ModelCall) -> None:
@@ -104,13 +105,11 @@ class Experts(Task):
         if key in self._layers and self._batch is not None:
             self._calls[key] += 1
             layer = self._layers[key]
-            self._open = (
-                (layer, Routing(layer.experts, next_sequence_nr()))
-                if self._calls[key] <= _MAX_CALLS
-                else None
-            )
-        elif self._open is not None:
-            layer, routing = self._open
+            self._current_call = None
+            if self._calls[key] <= _MAX_CALLS:
+                self._current_call = layer, Routing(layer.experts, next_sequence_nr())
+        elif self._current_call is not None:
+            layer, routing = self._current_call
             with self._account, quiet():
                 if key in layer.listed:
                     routing.note_rows(layer.listed.index(key), args)
@@ -118,15 +117,15 @@ class Experts(Task):
                     self._count(layer, routing, routing.choices_among(args))
 
     def _on_output(self, site: Site, module: nn.Module, output: object) -> None:
-        if self._open is None:
+        if self._current_call is None:
             return
-        layer, routing = self._open
+        layer, routing = self._current_call
         with self._account, quiet():
             if id(module) in layer.routers and not routing.rows:
                 routing.note_scores(output)
                 self._count(layer, routing, routing.choices_among(output))
             elif id(module) == layer.block:
-                self._open = None
+                self._current_call = None
                 if not routing.is_counted:
                     self._count(layer, routing, routing.choices_in_graph(output))
                 if not routing.is_counted and (counts := routing.counts_of_rows()):
@@ -150,17 +149,16 @@ class Experts(Task):
             return
         self._read_at = step.clock
         self._readings += 1
-        self._misses.update(key for key in self._layers if key not in self._routing_blocks)
+        self._readings_without_routing.update(key for key in self._layers if key not in self._routing_blocks)
         self._layers = {
             key: layer
             for key, layer in self._layers.items()
-            if key in self._routing_blocks or self._misses[key] < _MAX_MISSES
+            if key in self._routing_blocks or self._readings_without_routing[key] < _MAX_MISSES
         }
         if counts:
             batch.seal()
-            self.context.pending.add(
-                step, [batch], functools.partial(self._send, step, batch, counts), self._account
-            )
+            send = functools.partial(self._send, step, batch, counts)
+            self.context.pending.add(step, [batch], send, self._account)
 
     def _send(self, step: LoopStep, batch: Batch, calls: list[_Counts]) -> None:
         totals: dict[str, list[int]] = {}
@@ -177,7 +175,7 @@ class Experts(Task):
     def stop(self) -> bool:
         self._batch = None
         self._mask = None
-        self._open = None
+        self._current_call = None
         self._calls = Counter()
         self._counts = []
         return True

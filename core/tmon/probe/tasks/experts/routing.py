@@ -13,10 +13,11 @@ from ...hooks import internals
 from ...hooks.graphs import nodes_behind
 from ...hooks.structure import tensors_in
 from ...job.autograd_nodes import kind_of
+from ...job.cross_entropies import signed
 from ...job.loss_graph import input_shape
 from ...kernels import readable
 
-_MAX_TOKENS = 2048  # Of a call. More are thinned evenly.
+_MAX_TOKENS = 2048  # Of a call. Of more than this, an even sample is counted.
 # The ops that choose among a router's scores, and the name under which each saves its choice.
 _CHOOSING_OPS = {"Topk": "indices", "Max": "indices", "Gather": "index"}
 _INDEX_DTYPES = (torch.int64, torch.int32)
@@ -33,7 +34,7 @@ class Routing:
     is_counted: bool = False
 
     def note_scores(self, output: object) -> None:
-        for _, scores in tensors_in(output) if not self.rows else ():
+        for _, scores in tensors_in(output):
             if scores.is_floating_point() and not scores.is_nested and scores.shape[-1:] == (self.experts,):
                 self.tokens = scores.numel() // self.experts
 
@@ -68,7 +69,9 @@ class Routing:
 
     def _choices_of(self, node: Any) -> Tensor | None:
         shape = input_shape(node)
-        if not shape or shape[-1] != self.experts or getattr(node, "_saved_dim", 0) not in _last_dims(shape):
+        if not shape or shape[-1] != self.experts:
+            return None
+        if signed(getattr(node, "_saved_dim", 0)) not in (-1, len(shape) - 1):
             return None
         # Reading a tensor that a hook has packed would make a checkpoint run its forward again.
         saved = internals.saved_tensors(node) if internals.SHOWS_UNPACK_HOOKS else None
@@ -89,17 +92,12 @@ class Routing:
         return [self.tokens, *counts]
 
 
-def _last_dims(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Autograd gives a dim of -1 back as an unsigned number."""
-    return len(shape) - 1, -1, 2**64 - 1
-
-
 def count_choices(choices: Tensor, experts: int, mask: Tensor | None) -> Tensor:
     """Returns the number of tokens, and then how many go to each expert. Padding is left out if `mask` fits.
 
     It does not use `bincount`, which waits for the device.
     """
-    stride = -(-len(choices) // _MAX_TOKENS) | 1
+    stride = math.ceil(len(choices) / _MAX_TOKENS) | 1  # An odd stride does not keep to a few positions.
     chosen = (choices[::stride, :, None] == torch.arange(experts, device=choices.device)).any(1)
     chosen = torch.cat([torch.ones_like(chosen[:, :1]), chosen], 1)
     if mask is not None and mask.numel() == len(choices) and mask.device == choices.device:

@@ -1,1 +1,1 @@
-"""The checks for silent bugs in the loop, the loss and the data. checklist.py lists them."""
+"""The tasks that look for silent bugs in the loop, the loss and the data. all_tasks.py lists them."""

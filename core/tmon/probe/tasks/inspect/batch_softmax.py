@@ -22,7 +22,11 @@ _FOLLOWED_STEPS = 4
 
 
 class BatchSoftmax(TracingInspection):
-    """A ranking loss takes the same softmax over a list, but not over examples that were drawn at random."""
+    """Looks for a log_softmax over a vector as long as the batch, which is then multiplied by integer labels.
+
+    A ranking loss takes the same softmax over a list on purpose. Its examples are not drawn at random, so only the
+    batches of a DataLoader that shuffles are inspected.
+    """
 
     SUBJECT = Subject.BATCH_SOFTMAX
     SENDS = (LossInput,)
@@ -48,19 +52,25 @@ class BatchSoftmax(TracingInspection):
             batch = Batch()
             slot = batch.elements(labels, 0, _MAX_LABELS)
             batch.seal()
-        count = functools.partial(self._count, batch, slot, self.step_number, self.line_of(product))
+        count = functools.partial(self._count_step, batch, slot, self.step_number, self.line_of(product))
         self.context.pending.add(None, [batch], count, self.account)
 
-    def _count(self, batch: Batch, slot: int, number: int, source: str | None) -> None:
+    def _count_step(self, batch: Batch, slot: int, number: int, source: str | None) -> None:
         labels = batch.values(slot)
         if sum(labels) <= 1 or not all(label >= 0 and label.is_integer() for label in labels):
             return  # They may be a distribution over the batch, or rewards.
         self._steps_seen.append(number)
         if source is not None:
-            steps = self._steps_seen
-            self.send(
-                LossInput(self.rank, number, "cross_entropy", "one_logit", None, len(steps), steps[0], source)
+            fact = LossInput(
+                self.rank,
+                number,
+                "cross_entropy",
+                "one_logit",
+                steps=len(self._steps_seen),
+                first_step=self._steps_seen[0],
+                source=source,
             )
+            self.send(fact)
         self.needs_lines = len(self._steps_seen) < _FOLLOWED_STEPS
         if self.needs_lines:
             self.extend()

@@ -1,4 +1,4 @@
-"""Follows the order of a classifier's labels, where its DataLoader does not shuffle."""
+"""Measures how long the runs of one class are among a classifier's labels, if its DataLoader does not shuffle."""
 
 from __future__ import annotations
 
@@ -25,19 +25,21 @@ from .rechecks import Rechecks
 
 _CLASSIFYING = Function.NLL, Function.BCE, Function.BCE_WITH_LOGITS
 _MAX_BATCH_SIZE = 4096
-_MIXED = 8  # The classes mix if there are more runs than this, and they are shorter than this on average.
-_FOLLOWED_RUN = 32  # A run is followed until it has this many examples, and fills two batches.
+_MIXED = 8  # Reading stops once there are more runs than this, and they are shorter than this on average.
+_FOLLOWED_RUN = (
+    32  # The inspection goes on until the current run has this many examples, and fills two batches.
+)
 
 
 @dataclasses.dataclass(slots=True)
 class _Runs:
-    """The runs of one class among the labels that have been read."""
+    """The runs of consecutive equal labels among those that have been read."""
 
     examples: int = 0
     changes: int = 0
-    label: float | None = None  # Of the run under way, as is the length.
-    length: int = 0
-    longest: dict[float, int] = dataclasses.field(default_factory=dict)  # Of the two classes that lead.
+    label: float | None = None  # Of the current run.
+    length: int = 0  # Of the current run.
+    longest: dict[float, int] = dataclasses.field(default_factory=dict)  # By label, for the top two only.
 
     def add(self, labels: Sequence[float]) -> None:
         for label in labels:
@@ -95,7 +97,10 @@ class ClassOrder(Inspection):
         self.context.pending.add(None, [batch], count, self.account)
 
     def _labels_of(self, backward: Backward) -> Tensor | None:
-        """Returns None for several classifying losses, of which one may rightly have one class in each batch."""
+        """Returns the targets of the classification loss.
+
+        Returns None if there are several such losses, since one may rightly have a single class in each batch.
+        """
         terms = [term for term in loss_graph(backward.losses).terms if term.function in _CLASSIFYING]
         return readable(saved(terms[0].node, "target", self.context.models)) if len(terms) == 1 else None
 

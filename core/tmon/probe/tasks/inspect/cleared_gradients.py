@@ -21,7 +21,10 @@ _MAX_OPTIMIZERS = 8
 
 
 class ClearedGradients(Inspection):
-    """Reads a few gradients, and all of them only once those have been seen to be cleared."""
+    """Compares the gradients after the last backward with those just before the update.
+
+    It reads only a few of them. Once those have been seen to be cleared, it reads all before each update.
+    """
 
     SUBJECT = Subject.CLEARED_GRADIENTS
     SENDS = (GradientsCleared,)
@@ -29,12 +32,12 @@ class ClearedGradients(Inspection):
     def __init__(self, context: Context, rechecks: Rechecks) -> None:
         super().__init__(context, rechecks)
         # By the optimizer's id: the ids of a few of its parameters, and their gradients after the last backward.
-        self._made: dict[int, tuple[set[int], Squares]] = {}
+        self._after_backward: dict[int, tuple[set[int], Squares]] = {}
         self._facts: dict[str, GradientsCleared] = {}
 
     def after_backward(self, step: LoopStep) -> None:
         optimizers = self.context.models.optimizers
-        self._made = {}
+        self._after_backward = {}
         if step.turn.backwards < step.turn.expected_backwards or len(optimizers) > _MAX_OPTIMIZERS:
             return
         for optimizer in optimizers:
@@ -43,29 +46,36 @@ class ClearedGradients(Inspection):
                     [p for p in parameters_of(optimizer) if gradient_of(p) is not None]
                 )
             if tracked:
-                self._made[id(optimizer)] = set(map(id, tracked)), self.squares([p.grad for p in tracked])
+                self._after_backward[id(optimizer)] = (
+                    set(map(id, tracked)),
+                    self.squares([p.grad for p in tracked]),
+                )
 
     def before_update(self, step: LoopStep, update: Update) -> None:
         # An update with a closure, or one that follows an earlier step's backward, has its gradients still to come.
         if (
             not update.optimizers
             or self.context.tracker.in_closure
-            or id(update.optimizers[0]) not in self._made
+            or id(update.optimizers[0]) not in self._after_backward
         ):
             return
-        tracked, made = self._made.pop(id(update.optimizers[0]))
+        tracked, computed = self._after_backward.pop(id(update.optimizers[0]))
         parameters = parameters_of(update.optimizers[0])
         if update.name not in self._facts:
             parameters = [each for each in parameters if id(each) in tracked]
-        left = self.squares([grad for each in parameters if (grad := gradient_of(each)) is not None])
-        count = functools.partial(self._count, update.name, made, left, self.step_number, own_line())
-        self.once_read([made, left], count)
+        remaining = self.squares([grad for each in parameters if (grad := gradient_of(each)) is not None])
+        count = functools.partial(
+            self._compare, update.name, computed, remaining, self.step_number, own_line()
+        )
+        self.once_read([computed, remaining], count)
 
-    def _count(self, name: str, made: Squares, left: Squares, number: int, source: str | None) -> None:
-        if any(left.values()):
+    def _compare(
+        self, name: str, computed: Squares, remaining: Squares, number: int, source: str | None
+    ) -> None:
+        if any(remaining.values()):
             self._facts.pop(name, None)
             self.correct(GradientsCleared(self.rank, number, name))
-        elif any(square > 0 for square in made.values()):
+        elif any(square > 0 for square in computed.values()):
             fact = self._facts.get(name) or GradientsCleared(self.rank, number, name, first_step=number)
             fact = dataclasses.replace(fact, step=number, updates=fact.updates + 1, source=source)
             self._facts[name] = fact
@@ -74,4 +84,4 @@ class ClearedGradients(Inspection):
                 self.extend(_FOLLOWED_UPDATES - fact.updates)
 
     def end_inspection(self) -> None:
-        self._made = {}
+        self._after_backward = {}

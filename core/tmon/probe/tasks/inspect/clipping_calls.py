@@ -1,4 +1,4 @@
-"""Tells tasks of the calls of torch's clipping functions, with their thresholds, for as long as they listen."""
+"""Tells listening tasks of each call of `clip_grad_norm_` and `clip_grad_value_`, and of its threshold."""
 
 from __future__ import annotations
 
@@ -13,15 +13,15 @@ from ...hooks import frames, internals
 from ...hooks.hooks import Patch
 from ...steps.task import Context
 
-# The clipping functions call these, under whichever name the job has imported them. The first is given the
-# gradients. The second, from torch 2.6 on, is called even if there are none.
+# The job may have imported a clipping function by name, so these helpers of torch's are wrapped in its place.
+# The first is given the gradients. The second exists from torch 2.6 on, and is called even if there are none.
 _GROUPING = "_group_tensors_by_device_and_dtype"
 _SCALING = "_clip_grads_with_norm_"
 _THRESHOLDS = "max_norm", "clip_value"
 
 
 class Clipping(NamedTuple):
-    """One call. It holds the job's tensors, so it must not be kept."""
+    """One call of a clipping function. It holds the job's tensors, so it must not be kept."""
 
     threshold: float
     gradients: Sequence[Tensor]
@@ -32,7 +32,7 @@ Listener = Callable[[Clipping], None]
 
 
 class ClippingCalls:
-    """Only a clipping function's own frame has the threshold, so its helpers are wrapped."""
+    """Wraps the helpers of torch's clipping functions, only while some task listens."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -41,14 +41,17 @@ class ClippingCalls:
 
     @staticmethod
     def can_be_seen() -> bool:
-        """Code that is compiled with our wrapper in sight would be compiled again without it."""
+        """Returns whether the wrappers may be installed.
+
+        They may not if compiled code depends on the helpers, since it would be compiled again when they change.
+        """
         module = torch.nn.utils.clip_grad
         if internals.upsets_compiled_code() or not hasattr(module, _GROUPING):
             return False
         return not (internals.has_compiled() and internals.compiled_code_reads(module))
 
     def listen(self, listener: Listener) -> None:
-        """Call it only after a whole step, by when the job has compiled its loop, and if `can_be_seen`."""
+        """Adds a listener. Call it only if `can_be_seen`, and after a whole step, by when the loop is compiled."""
         if listener in self._listeners:
             return
         self._listeners.append(listener)
@@ -63,16 +66,17 @@ class ClippingCalls:
             patch.apply()
 
     def leave(self, listener: Listener) -> None:
-        if listener in self._listeners:
-            self._listeners.remove(listener)
-            for patch in () if self._listeners else self._patches:
+        if listener not in self._listeners:
+            return
+        self._listeners.remove(listener)
+        if not self._listeners:
+            for patch in self._patches:
                 patch.undo()
 
     def _on_grouping(self, args: tuple[Any, ...], _: object) -> None:
-        variables = frames.variables(next(frames.stack()))
-        self._tell(
-            next((variables[name] for name in _THRESHOLDS if name in variables), None), args[0][0], True
-        )
+        variables = frames.variables(next(frames.stack()))  # Only the caller's frame has the threshold.
+        threshold = next((variables[name] for name in _THRESHOLDS if name in variables), None)
+        self._tell(threshold, args[0][0], has_parameters=True)
 
     def _on_scaling(self, args: tuple[Any, ...], _: object) -> None:
         if len(args) > 1 and type(args[0]) is list and all(each.grad is None for each in args[0]):

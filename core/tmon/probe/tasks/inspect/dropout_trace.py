@@ -24,12 +24,13 @@ _DROPOUTS = frozenset(
     """dropout dropout_ feature_dropout feature_dropout_ alpha_dropout alpha_dropout_ feature_alpha_dropout
     feature_alpha_dropout_ native_dropout scaled_dot_product_attention lstm gru rnn_tanh rnn_relu""".split()
 )
-# These also serve for sampling. They count only in a function or a module that is named for dropping.
-_MASKS = frozenset("bernoulli bernoulli_ rand rand_like uniform_".split())
+# A dropout written by hand makes its mask with these. They have other uses too, so they count only inside a
+# function or a module whose name says that it drops.
+_SAMPLERS = frozenset("bernoulli bernoulli_ rand rand_like uniform_".split())
 _NAMED_FOR_DROPPING = re.compile(r"drop_?(out|path|connect|block)|stochastic_?depth", re.IGNORECASE)
-# These never draw. If the random state moves during one, another thread is drawing.
-_CONTROLS = frozenset("linear conv1d conv2d conv3d embedding matmul".split())
-_WATCHED = _DROPOUTS | _MASKS | _CONTROLS
+# These draw no random numbers. If the random state moves during one, another thread is drawing.
+_NEVER_RANDOM = frozenset("linear conv1d conv2d conv3d embedding matmul".split())
+_WATCHED = _DROPOUTS | _SAMPLERS | _NEVER_RANDOM
 _MODULE_CALL = internals.module_call_code()
 _MAX_DRAWS = 8
 
@@ -54,7 +55,9 @@ class DropoutTrace:
         self.is_disturbed = False  # Another thread drew from the generator meanwhile.
         self._generator = generator
         self._passes = passes
-        self._states: list[RandomState | None] = []  # As each call began. A tensor subclass nests them.
+        self._states: list[
+            RandomState | None
+        ] = []  # One for each call under way. A tensor subclass nests calls.
         self._on_watched_call = guard(self._note_call)
         self._call_id = next(id(frame) for frame in frames.stack() if frame.f_code is _MODULE_CALL)
         sys.setprofile(self._on_event)
@@ -80,7 +83,7 @@ class DropoutTrace:
             self._note_draw(function, caller)
 
     def _note_draw(self, function: str, caller: str) -> None:
-        if function in _CONTROLS:
+        if function in _NEVER_RANDOM:
             self.is_disturbed = True
             return
         timeline = self._passes.timeline

@@ -15,7 +15,7 @@ from ...hooks import internals
 from ...hooks.structure import tensors_in
 from ...steps.task import Context, ModelCall, ModuleWatch, Passes, Task
 from .dropout_trace import DropoutTrace, RandomState
-from .mode_layers import drops, is_training, runs_in_train_mode
+from .mode_layers import applies_dropout, is_training, runs_in_train_mode
 from .pass_inputs import PassInput, input_of
 from .rechecks import Rechecks
 
@@ -24,19 +24,20 @@ _MAX_MODULES = 16
 
 
 @dataclass(slots=True)
-class _Module:
+class _ModuleHistory:
     """What is known of one module's passes in eval mode."""
 
     fact: EvalPasses
-    is_settled: bool = False
+    is_settled: bool = False  # Its later passes need not be looked at.
     latest_step: int | None = None
     latest_input: PassInput | None = None
 
 
 class EvalDraws(Task):
-    """Needs no step. It compares the random state around a module's first pass in eval mode.
+    """Compares the random state before and after a module's first pass in eval mode. It needs no training step.
 
-    Only if that has moved, as it also does in a VAE, are the next passes traced.
+    Sampling, as in a VAE, moves that state too. So if it has moved, the next passes are traced to find the
+    functions that draw.
     """
 
     JOINS = False
@@ -45,16 +46,16 @@ class EvalDraws(Task):
     def __init__(self, context: Context, rechecks: Rechecks) -> None:
         super().__init__(context)
         self._account = rechecks.account
-        self._modules: weakref.WeakKeyDictionary[nn.Module, _Module] = weakref.WeakKeyDictionary()
-        self._modules_met = 0
+        self._modules: weakref.WeakKeyDictionary[nn.Module, _ModuleHistory] = weakref.WeakKeyDictionary()
+        self._modules_added = 0
         # Of the pass under way.
-        self._current: _Module | None = None
+        self._current: _ModuleHistory | None = None
         self._state: RandomState | None = None
         self._trace: DropoutTrace | None = None
 
     def before_validation(self, passes: Passes, call: ModelCall) -> None:
         self.stop()
-        known = self._modules.get(call.module) or self._meet(call)
+        known = self._modules.get(call.module) or self._add_module(call)
         if known is None or known.is_settled or runs_in_train_mode(call.module):
             return
         generator = _generator_of(call)
@@ -62,9 +63,7 @@ class EvalDraws(Task):
             self._settle(known, obstacle="device")
         elif self._repeats_a_batch(known, call):
             self._settle(known, repeats_a_batch=True)
-        elif known.fact.is_random and not self._can_trace(known, call.module):
-            return
-        else:
+        elif not known.fact.is_random or self._can_trace(known, call.module):
             self._current = known
             passes.watches.append(ModuleWatch(()))
             if known.fact.is_random:
@@ -72,25 +71,27 @@ class EvalDraws(Task):
             else:
                 self._state = RandomState(generator)
 
-    def _meet(self, call: ModelCall) -> _Module | None:
+    def _add_module(self, call: ModelCall) -> _ModuleHistory | None:
         model = call.site.model
-        if self._modules_met >= _MAX_MODULES or model is None or not model.parameters:
+        if self._modules_added >= _MAX_MODULES or model is None or not model.parameters:
             return None
-        self._modules_met += 1
+        self._modules_added += 1
         fact = EvalPasses(self.context.publisher.rank, 0, call.site.name)
-        return self._modules.setdefault(call.module, _Module(fact))
+        return self._modules.setdefault(call.module, _ModuleHistory(fact))
 
-    def _repeats_a_batch(self, known: _Module, call: ModelCall) -> bool:
+    def _repeats_a_batch(self, known: _ModuleHistory, call: ModelCall) -> bool:
+        """Notes the call's input, and returns whether the previous pass had the same, as in Monte Carlo dropout."""
         step = self.context.tracker.next_number
         earlier = known.latest_input if known.latest_step == step else None
         known.latest_step = step
         known.latest_input = given = input_of(call)
         return given is not None and earlier is not None and given.is_same(earlier)
 
-    def _can_trace(self, known: _Module, module: nn.Module) -> bool:
+    def _can_trace(self, known: _ModuleHistory, module: nn.Module) -> bool:
+        """Returns whether the pass may be traced. If it may not, the fact is sent with the reason."""
         with self._account:
             modules = list(module.modules())
-        if any(is_training(each) and drops(each) for each in modules):
+        if any(is_training(each) and applies_dropout(each) for each in modules):
             self._settle(known, has_dropout_in_train_mode=True)
         elif internals.has_compiled() or any(isinstance(each, torch.jit.ScriptModule) for each in modules):
             self._settle(known, obstacle="compiled")
@@ -113,7 +114,8 @@ class EvalDraws(Task):
         else:
             self._settle(known)
 
-    def _add_trace(self, known: _Module, trace: DropoutTrace) -> None:
+    def _add_trace(self, known: _ModuleHistory, trace: DropoutTrace) -> None:
+        """Keeps only the draws that every traced pass has shown."""
         if trace.is_disturbed:
             self._settle(known, obstacle="threads", draws=())
             return
@@ -124,11 +126,11 @@ class EvalDraws(Task):
         self._send(known, traced=known.fact.traced + 1, draws=draws, obstacle="")
         known.is_settled = not draws or known.fact.traced >= _TRACED_PASSES
 
-    def _settle(self, known: _Module, **changes: object) -> None:
+    def _settle(self, known: _ModuleHistory, **changes: object) -> None:
         known.is_settled = True
         self._send(known, **changes)
 
-    def _send(self, known: _Module, **changes: object) -> None:
+    def _send(self, known: _ModuleHistory, **changes: object) -> None:
         fact = dataclasses.replace(known.fact, **changes)  # type: ignore[arg-type]
         if fact != known.fact or known.is_settled:
             known.fact = dataclasses.replace(fact, step=self.context.tracker.next_number or 0)
@@ -137,7 +139,9 @@ class EvalDraws(Task):
     def stop(self) -> bool:
         if self._trace is not None:
             self._trace.stop()
-        self._current = self._state = self._trace = None
+        self._current = None
+        self._state = None
+        self._trace = None
         return True
 
 

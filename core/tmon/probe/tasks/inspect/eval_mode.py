@@ -37,13 +37,13 @@ class _Mode:
     layer: weakref.ref[nn.Module] | None = None
     training: bool = False
     was_training: bool = False
-    updates: int = 0  # In eval mode, in a row.
+    updates: int = 0  # How many in a row were made in eval mode.
     fact: UpdatesInEvalMode | None = None
-    passes_without_grad: int = 0  # The job's count of them, at the latest update.
+    passes_without_grad: int = 0  # How many the job had made by the latest update.
 
 
 class EvalMode(Inspection):
-    """Reads one flag at each update that it is told of, which includes the first after a validation.
+    """Reads the `training` flag of one layer at each attended update, such as the first after a validation.
 
     So a validation never makes it due. Only a model that is found in eval mode does, for a few steps.
     """
@@ -58,10 +58,10 @@ class EvalMode(Inspection):
         self._models_versions: dict[Hashable, int] = {}  # When each optimizer's models were listed.
         self._passes_without_grad = 0
         # Since the last update.
-        self._ran_in_train_mode: weakref.WeakSet[Model] = weakref.WeakSet()
+        self._models_run_in_train_mode: weakref.WeakSet[Model] = weakref.WeakSet()
         self._passes_in_eval_mode = 0
         self._validation_source: str | None = None
-        self._has_validation_source = False  # For this inspection and the rest after it.
+        self._has_validation_source = False  # It is looked up once for each inspection.
 
     def begin_inspection(self) -> None:
         self._has_validation_source = False
@@ -77,7 +77,7 @@ class EvalMode(Inspection):
     def before_forward(self, step: LoopStep, call: ModelCall) -> None:
         # Some jobs are in eval mode only around their updates.
         if call.site.model is not None and runs_in_train_mode(call.module):
-            self._ran_in_train_mode.add(call.site.model)
+            self._models_run_in_train_mode.add(call.site.model)
 
     def after_backward(self, step: LoopStep) -> None:
         if self.context.tracker.by_hand:
@@ -91,15 +91,16 @@ class EvalMode(Inspection):
             layer = None if mode.layer is None else mode.layer()
             if layer is None or is_training(layer) != mode.training or (self.running and not mode.training):
                 self._read_all_layers(mode)
-            if mode.training or mode.model in self._ran_in_train_mode:
+            if mode.training or mode.model in self._models_run_in_train_mode:
                 self._note_train_mode(mode)
             elif step.whole:
                 self._note_eval_mode(mode, step)
             mode.passes_without_grad = self._passes_without_grad
-        self._ran_in_train_mode.difference_update(mode.model for mode in modes)
+        self._models_run_in_train_mode.difference_update(mode.model for mode in modes)
         self._passes_in_eval_mode = 0
 
     def _list_models(self, update: Update) -> list[_Mode]:
+        """Lists the models that an update trains, and keeps what is known of each."""
         models = self.context.models
         if len(self._modes) > _MAX_OPTIMIZERS:
             oldest = next(iter(self._modes))
@@ -108,7 +109,7 @@ class EvalMode(Inspection):
         with self.account:
             held = set().union(*map(parameter_ids, update.optimizers))
             trained = [(each.site.model, id(p) in held) for each, p in models.parameters() if p.requires_grad]
-            # An optimizer that holds none of them holds copies.
+            # An optimizer that holds no model's parameters holds master copies, so it trains all the models.
             own = [model for model, is_held in trained if is_held] or [model for model, _ in trained]
         alive = [model for model in dict.fromkeys(own) if model is not None and model.root() is not None]
         self._modes[update.key] = [known.get(model) or _Mode(model) for model in alive]
@@ -136,7 +137,8 @@ class EvalMode(Inspection):
         elif mode.updates == 2:
             mode.model.seen_training = False  # So that its passes are no longer taken for validation.
         assert mode.fact is not None
-        if mode.updates < (_FOLLOWED_UPDATES if mode.fact.layers else 2):
+        wanted_updates = _FOLLOWED_UPDATES if mode.fact.layers else 2
+        if mode.updates < wanted_updates:
             if not self.running:
                 self.run_now()
             self.extend()
@@ -164,6 +166,7 @@ class EvalMode(Inspection):
             attached_late=self.rechecks.attached_late,
             source=self._validation_source or own_line(),
         )
+        # After a late attach, only BatchNorm's count of batches shows that the model has ever been in train mode.
         norms = [each for each in modules if is_batch_norm(each)]
         if norms and self.rechecks.attached_late and not mode.was_training and self.context.tracker.counted:
             with internals.quiet():

@@ -1,4 +1,12 @@
-"""Follows one forward pass, to tell why modules that ran get no gradient, and at which line."""
+"""Follows one forward pass, to tell why modules that ran get no gradient, and at which line.
+
+Autograd keeps no record of a `detach`. It shows in one of three ways:
+
+- A later module is given the same memory without a graph.
+- The source of the function that called the module has a call such as `.detach()` on the output.
+- The next module that trains is given a copy, as made through `numpy()`. That is a tensor without a graph
+  which has the width of the output, and not the size of any of the data.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +14,7 @@ import linecache
 import math
 import re
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -23,7 +31,7 @@ from ...kernels import readable
 from .inspection import runs_eagerly
 from .mode_layers import is_training
 
-_MAX_PLACES = 4
+_MAX_CALL_SITES = 4
 _CUTS = re.compile(r"\.(?:detach_?\(|data\b|numpy\(|item\(|tolist\(|argmax\()|\b(?:tensor|Tensor|Variable)\(")
 _EXPORTS = re.compile(r"\.(?:numpy|tolist)\(")
 _SWITCHES_OFF = re.compile(r"\b(?:no_grad|inference_mode|set_grad_enabled)\b")
@@ -46,41 +54,40 @@ class _CallSite(NamedTuple):
 
 
 class GraphCuts:
-    """`starved` and `fed` name the modules whose own parameters get no gradient, and those whose do.
+    """Is told of each module's input and output, and fills in `cuts` for the modules that get no gradient."""
 
-    Autograd keeps no record of a `detach`. It shows when a later module is given the same memory without a graph,
-    or else in the text of the function that called the module. A copy, as through `numpy()`, shows when the next
-    module that trains is given values without a graph that have the output's width, and not the size of the data.
-    """
-
-    def __init__(self, starved: Collection[str], fed: Collection[str]) -> None:
-        self.cuts: dict[str, Cut] = {}
-        self._starved = starved
-        self._fed = fed
-        self._holding_fed = {path for name in fed for path in (TOP_LEVEL, *lineage(name))}
-        # The starved modules that have run with a graph since the last one that is fed.
+    def __init__(self, without_gradient: Collection[str], with_gradient: Collection[str]) -> None:
+        """The arguments name the modules whose own parameters have got no gradient, and those whose have."""
+        self.cuts: dict[str, Cut] = {}  # By the module's name.
+        self._without_gradient = without_gradient
+        self._with_gradient = with_gradient
+        # The modules that get a gradient themselves, or contain one that does.
+        self._partly_trained = {path for name in with_gradient for path in (TOP_LEVEL, *lineage(name))}
+        # The modules without a gradient that have run with a graph since the last one that gets a gradient.
         self._chain: list[str] = []
-        self._places: list[_CallSite] = []
+        self._call_sites: list[_CallSite] = []
         self._output: tuple[weakref.ref[UntypedStorage], int] | None = None  # Its storage and its address.
         self._output_shape: tuple[int, ...] = ()
         self._data_sizes: set[int] = set()  # Of the inputs without a graph that came before any chain.
-        self._has_frozen_output = False  # A module with parameters has given one since the chain began.
+        self._has_frozen_output = False  # Since the chain began, a layer with parameters has given no graph.
 
     def on_input(self, site: Site, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if (self._chain and site.name not in self._fed) or not runs_eagerly():
+        if (self._chain and site.name not in self._with_gradient) or not runs_eagerly():
             return
         given = (readable(tensor) for _, tensor in tensors_in(args) if not tensor.requires_grad)
         inputs = [each for each in given if each is not None]
         if not self._chain:
             self._data_sizes.update(each.numel() for each in inputs)
             return
-        made = [each for each in inputs if each.is_floating_point() and each.numel() not in self._data_sizes]
-        is_copy = not self._has_frozen_output and any(map(self._has_width_of_output, made))
-        source = next(filter(None, map(_any_line_that_cuts, reversed(self._places))), None) if made else None
+        computed = [
+            each for each in inputs if each.is_floating_point() and each.numel() not in self._data_sizes
+        ]
+        is_copy = not self._has_frozen_output and any(map(self._has_width_of_output, computed))
+        source = _first_line(_line_that_exports, reversed(self._call_sites)) if computed else None
         self.end_chain(detached=is_copy or any(map(self._is_output, inputs)), source=source)
 
     def _has_width_of_output(self, tensor: Tensor) -> bool:
-        """It may have been flattened, or pooled over its positions."""
+        """Returns whether a tensor may be the chain's output, also flattened or pooled over its positions."""
         shape = self._output_shape
         if len(shape) < 2 or tensor.ndim < 2:
             return False
@@ -96,40 +103,49 @@ class GraphCuts:
     def on_output(self, site: Site, module: nn.Module, output: object) -> None:
         if not runs_eagerly():
             return
-        starved = site.name in self._starved
+        lacks_gradient = site.name in self._without_gradient
         with_graph = [tensor for _, tensor in tensors_in(output) if tensor.requires_grad]
         if self._chain and not with_graph and site.leaf and next(module.parameters(), None) is not None:
             self._has_frozen_output = True
         if not torch.is_grad_enabled():
-            if starved and site.name not in self.cuts:
+            if lacks_gradient and site.name not in self.cuts:
                 self.cuts[site.name] = _without_grad(module)
             return
-        if starved and site.leaf and not with_graph:
+        if lacks_gradient and site.leaf and not with_graph:
             self.cuts[site.name] = Cut(
                 Break.UNLINKED, frames.definition_of(type(module).forward) or own_line()
             )
-        elif starved and site.name not in self._holding_fed:
+        elif lacks_gradient and site.name not in self._partly_trained:
             self._chain.append(site.name)
-        if self._chain and with_graph and site.name not in self._holding_fed:
+        if self._chain and with_graph and site.name not in self._partly_trained:
             with internals.quiet():
                 values = readable(with_graph[0].detach())
-            self._output = (
-                None if values is None else (weakref.ref(values.untyped_storage()), values.data_ptr())
-            )
-            self._output_shape = () if values is None else tuple(values.shape)
-            self._places = [*self._places[1 - _MAX_PLACES :], *_callers_place()]
+            if values is None:
+                self._output = None
+                self._output_shape = ()
+            else:
+                self._output = weakref.ref(values.untyped_storage()), values.data_ptr()
+                self._output_shape = tuple(values.shape)
+            self._call_sites = [*self._call_sites[1 - _MAX_CALL_SITES :], *_users_call_site()]
 
     def end_chain(self, detached: bool = False, source: str | None = None) -> None:
-        source = next(filter(None, map(_line_that_cuts, reversed(self._places))), source)
-        called_at = f"{self._places[-1].file}:{self._places[-1].line}" if self._places else None
-        cut = (
-            Cut(Break.DETACHED, source or own_line()) if source or detached else Cut(Break.UNUSED, called_at)
-        )
+        """Records one cut for all the modules of the chain: their output was either detached or never used."""
+        source = _first_line(_line_that_cuts, reversed(self._call_sites)) or source
+        if source or detached:
+            cut = Cut(Break.DETACHED, source or own_line())
+        else:
+            last = self._call_sites[-1] if self._call_sites else None
+            cut = Cut(Break.UNUSED, None if last is None else f"{last.file}:{last.line}")
         self.cuts.update(dict.fromkeys(self._chain, cut))
         self._chain = []
-        self._places = []
+        self._call_sites = []
         self._output = None
         self._has_frozen_output = False
+
+
+def _first_line(search: Callable[[Any], str | None], places: Iterable[object]) -> str | None:
+    """Returns the `file:line` that `search` finds in the first place where it finds one."""
+    return next(filter(None, map(search, places)), None)
 
 
 def _without_grad(module: nn.Module) -> Cut:
@@ -142,11 +158,12 @@ def _without_grad(module: nn.Module) -> Cut:
         )
         caller = next(outside, None)
         return Cut(Break.CHECKPOINT, caller and f"{caller.f_code.co_filename}:{caller.f_lineno}")
-    source = next(filter(None, map(_line_that_switches_off, stack)), None) or own_line()
+    source = _first_line(_line_that_switches_off, stack) or own_line()
     return Cut(Break.NO_GRAD if is_training(module) else Break.FROZEN, source)
 
 
 def _line_that_switches_off(frame: FrameType) -> str | None:
+    """Searches upwards from the running line of one of the user's functions, for `no_grad` or the like."""
     file = frame.f_code.co_filename
     lines = range(frame.f_lineno, frame.f_code.co_firstlineno - 1, -1) if frames.is_users_file(file) else ()
     return next(
@@ -154,11 +171,8 @@ def _line_that_switches_off(frame: FrameType) -> str | None:
     )
 
 
-def _callers_place() -> list[_CallSite]:
-    """Where the user's code called the module.
-
-    Nothing for a module that one of torch's own has called, such as a Sequential.
-    """
+def _users_call_site() -> list[_CallSite]:
+    """Returns where the user's code called the module, or nothing if torch's did, as in a Sequential."""
     caller = next(
         each for each in frames.stack() if not each.f_code.co_filename.endswith("modules/module.py")
     )
@@ -168,7 +182,7 @@ def _callers_place() -> list[_CallSite]:
     return [_CallSite(code.co_filename, caller.f_lineno, max(line or 0 for _, _, line in code.co_lines()))]
 
 
-def _any_line_that_cuts(place: _CallSite) -> str | None:
+def _line_that_exports(place: _CallSite) -> str | None:
     """Searches the lines that have run since the module's call, for values that leave torch."""
     running = (frame.f_lineno for frame in frames.stack() if frame.f_code.co_filename == place.file)
     end = min((line for line in running if place.line <= line <= place.end), default=place.end)
@@ -179,7 +193,10 @@ def _any_line_that_cuts(place: _CallSite) -> str | None:
 
 
 def _line_that_cuts(place: _CallSite) -> str | None:
-    """Follows the module's output through the assignments after its call. What is only logged does not count."""
+    """Finds a line that detaches the module's output, or a variable that was assigned from it.
+
+    A value that is only logged is not assigned, and so does not count.
+    """
     names: set[str] = set()
     for line in range(place.line, place.end + 1):
         text = linecache.getline(place.file, line).partition("#")[0]

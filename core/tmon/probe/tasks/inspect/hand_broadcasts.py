@@ -25,7 +25,7 @@ _SYMMETRIC = _BINARY | frozenset(
     """Sum Mean LinalgVectorNorm Abs Pow Sqrt Log Log1P Cosh Neg Rsub Reciprocal Minimum Maximum Where
     ToCopy Clone View UnsafeView Squeeze Stack""".split()
 )
-# So do these, but over the differences of all pairs they make a ranking loss or a kernel, which is meant.
+# These do too. But applied to the differences of all pairs, they make a ranking loss or a kernel on purpose.
 _MARGINS = frozenset("Relu Clamp ClampMin ClampMax Softplus Sigmoid LogSigmoid Exp".split())
 # A job that adds or moves a dim just before the op means to broadcast.
 _RESHAPED_ON_PURPOSE = ("Unsqueeze", "T", "Transpose", "Permute")
@@ -53,8 +53,9 @@ def broadcast_by_hand(losses: Sequence[Tensor], models: Models) -> tuple[Node, L
             constant = _stretched_constant(node, shape, dims, models)
             if constant == []:
                 continue  # Each pair has a weight of its own.
+            # The predictions are repeated along one of the two dims, and the targets along the other.
             is_crossed = not has_margin if constant is None else sorted(constant + stretched[0]) == [*dims]
-            if is_crossed and len(stretched[0]) == 1 and not _is_meant(edges[0][0]):
+            if is_crossed and len(stretched[0]) == 1 and not _is_reshaped_on_purpose(edges[0][0]):
                 found = node, LossBroadcast(0, 0, op, _output_shape(*edges[0]), shape)
         if len(nodes) < _MAX_NODES:
             makers = [(maker, has_margin or (op in _MARGINS and bool(dims))) for maker, _ in edges]
@@ -80,7 +81,10 @@ def _stretched(own: Shape, shape: Shape, dims: Shape) -> list[int]:
 
 
 def _stretched_constant(node: Node, shape: Shape, dims: Shape, models: Models) -> list[int] | None:
-    """Returns the dims along which the operand without a graph is repeated. A sum does not save it: None."""
+    """Returns the dims along which the operand without a graph is repeated.
+
+    Returns None for a sum or a difference, since autograd does not save their operands.
+    """
     if op_of(node) in ("Add", "Sub"):
         return None
     name = "self" if input_of(node) is None else "other"
@@ -88,7 +92,7 @@ def _stretched_constant(node: Node, shape: Shape, dims: Shape, models: Models) -
     return list(dims) if constant is None else _stretched(tuple(constant.shape), shape, dims)
 
 
-def _is_meant(maker: Node) -> bool:
+def _is_reshaped_on_purpose(maker: Node) -> bool:
     while op_of(maker) == "ToCopy":
         maker = input_of(maker)
     return op_of(maker) in _RESHAPED_ON_PURPOSE

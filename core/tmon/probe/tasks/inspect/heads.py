@@ -1,4 +1,4 @@
-"""Finds the last modules with parameters before the loss, and reads what they take and give in one pass."""
+"""Finds a model's heads, which are the last modules with parameters before the loss, and reads one pass of them."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ class HeadCall:
 
 @dataclass(slots=True)
 class ModuleRows:
-    """One call of any module."""
+    """How much the rows differ in the output of one call of any module."""
 
     name: str
     output: Spread
@@ -68,14 +68,17 @@ class ModuleRows:
 
 
 class HeadReadings:
-    """Read its results once `batch` is ready."""
+    """Measures how much the rows differ in the model's inputs and in its heads' inputs, outputs and gradients.
 
-    def __init__(self, heads: Collection[str], hooks: GradientHooks, follows_all: bool) -> None:
+    Read its results once `batch` is ready.
+    """
+
+    def __init__(self, heads: Collection[str], hooks: GradientHooks, reads_all_modules: bool) -> None:
         self.batch = Batch()
         self.heads = heads
-        self.follows_all = follows_all
+        self.reads_all_modules = reads_all_modules
         self.calls: list[HeadCall] = []
-        self.modules: list[ModuleRows] = []  # Empty unless it `follows_all`.
+        self.modules: list[ModuleRows] = []  # Empty unless it `reads_all_modules`.
         self.has_all_calls = True
         self.has_all_inputs = True
         self.model_source: str | None = None
@@ -94,9 +97,8 @@ class HeadReadings:
                 if rows is None or len(self._model_inputs) >= _MAX_INPUTS:
                     self.has_all_inputs = False
                 else:
-                    self._model_inputs.append(
-                        (name, self.batch.elements((rows != rows[0]).any().float(), 0, 1))
-                    )
+                    rows_differ = (rows != rows[0]).any().float()
+                    self._model_inputs.append((name, self.batch.elements(rows_differ, 0, 1)))
 
     def on_input(self, site: Site, module: nn.Module, args: tuple[Any, ...]) -> None:
         if site.name in self.heads and len(self.calls) < _MAX_CALLS:
@@ -112,7 +114,7 @@ class HeadReadings:
             return
         with quiet():
             spread = spread_of(self.batch, tensor) if len(self.modules) < _MAX_MODULES else None
-        if self.follows_all and spread is not None:
+        if self.reads_all_modules and spread is not None:
             self.modules.append(ModuleRows(site.name, spread, own_line()))
         if tensor is not None and is_head:
             call = HeadCall(site.name, self._input, spread)

@@ -47,6 +47,7 @@ def generators_in(roots: dict[str, object]) -> list[HeldGenerator]:
     """Searches attributes, containers, closures, and the globals that the job's own methods name."""
     found: list[HeldGenerator] = []
     seen = {id(each.generator) for each in global_generators()}
+    # Each value comes with the path to it, the line that uses it, and its depth.
     waiting: deque[tuple[str, object, str | None, int]] = deque(
         (name, root, None, 0) for name, root in roots.items()
     )
@@ -82,6 +83,7 @@ def _generator_classes() -> tuple[type, ...]:
 
 
 def _children_of(path: str, value: Any) -> Iterator[tuple[str, object, str | None]]:
+    """Yields the values that one refers to, each with its path and, if known, the job's line that reads it."""
     kind = type(value)
     if kind in (list, tuple):
         yield from ((f"{path}[{at}]", item, None) for at, item in enumerate(value[:_MAX_ITEMS]))

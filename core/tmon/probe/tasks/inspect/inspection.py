@@ -1,4 +1,4 @@
-"""The base of the tasks that inspect a few steps in a row, send what they saw, and rest until a recheck."""
+"""The base class of the tasks that inspect a few steps in a row, send what they saw, and rest until a recheck."""
 
 from __future__ import annotations
 
@@ -38,8 +38,8 @@ class Inspection(Task):
         self.account = rechecks.account
         self.steps = 0  # The whole steps of this inspection, with the one under way.
         self.running = False  # Whether it inspects the step under way.
-        self._last_step = self.FIRST_STEPS  # As a value of `steps`.
-        self._ended_at: int | None = None  # The clock of the last step that it inspected.
+        self._wanted_steps = self.FIRST_STEPS  # The inspection ends when `steps` reaches this.
+        self._last_inspected_clock: int | None = None
         self._awaits_results = False
         self._sent: dict[tuple[type, Hashable], RankFact] = {}
 
@@ -64,9 +64,9 @@ class Inspection(Task):
     # ---- When it runs ----
 
     def due_in(self, clock: int) -> int | None:
-        if self._ended_at is None or self.steps < self._last_step:
+        if self._last_inspected_clock is None or self.steps < self._wanted_steps:
             return 0
-        steps = self.rechecks.steps_until_next(self._ended_at, clock)
+        steps = self.rechecks.steps_until_next(self._last_inspected_clock, clock)
         # A result that is still on the device may extend the inspection, so the schedule must soon ask again.
         return min(steps, _STEPS_FOR_RESULTS) if self._awaits_results else steps
 
@@ -74,9 +74,9 @@ class Inspection(Task):
         self.running = self.due_in(step.clock) == 0
         if not self.running:
             return
-        if self.steps >= self._last_step:
+        if self.steps >= self._wanted_steps:
             self.steps = 0
-            self._last_step = RECHECK_STEPS
+            self._wanted_steps = RECHECK_STEPS
             self.rechecks.begin(step.clock)
         if not self.steps:
             self.begin_inspection()
@@ -90,26 +90,26 @@ class Inspection(Task):
             return
         self.end_inspected_step(step)
         self.running = False
-        self._ended_at = step.clock
-        if self.steps >= self._last_step:
+        self._last_inspected_clock = step.clock
+        if self.steps >= self._wanted_steps:
             self.end_inspection()
             self._awaits_results = True
             self.context.pending.add(None, (), self._conclude)
 
     def extend(self, steps: int = 1) -> None:
         """Makes the inspection go on for at least so many steps after this one, or resume if it has ended."""
-        self._last_step = min(max(self._last_step, self.steps + steps), self.MAX_STEPS)
+        self._wanted_steps = min(max(self._wanted_steps, self.steps + steps), self.MAX_STEPS)
 
     def run_now(self) -> None:
         """Begins an inspection in the middle of a step. Only a task that `JOINS` is told of the rest of it."""
         self.running = True
         self.steps = 1
-        self._last_step = 1
+        self._wanted_steps = 1
         self.begin_inspection()
 
     def _conclude(self) -> None:
         self._awaits_results = False
-        if self.steps >= self._last_step:
+        if self.steps >= self._wanted_steps:
             self.send_outcome(self.conclude())
 
     # ---- Facts ----
@@ -124,7 +124,7 @@ class Inspection(Task):
         return self.context.tracker.next_number or 0
 
     def send(self, fact: Any, repeats: bool = False) -> None:
-        """Sends a fact. One that differs from the last on its part only in its step is sent only if it `repeats`."""
+        """Sends a fact. Unless it `repeats`, one is left out if only its step differs from the last of its `part`."""
         key = type(fact), fact.part
         content = dataclasses.replace(fact, step=0)
         if repeats or self._sent.get(key) != content:
@@ -134,7 +134,7 @@ class Inspection(Task):
             self.context.publisher.put(fact)
 
     def correct(self, fact: RankFact) -> None:
-        """Sends a fact only if it replaces an earlier one. A healthy job so sends none."""
+        """Sends a fact only if it replaces an earlier one, as when a bug has gone. So a healthy job sends none."""
         if (type(fact), fact.part) in self._sent:
             self.send(fact)
 
@@ -144,15 +144,17 @@ class Inspection(Task):
     # ---- Readings ----
 
     def squares(self, tensors: Sequence[object]) -> Squares:
-        """Tells which tensors are zero. Only `checksums` can tell whether they have changed."""
+        """Starts to read each tensor's sum of squares, which tells whether it is all zeros."""
         with self.account, quiet():
             return Squares(tensors)
 
     def checksums(self, tensors: Sequence[object]) -> Checksums:
+        """Starts to read each tensor's checksum, which tells whether it has changed since an earlier reading."""
         with self.account, quiet():
             return Checksums(tensors, list(map(id, tensors)))
 
     def once_read(self, readings: Sequence[Squares | Checksums], then: Callable[[], None]) -> None:
+        """Calls `then` when the results of the readings have reached the host."""
         self.context.pending.add(None, [each.batch for each in readings], then, self.account)
 
 
@@ -162,5 +164,5 @@ def runs_eagerly() -> bool:
 
 
 def curve_name(step: LoopStep, update: Update) -> str:
-    """An optimizer's name in the step rows, where the primary one has none."""
+    """Returns an optimizer's name in the step rows. The name of the primary optimizer is empty."""
     return "" if update.key == step.primary else update.name

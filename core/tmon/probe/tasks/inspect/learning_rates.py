@@ -20,12 +20,12 @@ from . import schedulers
 from .inspection import Inspection, curve_name
 from .rechecks import Rechecks
 
-_UPDATES = 3  # A scheduler that moves twice between them is stepped on every batch.
+_UPDATES = 3  # A scheduler whose count rises in both gaps between three updates is stepped on every batch.
 _MAX_OPTIMIZERS = 16
 
 
 @dataclass(slots=True)
-class _Found:
+class _FoundScheduler:
     """A scheduler, and its count of calls at each update of this inspection."""
 
     scheduler: weakref.ref[Any]
@@ -39,8 +39,8 @@ class _Optimizer:
     """What is known of one optimizer."""
 
     first_step: int
-    source: str | None  # Of its step.
-    schedulers: list[_Found] = field(default_factory=list)
+    source: str | None  # The line that calls its `step`.
+    schedulers: list[_FoundScheduler] = field(default_factory=list)
     updates: int = 0  # In this inspection.
 
 
@@ -79,7 +79,9 @@ class LearningRateFacts(Inspection):
         known.updates += 1
         if known.updates == 1 and not known.schedulers:
             known.schedulers = [
-                _Found(weakref.ref(scheduler), schedulers.line_that_steps(names), schedulers.STAGE in names)
+                _FoundScheduler(
+                    weakref.ref(scheduler), schedulers.line_that_steps(names), schedulers.STAGE in names
+                )
                 for scheduler, names in schedulers.schedulers_of(update.optimizers[0])
             ]
         for found in known.schedulers:
@@ -91,7 +93,7 @@ class LearningRateFacts(Inspection):
 
     def _describe(self, name: str, number: int, known: _Optimizer, groups: list[Any]) -> None:
         stepped = [each for found in known.schedulers if (each := _stepped_on_every_batch(found, number))]
-        # Of several that are chained, the one whose decay is known says most.
+        # The fact has room for one scheduler. Of several that are chained, it gets one whose decay is known.
         decaying = [each for each in stepped if each.cosine_length or each.gamma]
         fact = LearningRates(
             self.rank,
@@ -111,11 +113,12 @@ class LearningRateFacts(Inspection):
         values = [value_of(each) for each in rates]
         others = [value for value in values if value is not None and value != values[0]]
         initial_lr = max(filter(None, map(value_of, initial)), default=None)
+        # One digit is kept, so that the fact is not sent again for each small change.
         other_lr = float(f"{max(others):.0e}") if others else None
         self.send(dataclasses.replace(fact, initial_lr=initial_lr, other_lr=other_lr))
 
 
-def _stepped_on_every_batch(found: _Found, number: int) -> Scheduler | None:
+def _stepped_on_every_batch(found: _FoundScheduler, number: int) -> Scheduler | None:
     scheduler = found.scheduler()
     calls_per_step = min((after - before for before, after in pairwise(found.calls)), default=0)
     if scheduler is None or calls_per_step <= 0:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 
 from ....events import LossBroadcast, LossInput
 from ....events.summary import unpack
+from ...job.cross_entropies import signed
 from ...job.loss_graph import (
     Function,
     LossTerm,
@@ -24,7 +24,8 @@ from ...job.models import Models
 from ...kernels import Batch, readable
 
 _MAX_VALUES = 1 << 16
-_ROUNDING = 0.1  # The error of a log-probability in half precision.
+# The error of a log-probability in half precision. Less is not sent, since finding its line slows a forward pass.
+_ROUNDING = 0.1
 _ELEMENT_WISE = Function.ELEMENT_WISE, Function.ABSOLUTE
 
 
@@ -39,7 +40,8 @@ class LossFault:
     def confirmed(self) -> LossInput | LossBroadcast | None:
         """Returns the fact, or None if the values may be log-probabilities after all. `batch` must be ready.
 
-        Terms of at most 0 that do not add up to 1 may be meant, as in a focal loss, unless log_softmax made them.
+        Values of at most 0 need not be normalised, as in a focal loss. But if log_softmax made them, their
+        probabilities must add up to 1 over the classes.
         """
         if self.batch is None or isinstance(self.fact, LossBroadcast):
             return self.fact
@@ -49,22 +51,25 @@ class LossFault:
 
 
 def fault_of(term: LossTerm, graph_ops: set[str], models: Models) -> LossFault | None:
-    """Call it inside `quiet`."""
+    """Returns what is or may be wrong with the input of one loss function. Call it inside `quiet`."""
     node = term.node
     function = term.function
     if function in _ELEMENT_WISE:
         return None if term.chosen_from else _broadcast(term, models)
     maker, whole = maker_of_values(node)
     if function is Function.LOG_SOFTMAX:
-        return _squashed_twice(maker, "cross_entropy")
+        return _probabilities_for_logits(maker, "cross_entropy")
     if function is Function.BCE_WITH_LOGITS:
-        return _squashed_twice(maker, "binary_cross_entropy_with_logits")
+        return _probabilities_for_logits(maker, "binary_cross_entropy_with_logits")
     if function not in (Function.NLL, Function.CTC):
         return None
     normalised = op_of(maker) == "LogSoftmax"
-    twice = _squashed_twice(maker_of_values(maker)[0], "cross_entropy") if normalised else None
-    if twice is not None or "Logsumexp" in graph_ops:  # With that, nll_loss only picks the target's logit.
-        return twice
+    given_probabilities = (
+        _probabilities_for_logits(maker_of_values(maker)[0], "cross_entropy") if normalised else None
+    )
+    # In a loss that takes logsumexp itself, nll_loss only picks the target's logit.
+    if given_probabilities is not None or "Logsumexp" in graph_ops:
+        return given_probabilities
     name = "nll_loss" if function is Function.NLL else "ctc_loss"
     if op_of(maker) == "Softmax":
         return LossFault(LossInput(0, 0, name, "softmax"))
@@ -73,8 +78,12 @@ def fault_of(term: LossTerm, graph_ops: set[str], models: Models) -> LossFault |
     if values is None or not values.numel():
         return None
     dim = min(1, values.dim() - 1) if function is Function.NLL else values.dim() - 1
-    if normalised and (not whole or (maker is input_of(node) and _dim_of(maker, values) == dim)):
+    if normalised and not whole:
         return None
+    if normalised and maker is input_of(node) and maker is not None:
+        is_over_classes = signed(maker._saved_dim) % values.dim() == dim
+        if is_over_classes:
+            return None
     rows = _first_rows(values, dim)
     batch = Batch()
     slot = batch.summary(rows.float().logsumexp(dim) if normalised else rows)
@@ -82,12 +91,7 @@ def fault_of(term: LossTerm, graph_ops: set[str], models: Models) -> LossFault |
     return LossFault(LossInput(0, 0, name, "log_softmax" if normalised else ""), batch, slot)
 
 
-def _dim_of(log_softmax: Any, output: Tensor) -> int:
-    dim: int = log_softmax._saved_dim
-    return (dim - (1 << 64) if dim >= 1 << 63 else dim) % output.dim()  # A negative one comes unsigned.
-
-
-def _squashed_twice(maker: Node, function: str) -> LossFault | None:
+def _probabilities_for_logits(maker: Node, function: str) -> LossFault | None:
     """Finds probabilities that go into a function which takes logits."""
     op = op_of(maker)
     if op == "Softmax" or (op == "Exp" and op_of(maker_of_values(maker)[0]) == "LogSoftmax"):
@@ -106,11 +110,13 @@ def _first_rows(values: Tensor, dim: int) -> Tensor:
 
 
 def _broadcast(term: LossTerm, models: Models) -> LossFault | None:
+    """Finds an element-wise loss that repeats its input along some dims, and its target along others."""
     node = term.node if term.function is Function.ELEMENT_WISE else input_of(term.node)
     if node is None:
         return None
     swapped = input_of(node) is None  # The model's output was passed as the target.
-    expand = given = node.next_functions[1 if swapped else 0][0]
+    given = node.next_functions[1 if swapped else 0][0]
+    expand = given
     while op_of(expand) == "ToCopy":
         expand = input_of(expand)
     own = input_shape(expand) if op_of(expand) == "Expand" else None
@@ -122,16 +128,16 @@ def _broadcast(term: LossTerm, models: Models) -> LossFault | None:
     kept = [dim for dim, size in enumerate(padded) if size > 1]
     target = saved_by(node, models).get("self" if swapped else "target")
     if target is not None and not target.is_contiguous():
-        of_target = [dim for dim in kept if target.stride(dim) == 0]
+        target_stretched = [dim for dim in kept if target.stride(dim) == 0]
         if all(target.stride(dim) == 0 for dim in stretched):
-            return None  # A scalar.
+            return None  # The target is a scalar.
     elif target is None or given is not expand:
         # l1_loss saves no target, and autocast may save a copy. A batch against itself gives a square.
-        of_target = [
+        target_stretched = [
             dim for dim in kept if any(abs(dim - d) == 1 and shape[d] == shape[dim] for d in stretched)
         ]
     else:
         return None
-    if not stretched or not of_target:
+    if not stretched or not target_stretched:
         return None
     return LossFault(LossBroadcast(0, 0, op_of(term.node), own, shape))

@@ -19,7 +19,7 @@ from .rechecks import Rechecks
 
 
 @dataclass(slots=True)
-class _Sightings:
+class _Occurrences:
     """The steps on which one fault was seen."""
 
     fact: LossInput | LossBroadcast
@@ -40,14 +40,14 @@ class LossFunctions(TracingInspection):
 
     def __init__(self, context: Context, rechecks: Rechecks) -> None:
         super().__init__(context, rechecks)
-        self._faults: dict[Hashable, _Sightings] = {}
+        self._faults: dict[Hashable, _Occurrences] = {}
         self._has_seen_a_loss = False
         self._hidden = False
 
     def begin_inspection(self) -> None:
         self._hidden = False
-        for sightings in self._faults.values():
-            sightings.seen = False
+        for occurrences in self._faults.values():
+            occurrences.seen = False
 
     def before_backward(self, step: LoopStep, backward: Backward) -> None:
         super().before_backward(step, backward)
@@ -71,25 +71,27 @@ class LossFunctions(TracingInspection):
         fact = fault.confirmed()
         if fact is None:
             return
-        sightings = self._faults.setdefault(fact.part, _Sightings(fact, number))
-        if number != sightings.last_step:
-            sightings.steps += 1
-        sightings.last_step = number
-        sightings.seen = True
-        sightings.source = sightings.source or source
-        if sightings.source is None:
+        occurrences = self._faults.setdefault(fact.part, _Occurrences(fact, number))
+        if number != occurrences.last_step:
+            occurrences.steps += 1
+        occurrences.last_step = number
+        occurrences.seen = True
+        occurrences.source = occurrences.source or source
+        if occurrences.source is None:
             self.needs_lines = True
             self.extend()
             return
         self.needs_lines = any(each.source is None for each in self._faults.values())
-        seen = {"steps": sightings.steps, "first_step": sightings.first_step, "source": sightings.source}
-        self.send(dataclasses.replace(fact, rank=self.rank, step=number, **seen))  # type: ignore[arg-type]
+        fact = dataclasses.replace(
+            fact, steps=occurrences.steps, first_step=occurrences.first_step, source=occurrences.source
+        )
+        self.send(dataclasses.replace(fact, rank=self.rank, step=number))
 
     def conclude(self) -> Outcome:
-        for part, sightings in list(self._faults.items()):
-            if not sightings.seen:
+        for part, occurrences in list(self._faults.items()):
+            if not occurrences.seen:
                 del self._faults[part]
-                self.correct(dataclasses.replace(sightings.fact, rank=self.rank, step=self.step_number))
+                self.correct(dataclasses.replace(occurrences.fact, rank=self.rank, step=self.step_number))
         if not self._has_seen_a_loss:
             return Outcome.ABSENT
         if self._hidden:
@@ -98,6 +100,7 @@ class LossFunctions(TracingInspection):
 
 
 def _has_hidden_input(term: LossTerm) -> bool:
+    """Returns whether compiled code or a custom Function made the input of a classification loss."""
     if term.function not in (Function.NLL, Function.LOG_SOFTMAX, Function.BCE_WITH_LOGITS):
         return False
     maker = maker_of_values(term.node)[0]

@@ -28,7 +28,9 @@ from .inspection import Inspection, curve_name
 from .rechecks import Rechecks
 
 _MAX_BACKWARDS = 2  # Of a turn.
-_COPY_STEPS = 2  # A copy of the model that runs without gradients on this many steps may make the targets.
+_TARGET_NETWORK_STEPS = (
+    2  # A copy of the model counts as one if it runs without gradients on this many steps.
+)
 _ENVIRONMENTS = ("gym", "gymnasium", "dm_env", "pettingzoo", "torchrl", "isaacgym", "isaaclab")
 _REGRESSION = Function.ELEMENT_WISE, Function.ABSOLUTE, Function.SQUARED
 _OF_POLICIES = {"Minimum", "Logsumexp"}  # PPO's clipping, and the log-probabilities of a Categorical.
@@ -64,58 +66,66 @@ class LossKinds(Inspection):
     def __init__(self, context: Context, rechecks: Rechecks) -> None:
         super().__init__(context, rechecks)
         self._trained_classes: set[int] = set()  # Their ids.
-        self._copy_steps: set[int] = set()  # On which a module of such a class ran without gradients.
-        self._bootstrapped = False
-        self._rivals: set[Hashable] = set()  # Optimizers with passes of their own.
+        self._target_network_steps: set[int] = set()  # On which such a class ran without gradients.
+        self._has_target_network = False
+        self._competing: set[Hashable] = (
+            set()
+        )  # Optimizers that each have a backward of their own, as in a GAN.
         self._adversarial = False
 
     def begin_inspection(self) -> None:
         self._trained_classes = set()
-        self._copy_steps = set()
-        self._rivals = set()
+        self._target_network_steps = set()
+        self._competing = set()
 
     def end_inspection(self) -> None:
-        self._bootstrapped = len(self._copy_steps) >= _COPY_STEPS
+        self._has_target_network = len(self._target_network_steps) >= _TARGET_NETWORK_STEPS
 
     def before_forward(self, step: LoopStep, call: ModelCall) -> None:
         self._trained_classes.add(id(type(call.module)))
 
     def before_validation(self, passes: Passes, call: ModelCall) -> None:
         if self.running and id(type(call.module)) in self._trained_classes:
-            self._copy_steps.add(self.steps)
+            self._target_network_steps.add(self.steps)
 
     def before_backward(self, step: LoopStep, backward: Backward) -> None:
         if step.turn.backwards > _MAX_BACKWARDS or not backward.losses:
             return
-        bootstrapped = self._bootstrapped or len(self._copy_steps) >= _COPY_STEPS
+        has_target_network = (
+            self._has_target_network or len(self._target_network_steps) >= _TARGET_NETWORK_STEPS
+        )
         with self.account:
-            kind = _kind_of(loss_graph(backward.losses), bootstrapped)
+            kind = _kind_of(loss_graph(backward.losses), has_target_network)
         step.turn.attached(_TurnKinds).by_backward[step.turn.backwards - 1] = kind
 
     def end_inspected_step(self, step: LoopStep) -> None:
-        for turn in step.turns if step.whole else ():
+        if not step.whole:
+            return
+        for turn in step.turns:
             source = turn.source
             kinds = source.attached(_TurnKinds).by_backward
             intakes = source.find(Intakes)
-            for update in turn.updates if kinds else ():
+            if not kinds:
+                continue
+            for update in turn.updates:
                 own = intakes.own_of(update, source) if intakes else None
                 calls = own.backwards if own else range(max(1, source.backwards))
-                self._rivals.add(update.key if own else source.updates[0].key)
+                self._competing.add(update.key if own else source.updates[0].key)
                 if seen := [kind for number, kind in kinds.items() if number in calls]:
                     # The step may not have its number yet, nor know its primary optimizer.
                     send = functools.partial(self._send, step, update, seen[-1], len(calls))
                     self.context.pending.add(step, (), send)
-        if len(self._rivals) > 1:
+        if len(self._competing) > 1:
             self._adversarial = True
 
     def _send(self, step: LoopStep, update: Update, kind: _Kind, terms: int) -> None:
         # Of networks that train in turns, as a GAN's do, only a plain classifier is sure to be supervised.
-        is_rival = self._adversarial and (kind.classes or 0) <= 2
+        may_be_adversary = self._adversarial and (kind.classes or 0) <= 2
         fact = LossKind(
             self.rank,
             step.number or 0,
             curve_name(step, update),
-            supervised=kind.supervised and not is_rival,
+            supervised=kind.supervised and not may_be_adversary,
             classes=kind.classes,
             terms=terms,
             plain=kind.plain,
@@ -126,15 +136,18 @@ class LossKinds(Inspection):
             self.send(ReinforcementLearning(self.rank, fact.step))
 
 
-def _kind_of(graph: LossGraph, bootstrapped: bool) -> _Kind:
-    """A job is `bootstrapped` if a copy of its model runs without gradients on each step, and may make the targets."""
+def _kind_of(graph: LossGraph, has_target_network: bool) -> _Kind:
+    """Tells a loss with fixed targets from one whose targets move, which need not fall as the model learns.
+
+    A target network is a copy of the model that runs without gradients on each step, and may make the targets.
+    """
     terms = graph.terms
     in_environment = any(name in sys.modules for name in _ENVIRONMENTS)
     if in_environment or graph.ops & _OF_POLICIES:
         return _Kind(supervised=False, rewarded=in_environment or graph.ops >= _OF_A_CATEGORICAL)
     if not terms:
-        return _Kind(supervised=graph.hidden and not bootstrapped)
-    if not all(_has_fixed_targets(term, graph.ops, bootstrapped) for term in terms):
+        return _Kind(supervised=graph.hidden and not has_target_network)
+    if not all(_has_fixed_targets(term, graph.ops, has_target_network) for term in terms):
         return _Kind(supervised=False)
     classes = {_classes_of(term) for term in terms}
     plain = len(terms) == 1 and graph.ops <= {"Div"} and takes_mean(terms[0].node)
@@ -146,13 +159,14 @@ def takes_mean(node: Node) -> bool:
     return getattr(node, "_saved_reduction", None) == _MEAN
 
 
-def _has_fixed_targets(term: LossTerm, ops: set[str], bootstrapped: bool) -> bool:
+def _has_fixed_targets(term: LossTerm, ops: set[str], has_target_network: bool) -> bool:
     if term.function in _REGRESSION:
         compared = term.node if term.function is Function.ELEMENT_WISE else input_of(term.node)
         of_chosen_actions = op_of(maker_of_values(compared)[0]) == "Gather"
-        # Other weights are masks, or those of a diffusion model's time steps.
+        # A Gaussian policy weights its log-probabilities by rewards. Other weights are masks, or those of a
+        # diffusion model's time steps.
         by_rewards = term.weighted and term.function is Function.SQUARED and bool(ops & _OF_A_GAUSSIAN)
-        return not (bootstrapped or by_rewards or of_chosen_actions)
+        return not (has_target_network or by_rewards or of_chosen_actions)
     soft_targets = term.function is Function.LOG_SOFTMAX and not term.chosen_from
     return not term.weighted or soft_targets or (_classes_of(term) or 0) >= _VOCABULARY
 
@@ -161,5 +175,7 @@ def _classes_of(term: LossTerm) -> int | None:
     if term.function in (Function.BCE, Function.BCE_WITH_LOGITS):
         return 2
     shape = input_shape(term.node) if term.function in (Function.NLL, Function.LOG_SOFTMAX) else None
-    classes = shape[min(1, len(shape) - 1) if term.function is Function.NLL else -1] if shape else 0
-    return classes if classes > 1 else None
+    if not shape:
+        return None
+    dim = min(1, len(shape) - 1) if term.function is Function.NLL else -1
+    return shape[dim] if shape[dim] > 1 else None

@@ -1,4 +1,4 @@
-"""Finds targets that their loss function cannot be fitted to."""
+"""Reads the range of a binary cross-entropy's targets, and counts the utterances whose CTC loss is infinite."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ from ...steps.task import Backward, Context
 from .gradient_hooks import GradientHooks
 from .node_lines import MAX_BACKWARDS, TracingInspection
 from .rechecks import Rechecks
-from .row_spreads import thinned
+from .row_spreads import subsample
 
 _MAX_TERMS = 8
-# Infinite CTC losses are followed while they are this common, for so many steps and utterances.
+# If more than this share of the CTC losses is infinite, the inspection goes on for so many steps and utterances.
 _FOLLOWED_SHARE = 1 / 8
 _FOLLOWED_STEPS = 8
 _FOLLOWED_UTTERANCES = 32
@@ -51,11 +51,11 @@ class TargetValues(TracingInspection):
         self._readings: list[_Reading] = []  # Of the backward under way.
         self._facts: dict[tuple[str, int], LossTargets] = {}  # Of this inspection.
         self._sources: dict[tuple[str, int], str] = {}
-        self._is_unseen = False
+        self._has_unreadable_targets = False
 
     def begin_inspection(self) -> None:
         self._facts = {}
-        self._is_unseen = False
+        self._has_unreadable_targets = False
 
     def before_backward(self, step: LoopStep, backward: Backward) -> None:
         super().before_backward(step, backward)
@@ -66,7 +66,7 @@ class TargetValues(TracingInspection):
             self._batch = Batch()
             for index, term in enumerate(loss_graph(backward.losses).terms[:_MAX_TERMS]):
                 if not self._read(term, index):
-                    self._is_unseen = True
+                    self._has_unreadable_targets = True
 
     def _read(self, term: LossTerm, index: int) -> bool:
         """Returns False if the term has targets that cannot be read."""
@@ -93,7 +93,7 @@ class TargetValues(TracingInspection):
         weights = readable(saved(node, "weight", self.context.models))
         if targets is None:
             return None
-        sample = thinned(targets)
+        sample = subsample(targets)
         return sample.clone() if weights is None else _where_counted(sample, weights.expand_as(targets))
 
     def after_backward(self, step: LoopStep) -> None:
@@ -112,8 +112,10 @@ class TargetValues(TracingInspection):
             if reading.source is not None:
                 self._sources[part] = reading.source
             known = self._facts.get(part) or LossTargets(self.rank, number, *part, first_step=number)
-            fact = self._facts[part] = _with_values(known, unpack(batch.values(reading.slot)), number)
-            if fact.low >= 0 and fact.high <= 1 and fact.infinite <= _FOLLOWED_SHARE * fact.utterances:
+            fact = _with_values(known, unpack(batch.values(reading.slot)), number)
+            self._facts[part] = fact
+            is_in_range = fact.low >= 0 and fact.high <= 1
+            if is_in_range and fact.infinite <= _FOLLOWED_SHARE * fact.utterances:
                 continue
             if part not in self._sources:
                 self.needs_lines = True
@@ -126,7 +128,7 @@ class TargetValues(TracingInspection):
     def conclude(self) -> Outcome:
         for part, fact in self._facts.items():
             self.correct(dataclasses.replace(fact, source=self._sources.get(part)))
-        return Outcome.UNSEEN if self._is_unseen else Outcome.COMPLETE
+        return Outcome.UNSEEN if self._has_unreadable_targets else Outcome.COMPLETE
 
     def stop(self) -> bool:
         self._hooks.release()
@@ -135,7 +137,7 @@ class TargetValues(TracingInspection):
 
 def _where_counted(sample: Tensor, weights: Tensor) -> Tensor:
     """Returns the sample with 0 wherever the weight is 0. `weights` is a scalar, or has the shape of the whole."""
-    return torch.where(thinned(weights) != 0, sample, 0)
+    return torch.where(subsample(weights) != 0, sample, 0)
 
 
 def _summarize(batch: Batch, reading: _Reading, targets: Tensor, gradient: Tensor) -> None:

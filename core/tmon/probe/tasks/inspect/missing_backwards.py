@@ -23,7 +23,10 @@ _FOLLOWED_UPDATES = 100
 
 
 class MissingBackwards(Inspection):
-    """Methods without backward put gradients there themselves or change the weights, so both are looked at."""
+    """Counts the updates that follow a forward pass with no backward.
+
+    Methods that train without backward either set `.grad` or change the weights themselves, so it looks at both.
+    """
 
     JOINS = True  # An update that follows no backward starts an inspection.
     SUBJECT = Subject.MISSING_BACKWARDS
@@ -36,16 +39,16 @@ class MissingBackwards(Inspection):
         self._first_step = 0
         self._weights: Checksums | None = None
         self._forward_source: str | None = None
-        self._learns_otherwise = False  # Its weights change with no gradient.
+        self._trains_without_gradients = False
 
     def before_forward(self, step: LoopStep, call: ModelCall) -> None:
         if self._updates == _FIRST_READING:
             self._forward_source = own_line()
 
     def after_backward(self, step: LoopStep) -> None:
-        self._start_again()
+        self._reset()
 
-    def _start_again(self) -> None:
+    def _reset(self) -> None:
         if self._updates:
             self._updates = 0
             self._weights = None
@@ -53,21 +56,16 @@ class MissingBackwards(Inspection):
 
     def after_update(self, step: LoopStep, update: Update) -> None:
         turn = step.turn
-        if (
-            turn.backwards
-            or turn.updates
-            or not turn.passes
-            or not update.optimizers
-            or self._learns_otherwise
-        ):
+        follows_only_forward = turn.passes and not turn.backwards and not turn.updates
+        if not follows_only_forward or not update.optimizers:
             return
-        if self._updates >= _FOLLOWED_UPDATES:
+        if self._trains_without_gradients or self._updates >= _FOLLOWED_UPDATES:
             return
         with self.account:
             parameters = OptimizedParameters(self.context.models, update.optimizers).all()
             has_gradients = any(gradient_of(each) is not None for each in parameters)
         if has_gradients:
-            self._start_again()
+            self._reset()
             return
         if not self.running:
             self.run_now()
@@ -93,10 +91,10 @@ class MissingBackwards(Inspection):
         return self.checksums(OptimizedParameters(models, models.optimizers).all())
 
     def _compare(self, before: Checksums, now: Checksums, fact: UpdatesWithoutBackward) -> None:
-        if before is not self._weights:
+        if before is not self._weights:  # The count has been reset since these were read.
             return
         if before.values() == now.values() and any(value is not None for value in now.values()):
             self.send(dataclasses.replace(fact, first_step=self._first_step))
         else:
-            self._learns_otherwise = True
-            self._start_again()
+            self._trains_without_gradients = True
+            self._reset()

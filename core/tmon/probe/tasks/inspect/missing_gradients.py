@@ -29,29 +29,29 @@ _MAX_OPTIMIZERS = 16
 
 
 @dataclass(slots=True)
-class _Starved:
+class _Missing:
     """Those of one optimizer's parameters that have had no gradient so far, by their ids."""
 
     name: str
     parameters: OptimizedParameters
     ids: set[int]
-    total: int  # Of those that need a gradient.
+    total: int  # How many of the optimizer's parameters require a gradient.
     first_step: int
     updates: int = 0
     weights: Checksums | None = None  # An early reading, to tell if they are trained in some other way.
     source: str | None = None  # Of the update.
-    followed: bool = False  # Their modules have been followed, so that later inspections only count.
+    is_traced: bool = False  # Their modules have been traced, so later inspections only count updates.
     fact: GradientsMissing | None = None
-    unchanged: set[int] = field(default_factory=set)  # Those that the fact is about.
+    unchanged: set[int] = field(default_factory=set)  # Those whose values have not changed either.
     behind_cuts: dict[GraphCut, set[int]] = field(default_factory=dict)
 
     @property
-    def is_open(self) -> bool:
-        return bool(self.ids) and not self.followed
+    def needs_tracing(self) -> bool:
+        return bool(self.ids) and not self.is_traced
 
 
 class MissingGradients(Inspection):
-    """Modules are followed only if some parameter is still without a gradient after a few updates."""
+    """Lists the parameters that have had no gradient. If some are left after a few updates, it traces two steps."""
 
     SUBJECT = Subject.MISSING_GRADIENTS
     SENDS = (GradientsMissing,)
@@ -59,9 +59,9 @@ class MissingGradients(Inspection):
 
     def __init__(self, context: Context, rechecks: Rechecks) -> None:
         super().__init__(context, rechecks)
-        self._starved: dict[Hashable, _Starved] = {}
+        self._missing: dict[Hashable, _Missing] = {}
         self._listed: set[Hashable] = set()  # The optimizers whose parameters this inspection has listed.
-        self._fed: set[int] = set()  # The ids of the parameters that have ever had a gradient.
+        self._had_gradient: set[int] = set()  # The ids of the parameters that have ever had one.
         self._traces: list[GraphCuts] = []
         self._watch: ModuleWatch | None = None
         self._backward_source: str | None = None
@@ -73,23 +73,25 @@ class MissingGradients(Inspection):
         self._validations = 0
 
     def begin_inspected_step(self, step: LoopStep) -> None:
-        ids = {key for each in self._starved.values() if each.is_open for key in each.ids}
+        ids = {key for each in self._missing.values() if each.needs_tracing for key in each.ids}
         if ids and self.steps in _TRACED_STEPS:
             with self.account:
                 self._trace(step, ids)
 
     def _trace(self, step: LoopStep, ids: set[int]) -> None:
         models = self.context.models
-        starved = {held.site.name for held, each in models.parameters() if id(each) in ids}
-        if self._validations < 2 and starved.isdisjoint(models.run_order):
+        without_gradient = {held.site.name for held, each in models.parameters() if id(each) in ids}
+        if self._validations < 2 and without_gradient.isdisjoint(models.run_order):
             return
-        fed = {held.site.name for held, p in models.parameters() if p.requires_grad and id(p) not in ids}
-        self._traces.append(GraphCuts(starved, fed))
+        with_gradient = {
+            held.site.name for held, each in models.parameters() if each.requires_grad and id(each) not in ids
+        }
+        self._traces.append(GraphCuts(without_gradient, with_gradient))
         self._watch = ModuleWatch(None, self._traces[-1].on_output, self._traces[-1].on_input)
         step.attached(Passes).watches.append(self._watch)
 
     def before_validation(self, passes: Passes, call: ModelCall) -> None:
-        """A module that is called under no_grad at the start of each step looks like validation."""
+        """Traces these passes too, since a module that runs under no_grad as each step begins looks like validation."""
         self._validations += 1
         if self._watch is not None and self._validations < _MAX_TRACED_VALIDATIONS:
             passes.watches.append(self._watch)
@@ -101,12 +103,12 @@ class MissingGradients(Inspection):
             self._backward_source = own_line()
 
     def after_backward(self, step: LoopStep) -> None:
-        for starved in self._starved.values():
-            self._strike_off(starved)
+        for missing in self._missing.values():
+            self._note_gradients(missing)
 
     def before_update(self, step: LoopStep, update: Update) -> None:
-        if update.key in self._starved:  # The job may have put gradients there itself.
-            self._strike_off(self._starved[update.key])
+        if update.key in self._missing:  # The job may have put gradients there itself.
+            self._note_gradients(self._missing[update.key])
 
     def after_update(self, step: LoopStep, update: Update) -> None:
         if update.key == IN_BACKWARD or not update.optimizers or self.context.trainers.engine is not None:
@@ -114,40 +116,42 @@ class MissingGradients(Inspection):
         if update.key not in self._listed:
             self._listed.add(update.key)
             self._list_parameters(update)
-        starved = self._starved.get(update.key)
-        if starved is None:
+        missing = self._missing.get(update.key)
+        if missing is None:
             return
         if (self._backward_source or step.turn.backwards) and not update.skipped:
-            starved.updates += 1
-        if starved.updates >= 2 and starved.weights is None and starved.is_open:
-            starved.weights = self.checksums(starved.parameters.among(starved.ids))
-            starved.source = own_line()
+            missing.updates += 1
+        if missing.updates >= 2 and missing.weights is None and missing.needs_tracing:
+            missing.weights = self.checksums(missing.parameters.among(missing.ids))
+            missing.source = own_line()
 
     def _list_parameters(self, update: Update) -> None:
         """Starts afresh with an optimizer that is new, or that has new parameters without a gradient."""
         with self.account:
             parameters = OptimizedParameters(self.context.models, update.optimizers)
             trained = [id(each) for each in parameters.all() if each.requires_grad and each.numel()]
-        starved = _Starved(update.name, parameters, set(trained) - self._fed, len(trained), self.step_number)
-        self._strike_off(starved)
-        known = self._starved.get(update.key)
-        if starved.ids and (known is None or not starved.ids <= known.ids):
-            self._starved[update.key] = starved
-        if len(self._starved) > _MAX_OPTIMIZERS:
-            del self._starved[next(iter(self._starved))]
+        missing = _Missing(
+            update.name, parameters, set(trained) - self._had_gradient, len(trained), self.step_number
+        )
+        self._note_gradients(missing)
+        known = self._missing.get(update.key)
+        if missing.ids and (known is None or not missing.ids <= known.ids):
+            self._missing[update.key] = missing
+        if len(self._missing) > _MAX_OPTIMIZERS:
+            del self._missing[next(iter(self._missing))]
 
-    def _strike_off(self, starved: _Starved) -> None:
-        if starved.ids:
+    def _note_gradients(self, missing: _Missing) -> None:
+        if missing.ids:
             with self.account:
-                parameters = starved.parameters.among(starved.ids)
+                parameters = missing.parameters.among(missing.ids)
                 pairs = zip(parameters, gradients_of(parameters))
-                self._fed.update(id(each) for each, grad in pairs if grad is not None)
-                starved.ids -= self._fed
+                self._had_gradient.update(id(each) for each, grad in pairs if grad is not None)
+                missing.ids -= self._had_gradient
 
     def end_inspected_step(self, step: LoopStep) -> None:
         self._watch = None
-        for key, starved in self._starved.items():
-            if key in self._listed and starved.is_open and starved.updates < _FOLLOWED_UPDATES:
+        for key, missing in self._missing.items():
+            if key in self._listed and missing.needs_tracing and missing.updates < _FOLLOWED_UPDATES:
                 self.extend()
 
     # ---- The facts ----
@@ -157,22 +161,22 @@ class MissingGradients(Inspection):
         if self._traces:
             cuts = {name: cut for name, cut in self._traces[-1].cuts.items() if name in self._traces[0].cuts}
         self._traces = []
-        for starved in self._starved.values():
-            if starved.fact is not None:
-                self._refresh(starved, starved.fact)
-            elif starved.is_open and starved.weights is not None:
-                starved.followed = True
-                now = self.checksums(starved.parameters.among(starved.ids))
-                describe = functools.partial(self._describe, starved, starved.weights, now, cuts)
-                self.once_read([starved.weights, now], describe)
-                if not cuts and len(starved.ids) < starved.total and internals.has_compiled():
+        for missing in self._missing.values():
+            if missing.fact is not None:
+                self._refresh(missing, missing.fact)
+            elif missing.needs_tracing and missing.weights is not None:
+                missing.is_traced = True
+                now = self.checksums(missing.parameters.among(missing.ids))
+                describe = functools.partial(self._describe, missing, missing.weights, now, cuts)
+                self.once_read([missing.weights, now], describe)
+                if not cuts and len(missing.ids) < missing.total and internals.has_compiled():
                     self._hidden_by_compiling = True
 
-    def _describe(self, starved: _Starved, early: Checksums, now: Checksums, cuts: dict[str, Cut]) -> None:
+    def _describe(self, missing: _Missing, early: Checksums, now: Checksums, cuts: dict[str, Cut]) -> None:
         models = self.context.models
         before = dict(zip(early.keys, early.values()))
-        starved.unchanged = {key for key, value in zip(now.keys, now.values()) if before.get(key) == value}
-        held = {id(each): where for where, each in models.parameters() if id(each) in starved.unchanged}
+        missing.unchanged = {key for key, value in zip(now.keys, now.values()) if before.get(key) == value}
+        held = {id(each): where for where, each in models.parameters() if id(each) in missing.unchanged}
         groups: dict[Cut, dict[int, Held]] = defaultdict(dict)
         for key, where in held.items():
             if where.site.name in cuts:
@@ -180,32 +184,35 @@ class MissingGradients(Inspection):
         for cut, group in groups.items():
             modules = tuple(dict.fromkeys(where.site.name for where in group.values()))
             names = tuple(where.name for where in group.values())
-            starved.behind_cuts[GraphCut(cut.how, cut.source, modules, names)] = set(group)
+            missing.behind_cuts[GraphCut(cut.how, cut.source, modules, names)] = set(group)
         running = {site.model for site in list(models.sites.values()) if site.name in models.run_order}
-        starved.fact = GradientsMissing(
+        missing.fact = GradientsMissing(
             self.rank,
             self.step_number,
-            starved.name,
-            count=len(starved.unchanged),
-            total=starved.total,
-            updates=starved.updates,
-            first_step=starved.first_step,
-            cuts=tuple(starved.behind_cuts),
-            in_trained_model=bool(self._fed) and any(where.site.model in running for where in held.values()),
-            update_source=starved.source,
+            missing.name,
+            count=len(missing.unchanged),
+            total=missing.total,
+            updates=missing.updates,
+            first_step=missing.first_step,
+            cuts=tuple(missing.behind_cuts),
+            in_trained_model=bool(self._had_gradient)
+            and any(where.site.model in running for where in held.values()),
+            update_source=missing.source,
             backward_source=self._backward_source,
         )
-        self.send(starved.fact)
+        self.send(missing.fact)
 
-    def _refresh(self, starved: _Starved, fact: GradientsMissing) -> None:
+    def _refresh(self, missing: _Missing, fact: GradientsMissing) -> None:
         """Sends the fact again if some have had a gradient since, or else each time that `updates` has doubled."""
-        count = len(starved.unchanged - self._fed)
-        if count != fact.count or (count and starved.updates >= 2 * fact.updates):
-            cuts = tuple(cut for cut, ids in starved.behind_cuts.items() if ids.isdisjoint(self._fed))
-            starved.fact = dataclasses.replace(
-                fact, step=self.step_number, count=count, updates=starved.updates, cuts=cuts
+        count = len(missing.unchanged - self._had_gradient)
+        if count != fact.count or (count and missing.updates >= 2 * fact.updates):
+            cuts = tuple(
+                cut for cut, ids in missing.behind_cuts.items() if ids.isdisjoint(self._had_gradient)
             )
-            self.send(starved.fact)
+            missing.fact = dataclasses.replace(
+                fact, step=self.step_number, count=count, updates=missing.updates, cuts=cuts
+            )
+            self.send(missing.fact)
 
     def conclude(self) -> Outcome:
         return Outcome.COMPILED if self._hidden_by_compiling else Outcome.COMPLETE

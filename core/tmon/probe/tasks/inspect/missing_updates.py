@@ -1,4 +1,4 @@
-"""Finds gradients that are made and dropped again and again, while their weights do not change."""
+"""Finds gradients that are computed and dropped again and again, while their weights do not change."""
 
 from __future__ import annotations
 
@@ -25,14 +25,13 @@ from .mode_layers import is_training
 from .optimized import OptimizedParameters
 from .rechecks import RECHECK_STEPS, Rechecks
 
-# In drops: when all the weights are first read, how often they are read again, and how long they are followed.
-_FIRST_READING = 8
+# These count drops. A drop is a gradient that backward has made, and that is gone or zero before the next backward.
+_FIRST_READING = 8  # All the weights are first read after this many.
 _READ_EVERY = 25
 _FOLLOWED_DROPS = 100
-# In backward calls: with no update before an optimizer is followed, between searches for such optimizers, and
-# before one is followed again.
-_PATIENCE = 4
-_SEARCH_EVERY = 32
+# These count backward calls.
+_PATIENCE = 4  # An optimizer is followed once it has made no update for this many.
+_SEARCH_EVERY = 32  # How often such optimizers are searched for.
 _FOLLOW_AGAIN_AFTER = 256
 _MAX_OPTIMIZERS = 8
 
@@ -52,18 +51,18 @@ class _History:
 
 
 class _Reading(NamedTuple):
-    """One parameter after a backward, and what was left of its gradient before the next."""
+    """One parameter's checksum after a backward, and its gradient's size then and before the next backward."""
 
     weight: Checksums
-    made: Squares
-    left: Squares | None = None
+    after_backward: Squares
+    before_next_backward: Squares | None = None
 
     def ready(self) -> bool:
         return all(each is None or each.batch.ready() for each in self)
 
 
 @dataclass(slots=True, eq=False)
-class _Idle:
+class _IdleOptimizer:
     """The parameters of an optimizer that is not stepping, or all of them in a job that has none."""
 
     optimizer: weakref.ref[Optimizer] | None
@@ -80,9 +79,10 @@ class _Idle:
 
 
 class MissingUpdates(Inspection):
-    """Counts backward calls and not steps, since without an update a step may never end.
+    """Follows each optimizer that has stopped stepping, or has never stepped.
 
-    For the same reason it polls its readings itself: the queue of pending results waits for the step's end.
+    Without an update a step may never end. So it counts backward calls and not steps, and it polls its readings
+    itself, since the queue of pending results waits for the step's end.
     """
 
     JOINS = True  # A step with far more backward calls than expected starts an inspection.
@@ -94,7 +94,7 @@ class MissingUpdates(Inspection):
         super().__init__(context, rechecks)
         self._histories: weakref.WeakKeyDictionary[Optimizer, _History] = weakref.WeakKeyDictionary()
         self._without_optimizer = _History()
-        self._idle: list[_Idle] = []
+        self._idle: list[_IdleOptimizer] = []
         self._backwards = 0
         self._updated_at = 0
         self._search_at = 0
@@ -141,7 +141,9 @@ class MissingUpdates(Inspection):
         if history.sent is not None:
             self.send(GradientsDropped(self.rank, self.step_number, *history.sent.part))
         history.drops = 0
-        history.first_step = history.weights = history.sent = None
+        history.first_step = None
+        history.weights = None
+        history.sent = None
 
     def after_backward(self, step: LoopStep) -> None:
         if not self.running:
@@ -172,11 +174,15 @@ class MissingUpdates(Inspection):
             if not overdue or now < history.not_before or any(idle.history is history for idle in self._idle):
                 continue
             parameters = OptimizedParameters(models, [] if optimizer is None else [optimizer])
-            few = representatives_of([each for each in parameters.all() if gradient_of(each) is not None])
-            if few:
+            representatives = representatives_of(
+                [each for each in parameters.all() if gradient_of(each) is not None]
+            )
+            if representatives:
                 reference = None if optimizer is None else weakref.ref(optimizer)
                 read_at = _FIRST_READING if history.weights is None else _READ_EVERY
-                self._idle.append(_Idle(reference, history, parameters, id(few[-1]), now, read_at))
+                self._idle.append(
+                    _IdleOptimizer(reference, history, parameters, id(representatives[-1]), now, read_at)
+                )
                 if history.first_step is None:
                     history.first_step = self.step_number
 
@@ -189,14 +195,16 @@ class MissingUpdates(Inspection):
                 self._idle.remove(idle)
         self.send_outcome(self.conclude())
 
-    def _follow(self, idle: _Idle, backward: Backward) -> bool:
+    def _follow(self, idle: _IdleOptimizer, backward: Backward) -> bool:
         """Takes the readings that are due, and returns whether to go on."""
         tracked = idle.parameters.among([idle.tracked])
         if not tracked or (idle.optimizer is not None and idle.optimizer() is None):
             return False
         if idle.latest is not None:
             grad = tracked[0].grad
-            idle.unread.append(idle.latest._replace(left=None if grad is None else self.squares([grad])))
+            idle.unread.append(
+                idle.latest._replace(before_next_backward=None if grad is None else self.squares([grad]))
+            )
             idle.latest = None
         if not self._count_drops(idle):
             self._note_change(idle.history)
@@ -209,20 +217,27 @@ class MissingUpdates(Inspection):
         waited = self._backwards - idle.since > _SEARCH_EVERY
         return bool(idle.drops) or not waited or self._updated_at <= idle.since
 
-    def _count_drops(self, idle: _Idle) -> bool:
-        """Returns whether the tracked parameter can be read, and has not changed."""
+    def _count_drops(self, idle: _IdleOptimizer) -> bool:
+        """Counts the drops in the readings that are ready.
+
+        Returns False if the tracked parameter has changed, or cannot be read.
+        """
         while idle.unread and idle.unread[0].ready():
             reading = idle.unread.popleft()
             weight = reading.weight.values()[0]
             if weight is None or idle.weight not in (None, weight):
                 return False
             idle.weight = weight
-            if reading.made.values()[0] > 0 and (reading.left is None or not reading.left.values()[0]):
+            left = reading.before_next_backward
+            is_gone = left is None or not left.values()[0]
+            if reading.after_backward.values()[0] > 0 and is_gone:
                 idle.drops += 1
                 idle.history.drops += 1
         return True
 
-    def _compare_weights(self, idle: _Idle, weights: Sequence[int | None], backward: Backward) -> bool:
+    def _compare_weights(
+        self, idle: _IdleOptimizer, weights: Sequence[int | None], backward: Backward
+    ) -> bool:
         """Sends the fact if no weight has changed, and returns whether to go on."""
         history = idle.history
         idle.weights = None
@@ -238,7 +253,7 @@ class MissingUpdates(Inspection):
         self.send(history.sent)
         return idle.drops < _FOLLOWED_DROPS
 
-    def _describe(self, idle: _Idle, count: int, backward: Backward) -> GradientsDropped:
+    def _describe(self, idle: _IdleOptimizer, count: int, backward: Backward) -> GradientsDropped:
         models = self.context.models
         optimizer = None if idle.optimizer is None else idle.optimizer()
         weights = {*map(id, models.parameter_tensors()), *map(id, idle.parameters.all())}

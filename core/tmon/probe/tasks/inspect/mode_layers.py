@@ -1,4 +1,4 @@
-"""The layers that behave differently in training and in evaluation."""
+"""Recognises the layers that behave differently in train mode and in eval mode."""
 
 from __future__ import annotations
 
@@ -13,12 +13,15 @@ _DROPOUTS = frozenset(("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_
 
 
 def is_training(module: nn.Module) -> bool:
-    """A frozen TorchScript module has no mode, and is always in eval mode."""
+    """Returns `module.training`. A frozen TorchScript module lacks that flag, and is always in eval mode."""
     return bool(getattr(module, "training", False))
 
 
 def runs_in_train_mode(module: nn.Module) -> bool:
-    """A wrapper keeps its own flag when the job sets the mode of the model inside it, so a layer must agree."""
+    """Returns whether a module and at least one of its layers are in train mode.
+
+    Its own flag is not enough, since a wrapper keeps that when the job calls `eval()` on the model inside it.
+    """
     return is_training(module) and any(is_training(each) for each in module.modules() if not each._modules)
 
 
@@ -26,8 +29,8 @@ def is_batch_norm(module: nn.Module) -> bool:
     return isinstance(module, _BatchNorm) and module.track_running_stats
 
 
-def drops(module: nn.Module) -> bool:
-    """Whether it drops values in train mode. Attention and recurrent layers do so by an attribute of their own."""
+def applies_dropout(module: nn.Module) -> bool:
+    """Returns whether a module applies dropout in train mode, as a Dropout or by an attribute such as `dropout`."""
     if isinstance(module, _DropoutNd) or type(module).__name__ == "StochasticDepth":
         return bool(vars(module).get("p"))
     rates = [value for name, value in vars(module).items() if "drop" in name]
@@ -45,5 +48,5 @@ def _calls_dropout_by_its_mode(kind: type[nn.Module]) -> bool:
 def mode_layers_in(modules: Iterable[nn.Module]) -> tuple[str, ...]:
     """Returns which of `Dropout` and `BatchNorm` are among these modules."""
     modules = list(modules)
-    tests = {"Dropout": drops, "BatchNorm": is_batch_norm}
+    tests = {"Dropout": applies_dropout, "BatchNorm": is_batch_norm}
     return tuple(kind for kind, test in tests.items() if any(map(test, modules)))

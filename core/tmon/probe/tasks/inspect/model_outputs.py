@@ -7,10 +7,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from torch import nn
+
 from ....events import Outcome, OutputRows, OutputsUnused, Subject
 from ...hooks.frames import own_line
 from ...hooks.graphs import backward_is_compiled
 from ...job.loss_graph import Function, loss_graph
+from ...job.models import Site
 from ...steps.records import LoopStep
 from ...steps.task import Backward, Context, ModelCall, ModuleWatch, Passes
 from .gradient_hooks import GradientHooks
@@ -18,18 +21,19 @@ from .heads import HeadCall, HeadReadings, heads_of
 from .inspection import Inspection, runs_eagerly
 from .rechecks import Rechecks
 
-_CLOSE = 0.05  # Rows with a smaller spread are worth a fact and a second look.
-_SECOND_LOOK_AFTER = 100  # In steps. Every module is followed then, to find where the rows become equal.
-_MAX_SECOND_LOOKS = 3  # In a row. The rechecks take over after that.
+_CLOSE = 0.05  # A fact is sent only for rows with a smaller spread. The rule has a lower limit of its own.
+_FULL_PASS_AFTER = 100  # So many steps later, every module is read, to find where the rows become equal.
+_MAX_FULL_PASSES = 3  # In a row. The rechecks take over after that.
 _FOLLOWED_STEPS = 16  # Of outputs that get no gradient.
 _MAX_TRIES = 4  # The steps of an inspection on which it looks for a head that it can read.
 _MAX_HEADS = 32
 
 
 class ModelOutputs(Inspection):
-    """Learns the heads from one pass, and reads them on a later one. A recheck reads one pass.
+    """Finds the heads on one pass, and reads them on a later one. A recheck reads one pass.
 
-    Equal outputs get different gradients only if their targets differ, so it works with any loss.
+    It needs no access to the targets, and so works with any loss: if equal outputs get different gradients, then
+    their targets differ.
     """
 
     SUBJECT = Subject.OUTPUTS
@@ -46,43 +50,42 @@ class ModelOutputs(Inspection):
         self._has_compared = False
         self._has_seen_a_loss = False
         self._has_differed = False
-        self._second_looks = 0
-        self._second_look_at: int | None = None  # A clock.
-        self._place: dict[str, Any] = {}  # The fields of OutputRows that the second look has found.
+        self._full_passes = 0
+        self._full_pass_at: int | None = None  # A clock.
+        self._origin: dict[str, Any] = {}  # The fields of OutputRows that a full pass has found.
         self._unused: dict[str, OutputsUnused] = {}
 
     def due_in(self, clock: int) -> int | None:
         usual = super().due_in(clock)
-        if self._second_look_at is None or usual is None:
+        if self._full_pass_at is None or usual is None:
             return usual
-        return min(usual, max(0, self._second_look_at - clock))
+        return min(usual, max(0, self._full_pass_at - clock))
 
     def begin_inspection(self) -> None:
         self._wants_pass = True
 
     def begin_inspected_step(self, step: LoopStep) -> None:
-        follows_all = self._second_look_at is not None and step.clock >= self._second_look_at
-        if follows_all:
-            self._second_look_at = None
-        if not (self._wants_pass or follows_all) or not step.whole:
+        reads_all_modules = self._full_pass_at is not None and step.clock >= self._full_pass_at
+        if reads_all_modules:
+            self._full_pass_at = None
+        if not (self._wants_pass or reads_all_modules) or not step.whole:
             return
         self._wants_pass = False
         self._is_forward = True
-        self._readings = HeadReadings(frozenset(self._heads), self._hooks, follows_all)
+        self._readings = HeadReadings(frozenset(self._heads), self._hooks, reads_all_modules)
         self.account.charge(self.context.budget.module_hooks_s)
-        names = None if follows_all else self._readings.heads
-        watch = ModuleWatch(names, self._while_forward("on_output"), self._while_forward("on_input"))
-        step.attached(Passes).watches.append(watch)
+        names = None if reads_all_modules else self._readings.heads
+        step.attached(Passes).watches.append(ModuleWatch(names, self._on_output, self._on_input))
 
-    def _while_forward(self, method: str) -> Callable[..., None]:
-        """Returns a callback that hands module calls to the readings, until the step's first backward."""
+    def _on_input(self, site: Site, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if self._is_forward and self._readings is not None and runs_eagerly():
+            with self.account:
+                self._readings.on_input(site, module, args)
 
-        def callback(*arguments: Any) -> None:
-            if self._is_forward and runs_eagerly():
-                with self.account:
-                    getattr(self._readings, method)(*arguments)
-
-        return callback
+    def _on_output(self, site: Site, module: nn.Module, output: object) -> None:
+        if self._is_forward and self._readings is not None and runs_eagerly():
+            with self.account:
+                self._readings.on_output(site, module, output)
 
     def before_forward(self, step: LoopStep, call: ModelCall) -> None:
         if self._is_forward and self._readings is not None and self._readings.heads:
@@ -100,13 +103,14 @@ class ModelOutputs(Inspection):
         with self.account:
             heads = [] if timeline is None else heads_of(backward.losses, timeline, self.context.models)
             has_blanks = any(term.function is Function.CTC for term in loss_graph(backward.losses).terms)
-        self._has_seen_a_loss |= bool(backward.losses)
+        if backward.losses:
+            self._has_seen_a_loss = True
         if len(self._heads) > _MAX_HEADS:
             self._heads.clear()
         self._heads.update(heads)
         if heads and all(head in readings.heads for head in heads):
             fact = OutputRows(self.rank, self.step_number, heads[0], has_blanks=has_blanks, source=own_line())
-            self._on_read = functools.partial(self._judge, readings, heads, fact, step.clock)
+            self._on_read = functools.partial(self._read_results, readings, heads, fact, step.clock)
 
     def after_backward(self, step: LoopStep) -> None:
         if self._readings is not None and self._on_read is not None:
@@ -123,10 +127,12 @@ class ModelOutputs(Inspection):
         self._wants_pass = True
         self.extend()
 
-    def _judge(self, readings: HeadReadings, heads: list[str], fact: OutputRows, clock: int) -> None:
+    def _read_results(self, readings: HeadReadings, heads: list[str], fact: OutputRows, clock: int) -> None:
         calls = [call for call in readings.calls if call.name in heads]
         self._compare_rows(readings, [call for call in calls if call.gradient is not None], fact, clock)
-        for head in heads if readings.has_all_calls else ():
+        if not readings.has_all_calls:
+            return
+        for head in heads:
             slots = [call.channels for call in calls if call.name == head and call.channels is not None]
             sizes = [sum(each) for each in zip(*map(readings.batch.values, slots))]
             if any(sizes):
@@ -145,20 +151,20 @@ class ModelOutputs(Inspection):
         equal_inputs, all_inputs_equal = readings.equal_inputs()
         if not all_inputs_equal and not all(spread < _CLOSE for spread in (*spreads, *inputs)):
             self._has_differed = True
-            self._second_looks = 0
-            self._second_look_at = None
-            self._place = {}
+            self._full_passes = 0
+            self._full_pass_at = None
+            self._origin = {}
             self.correct(OutputRows(self.rank, fact.step))
             return
-        if readings.follows_all:
-            self._place = _place_of(readings)
+        if readings.reads_all_modules:
+            self._origin = _where_rows_become_equal(readings)
         if not any(call.gradient is not None and call.gradient.value() > _CLOSE for call in calls):
             if self.steps < _MAX_TRIES:  # The targets of this batch were equal too.
                 self._ask_for_pass()
             return
-        if self._second_look_at is None and self._second_looks < _MAX_SECOND_LOOKS:
-            self._second_looks += 1
-            self._second_look_at = clock + _SECOND_LOOK_AFTER
+        if self._full_pass_at is None and self._full_passes < _MAX_FULL_PASSES:
+            self._full_passes += 1
+            self._full_pass_at = clock + _FULL_PASS_AFTER
         fields: dict[str, Any] = {
             "spread": max(spreads),
             "input_spread": max(inputs, default=None),
@@ -167,11 +173,12 @@ class ModelOutputs(Inspection):
             "all_inputs_equal": all_inputs_equal,
             "source": readings.model_source,
         }
-        self.send(dataclasses.replace(fact, **(fields | self._place)), repeats=True)
+        self.send(dataclasses.replace(fact, **(fields | self._origin)), repeats=True)
 
     # ---- Unused outputs ----
 
     def _count_unused(self, head: str, sizes: list[float], seen: OutputRows) -> None:
+        """Narrows down a head's outputs that have had no gradient. `sizes` has this pass's gradient for each."""
         known = self._unused.get(head)
         if known is None or known.total != len(sizes):
             everything = tuple(range(len(sizes)))
@@ -200,7 +207,7 @@ class ModelOutputs(Inspection):
         return True
 
 
-def _place_of(readings: HeadReadings) -> dict[str, Any]:
+def _where_rows_become_equal(readings: HeadReadings) -> dict[str, Any]:
     """Finds the module from which all the later ones give equal rows."""
     modules = readings.modules
     start = len(modules)
@@ -208,11 +215,11 @@ def _place_of(readings: HeadReadings) -> dict[str, Any]:
         start -= 1
     if start == len(modules):
         return {}
-    place: dict[str, Any] = {
+    origin: dict[str, Any] = {
         "first_module": modules[start].name,
         "first_spread": modules[start].output.value(),
         "is_from_the_start": start == 0,
     }
     if start or not readings.equal_inputs()[0]:
-        place["source"] = modules[start].source
-    return place
+        origin["source"] = modules[start].source
+    return origin

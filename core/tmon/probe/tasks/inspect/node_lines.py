@@ -41,11 +41,9 @@ class NodeStacks:
 
     def pause(self) -> None:
         """Stops recording. Call `stop` too: a `with` block of the job's may restore the mode as it found it."""
-        if (
-            self._deadline is not None
-            and torch.is_anomaly_enabled()
-            and not torch.is_anomaly_check_nan_enabled()
-        ):
+        if self._deadline is None:
+            return
+        if torch.is_anomaly_enabled() and not torch.is_anomaly_check_nan_enabled():
             torch.set_anomaly_enabled(False, self._checks_nan)
 
     def stop(self) -> None:
@@ -69,7 +67,11 @@ def line_of(node: Node) -> str | None:
 
 
 class TracingInspection(Inspection):
-    """The graph holds no lines. So once a subclass sets `needs_lines`, the stacks of the next step's nodes are kept."""
+    """An inspection that needs the lines that made nodes of the graph.
+
+    The graph holds no lines by default. Once a subclass sets `needs_lines`, autograd keeps the stacks of the next
+    step's nodes.
+    """
 
     def __init__(self, context: Context, rechecks: Rechecks) -> None:
         super().__init__(context, rechecks)
@@ -79,7 +81,7 @@ class TracingInspection(Inspection):
         # The ids of the outermost modules that have been called on this step, and on the one before.
         self._called: set[int] = set()
         self._called_before: set[int] = set()
-        self._was_whole = False  # The step before. An attach in its middle hides its modules.
+        self._was_whole = False  # Whether the step before was seen whole. If not, its modules are unknown.
 
     def begin_inspected_step(self, step: LoopStep) -> None:
         self._called_before = self._called
@@ -90,7 +92,7 @@ class TracingInspection(Inspection):
 
     def before_forward(self, step: LoopStep, call: ModelCall) -> None:
         self._called.add(id(call.module))
-        # Any other module may be no part of the training, like the wrapper that an exporter calls.
+        # A module that the step before did not call may be no part of training, like an exporter's wrapper.
         is_usual = id(call.module) in self._called_before and torch.is_grad_enabled()
         if self._tracing and is_usual and step.turn.backwards < MAX_BACKWARDS:
             self._stacks.record()

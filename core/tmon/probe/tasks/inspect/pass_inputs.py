@@ -14,12 +14,12 @@ from ...steps.task import ModelCall
 
 
 class PassInput(NamedTuple):
-    """The first tensor that a module was given."""
+    """Identifies the first tensor that a module was given, by its memory and its version."""
 
     storage: weakref.ref[UntypedStorage]
     offset: int
     version: int
-    lines: tuple[str, ...]  # Of the job's code, that led to the call.
+    lines: tuple[str, ...]  # The job's own lines on the call stack.
 
     def is_of(self, tensor: Tensor) -> bool:
         return self.storage() is tensor.untyped_storage() and self.offset == tensor.storage_offset()

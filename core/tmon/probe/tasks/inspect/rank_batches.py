@@ -23,12 +23,15 @@ _FIRST_STEPS = 12
 # Ranks may be attached to at different steps. So for a while, checksums are also taken on steps that all agree on.
 _EARLY_STEPS = 512
 _EARLY_PERIOD = 32
-_SENT_PRINTS = 12
+_SENT_CHECKSUMS = 12
 _MAX_TENSORS = 8
 
 
 class RankBatches(Inspection):
-    """Tensor-parallel ranks rightly share their batches, so only a wrapper's own group of ranks is compared."""
+    """Takes one checksum of the first micro-batch's inputs on each inspected step.
+
+    Tensor-parallel ranks rightly share their batches, so the fact names the rank's data-parallel group.
+    """
 
     SUBJECT = Subject.RANK_BATCHES
     SENDS = (BatchPrints,)
@@ -39,7 +42,7 @@ class RankBatches(Inspection):
         self._group: list[int] = []
         self._first_step: int | None = None
         self._wants_inputs = False
-        self._prints: dict[int, int] = {}  # By the shared clock.
+        self._checksums: dict[int, int] = {}  # By the shared clock.
         self._unsent = 0
         self._source: str | None = None
 
@@ -76,21 +79,21 @@ class RankBatches(Inspection):
     def _add(self, clock: int, checksums: Checksums) -> None:
         if all(value is None for value in checksums.values()):
             return
-        self._prints[clock] = zlib.crc32(repr(checksums.values()).encode())
-        if len(self._prints) > _SENT_PRINTS:
-            del self._prints[next(iter(self._prints))]
+        self._checksums[clock] = zlib.crc32(repr(checksums.values()).encode())
+        if len(self._checksums) > _SENT_CHECKSUMS:
+            del self._checksums[next(iter(self._checksums))]
         self._unsent += 1
         if self._unsent >= RECHECK_STEPS:
             self._unsent = 0
-            prints = BatchPrints(
-                self.rank, self._group, [*self._prints], [*self._prints.values()], self._source
+            fact = BatchPrints(
+                self.rank, self._group, [*self._checksums], [*self._checksums.values()], self._source
             )
-            self.context.publisher.put(prints)
+            self.context.publisher.put(fact)
 
     def conclude(self) -> Outcome:
         if not _has_other_ranks() or len(self._group) == 1:
             return Outcome.ABSENT
-        return Outcome.COMPLETE if self._prints else Outcome.UNSEEN
+        return Outcome.COMPLETE if self._checksums else Outcome.UNSEEN
 
 
 def _has_other_ranks() -> bool:

@@ -15,15 +15,18 @@ _MAX_NEW_OPTIMIZERS = 16
 
 
 class Rechecks(Task):
-    """Holds the inspections' account, whose period spaces the rechecks. A new optimizer brings one forward."""
+    """Holds the account that all inspections share. Its period sets how far apart the rechecks are.
+
+    The first update of a new optimizer starts an extra recheck on the next step.
+    """
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.account = context.budget.open(thinned=_BUDGET_SHARE)
         self.attached_late = False
         self._has_seen_a_step = False
-        self._began_at: int | None = None
-        self._extra_at = -1
+        self._began_at: int | None = None  # The clock of the latest recheck's first step.
+        self._extra_at = -1  # The clock of the extra recheck for a new optimizer.
         self._optimizers: set[Hashable] = set()
 
     @property
@@ -34,19 +37,16 @@ class Rechecks(Task):
         """Returns how many steps from `clock` a task runs again, if it last ran on the step `last`."""
         if clock < last or last < self._extra_at <= clock:
             return 0
-        return max(0, (last // self.period + 1) * self.period - clock)
+        return steps_until_multiple(self.period, after=last, clock=clock)
 
     def begin(self, clock: int) -> None:
         """Starts a run on the account, for the first of the tasks that begin a recheck on this step.
 
-        The first inspections are no run: they are longer, and much of their cost comes only once.
+        The first inspections do not count as a run, since they are longer and much of their cost comes only once.
         """
         if clock != self._began_at:
             self._began_at = clock
             self.account.begin()
-
-    def due_in(self, clock: int) -> None:
-        return None
 
     def begin_step(self, step: LoopStep) -> None:
         if not self._has_seen_a_step:
@@ -57,3 +57,9 @@ class Rechecks(Task):
         if update.key not in self._optimizers and len(self._optimizers) < _MAX_NEW_OPTIMIZERS:
             self._optimizers.add(update.key)
             self._extra_at = step.clock + 1
+
+
+def steps_until_multiple(period: int, after: int, clock: int) -> int:
+    """Returns the number of steps from `clock` to the first multiple of `period` above `after`, or 0 if past it."""
+    multiple = (after // period + 1) * period
+    return max(0, multiple - clock)

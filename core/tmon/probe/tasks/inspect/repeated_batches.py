@@ -37,11 +37,11 @@ class _Pass:
     """One pass of an iterator over a dataset."""
 
     seed: int | None  # Of its shuffle, if a DistributedSampler makes that.
-    first_batch: int  # The first that was seen, counted from 1.
+    first_batch: int  # The number of the first that was seen, counted from 1.
     first_step: int
-    batch: int = 0  # The latest.
-    step: int | None = None
-    steps: int = 0  # That were seen to draw from it.
+    batch: int = 0  # The number of the latest.
+    step: int | None = None  # The latest that drew from it.
+    steps: int = 0  # How many inspected steps have drawn from it.
 
 
 @dataclass(slots=True)
@@ -51,7 +51,7 @@ class _Dataset:
     itself: weakref.ref[Any] | None
     passes: dict[Hashable, _Pass] = field(default_factory=dict)
     trained_seed: int | None = None  # Of the last pass that was trained on.
-    prints: list[int] = field(default_factory=list)  # Of the workers' batches.
+    hashes: list[int] = field(default_factory=list)  # Of the workers' batches.
     workers_compared: bool = False
     order_compared: bool = False
 
@@ -86,7 +86,7 @@ class RepeatedBatches(Inspection):
             self._awaited_passes += 1
         self._next_pass_at = None
         for dataset in list(self._datasets.values()):
-            dataset.prints = []
+            dataset.hashes = []
 
     def end_inspected_step(self, step: LoopStep) -> None:
         if self._needs_more:
@@ -106,7 +106,7 @@ class RepeatedBatches(Inspection):
         sampler = _shuffling_sampler(iterator)
         current = self._pass_of(dataset, iterator, sampler, yielded)
         if workers > 1 and not dataset.workers_compared:
-            self._add_print(dataset, iterator, batch, begins_a_pass=not current.batch)
+            self._add_hash(dataset, iterator, batch, begins_a_pass=not current.batch)
         current.batch = yielded
         if current.step != self.step_number:
             current.step = self.step_number
@@ -129,7 +129,10 @@ class RepeatedBatches(Inspection):
     def _pass_of(
         self, dataset: _Dataset, iterator: Any, sampler: DistributedSampler[Any] | None, yielded: int
     ) -> _Pass:
-        """A new iterator may have an old one's id, and one with persistent workers serves many passes."""
+        """Returns the pass that a batch belongs to, which may be a new one.
+
+        A new iterator may have an old one's id, and one with persistent workers serves many passes.
+        """
         key = id(iterator), vars(iterator).get("_base_seed")
         seed = None if sampler is None else sampler.seed + sampler.epoch
         known = dataset.passes.pop(key, None)
@@ -147,28 +150,28 @@ class RepeatedBatches(Inspection):
             dataset = loaders.dataset_of(iterator)
             self.training_datasets[id(dataset)] = type(dataset).__name__
 
-    def _add_print(self, dataset: _Dataset, iterator: Any, batch: object, begins_a_pass: bool) -> None:
+    def _add_hash(self, dataset: _Dataset, iterator: Any, batch: object, begins_a_pass: bool) -> None:
         workers = loaders.progress_of(iterator)[1]
-        if begins_a_pass and dataset.prints:  # A short pass is described by what there was.
+        if begins_a_pass and dataset.hashes:  # A short pass is described by what there was.
             self._compare_workers(dataset, iterator, workers)
             return
         with self.account, quiet():
-            found = _print_of(batch)
+            found = _hash_of(batch)
         if found is None:
             dataset.workers_compared = True
             self._has_unreadable_batches = True
             return
-        dataset.prints.append(found)
-        if len(dataset.prints) >= max(_MIN_BATCHES, _BATCHES_PER_WORKER * workers):
+        dataset.hashes.append(found)
+        if len(dataset.hashes) >= max(_MIN_BATCHES, _BATCHES_PER_WORKER * workers):
             self._compare_workers(dataset, iterator, workers)
         else:
             self._needs_more = True
 
     def _compare_workers(self, dataset: _Dataset, iterator: Any, workers: int) -> None:
-        prints = dataset.prints
-        dataset.prints = []
+        hashes = dataset.hashes
+        dataset.hashes = []
         dataset.workers_compared = True
-        copies = [each for at, each in enumerate(prints) if each in prints[max(0, at - workers + 1) : at]]
+        copies = [each for at, each in enumerate(hashes) if each in hashes[max(0, at - workers + 1) : at]]
         if not copies:
             return
         kind = type(loaders.dataset_of(iterator))
@@ -180,9 +183,9 @@ class RepeatedBatches(Inspection):
             kind.__name__,
             iterable,
             workers,
-            batches=len(prints),
+            batches=len(hashes),
             copies=len(copies),
-            most_equal=max(map(prints.count, prints)),
+            most_equal=max(map(hashes.count, hashes)),
             source=source or frames.own_line(),
         )
         self.send(fact)
@@ -212,14 +215,15 @@ class RepeatedBatches(Inspection):
             self.send(fact)
             dataset.trained_seed = current.seed
             dataset.order_compared = fact.previous_seed is not None
-        self._next_pass_at = None if dataset.order_compared else self._end_of(current, iterator, sampler)
+        self._next_pass_at = (
+            None if dataset.order_compared else self._step_after_pass(current, iterator, sampler)
+        )
 
-    def _end_of(self, current: _Pass, iterator: Any, sampler: DistributedSampler[Any]) -> int:
+    def _step_after_pass(self, current: _Pass, iterator: Any, sampler: DistributedSampler[Any]) -> int:
         """Returns the step after the last of this pass, if the job goes on drawing batches as it has."""
         batches = math.ceil(sampler.num_samples / (loaders.batching_of(iterator)[1] or 1))
-        steps_per_batch = (self.step_number - current.first_step) / max(
-            1, current.batch - current.first_batch
-        )
+        batches_drawn = max(1, current.batch - current.first_batch)
+        steps_per_batch = (self.step_number - current.first_step) / batches_drawn
         return self.step_number + max(1, math.ceil((batches - current.batch + 1) * steps_per_batch))
 
 
@@ -231,19 +235,22 @@ def _shuffling_sampler(iterator: Any) -> DistributedSampler[Any] | None:
     return sampler if plain and sampler.shuffle else None
 
 
-def _print_of(value: Any, depth: int = 0) -> int | None:
+def _hash_of(value: Any, depth: int = 0) -> int | None:
     """Returns a hash of a batch, from a few hundred values of each tensor. None if some of it cannot be read."""
     if isinstance(value, Tensor):
         tensor = readable(value)
         if tensor is None or not tensor.is_cpu:
             return None
-        return hash(tuple(tensor.reshape(-1)[:: tensor.numel() // _MAX_VALUES | 1].tolist()))
+        stride = tensor.numel() // _MAX_VALUES | 1  # An odd stride does not keep to a few columns.
+        return hash(tuple(tensor.reshape(-1)[::stride].tolist()))
     if value is None or isinstance(value, str | bytes | int | float):
         return hash(value)
     if type(value).__module__ == "numpy" and hasattr(value, "ravel"):
-        return hash(value.ravel()[:: value.size // _MAX_VALUES | 1].tobytes())
+        sample = value.ravel()[:: value.size // _MAX_VALUES | 1]
+        # The bytes of an array of objects are only their addresses.
+        return _hash_of(sample.tolist(), depth + 1) if sample.dtype.hasobject else hash(sample.tobytes())
     items = items_in(value) or list(frames.attributes(value).items())
     if depth >= _MAX_DEPTH or not (items or isinstance(value, list | tuple | dict)):
         return None
-    prints = tuple(_print_of(item, depth + 1) for _, item in items)
-    return None if None in prints else hash(prints)
+    hashes = tuple(_hash_of(item, depth + 1) for _, item in items)
+    return None if None in hashes else hash(hashes)

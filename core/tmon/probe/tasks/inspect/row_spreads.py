@@ -13,8 +13,8 @@ _MAX_ROWS = 64
 _MAX_VALUES = 1 << 16
 
 
-def thinned(tensor: Tensor, first_dim: int = 0) -> Tensor:
-    """Returns a view of evenly spaced values. It thins `first_dim` first, and the later dims only if it must."""
+def subsample(tensor: Tensor, first_dim: int = 0) -> Tensor:
+    """Returns a view of evenly spaced values. It strides `first_dim` first, and later dims only if it must."""
     for dim in range(first_dim, tensor.ndim):
         stride = math.ceil(tensor.numel() / _MAX_VALUES)
         if stride > 1:
@@ -33,10 +33,10 @@ def rows_of(value: object) -> Tensor | None:
 
 
 class Spread:
-    """The deviation between rows, as a share of the values' size. Read it once the batch is ready."""
+    """The standard deviation between rows, as a share of the values' RMS. Read it once the batch is ready."""
 
     def __init__(self, batch: Batch, rows: Tensor) -> None:
-        sample = thinned(rows[:: math.ceil(len(rows) / _MAX_ROWS)], first_dim=1).float()
+        sample = subsample(rows[:: math.ceil(len(rows) / _MAX_ROWS)], first_dim=1).float()
         both = torch.stack([sample - sample.mean(0), sample]).reshape(2, -1)
         self._batch = batch
         self._slot = batch.elements(torch.linalg.vector_norm(both, dim=1), 0, 2)

@@ -21,7 +21,7 @@ from .inspection import Inspection
 from .rechecks import Rechecks
 
 
-class _Clipping(NamedTuple):
+class _ScaledClipping(NamedTuple):
     """A call that clipped scaled gradients."""
 
     threshold: float
@@ -30,9 +30,9 @@ class _Clipping(NamedTuple):
 
 
 class ScaledClipping(Inspection):
-    """Version counters show whether the job changes its gradients between backward and unscaling.
+    """Compares the gradients' version counters after a scaled backward with those just before unscaling.
 
-    In a job that does change them, it listens for clipping from a scaled backward to the end of that step.
+    Only if the job changes its gradients in between does it listen for calls of clipping, on the next steps.
     """
 
     SUBJECT = Subject.SCALED_CLIPPING
@@ -46,7 +46,7 @@ class ScaledClipping(Inspection):
         self._scaled: dict[int, int] = {}  # By their ids, the versions of the gradients that are scaled.
         self._changes_scaled = False  # The job did so on the last step that was inspected.
         self._changed_on_this_step = False
-        self._clipping: _Clipping | None = None
+        self._clipping: _ScaledClipping | None = None
         self._fact: ClippedWhileScaled | None = None
         self._found = False  # In this inspection.
 
@@ -68,7 +68,7 @@ class ScaledClipping(Inspection):
 
     def _on_clipping(self, clipping: Clipping) -> None:
         if any(id(grad) in self._scaled for grad in clipping.gradients):
-            self._clipping = _Clipping(clipping.threshold, self._scale, frames.own_line())
+            self._clipping = _ScaledClipping(clipping.threshold, self._scale, frames.own_line())
 
     def before_update(self, step: LoopStep, update: Update) -> None:
         for optimizer in update.optimizers:
@@ -76,7 +76,7 @@ class ScaledClipping(Inspection):
                 self.before_unscaling(step, optimizer)
 
     def before_unscaling(self, step: LoopStep, optimizer: Any) -> None:
-        """The scaler is about to divide the gradients, so the job had not done that by hand."""
+        """Counts any clipping so far as done on scaled gradients, since the scaler has yet to divide them."""
         with self.account:
             for key, version in _gradient_versions(optimizer).items():
                 if self._scaled.pop(key, version) != version:
@@ -86,7 +86,7 @@ class ScaledClipping(Inspection):
             self.context.pending.add(None, batches_of([self._clipping.scale]), count)
             self._clipping = None
 
-    def _count(self, clipping: _Clipping, number: int) -> None:
+    def _count(self, clipping: _ScaledClipping, number: int) -> None:
         fact = self._fact or ClippedWhileScaled(self.rank, number, first_step=max(0, number - 1))
         self._found = True
         self._fact = dataclasses.replace(
@@ -113,7 +113,8 @@ class ScaledClipping(Inspection):
         return Outcome.COMPLETE
 
     def stop(self) -> bool:
-        self._scale = self._clipping = None
+        self._scale = None
+        self._clipping = None
         self._scaled = {}
         self._calls.leave(self._on_clipping)
         return True

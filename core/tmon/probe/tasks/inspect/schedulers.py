@@ -19,13 +19,13 @@ _CLASSES = lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau
 _HOLDERS = re.compile(r"self$|trainer$|strategy$|.*sched", re.IGNORECASE)
 _MAX_DEPTH = 5
 _MAX_ITEMS = 16
-STAGE = "_schedulers"  # Among the names on the way to a scheduler that is one stage of a sequence.
+STAGE = "_schedulers"  # It is among the names that lead to a scheduler which is one stage of a SequentialLR.
 
 
 def schedulers_of(optimizer: Optimizer) -> list[tuple[Any, tuple[str, ...]]]:
-    """Returns the optimizer's schedulers, each with the names on the way to it.
+    """Returns the optimizer's schedulers, each with the names of the variables and attributes that lead to it.
 
-    One that chains others is replaced by them.
+    A ChainedScheduler or a SequentialLR is replaced by the schedulers in it.
     """
     found: dict[int, tuple[Any, tuple[str, ...]]] = {}
     seen: set[int] = set()
@@ -70,7 +70,9 @@ def line_that_steps(names: tuple[str, ...]) -> str | None:
         if not frames.is_own_file(file):
             continue
         lines = sorted({line for _, _, line in frame.f_code.co_lines() if line})
-        for line in sorted(lines, key=frame.f_lineno.__gt__):
+        later = [line for line in lines if line >= frame.f_lineno]
+        earlier = [line for line in lines if line < frame.f_lineno]
+        for line in later + earlier:
             if call.search(linecache.getline(file, line).partition("#")[0]):
                 return f"{file}:{line}"
     return None

@@ -25,8 +25,8 @@ _MAX_NODES = 32
 class _Call(NamedTuple):
     """The first call of a layer on a step."""
 
-    steps: int  # What the layer takes for the length of the sequence.
-    rows: int  # What it takes for the size of the batch.
+    length: int  # The size of dim 0, which the layer takes for the length of the sequence.
+    rows: int  # The size of dim 1, which it takes for the size of the batch.
     is_moved: bool  # The job has moved another dim to the front for it.
     source: str | None
 
@@ -43,17 +43,18 @@ class SequenceLayers(Inspection):
 
     def __init__(self, context: Context, rechecks: Rechecks) -> None:
         super().__init__(context, rechecks)
-        self._version = -1  # Of the models whose layers have been listed.
+        self._listed_version = -1  # Of the models whose layers have been listed.
         self._layers: set[str] = set()
         self._batch_first_layers: set[str] = set()
         self._batch_size: int | None = None
-        self._batches = 0  # On this step, as are the next two.
-        self._loss_rows: int | None = None
-        self._calls: dict[str, _Call] = {}
         self._is_watching = False
-        self._right: set[str] = set()  # The layers that have been seen to get the sequence first.
+        self._correct_layers: set[str] = set()  # Those that have been seen to get the sequence first.
         self._undecided = False
         self._fact: BatchGivenFirst | None = None
+        # Of the step under way.
+        self._batches = 0
+        self._loss_rows: int | None = None
+        self._calls: dict[str, _Call] = {}
 
     def begin_inspected_step(self, step: LoopStep) -> None:
         self._batches = 0
@@ -62,23 +63,26 @@ class SequenceLayers(Inspection):
         with self.account:
             self._list_layers()
         is_settled = self._fact is not None and self._fact.steps >= _FOLLOWED_STEPS
-        self._is_watching = not is_settled and not self._layers <= self._right
+        self._is_watching = not is_settled and not self._layers <= self._correct_layers
         if self._is_watching:
             self.account.charge(self.context.budget.module_hooks_s)
             step.attached(Passes).watches.append(ModuleWatch(self._layers, on_input=self._on_input))
 
     def _list_layers(self) -> None:
         models = self.context.models
-        if self._version == models.version:
+        if self._listed_version == models.version:
             return
-        self._version = models.version
+        self._listed_version = models.version
         roots = [root for model in models.all if (root := model.root()) is not None]
         self._layers = set()
         self._batch_first_layers = set()
         for module in (each for root in roots for each in root.modules()):
             batch_first = vars(module).get("batch_first")
-            if type(batch_first) is bool and (site := models.sites.get(id(module))) is not None:
-                (self._batch_first_layers if batch_first else self._layers).add(site.name)
+            site = models.sites.get(id(module))
+            if site is not None and batch_first is True:
+                self._batch_first_layers.add(site.name)
+            elif site is not None and batch_first is False:
+                self._layers.add(site.name)
 
     def after_batch(self, iterator: Any, batch: object) -> None:
         size = loaders.batching_of(iterator)[1]
@@ -94,7 +98,7 @@ class SequenceLayers(Inspection):
             given = tensors_in(args or frames.variables(next(frames.stack())).get("kwargs"))
             tensor = given[0][1] if given else None
             if type(tensor) is not Tensor or tensor.is_nested or tensor.ndim != 3:
-                self._right.add(site.name)  # A packed sequence, or a single one.
+                self._correct_layers.add(site.name)  # A packed sequence, or a single one.
             else:
                 is_moved = self._moves_first_dim(tensor.grad_fn)
                 self._calls[site.name] = _Call(len(tensor), tensor.shape[1], is_moved, frames.own_line())
@@ -136,16 +140,17 @@ class SequenceLayers(Inspection):
             self._undecided = False
         for name, call in self._calls.items():
             # The layer may get the batch with other dims folded in.
-            is_folded = self._batch_size not in (None, call.steps) and self._fact is None
-            if call.rows == size != call.steps or is_folded:
-                self._right.add(name)
-            elif call.steps != size or _may_be_meant(call, is_split):
+            is_folded = self._batch_size not in (None, call.length) and self._fact is None
+            has_batch_second = call.rows == size and call.length != size
+            if has_batch_second or is_folded:
+                self._correct_layers.add(name)
+            elif call.length != size or _may_be_meant(call, is_split):
                 self._undecided = True
-            elif name not in self._right:
+            elif name not in self._correct_layers:
                 wrong.append(name)
         if wrong:
             self._count(wrong, step.number or step.clock)
-        elif self._fact is not None and self._right.issuperset(self._fact.layers):
+        elif self._fact is not None and self._correct_layers.issuperset(self._fact.layers):
             self._fact = None
             self.send(BatchGivenFirst(self.rank, self.step_number))
 
@@ -164,13 +169,16 @@ class SequenceLayers(Inspection):
             return Outcome.ABSENT
         if not self._is_watching or self._fact is not None:
             return Outcome.COMPLETE
-        if not self._calls and not self._right and internals.has_compiled():
+        if not self._calls and not self._correct_layers and internals.has_compiled():
             return Outcome.COMPILED
         return Outcome.UNSEEN if self._undecided else Outcome.COMPLETE
 
 
 def _may_be_meant(call: _Call, is_split: bool) -> bool:
-    """The sequence may happen to be as long as the batch, while that is cut into parts or has dims folded in."""
-    if call.steps == call.rows or 1 in (call.steps, call.rows):
+    """Returns whether a layer's input may be right, though its first dim has the size of the batch.
+
+    The sequence may happen to be as long as the batch, while the batch is cut into parts or has dims folded in.
+    """
+    if call.length == call.rows or 1 in (call.length, call.rows):
         return True
-    return call.is_moved or (is_split and call.steps % call.rows == 0)
+    return call.is_moved or (is_split and call.length % call.rows == 0)

@@ -12,9 +12,9 @@ _MEASURED_STEPS = 4
 
 
 class SharedClock(Task):
-    """Is the step's own clock wherever the job counts its steps.
+    """Gives the step's own clock where the number of each step is known, as from a trainer or an optimizer's state.
 
-    Otherwise it is the count of DistributedDataParallel's collectives, divided by the fewest that a step makes.
+    Otherwise it gives the count of DistributedDataParallel's collectives, divided by the fewest that a step makes.
     """
 
     def __init__(self, context: Context) -> None:
@@ -28,11 +28,9 @@ class SharedClock(Task):
     def wrappers(self) -> list[Any]:
         """Returns the job's DistributedDataParallel modules."""
         replicated = self.context.models.replicated
-        return (
-            list({*ranks.built, *replicated})
-            if (replicated or ranks.built) and ranks.is_distributed()
-            else []
-        )
+        if (replicated or ranks.built) and ranks.is_distributed():
+            return list({*ranks.built, *replicated})
+        return []
 
     def steps_until(self, period: int, clock: int) -> int:
         """Returns how many steps may pass before the shared clock is a multiple of `period`."""
@@ -40,14 +38,16 @@ class SharedClock(Task):
         if count is None or self._per_step is None:
             return -clock % period
         # Collectives of the job's own make this clock run fast, so it is read again half way.
-        return -(count // self._per_step) % period // 2
+        now = count // self._per_step
+        return (-now % period) // 2
 
     def due_in(self, clock: int) -> int | None:
         return 0 if self._measured < _MEASURED_STEPS and self._count_collectives() is not None else None
 
     def begin_step(self, step: LoopStep) -> None:
         before = self.collectives
-        self.collectives = count = self._count_collectives()
+        count = self._count_collectives()
+        self.collectives = count
         if count is not None and before is not None and self._measured < _MEASURED_STEPS:
             self._measured += 1
             if count > before and self._previous_clock == step.clock - 1:
@@ -60,7 +60,7 @@ class SharedClock(Task):
 
     def _count_collectives(self) -> int | None:
         wrappers = [] if self.context.tracker.counted else self.wrappers()
-        count = (
-            getattr(wrappers[0].process_group, "_get_sequence_number_for_group", None) if wrappers else None
-        )
+        if not wrappers:
+            return None
+        count = getattr(wrappers[0].process_group, "_get_sequence_number_for_group", None)
         return None if count is None else int(count())

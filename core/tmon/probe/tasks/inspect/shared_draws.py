@@ -12,7 +12,7 @@ from ...steps.task import Context, Task
 from .repeated_batches import RepeatedBatches
 from .worker_states import FirstFetches, WorkerNote, WorkerNotes
 
-_PASSES = 2  # Over each dataset, that are compared.
+_PASSES = 2  # How many passes over each dataset are compared.
 _MAX_NOTES = 64  # Of one dataset.
 _MAX_DATASETS = 16
 # Workers are left alone once so many have been heard from, as when a job makes new datasets again and again.
@@ -24,7 +24,7 @@ class _Dataset:
     """The notes of the workers over one dataset."""
 
     notes: list[WorkerNote] = field(default_factory=list)
-    compared: int = 0  # How many of them have been.
+    compared: int = 0  # How many of the notes have been compared.
 
     @property
     def is_complete(self) -> bool:
@@ -32,7 +32,7 @@ class _Dataset:
 
 
 class SharedDraws(Task):
-    """Needs no step. The workers take the notes, and the probe's thread compares them."""
+    """Compares, on the probe's thread, the notes that the workers write. It needs no training step."""
 
     JOINS = False
     SENDS = (WorkerDraws,)
@@ -47,6 +47,7 @@ class SharedDraws(Task):
         self._lock = threading.Lock()
 
     def abandon(self) -> None:
+        """Runs in each forked child. One that was forked inside `__iter__` may be a DataLoader's worker."""
         if self._wants_notes and any(each.f_code.co_name == "__iter__" for each in frames.stack()):
             FirstFetches(self._notes.write)
 
@@ -79,7 +80,7 @@ class SharedDraws(Task):
         self._wants_notes = not is_complete and self._workers_heard < _MAX_WORKERS
 
     def _compare(self, name: str, notes: list[WorkerNote]) -> None:
-        # For each generator, whether the alike pairs were of one pass.
+        # For each generator with equal states in two workers, whether those workers belonged to the same pass.
         alike: dict[tuple[str, str | None], set[bool]] = {}
         for one, other in itertools.combinations(notes, 2):
             # A job that seeds torch anew, as for each fold, gives a worker the same seed again on purpose.

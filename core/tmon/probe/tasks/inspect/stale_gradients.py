@@ -33,8 +33,8 @@ class _Interval:
     parameters: OptimizedParameters
     used: dict[int, int]  # The version of each gradient at the update.
     untouched: set[int] | None = None  # Those that were still the same at the first backward.
-    tracked: dict[int, _Version | None] = field(default_factory=dict)  # A few of those, before backward.
-    written: set[int] = field(default_factory=set)  # Of the tracked ones, by some backward.
+    tracked: dict[int, _Version | None] = field(default_factory=dict)  # A few of those, with versions.
+    written: set[int] = field(default_factory=set)  # The tracked ones that some backward has written.
     readings: list[Squares] = field(default_factory=list)  # Of the tracked ones, before each backward.
     source: str | None = None
 
@@ -48,7 +48,11 @@ class _Progress:
 
 
 class StaleGradients(Inspection):
-    """A gradient that is gone, or was changed in place, needs no reading. One cleared through `.data` does."""
+    """Follows each optimizer's gradients from one update to the next.
+
+    A gradient that is gone, or whose version counter has moved, has been cleared. Clearing through `.data` leaves
+    the counter as it is, so the values of a few of the remaining gradients are read.
+    """
 
     SUBJECT = Subject.REUSED_GRADIENTS
     SENDS = (GradientsReused,)
@@ -134,6 +138,7 @@ class StaleGradients(Inspection):
             self.send(self._facts[key])
 
     def _names_if_only_some(self, interval: _Interval) -> tuple[str, ...]:
+        """Returns the names of the parameters whose gradients were not cleared, or nothing if that is all of them."""
         untouched = interval.untouched or set()
         if len(untouched) == len(interval.used):
             return ()

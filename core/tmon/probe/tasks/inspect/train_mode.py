@@ -26,21 +26,21 @@ _FIRST_ROUNDS = 4  # Later ones are inspected only as often as the rechecks come
 
 @dataclass(slots=True)
 class _Rounds:
-    """The passes of one module without gradients. A round is those that have no step between them."""
+    """The passes of one module without gradients. Those with no training step between them make one round."""
 
     step: int | None = None  # Of the latest round.
-    inspected: int = 0
-    not_before: int = 0
+    inspected: int = 0  # How many rounds have been.
+    not_before: int = 0  # The first step on which another round may be inspected.
     fact: PassesInTrainMode | None = None  # Of the round that is being followed.
     latest_input: PassInput | None = None
-    sent: bool = False  # Since it last ran in eval mode.
+    sent: bool = False  # A fact has been sent since the module last ran in eval mode.
     # Such passes have come on two steps in a row, or on the batch that was trained on next, as in self-conditioning.
     serves_training: bool = False
     ignores_mode: bool = False  # It has no layer that the mode would change.
 
 
 class TrainMode(Inspection):
-    """Needs no step. It has work only in the first few batches of some rounds."""
+    """Looks at the first few batches of some rounds of passes without gradients. It needs no training step."""
 
     JOINS = True
     SUBJECT = Subject.TRAIN_MODE
@@ -51,7 +51,7 @@ class TrainMode(Inspection):
         self._rounds: weakref.WeakKeyDictionary[nn.Module, _Rounds] = weakref.WeakKeyDictionary()
 
     def due_in(self, clock: int) -> int | None:
-        """It counts the first steps, and so tells its rule that it is there."""
+        """Is due only on the first steps. The outcome of that inspection tells the rule that this task is running."""
         return 0 if self.steps < self.FIRST_STEPS else None
 
     def before_forward(self, step: LoopStep, call: ModelCall) -> None:
@@ -81,7 +81,8 @@ class TrainMode(Inspection):
         number = self.step_number
         gap = None if rounds.step is None else number - rounds.step
         rounds.step = number
-        rounds.fact = rounds.latest_input = None
+        rounds.fact = None
+        rounds.latest_input = None
         # Passes that come on every step are part of the training, as a teacher's or an agent's are.
         if gap == 1:
             rounds.serves_training = True
@@ -112,6 +113,7 @@ class TrainMode(Inspection):
             )
 
     def _has_other_data(self, call: ModelCall) -> bool:
+        """Returns whether a call is given a whole batch, and not the one that the module was last trained on."""
         trained_on = self.context.latest_inputs.get(call.site)
         tensor = first_tensor(call)
         if trained_on is None or tensor is None or not tensor.dim():

@@ -1,7 +1,7 @@
 """Has each forked worker of a DataLoader note the states of its random generators, after its first two batches.
 
 A worker inherits the probe's objects, but none of its threads or hooks. It writes its note to memory that it
-shares with its parent, and then takes the one wrapper out that made it do so.
+shares with its parent, and then removes the wrapper around the fetcher, so that later batches cost nothing.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ class WorkerNote(NamedTuple):
 
 
 class WorkerNotes:
-    """The shared memory. A note that is torn or overwritten is lost, and never wrong."""
+    """Memory that the workers share with their parent. A note that is torn or overwritten is lost, never misread."""
 
     def __init__(self) -> None:
         self._memory = mmap.mmap(-1, _SLOTS * _SLOT_BYTES)
@@ -70,7 +70,10 @@ class WorkerNotes:
 
 
 class FirstFetches:
-    """Is made in a forked child. It follows a map-style dataset only: a stream's workers may share a shuffle."""
+    """Wraps a worker's first two fetches. Make it in the forked child.
+
+    It follows only a map-style dataset, since the workers of a stream may share a shuffle on purpose.
+    """
 
     def __init__(self, send: Callable[[WorkerNote], None]) -> None:
         self._send = send
@@ -100,7 +103,7 @@ class FirstFetches:
             self._indices += map(int, listed)
         if not self._generators:
             found = generators_in({"dataset": fetcher.dataset, "collate_fn": fetcher.collate_fn})
-            self._generators = [*found, *_seeded_by_the_job()]
+            self._generators = [*found, *_globals_with_init_line()]
             self._states = [state_of(each.generator) for each in self._generators]
             self._patch.apply()
             return
@@ -115,8 +118,11 @@ class FirstFetches:
         self._generators = []
 
 
-def _seeded_by_the_job() -> list[HeldGenerator]:
-    """torch seeds the global generators of each worker, so only the job's `worker_init_fn` can make them alike."""
+def _globals_with_init_line() -> list[HeldGenerator]:
+    """Returns the global generators, each with the line of the job's `worker_init_fn`.
+
+    torch seeds them differently in each worker, so only that function can make them equal.
+    """
     loop = next((each for each in frames.stack() if each.f_code.co_name == "_worker_loop"), None)
     source = None if loop is None else frames.definition_of(frames.variables(loop).get("init_fn"))
     return [each._replace(source=source) for each in global_generators()]

@@ -1,1 +1,1 @@
-"""The tasks that look at what a model of tokens is taught."""
+"""The tasks that check the tokens, labels and masks with which a language model is trained."""

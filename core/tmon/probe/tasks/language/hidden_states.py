@@ -22,14 +22,14 @@ from ..inspect.gradient_hooks import GradientHooks
 Table = list[list[float]]  # A value for each position of each row.
 
 _MAX_STATES = 512
-_MAX_STREAMS = 8
+_MAX_EMBEDDING_CALLS = 8
 _MAX_NODES = 4096
 _MAX_FEATURES = 16_384  # Anything wider is logits. The state before them says the same at far less cost.
 _MIN_EXPERTS = 4
 
 
-class Layout:
-    """The names of the modules that are watched: the embeddings, the numbered layers, and all outside those."""
+class WatchedModules:
+    """The names of the modules to watch: the embeddings, the numbered layers, and every module outside those layers."""
 
     def __init__(self, root: nn.Module, models: Models) -> None:
         self.version = models.version
@@ -45,7 +45,8 @@ class Layout:
             if type(vars(module).get("num_embeddings")) is int:
                 self.embeddings.add(site.name)
             elif any(".".join(parts[:end]) in self.layers for end in range(1, len(parts))):
-                self.has_experts |= _holds_experts(module)
+                if _holds_experts(module):
+                    self.has_experts = True
                 continue
             elif parts[-1].isdigit() and not site.leaf:
                 self.layers.add(site.name)
@@ -65,18 +66,18 @@ def _holds_experts(module: nn.Module) -> bool:
 
 @dataclass(slots=True)
 class _State:
-    """A tensor with a vector for each position."""
+    """A hidden state, which is a tensor with a vector for each position."""
 
     index: int  # In the order of the forward pass.
     width: int
     is_time_first: bool
-    is_wanted: bool = False
-    slot: int | None = None
+    is_wanted: bool = False  # Its gradient is yet to be read.
+    slot: int | None = None  # Of the size of its gradient at each position.
 
 
 @dataclass(slots=True)
-class Stream:
-    """The ids that one call of an embedding got. An encoder-decoder makes its decoder's itself."""
+class EmbeddingCall:
+    """The ids that one call of an embedding got. They may not be among the model's inputs, as for a decoder."""
 
     embedding: str
     slot: int
@@ -93,13 +94,13 @@ class _Call(NamedTuple):
 
 
 class HiddenStates:
-    """Read its results once `batch` is ready. Its hooks are on the graph's nodes, and it holds none of those."""
+    """Hooks the hidden states of one forward pass, and reads their gradients. Read those once `batch` is ready."""
 
-    def __init__(self, hooks: GradientHooks, layout: Layout, rows: int, count: int) -> None:
+    def __init__(self, hooks: GradientHooks, modules: WatchedModules, rows: int, count: int) -> None:
         """Of the batch's `rows`, the first `count` are read."""
         self.batch = Batch()
-        self.layout = layout
-        self.streams: list[Stream] = []
+        self.modules = modules
+        self.embedding_calls: list[EmbeddingCall] = []
         self.has_side_loss = False
         self.reads_every_layer = False
         self._rows = rows
@@ -108,22 +109,29 @@ class HiddenStates:
         self._states: dict[tuple[int, int], _State] = {}  # By the node's sequence number and `output_nr`.
         self._inputs: dict[str, _State] = {}  # Of the calls under way.
         self._calls: list[_Call] = []
-        self._top: _State | None = None
+        self._last: _State | None = None
         self._first_layer: _State | None = None
 
     # ---- Forward and backward ----
 
     def on_input(self, name: str, value: object) -> None:
-        if name not in self.layout.embeddings:
+        if name not in self.modules.embeddings:
             if (state := self._state_of(value)) is not None:
                 self._inputs[name] = state
             return
         with quiet():
             ids = readable(value)
             fits = ids is not None and ids.ndim == 2 and len(ids) == self._rows and ids.shape[1] > 1
-            if ids is not None and fits and not ids.is_floating_point() and len(self.streams) < _MAX_STREAMS:
+            if (
+                ids is not None
+                and fits
+                and not ids.is_floating_point()
+                and len(self.embedding_calls) < _MAX_EMBEDDING_CALLS
+            ):
                 part = ids[: self._count].contiguous()
-                self.streams.append(Stream(name, self.batch.elements(part, 0, part.numel()), ids.shape[1]))
+                self.embedding_calls.append(
+                    EmbeddingCall(name, self.batch.elements(part, 0, part.numel()), ids.shape[1])
+                )
 
     def on_output(self, name: str, output: object) -> None:
         state = self._state_of(output[0] if type(output) is tuple and output else output)
@@ -131,8 +139,12 @@ class HiddenStates:
         if given is not None:
             # Under reentrant checkpointing, the output joins the graph only after the call.
             self._calls.append(_Call(name, given, len(self._states) if state is None else state.index))
-        elif self.streams and self.streams[-1].embedding == name and self.streams[-1].state is None:
-            self.streams[-1].state = state
+        elif (
+            self.embedding_calls
+            and self.embedding_calls[-1].embedding == name
+            and self.embedding_calls[-1].state is None
+        ):
+            self.embedding_calls[-1].state = state
 
     def _state_of(self, value: object) -> _State | None:
         if type(value) is not Tensor or value.is_nested or value.ndim != 3:
@@ -153,16 +165,19 @@ class HiddenStates:
         reached = self._states_below(losses)
         if not reached:
             return
-        top = self._top = max(reached, key=lambda state: state.index)
+        last = max(reached, key=lambda state: state.index)
+        self._last = last
         self.has_side_loss = len(reached) > 1
         self.reads_every_layer = every_layer
-        layers = [call for call in self._calls if call.name in self.layout.layers]
+        layers = [call for call in self._calls if call.name in self.modules.layers]
         if layers:
-            stack = layers[-1].name.rpartition(".")[0]  # The decoder's, where there is an encoder too.
+            stack = layers[-1].name.rpartition(".")[
+                0
+            ]  # The list of layers that ran last, such as a decoder's.
             self._first_layer = next(call.input for call in layers if call.name.rpartition(".")[0] == stack)
-        lowest = [self._first_layer, *(stream.state for stream in self.streams)]
-        for state in self._states.values() if every_layer else (top, *lowest):
-            if state is not None and state.width == top.width:
+        lowest = [self._first_layer, *(embedding_call.state for embedding_call in self.embedding_calls)]
+        for state in self._states.values() if every_layer else (last, *lowest):
+            if state is not None and state.width == last.width:
                 state.is_wanted = True
 
     def _states_below(self, losses: Sequence[Tensor]) -> list[_State]:
@@ -195,18 +210,23 @@ class HiddenStates:
 
     # ---- Results ----
 
-    def ids(self, stream: Stream) -> list[list[int]]:
-        values = list(map(int, self.batch.values(stream.slot)))
-        return [values[start : start + stream.width] for start in range(0, len(values), stream.width)]
+    def ids(self, embedding_call: EmbeddingCall) -> list[list[int]]:
+        values = list(map(int, self.batch.values(embedding_call.slot)))
+        return [
+            values[start : start + embedding_call.width]
+            for start in range(0, len(values), embedding_call.width)
+        ]
 
-    def top(self) -> Table | None:
+    def output_gradient(self) -> Table | None:
         """The gradient of the last hidden state, which is 0 at each position that has no loss."""
-        return self._table(self._top)
+        return self._table(self._last)
 
-    def bottom(self, stream: Stream | None) -> Table | None:
-        """The gradient of a stream's embeddings or, where those are frozen, of the lowest layer's input."""
-        state = stream.state if stream is not None and stream.state is not None else self._first_layer
-        return None if state is self._top else self._table(state)
+    def input_gradient(self, embedding_call: EmbeddingCall | None) -> Table | None:
+        """The gradient of an embedding's output or, if the embedding is frozen, of the lowest layer's input."""
+        state = None if embedding_call is None else embedding_call.state
+        if state is None:
+            state = self._first_layer
+        return None if state is self._last else self._table(state)
 
     def _table(self, state: _State | None) -> Table | None:
         if state is None or state.slot is None:

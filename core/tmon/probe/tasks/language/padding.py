@@ -22,9 +22,12 @@ class Padding(NamedTuple):
 
 
 def padding_of(rows: Sequence[Row], masks: Sequence[Row] | None, special: SpecialTokens) -> Padding:
-    """Goes by the mask if that hides one token at the ends of rows, and otherwise by runs of one token there."""
+    """Takes the padding from the mask, if all that it hides at the ends of rows is one token.
+
+    Otherwise it looks for a token with which some rows begin or end several times over.
+    """
     if masks is not None:
-        spans = [_without(mask, 0) for mask in masks]
+        spans = [_stripped(mask, 0) for mask in masks]
         hidden = {
             token for row, span in zip(rows, spans) for token in (*row[: span.start], *row[span.stop :])
         }
@@ -42,7 +45,7 @@ def _is_padding(token: int, rows: Sequence[Row], special: SpecialTokens) -> bool
         return False
     if token in special.eos or token == special.bos:  # These also stand between packed documents.
         return True
-    spans = [_without(row, token) for row in rows]
+    spans = [_stripped(row, token) for row in rows]
     inside = sum(row[span.start : span.stop].count(token) for row, span in zip(rows, spans))
     if token == special.pad:
         return inside <= _MAX_SHARE_INSIDE * sum(len(row) - len(span) for row, span in zip(rows, spans))
@@ -51,20 +54,20 @@ def _is_padding(token: int, rows: Sequence[Row], special: SpecialTokens) -> bool
 
 
 def _spans_without(token: int, rows: Sequence[Row], special: SpecialTokens) -> list[range]:
-    """Where the padding token also starts or ends a text, the one next to the text is real."""
-    spans = [_without(row, token) for row in rows]
+    """Returns each row's real positions. If the token is also BOS or EOS, the copy next to the text is real."""
+    spans = [_stripped(row, token) for row in rows]
     pads_left = any(span.start >= _MIN_RUN for span in spans)
     opening = 1 if token == special.bos else 0
     closing = 1 if token in special.eos else 0
-    return [
-        range(max(span.start - opening, 0) if pads_left else 0, min(span.stop + closing, len(row)))
-        if span
-        else span
-        for row, span in zip(rows, spans)
-    ]
+    widened = []
+    for row, span in zip(rows, spans):
+        start = max(span.start - opening, 0) if pads_left else 0
+        stop = min(span.stop + closing, len(row))
+        widened.append(range(start, stop) if span else span)
+    return widened
 
 
-def _without(row: Row, value: int) -> range:
+def _stripped(row: Row, value: int) -> range:
     """Returns the positions that are left when a value is stripped from both ends."""
     start = next((index for index, each in enumerate(row) if each != value), None)
     if start is None:

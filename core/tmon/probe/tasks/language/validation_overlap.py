@@ -20,7 +20,7 @@ from ...job.models import Site
 from ...steps.records import LoopStep
 from ...steps.task import Backward, Context, ModelCall, ModuleWatch, Passes, Task
 from ..batch.shown import show_row
-from .row_prints import MIN_TOKENS, RowPrints, is_only_tokens
+from .row_hashes import MIN_TOKENS, RowHashes, is_only_tokens
 
 _FIRST_STEPS = 32
 _STEPS_AFTER_A_MATCH = 128
@@ -29,9 +29,6 @@ _MAX_ROUNDS = 3
 _MAX_BATCHES = 32  # Of one loader in a round.
 _MAX_TRAINING_ROWS = 1 << 15  # Later ones are compared with the validation rows, and not kept.
 _MAX_SETS = 16
-_MAX_REPEATED_SHARE = (
-    0.02  # If more rows are repeated within their own batch, equal rows are usual in this data.
-)
 
 
 @dataclass(slots=True)
@@ -59,19 +56,19 @@ class ValidationOverlap(Task):
         self._steps_left = _FIRST_STEPS  # On which it runs whatever the budget.
         self._is_reading = False
         self._backwards = 0
-        self._loader: Hashable = None  # That gave the latest batch since the last training pass.
-        self._dataset: tuple[int, Hashable] = 0, None  # The id of the latest, and its loader's name.
+        self._loader: Hashable = None  # The key of the one that gave the latest batch since a training pass.
+        self._dataset: tuple[int, Hashable] = 0, None  # The id of the latest, and its loader's key.
         self._training_loaders: set[Hashable] = set()
         self._round: _Round | None = None
         self._rounds = 0
         self._source: str | None = None
         self._trained_on: dict[int, int] = {}  # For each hash, the first step that had it.
         self._training_rows = 0
-        self._repeated_rows = 0
-        self._validated_on: dict[int, int] = {}
-        self._sets: dict[Hashable, set[int]] = {}
-        self._common: set[int] = set()
-        self._matches: set[int] = set()
+        self._repeated_rows = 0  # Training rows that equal another of their own batch.
+        self._validated_on: dict[int, int] = {}  # For each hash, the step of the first round that had it.
+        self._sets: dict[Hashable, set[int]] = {}  # The hashes of each loader's validation rows.
+        self._common: set[int] = set()  # Hashes that repeat within a batch or a round, and so prove nothing.
+        self._matches: set[int] = set()  # Hashes that both training and validation have had.
         self._example: RowPlace | None = None
 
     def due_in(self, clock: int) -> int | None:
@@ -89,7 +86,7 @@ class ValidationOverlap(Task):
         if self._site is not None and self._rounds < _MAX_ROUNDS:
             dataset = loaders.dataset_of(iterator)
             if id(dataset) != self._dataset[0]:
-                self._dataset = id(dataset), _name_of(dataset)
+                self._dataset = id(dataset), _key_of(dataset)
             self._loader = self._dataset[1]
 
     def before_backward(self, step: LoopStep, backward: Backward) -> None:
@@ -102,9 +99,8 @@ class ValidationOverlap(Task):
         if self._loader is not None and len(self._training_loaders) < _MAX_SETS:
             self._training_loaders.add(self._loader)
         self._loader = None
-        if self._is_reading and self._read(
-            call, functools.partial(self._add_training, step, self._backwards)
-        ):
+        add_hashes = functools.partial(self._add_training, step, self._backwards)
+        if self._is_reading and self._read(call, add_hashes):
             self._site = call.site
 
     def before_validation(self, passes: Passes, call: ModelCall) -> None:
@@ -117,7 +113,7 @@ class ValidationOverlap(Task):
         current.calls[loader] += 1
         if current.calls[loader] > _MAX_BATCHES:
             return
-        if self._read(call, lambda prints: current.batches.setdefault(loader, []).append([*prints.values()])):
+        if self._read(call, lambda hashes: current.batches.setdefault(loader, []).append([*hashes.values()])):
             self._round = current
             passes.watches.append(ModuleWatch(()))  # The hooks then stay on, and so see the next batch.
 
@@ -139,8 +135,8 @@ class ValidationOverlap(Task):
         with self._account, quiet():
             if not is_only_tokens(call, inputs.shape):
                 return False
-            prints = RowPrints(model, inputs)
-        self.context.pending.add(None, [prints.batch], lambda: then(prints.values()), self._account)
+            hashes = RowHashes(model, inputs)
+        self.context.pending.add(None, [hashes.batch], lambda: then(hashes.values()), self._account)
         return True
 
     def _end_round(self) -> None:
@@ -151,38 +147,43 @@ class ValidationOverlap(Task):
 
     # ---- Once the hashes are on the host ----
 
-    def _add_training(self, step: LoopStep, micro_batch: int, prints: dict[int, int]) -> None:
+    def _add_training(self, step: LoopStep, micro_batch: int, hashes: dict[int, int]) -> None:
         number = step.clock if step.number is None else step.number
-        repeated = _repeated([*prints.values()])
-        self._training_rows += len(prints)
-        self._repeated_rows += len(prints) - len(set(prints.values()))
-        self._common |= repeated if len(self._common) < _MAX_TRAINING_ROWS else set()
-        matches = len(self._matches)
-        for row, value in prints.items():
+        self._training_rows += len(hashes)
+        self._repeated_rows += len(hashes) - len(set(hashes.values()))
+        if len(self._common) < _MAX_TRAINING_ROWS:
+            self._common |= _repeated([*hashes.values()])
+        has_news = False
+        for row, value in hashes.items():
             if len(self._trained_on) < _MAX_TRAINING_ROWS:
                 self._trained_on.setdefault(value, number)
-            if self._is_match(value, number) and value not in self._common:
-                self._matches.add(value)
-                if self._example is None:
-                    self._example = RowPlace(number, micro_batch, row)
-                    show_row(step, micro_batch, row)
-                    matches = -1
-        if len(self._matches) != matches:
+            if not self._is_match(value, number) or value in self._common:
+                continue
+            if value not in self._matches or self._example is None:
+                has_news = True
+            self._matches.add(value)
+            if self._example is None:
+                self._example = RowPlace(number, micro_batch, row)
+                show_row(step, micro_batch, row)
+        if has_news:
             self._send()
 
     def _is_match(self, value: int, trained_on: int | None) -> bool:
-        """A pass without gradients just before or after a row's own step belongs to its training."""
+        """Returns whether validation has had a row.
+
+        A pass without gradients just before or after the row's own step is part of training, and does not count.
+        """
         validated_on = self._validated_on.get(value)
         return validated_on is not None and trained_on is not None and abs(trained_on - validated_on) > 1
 
     def _add_round(self, done: _Round) -> None:
         self._source = done.source
         sets = dict(done.batches)
-        loose = sets.pop(None, [])
-        if loose and done.calls[None] <= _MAX_BATCHES:
+        without_loader = sets.pop(None, [])
+        if without_loader and done.calls[None] <= _MAX_BATCHES:
             # Without a loader, one half may be the training data on purpose, as in nanoGPT's `estimate_loss`.
-            middle = len(loose) // 2
-            sets |= {"first half": loose[:middle], "second half": loose[middle:]}
+            middle = len(without_loader) // 2
+            sets |= {"first half": without_loader[:middle], "second half": without_loader[middle:]}
         for loader, batches in sets.items():
             values = [value for batch in batches for value in batch]
             self._common |= _repeated(values)
@@ -197,23 +198,26 @@ class ValidationOverlap(Task):
         self._send()
 
     def _send(self) -> None:
-        is_repetitive = self._repeated_rows > _MAX_REPEATED_SHARE * self._training_rows
         distinct = (
             rows - self._common for loader, rows in self._sets.items() if loader not in self._training_loaders
         )
-        sets = [
-            ValidationSet(len(rows), len(rows & self._matches))
-            for rows in distinct
-            if rows and not is_repetitive
-        ]
+        sets = [ValidationSet(len(rows), len(rows & self._matches)) for rows in distinct if rows]
         publisher = self.context.publisher
         number = self.context.tracker.next_number or 0
-        seen = len(self._trained_on)
-        publisher.put(ValidationRows(publisher.rank, number, seen, tuple(sets), self._example, self._source))
+        fact = ValidationRows(
+            publisher.rank,
+            number,
+            training_rows=len(self._trained_on),
+            sets=tuple(sets),
+            example=self._example,
+            source=self._source,
+            repeated_share=self._repeated_rows / max(1, self._training_rows),
+        )
+        publisher.put(fact)
 
 
-def _name_of(dataset: object) -> Hashable:
-    """Returns the length, for which the loader's own sampler also asks. A stream is known by its id."""
+def _key_of(dataset: object) -> Hashable:
+    """Returns a dataset's length, for which its loader's sampler also asks, or the id of a dataset that has none."""
     if isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset):
         with contextlib.suppress(TypeError, NotImplementedError):
             return len(dataset)

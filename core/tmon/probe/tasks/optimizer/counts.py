@@ -1,4 +1,4 @@
-"""Follows each optimizer's own count of its updates."""
+"""Reads each optimizer's own count of its updates, which is the `step` in its state."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from ..inspect.inspection import curve_name
 
 _FIRST_STEPS = 8
 _MIN_PERIOD = 128
-_MAX_EXTRA_STEPS = 128  # In all, for counts that do not rise and for new optimizers.
+_MAX_EXTRA_STEPS = 128  # The most that the whole job gets for counts that do not rise and for new optimizers.
 _UPDATES_TO_FOLLOW = 8  # Of a count that does not rise.
 _UPDATES_OF_A_NEW_OPTIMIZER = 6
 _MAX_OPTIMIZERS = 16
@@ -66,7 +66,7 @@ class OptimizerCounts(Task):
         self._account = context.budget.open(thinned=0.02)
         self._histories: dict[Hashable, _History] = {}
         self._steps_wanted = _FIRST_STEPS
-        self._extra_steps = _MAX_EXTRA_STEPS
+        self._extra_steps_left = _MAX_EXTRA_STEPS
         self._running = False
 
     def due_in(self, clock: int) -> int:
@@ -79,8 +79,8 @@ class OptimizerCounts(Task):
             self._account.begin()
 
     def _want_steps(self, count: int) -> None:
-        more = min(self._extra_steps, max(0, count - self._steps_wanted))
-        self._extra_steps -= more
+        more = min(self._extra_steps_left, max(0, count - self._steps_wanted))
+        self._extra_steps_left -= more
         self._steps_wanted += more
 
     def after_update(self, step: LoopStep, update: Update) -> None:
@@ -89,9 +89,9 @@ class OptimizerCounts(Task):
             return
         known = self._histories.get(update.key)
         if not self._running:
-            if not self._extra_steps or (known is not None and known.optimizer() is optimizer):
+            if not self._extra_steps_left or (known is not None and known.optimizer() is optimizer):
                 return
-            self._extra_steps -= 1
+            self._extra_steps_left -= 1
             self._want_steps(_UPDATES_OF_A_NEW_OPTIMIZER - 1)
         with self._account:
             self._read(step, update, optimizer)
@@ -125,7 +125,7 @@ class OptimizerCounts(Task):
         self.context.pending.add(step, batches_of([*counts, reading.found_inf]), send, self._account)
 
     def _history_of(self, key: Hashable, optimizer: Optimizer, parameter: Tensor) -> _History:
-        """A new optimizer takes over the history of an earlier one that had the same parameter."""
+        """Returns an optimizer's history. A new one takes over that of an earlier one with the same parameter."""
         history = self._histories.pop(key, None)
         if history is None:
             earlier = next(

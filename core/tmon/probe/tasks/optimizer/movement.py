@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from bisect import bisect_right
 from dataclasses import dataclass
 from itertools import accumulate
@@ -20,6 +19,7 @@ from ...job.updates import Update
 from ...kernels import Batch, parked_at_fork, readable
 from ...steps.records import LoopStep
 from ...steps.task import Context, Task
+from ..inspect.rechecks import steps_until_multiple
 
 _DTYPES = (torch.bfloat16, torch.float16)
 _PLACES = 16
@@ -28,12 +28,13 @@ _MIN_SPAN_STEPS = 32
 _FIRST_SPANS = 4  # These are measured whatever the budget.
 _PERIOD_WITHOUT_16_BITS = 1024
 _MAX_TRIES = 4  # Steps in a row, until the primary optimizer is known and makes an update.
-# Adam's update stays below 4 times the learning rate, and a value's spacing is at least eps / 2 of its size.
+# An element is coarse if no single update can move it, which holds if eps times its size exceeds this many
+# learning rates. Adam's update stays below 4 of them, and a value's spacing is at least eps / 2 of its size.
 _COARSE_LEARNING_RATES = 16
 
 
 class _Trained(NamedTuple):
-    """A tensor that an optimizer holds. It must not be kept."""
+    """A parameter that an optimizer holds, and its learning rate. It must not be kept."""
 
     parameter: Tensor
     lr: Any
@@ -41,7 +42,7 @@ class _Trained(NamedTuple):
 
 @dataclass(eq=False)
 class _Copy:
-    """The sampled elements as a span of steps began."""
+    """A copy of the sampled elements, from the step on which a span of steps began."""
 
     step: int
     key: object  # Of the optimizer.
@@ -76,8 +77,7 @@ class Movement(Task):
         if self._spans >= _FIRST_SPANS:
             period = max(period, self._account.period)
         # The next multiple of the period, unless that would make a short span.
-        next_at = ((self._read_at + _MIN_SPAN_STEPS // 2) // period + 1) * period
-        return max(0, next_at - clock)
+        return steps_until_multiple(period, after=self._read_at + _MIN_SPAN_STEPS // 2, clock=clock)
 
     def end_step(self, step: LoopStep) -> None:
         self._primary = step.primary
@@ -105,29 +105,25 @@ class Movement(Task):
         self, step: LoopStep, update: Update, earlier: _Copy, values: Tensor, rates: list[Any]
     ) -> None:
         lr = max((each for each in rates if isinstance(each, int | float)), default=rates[0])
-        lr = lr.to(values.device, non_blocking=True).reshape(()) if isinstance(lr, Tensor) else lr
+        if isinstance(lr, Tensor):
+            lr = lr.to(values.device, non_blocking=True).reshape(())
         counted = earlier.has_gradient
         moved = counted & (values != earlier.values)
-        coarse = counted & (
-            values.float().abs() * torch.finfo(values.dtype).eps > _COARSE_LEARNING_RATES * lr
-        )
+        spacing = values.float().abs() * torch.finfo(values.dtype).eps
+        coarse = counted & (spacing > _COARSE_LEARNING_RATES * lr)
         batch = Batch()
         slot = batch.elements(torch.stack([counted, moved, coarse, coarse & moved]).sum(1), 0, 4)
         batch.seal()
         dtype = str(values.dtype).removeprefix("torch.")
-        is_torchs = all(type(each).__module__.startswith("torch.optim.") for each in update.optimizers)
-        send = functools.partial(self._send, step, step.clock - earlier.step, dtype, is_torchs, own_line())
-        self.context.pending.add(step, [batch], lambda: send(*map(int, batch.values(slot))), self._account)
-        self._spans += 1
-
-    def _send(
-        self, step: LoopStep, steps: int, dtype: str, is_torchs: bool, source: str | None, *counts: int
-    ) -> None:
-        elements, moved, coarse, coarse_moved = counts
+        is_from_torch = all(type(each).__module__.startswith("torch.optim.") for each in update.optimizers)
+        steps = step.clock - earlier.step
+        source = own_line()
         publisher = self.context.publisher
-        number = step.number or 0
-        publisher.put(
-            WeightMovement(
+
+        def send() -> None:
+            number = step.number or 0
+            elements, moved, coarse, coarse_moved = map(int, batch.values(slot))
+            fact = WeightMovement(
                 publisher.rank,
                 number,
                 number - steps,
@@ -136,10 +132,13 @@ class Movement(Task):
                 moved,
                 coarse,
                 coarse_moved,
-                is_torchs,
+                is_from_torch,
                 source,
             )
-        )
+            publisher.put(fact)
+
+        self.context.pending.add(step, [batch], send, self._account)
+        self._spans += 1
 
     def stop(self) -> bool:
         self._copy = None
@@ -159,13 +158,13 @@ def _sample_of(update: Update) -> list[_Trained]:
     if not ends or not ends[-1]:
         return []
     places = [trained[bisect_right(ends, ends[-1] * (2 * at + 1) // (2 * _PLACES))] for at in range(_PLACES)]
-    narrow = [each for each in places if each.parameter.dtype in _DTYPES]
-    if len(narrow) <= _PLACES // 2:
+    of_16_bits = [each for each in places if each.parameter.dtype in _DTYPES]
+    if len(of_16_bits) <= _PLACES // 2:
         return []
-    first = narrow[0].parameter
+    first = of_16_bits[0].parameter
     return [
         each
-        for each in narrow
+        for each in of_16_bits
         if (each.parameter.dtype, each.parameter.device) == (first.dtype, first.device)
     ]
 
@@ -181,17 +180,17 @@ def _copy_of(sample: list[_Trained], step: int, key: object) -> _Copy | None:
             continue
         parameters.append(id(parameter))
         values.append(_elements_of(value, offset))
-        if grad is not None and (grad.shape, grad.stride(), grad.device) == (
-            value.shape,
-            value.stride(),
-            value.device,
-        ):
+        if grad is not None and _layout_of(grad) == _layout_of(value):
             grads.append(_elements_of(grad, offset))
         else:
             grads.append(torch.zeros_like(values[-1]))
     if not values:
         return None
     return parked_at_fork(_Copy(step, key, parameters, torch.cat(values), torch.cat(grads) != 0))
+
+
+def _layout_of(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.stride(), tensor.device
 
 
 def _is_dense(tensor: Tensor) -> bool:

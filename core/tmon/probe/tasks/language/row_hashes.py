@@ -26,19 +26,19 @@ def is_only_tokens(call: ModelCall, shape: tuple[int, int]) -> bool:
     )
 
 
-class RowPrints:
-    """Make it inside `quiet`, and read `values` once `batch` is ready."""
+class RowHashes:
+    """Hashes each row's real tokens. Make it inside `quiet`, and read `values` once `batch` is ready."""
 
     def __init__(self, model: TokenModel, inputs: TokenInputs) -> None:
         assert inputs.ids is not None
         ids = inputs.ids[:_MAX_ROWS].long()
-        real = _real_tokens(
-            model, ids, None if inputs.mask is None else inputs.mask[:_MAX_ROWS].to(ids.device)
-        )
+        mask = None if inputs.mask is None else inputs.mask[:_MAX_ROWS].to(ids.device)
+        real = _real_tokens(model, ids, mask)
         places = real.cumsum(1)
         mixed = ids * _FACTORS[0] + places * _FACTORS[1]
         mixed = (mixed ^ (mixed >> 29)) * _FACTORS[2]
         sums = ((mixed ^ (mixed >> 32)) * real).sum(1)
+        # For each row: its length, and the two halves of its hash.
         figures = torch.stack([places[:, -1], sums, sums >> _HALF_BITS], 1) & ((1 << _HALF_BITS) - 1)
         self.batch = Batch()
         self._slot = self.batch.elements(figures, 0, figures.numel())
