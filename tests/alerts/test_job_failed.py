@@ -174,6 +174,14 @@ def judged(*endings):
     return run.findings.of()
 
 
+@pytest.mark.parametrize("command", [["violations"], ["violations", "--follow"], ["open"]])
+def test_a_stop_is_said_once(tmp_path, command):
+    record(tmp_path, Steps(0, [step(0)]), Ended(0, 2.0, Ending.KILLED, signal=signal.SIGTERM))
+    result = tmon(*command, tmp_path)
+    assert (result.stdout + result.stderr).count("SIGTERM") == 1
+    assert "Until the job ended, no error or warning" in result.stdout + result.stderr
+
+
 def test_ctrl_c_is_information():
     (found,) = judged(Ended(0, 1.0, Ending.RAISED, error=JobError("KeyboardInterrupt")))
     assert (found.severity, found.message) == (

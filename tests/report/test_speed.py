@@ -72,6 +72,20 @@ def each_tenth(seconds, otherwise=None):
     return lambda number: otherwise if number % 10 else seconds
 
 
+def test_causes_on_one_line_are_told_apart_by_the_librarys_function():
+    times = (
+        SampledTime("backward", "", 20.0, 20.0, at(8), library_function="Accelerator.backward"),
+        SampledTime("loop", "", 1.0, 1.0, at(8), library_function="Trainer.log"),
+        SampledTime("optimizer", "", 5.0, 5.0, at(9), inside="adam"),
+    )
+    causes = split(timed(), StackSamples(0, 100, times))
+    assert [(causes[name].source, causes[name].function) for name in ("compute", "other", "optimizer")] == [
+        ("train.py:8", "Accelerator.backward"),
+        ("train.py:8", "Trainer.log"),
+        ("train.py:9", None),
+    ]
+
+
 def test_phases_become_causes_with_their_lines():
     samples = sampled(("forward", "", 0.1, 10), ("backward", "", 0.2, 11), ("generate", "", 1.0, 5))
     causes = split(timed(data_s=0.02, generate_s=1.0, validation_s=each_tenth(4.0)), samples)

@@ -16,6 +16,8 @@ _LEAST_SHARE = 0.01
 _LEAST_SHARE_FOR_ADVICE = 0.1
 _WIDE = 130
 _TALL = 36
+_ROW_WIDTH = 64  # Beside its advice.
+_FUNCTION_WIDTH = 24
 _USEFUL = ("compute", "optimizer")  # A healthy step is made of these.
 
 
@@ -40,7 +42,10 @@ def cause_lines(run: Run, rank: int | None, width: int, height: int) -> list[Lin
         (f"   by cause, over {counted(step.steps, 'step')}{whose}", "faint"),
     ]
     if width >= _WIDE and height >= _TALL:
-        return [heading, *(row for cause in causes for row in _with_advice(cause, width)), line()]
+        row_width = _ROW_WIDTH
+        if any(cause.function for cause in causes):
+            row_width += min(_FUNCTION_WIDTH, width - _WIDE)
+        return [heading, *(row for cause in causes for row in _with_advice(cause, row_width, width)), line()]
     wastes = [
         cause for cause in causes if cause.cause not in _USEFUL and cause.share >= _LEAST_SHARE_FOR_ADVICE
     ]
@@ -56,10 +61,14 @@ def _row(cause: Cause, bar_width: int, width: int) -> Line:
         *gauge(cause.share, bar_width, "accent" if cause.cause in _USEFUL else "second"),
     ]
     room = width - length(spans) - 1
-    return [*spans, (f" {cut(os.path.basename(cause.source or ''), room):<{room}}", "")]
+    place = os.path.basename(cause.source or "")
+    if cause.function:
+        place += f" in {cause.function}"
+    return [*spans, (f" {cut(place, room):<{room}}", "")]
 
 
-def _with_advice(cause: Cause, width: int) -> list[Line]:
-    row = _row(cause, 12, 64)
-    first, *rest = wrapped(cause.advice, width - 65, "faint", most=2)
-    return [[*row, (" ", ""), *first], *([(" " * 65, ""), *more] for more in rest)]
+def _with_advice(cause: Cause, row_width: int, width: int) -> list[Line]:
+    row = _row(cause, 12, row_width)
+    indent = row_width + 1
+    first, *rest = wrapped(cause.advice, width - indent, "faint", most=2)
+    return [[*row, (" ", ""), *first], *([(" " * indent, ""), *more] for more in rest)]

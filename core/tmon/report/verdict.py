@@ -100,10 +100,16 @@ def interruption(run: Run, rank: int | None, now: float | None = None) -> str:
     return where
 
 
-def nothing_found(run: Run, rank: int | None = None, now: float | None = None) -> str:
-    """Returns the headline for a run with no error or warning, which says what was and was not checked."""
+def nothing_found(
+    run: Run, rank: int | None = None, now: float | None = None, beside_findings: bool = False
+) -> str:
+    """Returns the headline for a run with no error or warning, which says what was and was not checked.
+
+    `beside_findings` leaves it to a finding, if there is one, to say how the job ended.
+    """
     process = run.rank(rank)
     stopped = interruption(run, rank, now)
+    is_told = beside_findings and bool(told_by_findings(run))
     if process is not None and process.latest is not None:
         span = (
             f"{process.first_step:,} to {process.latest.step:,}"
@@ -114,10 +120,14 @@ def nothing_found(run: Run, rank: int | None = None, now: float | None = None) -
         if any(topic == "thinned" for _, topic in run.notes):
             watched = f"steps {span}"
         opening = f"{stopped} Until then, no" if stopped else "No"
+        if is_told:
+            opening = "Until the job ended, no"
         tensors = counted(coverage.tensors_checked(run, rank), "tensor")
         return (
             f"{opening} error or warning in {watched} and {tensors}. {coverage.checked(run, rank)}".rstrip()
         )
+    if is_told:
+        return "Nothing has been checked."
     if stopped:
         return f"{stopped} Nothing has been checked."
     if run.loading is not None:

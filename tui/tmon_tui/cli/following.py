@@ -56,7 +56,7 @@ def follow(
 def conclude(run: Run, had_error: bool = False) -> None:
     """Says how the job ended and, if nothing was found, what was checked."""
     if not (had_error or verdict.tally(run)):
-        say(verdict.nothing_found(run))
+        say(verdict.nothing_found(run, beside_findings=True))
     elif (ending := verdict.job_ending(run)) and not verdict.told_by_findings(run):
         say(ending)
 

@@ -73,7 +73,7 @@ def _findings(args: Namespace) -> int:
         else findings_table(findings)
     )
     print_table(table, args.format)
-    headline = "" if verdict.tally(run) else verdict.nothing_found(run)
+    headline = "" if verdict.tally(run) else verdict.nothing_found(run, beside_findings=True)
     if headline and args.format == "table":
         show(headline)
     elif headline:

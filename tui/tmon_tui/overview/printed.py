@@ -17,7 +17,7 @@ _WIDTH = 1000
 def overview_lines(run: Run, rank: int | None, now: float) -> list[str]:
     tally = verdict.tally(run, rank)
     groups = grouped(with_run_names(run.findings.of(rank), run.metrics.runs()))
-    lines = [f"{tally}." if tally else verdict.nothing_found(run, rank, now)]
+    lines = [f"{tally}." if tally else verdict.nothing_found(run, rank, now, beside_findings=True)]
     for group in groups[:_MOST_ROWS]:
         worst = group.worst
         several = len(group.findings) > 1

@@ -33,6 +33,7 @@ class Cause(NamedTuple):
     share: float
     source: str | None
     advice: str
+    function: str | None = None  # The library's function that holds most of the time of `source`.
 
 
 class MeanStep(NamedTuple):
@@ -54,15 +55,26 @@ def mean_step(run: Run, rank: int | None) -> MeanStep | None:
         return None
     split = Split(evidence)
     causes = [
-        Cause(cause, seconds, seconds / split.step_s, *_explain(cause, evidence, split))
+        _describe(cause, seconds, evidence, split)
         for cause, seconds in sorted(split.seconds.items(), key=lambda item: -item[1])
     ]
     return MeanStep(number, evidence.totals.steps, split.step_s, causes)
 
 
-def _explain(cause: str, evidence: Evidence, split: Split) -> tuple[str | None, str]:
-    """Returns the cause's line, if one is known, and its advice."""
+def _describe(cause: str, seconds: float, evidence: Evidence, split: Split) -> Cause:
     sample = _commonest_sample(cause, evidence, split)
+    source, advice = _explain(cause, sample, evidence, split)
+    function = None
+    # Padding is a share of the passes, and has no function of its own.
+    if sample and sample.line and sample.line.source == source and cause != "padding":
+        function = sample.library_function or None
+    return Cause(cause, seconds, seconds / split.step_s, source, advice, function)
+
+
+def _explain(
+    cause: str, sample: SampledTime | None, evidence: Evidence, split: Split
+) -> tuple[str | None, str]:
+    """Returns the cause's line, if one is known, and its advice."""
     source = sample.line.source if sample and sample.line else None
     inside = f" Its line is mostly inside {sample.inside}." if sample and sample.inside else ""
     match cause:
