@@ -48,8 +48,8 @@ def open(
 ) -> OpenedRun:
     """Reads a path, or watches the job of a pid for `steps` whole steps (1). The options are the commands'.
 
-    Its `findings()`, `steps()`, `tensors()`, `epochs()` and `ops()` are lists of dicts, ready for
-    `pandas.DataFrame`. It raises TmonError for a source that cannot be used.
+    Its methods, such as `findings()`, `steps()` and `batch()`, return what the commands print, as lists of dicts
+    for `pandas.DataFrame`. It raises TmonError for a source that cannot be used.
     """
     from .api import OpenedRun, several
     from .rules.rule_file import read_config

@@ -9,14 +9,28 @@ from typing import Any
 
 from .common.errors import TmonError
 from .common.wording import listed
+from .events import PeakMemory, Profile
 from .feed.request import Request, Task
 from .readers.registry import open_sources
 from .report import verdict
-from .report.rows import FindingRow, MetricRow, OpRow, SpeedRow, StepRow, TensorRow
+from .report.rows import (
+    BatchRow,
+    FindingRow,
+    MemoryRow,
+    MetricRow,
+    OpRow,
+    ProfileRow,
+    SpeedRow,
+    StepRow,
+    TensorRow,
+)
 from .report.speed.causes import mean_step
 from .report.tables import ops
+from .report.tables.batch import batch_table, batches_of
 from .report.tables.epochs import values_table
 from .report.tables.findings import findings_table
+from .report.tables.peak import peak_table
+from .report.tables.profile import profile_table
 from .report.tables.speed import speed_table
 from .report.tables.steps import steps_table
 from .report.tables.table import Row
@@ -25,6 +39,8 @@ from .rules.config import RuleConfig
 from .rules.engine import judged_run
 from .run.reader import Reader
 from .run.run import Run
+
+_STEPS_TO_PEAK = 2  # The second step also holds what the first has left behind.
 
 
 class OpenedRun:
@@ -44,7 +60,7 @@ class OpenedRun:
         self._steps = steps or 1
         self._timeout_s = timeout_s
         self._only = several(only)
-        self._traced: Run | None = None
+        self._watched_again: dict[str, Run] = {}  # By the method that asked.
         if steps is not None and (self._pid is None or steps < 1):
             raise TmonError(
                 "`steps` is how many steps of a running job to watch.", "Give a pid, and 1 or more."
@@ -67,21 +83,21 @@ class OpenedRun:
         if self._pid == os.getpid():
             raise TmonError("A job cannot wait for its own steps.", "Open it from another process.")
         assert self._pid is not None
-        whole = task is None
+        is_first = run is self._run
         answers = watch(
             run,
             self._pid,
             request,
             self._timeout_s,
             task.id if task else None,
-            logs=whole,
-            findings_suffice=whole,
+            logs=is_first,
+            findings_suffice=is_first,
         )
         for _, done in answers:
             if done.error:
                 raise TmonError(done.error)
-        watched = max((rank.steps for rank in run.ranks.values()), default=0)
         if not answers:
+            watched = max((rank.steps for rank in run.ranks.values()), default=0)
             warnings.warn(f"Process {self._pid} took only {watched} of {self._steps} steps.", stacklevel=4)
 
     def findings(self) -> list[FindingRow]:
@@ -113,14 +129,36 @@ class OpenedRun:
 
         A running job is attached to again on the first call, and not before: tracing can move its last bits.
         """
-        if self._pid is not None and self._traced is None:
-            traced = Run()
-            task = Task("trace", self._steps)
-            self._watch(traced, Request(only=self._only, steps=self._steps, tasks=(task,)), task)
-            self._traced = traced
-        steps = (self._traced or self._run).traces.of(rank)
+        run = self._measured("ops", task=Task("trace", self._steps))
+        steps = run.traces.of(rank)
         rows = (ops.op_row(step, op) for step in steps for op in step.ops)
         return _plain({name: row.get(name) for name in ops.FIELDS} for row in rows)
+
+    def batch(self, rank: int | None = None) -> list[BatchRow]:
+        """A row for each example of the latest step whose batch was kept."""
+        return _plain(batch_table(batches_of(self._measured("batch", batch=True), rank)).records())
+
+    def profile(self, rank: int | None = None) -> list[ProfileRow]:
+        """The time and memory of each module, on the lowest rank unless told which."""
+        profiles = self._measured("profile", profile=True).states(Profile, rank)
+        return _plain(profile_table(next(iter(profiles), None)).records())
+
+    def memory(self, rank: int | None = None) -> list[MemoryRow]:
+        """What is alive at a step's peak of memory, the largest part first, for each rank."""
+        run = self._measured("memory", task=Task("peak", max(self._steps, _STEPS_TO_PEAK)))
+        return _plain(peak_table(run.states(PeakMemory, rank)).records())
+
+    def _measured(self, name: str, task: Task | None = None, **wanted: Any) -> Run:
+        """Returns a Run with a measurement that a job makes only when it is asked, and asks for it the first time."""
+        if self._pid is None:
+            return self._run
+        if name not in self._watched_again:
+            run = Run()
+            tasks = (task,) if task else ()
+            steps = task.steps if task else self._steps
+            self._watch(run, Request(only=self._only, steps=steps, tasks=tasks, **wanted), task)
+            self._watched_again[name] = run
+        return self._watched_again[name]
 
     def caveats(self) -> list[str]:
         """What the commands say on standard error: all that was left out or not checked, and how the job ended."""

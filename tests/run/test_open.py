@@ -10,7 +10,11 @@ import pytest
 import tmon
 from harness import ROOT, rows
 from harness import tmon as command
+from recordings import record, step
 from tmon.api import OpenedRun
+from tmon.events import Example, Examples, ModuleCost, PeakMemory, Profile, Steps
+from tmon.events.batches import Occasion
+from tmon.events.peak import PeakPart
 from tmon.feed.codec import strict
 
 RECORDING = ROOT / "tests" / "fixtures" / "recording-v1"
@@ -22,13 +26,27 @@ COMMANDS = {
     "tensors": "tensors",
     "epochs": "epochs",
     "ops": "ops",
+    "batch": "batch",
+    "profile": "profile",
+    "memory": "memory",
+}
+MEASUREMENTS = {
+    "batch": Examples(0, 1, Occasion.LATEST, 1, (Example(0, 0, tokens=5),)),
+    "profile": Profile(0, 1, 3, [ModuleCost("head", "Linear", 1.0, 0.1, 0.2, 0.3, 8, 8, 4, 4)]),
+    "memory": PeakMemory(
+        0, 1, "cpu", "forward", None, None, [PeakPart("weights", None, 16, 1, (4,), "float32", None)], None
+    ),
 }
 
 
 @pytest.mark.parametrize("method", COMMANDS)
-def test_each_table_is_the_commands_json_with_the_keys_that_its_type_declares(method):
-    found = getattr(tmon.open(RECORDING), method)()
-    assert json.loads(json.dumps(strict(found))) == rows(COMMANDS[method], RECORDING) != []
+def test_each_table_is_the_commands_json_with_the_keys_that_its_type_declares(method, tmp_path):
+    source = RECORDING
+    if method in MEASUREMENTS:
+        source = tmp_path
+        record(source, MEASUREMENTS[method], Steps(0, [step(1)]))
+    found = getattr(tmon.open(source), method)()
+    assert json.loads(json.dumps(strict(found))) == rows(COMMANDS[method], source) != []
     (row_type,) = typing.get_args(typing.get_type_hints(getattr(OpenedRun, method))["return"])
     assert found[0].keys() == typing.get_type_hints(row_type).keys()
 
@@ -38,6 +56,7 @@ def test_non_finite_numbers_are_floats_and_a_table_that_is_not_there_is_empty(tm
     run = tmon.open(str(tmp_path / "log.csv"))
     assert [row["value"] for row in run.epochs()] == [0.5, math.inf]
     assert (run.steps(), run.tensors(), run.ops()) == ([], [], [])
+    assert (run.batch(), run.profile(), run.memory()) == ([], [], [])
     assert math.isnan(tmon.open(RECORDING).steps()[-1]["loss"])
 
 
@@ -48,6 +67,9 @@ def test_a_pid_is_watched_for_its_steps_and_traced_only_when_asked(jobs):
     assert {row["loss"].hex() for row in run.steps()} <= set(job.steps().losses())
     assert "run: loss > 0" in {row["rule"] for row in run.findings()}
     assert "aten.addmm.default" in {row["op"] for row in run.ops()}
+    assert run.batch()[0]["row"] == 0
+    assert "Linear" in {row["type"] for row in run.profile()}
+    assert "weights" in {row["kind"] for row in run.memory()}
 
 
 @pytest.mark.parametrize(

@@ -155,3 +155,55 @@ class OpRow(TypedDict):
     outputs: list[LayoutRow]
     seconds: float | None
     new_bytes: int | None
+
+
+class BatchRow(TypedDict):
+    """An example, as `tmon batch` gives it."""
+
+    step: int
+    rank: int
+    micro_batch: int
+    row: int
+    tokens: int | None
+    trained_tokens: int | None
+    padding: int | None
+    loss: float | None
+    text: str | None
+    trained_text: str | None
+    inputs: list[dict[str, Any]]
+    label: str | None
+    reward: float | None
+    advantage: float | None
+
+
+class ProfileRow(TypedDict):
+    """A module's cost, as `tmon profile` gives it."""
+
+    module: str
+    type: str
+    calls: float
+    forward_s: float | None
+    backward_s: float | None
+    self_s: float | None
+    share: float | None
+    output_bytes: int | None
+    saved_bytes: int | None
+    parameters: int
+    trainable: int
+
+
+class MemoryRow(TypedDict):
+    """A part of the peak of memory, as `tmon memory` gives it."""
+
+    rank: int
+    step: int
+    device: str
+    phase: str
+    kind: str
+    module: str | None
+    bytes: int
+    share: float
+    tensors: int
+    shape: list[int] | None
+    dtype: str | None
+    node: str | None
