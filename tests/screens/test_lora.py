@@ -114,7 +114,7 @@ def test_the_profile_of_a_recording_has_whole_names_in_json_and_a_tree_as_text(r
     lines = tmon("profile", recording).stdout.splitlines()
     assert lines[0].startswith("A step takes")
     assert lines[4].startswith("LlamaForCausalLM ")
-    assert "Rank 3 was not profiled" in tmon("profile", recording, "--rank", 3, code=2).stderr
+    assert "There is no module profile of rank 3" in tmon("profile", recording, "--rank", 3, code=2).stderr
 
 
 def test_importance_starts_with_what_tells_modules_apart(recording):

@@ -223,7 +223,7 @@ def keyed_caveats(run: Run, temporary: bool = True) -> dict[Hashable, str]:
     if run.world > len(run.ranks) > 0:
         lines["ranks"] = f"Only {len(run.ranks)} of the job's {run.world} ranks are seen here."
     lines.update((("rule", name), text) for name, text in run.judge.caveats().items())
-    lines.update(("cost", text) for text in _cost_caveat(run))
+    lines.update(("cost", text) for text in cost_caveat(run))
     return lines
 
 
@@ -251,7 +251,8 @@ def _has_checked_anything(run: Run) -> bool:
     return has_steps or bool(_of_files(run))
 
 
-def _cost_caveat(run: Run) -> list[str]:
+def cost_caveat(run: Run) -> list[str]:
+    """Returns a sentence if the work that tmon does on every step is well over its budget."""
     process = run.rank(None)
     status = process.status if process is not None and process.ended is None else None
     if status is None or status.check_cost is None or status.allowance is None or status.tracing:

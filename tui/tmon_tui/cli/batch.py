@@ -6,7 +6,6 @@ import dataclasses
 from argparse import Namespace
 
 from tmon.common.errors import TmonError
-from tmon.common.wording import listed
 from tmon.events import Examples
 from tmon.readers.recordings.source import Recording
 from tmon.readers.registry import open_sources
@@ -15,7 +14,7 @@ from tmon.run.run import Run
 
 from .options import request_from
 from .printing import print_table, say, show
-from .reading import is_pid, pids_and_paths, read_all, say_caveats, watch
+from .reading import is_pid, not_measured, pids_and_paths, read_all, say_caveats, watch
 
 
 def main(args: Namespace) -> None:
@@ -55,13 +54,8 @@ def _read(args: Namespace) -> Run:
 
 def _nothing(args: Namespace, run: Run) -> TmonError:
     known = run.states(Examples)
-    ranks = sorted({batch.rank for batch in known})
-    if known and args.rank is not None and args.rank not in ranks:
-        return TmonError(f"There is no batch of rank {args.rank}.", f"There are: {listed(ranks, 8)}.")
-    if known:
-        hint = f"The nearest before it is that of step {max(batch.step for batch in known)}."
-        return TmonError(f"{args.source} holds no batch of step {args.step}.", hint)
-    if is_pid(args.source):
-        hint = "Try again when it trains, or with more --steps."
-        return TmonError(f"No input of a model was seen in a training step of process {args.source}.", hint)
-    return TmonError(f"{args.source} holds no such batch.", "A running job and its recording have batches.")
+    ranks = {batch.rank for batch in known}
+    if not known or args.rank not in (None, *ranks):
+        return not_measured(args, "batch" if args.step is None or known else "such batch", ranks)
+    hint = f"The nearest before it is that of step {max(batch.step for batch in known)}."
+    return TmonError(f"{args.source} holds no batch of step {args.step}.", hint)

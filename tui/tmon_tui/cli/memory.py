@@ -6,7 +6,7 @@ import dataclasses
 from argparse import Namespace
 
 from tmon.common.errors import TmonError
-from tmon.common.wording import listed, size
+from tmon.common.wording import size
 from tmon.events import PeakMemory
 from tmon.feed.request import Task
 from tmon.report.tables.peak import limit_text, peak_table, peak_text
@@ -14,7 +14,7 @@ from tmon.run.run import Run
 
 from .options import request_from
 from .printing import print_table, say, show
-from .reading import is_pid, raise_if_failed, read, say_caveats, watch
+from .reading import is_pid, not_measured, raise_if_failed, read, say_caveats, watch
 
 _DEFAULT_STEPS = 2
 _MOST_ROWS = 15
@@ -24,7 +24,7 @@ def main(args: Namespace) -> None:
     run = _watch(args) if is_pid(args.source) else read([args.source], args)
     peaks = run.states(PeakMemory, args.rank)
     if not peaks:
-        raise _nothing(args, run)
+        raise not_measured(args, "measurement of peak memory", {peak.rank for peak in run.states(PeakMemory)})
     if args.format != "table":
         print_table(peak_table(peaks), args.format)
     else:
@@ -52,13 +52,3 @@ def _print(peak: PeakMemory) -> None:
     print_table(peak_table([peak], _MOST_ROWS), "table")
     if rest := peak.parts[_MOST_ROWS:]:
         show(f"and {size(sum(part.nbytes for part in rest))} in {len(rest):,} more, which --format csv lists")
-
-
-def _nothing(args: Namespace, run: Run) -> TmonError:
-    if ranks := [peak.rank for peak in run.states(PeakMemory)]:
-        return TmonError(f"Rank {args.rank} was not measured.", f"There are: {listed(ranks, 8)}.")
-    if is_pid(args.source):
-        hint = "Try again when it trains, or with more --steps."
-        return TmonError(f"No tensor of process {args.source} was seen in a training step.", hint)
-    hint = "A running job has one, and so has a recording of more than its first few steps."
-    return TmonError(f"{args.source} holds no measurement of peak memory.", hint)

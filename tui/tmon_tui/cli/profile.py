@@ -6,7 +6,7 @@ import dataclasses
 from argparse import Namespace
 
 from tmon.common.errors import TmonError
-from tmon.common.wording import counted, listed, percent, short_time, size
+from tmon.common.wording import counted, percent, short_time, size
 from tmon.events import Profile
 from tmon.report import pace
 from tmon.report.tables.profile import printed_tree, profile_table
@@ -14,7 +14,7 @@ from tmon.run.run import Run
 
 from .options import request_from
 from .printing import print_table, say, show
-from .reading import is_pid, read, say_caveats, watch
+from .reading import is_pid, not_measured, read, say_caveats, watch
 
 _DEFAULT_STEPS = 3
 
@@ -23,7 +23,7 @@ def main(args: Namespace) -> None:
     run = _watch(args) if is_pid(args.source) else read([args.source], args)
     profile = next(iter(run.states(Profile, args.rank)), None)
     if profile is None:
-        raise _nothing(args, run)
+        raise not_measured(args, "module profile", {each.rank for each in run.states(Profile)})
     if args.format == "table":
         for text in _summary(run, profile):
             show(text)
@@ -40,15 +40,6 @@ def _watch(args: Namespace) -> Run:
     request = dataclasses.replace(request_from(args, steps=_DEFAULT_STEPS), profile=True)
     watch(run, int(args.source), request, args.timeout)
     return run
-
-
-def _nothing(args: Namespace, run: Run) -> TmonError:
-    if ranks := [profile.rank for profile in run.states(Profile)]:
-        return TmonError(f"Rank {args.rank} was not profiled.", f"There are: {listed(ranks, 8)}.")
-    if is_pid(args.source):
-        hint = "Try again when it trains, or with more --steps."
-        return TmonError(f"No module of process {args.source} was seen in a training step.", hint)
-    return TmonError(f"{args.source} holds no module profile.", "A running job and its recording have one.")
 
 
 def _summary(run: Run, profile: Profile) -> list[str]:

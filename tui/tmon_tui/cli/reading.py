@@ -5,9 +5,10 @@ from __future__ import annotations
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from tmon.common.errors import TmonError
+from tmon.common.wording import listed
 from tmon.events import FAULT, Done, TaskFailed
 from tmon.feed.request import Request
 from tmon.report import verdict
@@ -114,6 +115,19 @@ def raise_if_failed(run: Run, task: str) -> None:
             raise TmonError(
                 f"The measurement failed ({failed.error}).", "The job goes on. Please report this."
             )
+
+
+def not_measured(args: Namespace, what: str, ranks: Collection[int]) -> TmonError:
+    """The error of a command that has nothing to print. `ranks` are those that do have `what` it wanted."""
+    if ranks and args.rank is not None and args.rank not in ranks:
+        return TmonError(
+            f"There is no {what} of rank {args.rank}.", f"There are: {listed(sorted(ranks), 8)}."
+        )
+    if is_pid(args.source):
+        hint = "Try again when it trains, or with more --steps."
+        return TmonError(f"Process {args.source} gave no {what} while tmon watched it.", hint)
+    hint = "A running job has one, and so has a recording of more than its first few steps."
+    return TmonError(f"{args.source} holds no {what}.", hint)
 
 
 def has_probe_fault(run: Run) -> bool:

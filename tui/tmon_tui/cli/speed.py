@@ -10,15 +10,16 @@ import time
 from argparse import Namespace
 
 from tmon.common.errors import TmonError
-from tmon.common.wording import counted, listed, short_time
+from tmon.common.wording import counted, short_time
 from tmon.report.speed.causes import MeanStep, mean_step
 from tmon.report.tables.speed import speed_table
+from tmon.report.verdict import cost_caveat
 from tmon.rules.engine import judged_run
 from tmon.run.run import Run
 
 from .options import request_from, rules_from
 from .printing import print_table, say, show
-from .reading import is_pid, read, say_caveats, watch
+from .reading import is_pid, not_measured, read, say_caveats, watch
 
 # Without --steps, a job is watched for at least this long and this many steps.
 _WATCH_S = 10.0
@@ -35,7 +36,7 @@ def main(args: Namespace) -> None:
     run = _watch(args) if is_pid(args.source) else read([args.source], args)
     step = mean_step(run, args.rank)
     if step is None:
-        raise _nothing(args, run)
+        raise not_measured(args, "step that tmon timed", run.ranks)
     if args.format == "table":
         whose = f" on rank {step.rank}" if run.world > 1 else ""
         show(f"A step takes {short_time(step.seconds)}{whose}, as the mean of {counted(step.steps, 'step')}.")
@@ -44,7 +45,8 @@ def main(args: Namespace) -> None:
         _show_advice(step)
     if args.rank is None and len(run.ranks) > 1:
         say(f"This is rank {step.rank}. --rank picks another.")
-    say_caveats(run)
+    # The small budget is this command's own choice, so going over it is no news to the user.
+    say_caveats(run, said="" if args.budget else " ".join(cost_caveat(run)))
 
 
 def _watch(args: Namespace) -> Run:
@@ -76,13 +78,3 @@ def _show_advice(step: MeanStep) -> None:
         if cause.share >= _LEAST_SHARE_FOR_ADVICE:
             for text in textwrap.wrap(f"{cause.cause}: {cause.advice}", width, subsequent_indent="  "):
                 show(text)
-
-
-def _nothing(args: Namespace, run: Run) -> TmonError:
-    if run.ranks and args.rank is not None and args.rank not in run.ranks:
-        return TmonError(f"Rank {args.rank} was not watched.", f"There are: {listed(sorted(run.ranks), 8)}.")
-    if is_pid(args.source):
-        return TmonError(f"Process {args.source} took no whole training step.", "Try again when it trains.")
-    return TmonError(
-        f"{args.source} holds no step that tmon timed.", "A running job has them, and so has its recording."
-    )
