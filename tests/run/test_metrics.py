@@ -2,9 +2,11 @@ import math
 
 import pytest
 
+from tmon.common.metric_names import higher_is_better
 from tmon.events import BATCH, WATCHED, Metric, Rewind
 from tmon.report.tables.epochs import best_within_an_epoch
-from tmon.run.metrics import MetricStore, digits, higher_is_better
+from tmon.run.metric_sheet import digits
+from tmon.run.metrics import MetricStore
 
 
 def store_of(*rows, capacity=1000):

@@ -50,7 +50,7 @@ def test_a_frozen_view_stands_still_while_the_run_takes_every_sample():
     for number in range(1, 2000):
         run.fold([sample(number), Steps(0, [step(number)]), Finding("r", "error", f"{number}.")])
     run.fold([Metric("", 1, None, "valid", "loss", 1.0)])
-    still = monitor.still
+    still = monitor.frozen_run
     assert (still.tensors.samples, still.rank(0).steps, still.findings.of()) == (1, 1, [])
     assert len(still.metrics.rows(by_step=True)) == 1
     assert (run.tensors.samples, run.rank(0).steps) == (2000, 2000)

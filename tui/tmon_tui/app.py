@@ -63,7 +63,7 @@ def view(
         viewer.take_over(ascii_only)
     finally:
         viewer.session.stop()
-    if error := viewer.session.monitor.hopeless:
+    if error := viewer.session.monitor.fatal_error:
         raise error
     return viewer.return_code or 0
 
@@ -101,7 +101,7 @@ class Viewer(TerminalApp[None]):
         """
         if self.session.has_new_error():
             self.bell()
-        if self.session.monitor.hopeless:
+        if self.session.monitor.fatal_error:
             self.exit()
         elif not self._redraw_due and (
             time.monotonic() < self._eager_until or self.session.run.loading is not None

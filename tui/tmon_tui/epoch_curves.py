@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from itertools import compress, groupby
 
 from tmon.report.tables.epochs import short_names
-from tmon.run.metrics import MetricStore, Sheet
+from tmon.run.metric_sheet import Sheet
+from tmon.run.metrics import MetricStore
 from tmon.run.series import NoisySeries
 
 from .charts import MOST_CURVES, Curve, noisy, told_apart

@@ -91,7 +91,7 @@ class Session:
 
     @property
     def run(self) -> Run:
-        return self.monitor.still if self.monitor.still and self._past is None else self._shown
+        return self.monitor.frozen_run if self.monitor.frozen_run and self._past is None else self._shown
 
     @property
     def frozen(self) -> bool:

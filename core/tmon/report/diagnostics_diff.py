@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from ..events.diagnostics import TensorChange
-from ..run.diagnostics import DiagnosticsIndex, StatLine
+from ..events.diagnostics import StatLine, TensorChange
+from ..run.diagnostics import DiagnosticsIndex
 
 # The ratio of these statistics says how much a tensor grew. That of a mean near zero says nothing.
 _MAGNITUDES = ("abs", "rms")

@@ -190,8 +190,8 @@ class Rule:
         - `point` extends its trend.
         - `rule` replaces the rule's name.
 
-        While this is a warning, the warnings of the rules that it `explains` become its details. Those of the
-        rules that it `gathers` go under its `cause`.
+        `explains` and `gathers` name other rules. While this finding is a warning, the warnings of the first become
+        its details, and those of the second are listed under the heading that its `cause` gives.
         """
         key = fields.pop("rule", self.name), tensor, str(variant)
         fields.setdefault("step", self.context.step)

@@ -222,22 +222,24 @@ class Engine(Judge):
             self._stored[_identity(finding)] = finding
         else:
             self._stored.pop(_identity(finding), None)
-        if self._stands(finding):
+        if self._replaces_own(finding):
             self._show(finding)
 
     def _note_missing(self, launch: ev.Launch, kinds: Iterable[str]) -> None:
         self._missing.setdefault((launch.run, launch.number), set()).update(kinds)
-        for finding in filter(self._stands, self._stored.values()):
+        for finding in filter(self._replaces_own, self._stored.values()):
             self._show(finding)
 
     def _show(self, like: ev.Finding) -> None:
-        """Gives the Run the finding that stands under this one's key and rank, or withdraws what it has."""
+        """Gives the Run our finding or the listener's for this key and rank, or else withdraws the one it has."""
         stored = self._stored.get(_identity(like))
-        standing = stored if stored is not None and self._stands(stored) else self._own.get(_identity(like))
-        self._run.report([standing or dataclasses.replace(like, message="")])
+        shown = (
+            stored if stored is not None and self._replaces_own(stored) else self._own.get(_identity(like))
+        )
+        self._run.report([shown or dataclasses.replace(like, message="")])
 
-    def _stands(self, stored: ev.Finding) -> bool:
-        """Whether the listener had facts for this finding that are missing here."""
+    def _replaces_own(self, stored: ev.Finding) -> bool:
+        """Whether a listener's finding replaces ours, because it was judged on facts that are missing here."""
         missing = self._missing.get((stored.run, stored.launch), set())
         if ev.ALL_FACTS in missing:
             return True

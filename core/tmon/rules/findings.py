@@ -58,7 +58,10 @@ class _Annotation(NamedTuple):
 
 
 class Ledger:
-    """Holds the latest of each finding, keeps one cause to one finding, and remembers what has changed."""
+    """Holds the latest version of each finding, and remembers which have changed.
+
+    A warning that another warning explains is folded into that one, so that the user sees one finding for one cause.
+    """
 
     def __init__(self, ignores: Sequence[Ignore] = ()) -> None:
         self.findings: dict[Key, Finding] = {}  # As their rules gave them.
@@ -101,9 +104,8 @@ class Ledger:
     def _made(self, key: Key, severity: str, words: tuple[str, str, str], fields: dict[str, Any]) -> Finding:
         known = self.findings.get(key)
         step = fields.pop("step")
-        begins_again = (
-            "first" in fields and known is not None and (known.cleared or known.severity != severity)
-        )
+        has_changed_state = known is not None and (known.cleared or known.severity != severity)
+        begins_again = has_changed_state and "first" in fields
         first = fields.pop("first", step)
         if known is not None and known.step is not None and not begins_again:
             first = known.step

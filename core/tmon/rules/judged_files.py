@@ -64,9 +64,10 @@ class JudgedFiles:
         return facts_of(self._store, self.whole.name, curves, not self.whole.has_seen(Unsupervised))
 
     def _give(self, curves: LoggedCurves, facts: list[Event], spare: int) -> None:
-        stands = facts == self._facts and not self._was_rewound and self._rows.continues(curves)
+        """Gives the rules the new rows. If the earlier rows or the facts have changed, it gives them all again."""
+        is_continued = facts == self._facts and not self._was_rewound and self._rows.continues(curves)
         self._was_rewound = False
-        if self._facts and not stands and not curves.thinned:
+        if self._facts and not is_continued and not curves.thinned:
             self._start_again()
         if facts != self._facts:
             self._facts = facts

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..events import Done, Ended, Event, RankFact, Sample, Status, Step, Steps
+from ..run.ranks import restarts_count
 
-_AMENDED_WITHIN = 2  # A newer row whose number is further back than this starts a new count.
 _HEARTBEATS_TO_WAIT = 2
 # While the job moves on, its rows are on their way. A recording's block has them after its heartbeat.
 _HEARTBEATS_TO_WAIT_FOR_A_MOVING_JOB = 5
@@ -57,8 +57,7 @@ class StepOrder:
         latest = self._latest
         self._heartbeats = 0
         if latest is not None and step.step <= latest.step:
-            counts_again = step.step < latest.step - _AMENDED_WITHIN and step.time > latest.time
-            if not counts_again:
+            if not restarts_count(step, latest):
                 self._on_step(step, True)
                 return
             self.release()

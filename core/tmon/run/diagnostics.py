@@ -12,22 +12,11 @@ from ..events.diagnostics import FileTensor, StatLine
 from .stat_lines import stat_lines
 from .tensor_set import Tensor, TensorSet
 
-__all__ = [
-    "DiagnosticsIndex",
-    "DiagnosticsTensors",
-    "Entry",
-    "FileTensor",
-    "IndexEntry",
-    "Span",
-    "StatLine",
-    "pack_page",
-]
-
 _AS_READ = frozenset(("min", "max", "mean", "std", "abs_mean", "rms", "non_finite"))
 
 
 class Span(NamedTuple):
-    """Consecutive lines of one tensor."""
+    """Consecutive lines about one tensor, as a range in a compressed page of the file."""
 
     page: bytes
     start: int
@@ -44,9 +33,6 @@ class IndexEntry(NamedTuple):
     spans: tuple[Span, ...]
 
 
-Entry = IndexEntry
-
-
 def pack_page(text: str) -> bytes:
     """Compresses text to be kept, so that no screen waits on a file or reads one that has changed."""
     return zlib.compress(text.encode(), 1)
@@ -58,7 +44,7 @@ def _unpack_page(page: bytes) -> str:
 
 
 class DiagnosticsIndex:
-    """A snapshot that never changes, so any thread may read it."""
+    """The tensors of a diagnostics file and their lines. It never changes, so any thread may read it."""
 
     def __init__(self, entries: Mapping[str, IndexEntry]) -> None:
         self._entries = dict(entries)

@@ -55,21 +55,26 @@ class FindingStore:
     def of(self, rank: int | None = None) -> list[Finding]:
         """Worst first. Without a rank, one for all the ranks that share it."""
         if rank is not None:
-            own = (each.get(rank) or each.get(None) for each in self._findings.values())
-            return sorted(
-                map(self._with_launch, filter(self._repeat_filter(), filter(None, own))), key=badness
-            )
-        if self._merged is None:
             is_kept = self._repeat_filter()
-            groups = [
-                kept for each in self._findings.values() if (kept := list(filter(is_kept, each.values())))
-            ]
-            origins = [finding for group in groups for finding in group if finding.rule == "non_finite"]
-            groups = [group for group in groups if group[0].rule != "non_finite"] + _where_each_nan_began(
-                origins
-            )
-            self._merged = sorted(map(self._with_launch, map(self._merge, groups)), key=badness)
+            own = (each.get(rank) or each.get(None) for each in self._findings.values())
+            return sorted((self._with_launch(each) for each in own if each and is_kept(each)), key=badness)
+        if self._merged is None:
+            merged = map(self._merge, self._groups())
+            self._merged = sorted(map(self._with_launch, merged), key=badness)
         return self._merged
+
+    def _groups(self) -> list[list[Finding]]:
+        """Returns the findings in groups, each of which is the same fault on one or more ranks."""
+        is_kept = self._repeat_filter()
+        groups = []
+        nans = []
+        for by_rank in self._findings.values():
+            group = list(filter(is_kept, by_rank.values()))
+            if group and group[0].rule == "non_finite":
+                nans += group
+            elif group:
+                groups.append(group)
+        return groups + _where_each_nan_began(nans)
 
     def _repeat_filter(self) -> Callable[[Finding], bool]:
         """Returns a test that is false for a finding of a job's log which its probe has made too, by the same rule."""
@@ -115,7 +120,9 @@ def badness(finding: Finding) -> tuple[int, int, float, int, str]:
     trend = finding.trend
     worsening = 1.25 if len(trend) > 3 and sum(trend[-2:]) > 1.2 * sum(trend[:2]) else 1.0
     size = finding.size * worsening if not math.isnan(finding.size) else 0.0
-    first = 0 if finding.severity != "error" else sys.maxsize if finding.step is None else finding.step
+    first = 0
+    if finding.severity == "error":
+        first = sys.maxsize if finding.step is None else finding.step
     return severity, first, -size, finding.rank or 0, finding.tensor or ""
 
 
@@ -125,24 +132,24 @@ def _where_each_nan_began(findings: list[Finding]) -> list[list[Finding]]:
     for finding in findings:
         by_step[finding.run, finding.launch, finding.step or 0].append(finding)
     events: list[list[Finding]] = []
-    for (run, launch, _), together in sorted(by_step.items()):
+    for (run, launch, step), together in sorted(by_step.items()):
         if len({finding.rank for finding in together}) == 1 and not together[0].spread:
             events += [[finding] for finding in together]
             continue
         earliest = min(map(_stage, together))
         began = [finding for finding in together if _stage(finding) == earliest]
         # Ranks that were attached to late may number the same step differently, by a little.
-        elsewhere = [
-            f
-            for f in findings
-            if (f.run, f.launch) == (run, launch)
-            and not f.spread
-            and abs((f.step or 0) - (began[0].step or 0)) < 4
-        ]
-        if not (began[0].spread and elsewhere):
+        began_elsewhere = any(
+            (other.run, other.launch) == (run, launch)
+            and not other.spread
+            and abs((other.step or 0) - step) < 4
+            for other in findings
+        )
+        if not (began[0].spread and began_elsewhere):
             events.append(began)
     return events
 
 
 def _stage(finding: Finding) -> tuple[bool, int]:
+    """The key that sorts the ranks' findings of one NaN by how early in the step each saw it."""
     return finding.spread, PHASES.index(finding.phase) if finding.phase in PHASES else -1

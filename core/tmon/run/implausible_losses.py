@@ -1,4 +1,4 @@
-"""Tells from a logged loss's values that they cannot say which checkpoint is best."""
+"""Detects logged losses that cannot rank checkpoints: placeholders of 0, and the losses of policy gradients."""
 
 from __future__ import annotations
 

@@ -36,8 +36,8 @@ class LaunchStore:
             self.ranks[number] = Rank(self._most_steps)
         return self.ranks[number]
 
-    def greet(self, hello: Hello) -> None:
-        """A probe that has begun to watch anew may number its steps anew, so its rank starts afresh."""
+    def add_hello(self, hello: Hello) -> None:
+        """Takes a probe's first event. A second attach may number the steps anew, so the rank starts afresh."""
         earlier = self.rank(hello.rank)
         if earlier.hello not in (None, hello):
             self.ranks[hello.rank] = Rank(self._most_steps)
@@ -49,7 +49,7 @@ class LaunchStore:
         rank.heard = max(rank.heard, hello.started)
 
     def add_steps(self, number: int, steps: Iterable[Step]) -> list[Step]:
-        """Returns those whose gradient norm has thereby become known from the shares of all ranks."""
+        """Adds a rank's steps. Returns those whose sharded gradient norm is now known from the shares of all ranks."""
         rank = self.rank(number)
         pooled = []
         for step in steps:

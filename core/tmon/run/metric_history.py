@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from ..events import WATCHED, Metric
 from ..events.files import BATCH, REDRAW, SO_FAR, MetricColumn, Place
+from .series import extremes
 
 _BUCKET = 32
 _REDRAWS_TO_JUDGE = 12
@@ -47,9 +48,10 @@ class _EpochValue(NamedTuple):
 
 
 class MetricHistory:
-    """Every epoch's value, and about `capacity` points at most between them.
+    """The logged values of one metric, sorted by their place in training, which is an epoch and a step within it.
 
-    The points are kept in columns, sorted by place, since a log may hold millions.
+    They are kept in columns, since a log may hold millions. Beyond `capacity` values, the older ones are thinned.
+    Each epoch's value and the extremes survive that.
     """
 
     def __init__(self, run: str, split: str, metric: str, capacity: int) -> None:
@@ -199,6 +201,7 @@ class MetricHistory:
         ]
 
     def _changed_from(self, epoch: float) -> None:
+        """Drops the cached values of this epoch and later ones, and thins the history if it is full."""
         rows = self._epoch_values
         while rows and rows[-1].epoch >= epoch:
             rows.pop()
@@ -233,7 +236,7 @@ class MetricHistory:
             values = list(compress(values, map(kind.__eq__, covers)))
         total, count = self._thinned_batches.get(epoch, (0.0, 0))
         count += len(values)
-        if kind == SO_FAR or count == 1 or (kind == REDRAW and _settles(values)):
+        if kind == SO_FAR or count == 1 or (kind == REDRAW and _is_running_average(values)):
             return _EpochValue(epoch, last, self._values[last], 1)
         return _EpochValue(epoch, last, float(f"{sum(values, total) / count:.12g}"), count)
 
@@ -245,15 +248,10 @@ class MetricHistory:
         kept = {0}
         for start in range(0, old, _BUCKET):
             bucket = values[start : min(start + _BUCKET, old)]
-            if None in bucket or not math.isfinite(sum(bucket)):
-                kept.add(
-                    start + next((i for i, v in enumerate(bucket) if v is None or not math.isfinite(v)), 0)
-                )
-                finite = [v for v in bucket if v is not None and math.isfinite(v)]
-            else:
-                finite = bucket
-            if finite:
-                kept.update((start + bucket.index(min(finite)), start + bucket.index(max(finite))))
+            if None in bucket:
+                bucket = [math.nan if value is None else value for value in bucket]
+            kept.update(start + at for at in extremes(bucket))
+        # An epoch's mean must not change, so the batches that are dropped are added up.
         dropped = [True] * old
         for at in kept:
             dropped[at] = False
@@ -282,7 +280,7 @@ def ended_at(last: Metric, value: float) -> Metric:
     return replace(last, value=float(f"{value:.12g}"), text=text)
 
 
-def _settles(values: list[float]) -> bool:
+def _is_running_average(values: list[float]) -> bool:
     """Whether a bar shows a running average, which moves less and less, and not each batch's own figure."""
     if len(values) < _REDRAWS_TO_JUDGE:
         return True

@@ -35,7 +35,10 @@ class EpochRow:
 
 
 class Sheet(Sequence[EpochRow]):
-    """Kept in columns, one item for each place. A row is made only when it is asked for."""
+    """One metric of one run, with a row for each epoch or step, and a column for each split.
+
+    A row is made only when it is asked for.
+    """
 
     def __init__(
         self,
@@ -50,7 +53,7 @@ class Sheet(Sequence[EpochRow]):
         self.run = run
         self.higher_is_better = higher_is_better
         self._tracks = tracks
-        # By step alone, the steps are the places, and a long log is spared a tuple for each row.
+        # In a log with steps and no epochs, rows are keyed by the step alone, which saves a tuple for each.
         plain = all(each.epochs[-1] == -math.inf and None not in each.steps for each in tracks.values())
         keys = {split: track.steps if plain else places_of(track) for split, track in tracks.items()}
         self._keys, self._positions = align(keys)
@@ -140,7 +143,7 @@ def counts_rounds(track: Track, last_step: int) -> bool:
 
 
 def places_of(track: Track) -> list[tuple[float, ...]]:
-    """All different: lines that share a place are told apart by how many of them follow."""
+    """Returns a unique key for each value. Values that share a place are told apart by how many of them follow."""
     places: list[tuple[float, ...]] = list(zip(track.epochs, track.withins))
     if None in track.steps and len(set(places)) < len(places):
         left = Counter(places)
@@ -159,19 +162,28 @@ def align(lists: dict[str, Sequence[Any]]) -> tuple[Sequence[Any], dict[str, Seq
     # A validation adds a few rows to very many, so the longest list is copied in slices.
     cuts = [bisect_left(longest, item) for item in extra]
     union: list[Any] = []
-    own: list[int | None] = []
-    for start, stop, added in zip([0, *cuts], [*cuts, len(longest)], [*([item] for item in extra), []]):
-        union += [*longest[start:stop], *added]
-        own += [*range(start, stop), *[None] * len(added)] if extra else ()
+    own: list[int | None] = []  # The positions in the longest list.
+    start = 0
+    for cut, item in zip(cuts, extra):
+        union += longest[start:cut]
+        union.append(item)
+        own += range(start, cut)
+        own.append(None)
+        start = cut
+    union += longest[start:]
+    if extra:
+        own += range(start, len(longest))
     positions: dict[str, Sequence[int | None]] = {}
     for name, each in lists.items():
-        if len(each) == len(union) or each is longest:
-            positions[name] = range(len(each)) if len(each) == len(union) else own
-            continue
-        found: list[int | None] = [None] * len(union)
-        for at, item in enumerate(each):
-            found[bisect_left(union, item)] = at
-        positions[name] = found
+        if len(each) == len(union):
+            positions[name] = range(len(each))
+        elif each is longest:
+            positions[name] = own
+        else:
+            found: list[int | None] = [None] * len(union)
+            for at, item in enumerate(each):
+                found[bisect_left(union, item)] = at
+            positions[name] = found
     return union, positions
 
 
@@ -198,7 +210,10 @@ def digits(values: Iterable[float | None], least: int = 4, most: int = 8) -> int
 
 
 def judged_split(columns: Mapping[str, Sequence[float | None]]) -> str:
-    """The split that says which epoch is best. One closing test does not, but some scripts call validation a test."""
+    """Returns the split that says which epoch is best.
+
+    A single test at the end does not. Repeated tests do, since some scripts call their validation a test.
+    """
     counts = {split: len(values) - values.count(None) for split, values in columns.items()}
     choices = ("valid", "test", "train") if counts.get("test", 0) > 1 else ("valid", "train", "test")
     return next((split for split in choices if counts.get(split)), next(iter(columns), "train"))

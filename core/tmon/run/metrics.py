@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
 from ..common import metric_names as names
@@ -13,10 +13,8 @@ from ..events import WATCHED, Metric
 from ..events.files import SO_FAR, JudgedBy, MetricColumn, MetricUpdate, Purge, Rewind, Rival
 from .implausible_losses import scatters_about_zero, without_placeholders
 from .metric_history import ENDING_PARTS, MetricHistory, Track, ended_at
-from .metric_sheet import SPLITS, EpochRow, Sheet, best_of, digits, judged_split
+from .metric_sheet import SPLITS, Sheet, best_of, judged_split
 from .series import NoisySeries
-
-__all__ = ["SPLITS", "EpochRow", "MetricStore", "Sheet", "digits", "higher_is_better"]
 
 _Key = tuple[str, str]  # Split and metric.
 
@@ -30,7 +28,7 @@ class _RunMetrics:
         self.logged: dict[_Key, MetricHistory] = {}  # From files.
         self.step_losses = NoisySeries()  # Of each step that the probe saw.
         self.judged_by: JudgedBy | None = None
-        self.is_rival = False
+        self.is_rival = False  # It is one of the runs in a folder, which are ranked against each other.
         self.sheets: dict[tuple[str, bool], Sheet] = {}
         self.bests: dict[str, Metric | None] = {}
 
@@ -38,12 +36,13 @@ class _RunMetrics:
         self.sheets.clear()
         self.bests.clear()
         vars(self).pop("shown", None)
+        vars(self).pop("priorities", None)
 
     @cached_property
     def shown(self) -> dict[_Key, MetricHistory]:
         """The history to show for each metric, which is its longest.
 
-        The watched loss only stands in for one that is logged.
+        The loss that the probe saw is shown only if the job logs none.
         """
         shown: dict[_Key, MetricHistory] = {}
         for key, history in (*self.reported.items(), *self.logged.items()):
@@ -72,7 +71,12 @@ class _RunMetrics:
         mean = self.step_losses.means(ENDING_PARTS)[-1]
         return ended_at(track.metric(0), math.nan if mean is None else mean)
 
-    def prominence(self, metric: str) -> tuple[bool, int]:
+    @cached_property
+    def priorities(self) -> dict[str, tuple[bool, int]]:
+        """The sort key of each metric. The lowest is that of the metric which best tells which checkpoint to keep."""
+        return {metric: self._priority(metric) for _, metric in self.shown}
+
+    def _priority(self, metric: str) -> tuple[bool, int]:
         if self.judged_by is not None and metric == self.judged_by.metric:
             return False, -1
         validated = ("valid", metric) in self.shown or len(self.shown.get(("test", metric), ())) > 1
@@ -91,7 +95,7 @@ class _RunMetrics:
 
 
 def _only_prints(logged: MetricHistory, reported: MetricHistory | None) -> bool:
-    """Whether a log is the console of a trainer that has reported its own history, with the steps that it lacks."""
+    """Whether a log only repeats, without step numbers, what the job's trainer has told the probe."""
     if not reported:
         return False
     printed = logged.by_step()
@@ -106,13 +110,24 @@ class MetricStore:
     """Takes metrics as they come, and gives them back by epoch or by step."""
 
     def __init__(self, capacity: int = 2**17) -> None:
-        self.order: Sequence[str] = ()  # Of the runs, whichever is read first.
         self.capacity = capacity
+        self._order: Sequence[str] = ()
         self._runs: dict[str, _RunMetrics] = {}
+        self._listed: list[str] | None = None  # What `runs` returns, until something changes.
+
+    def list_in_order(self, runs: Iterable[str]) -> None:
+        """Fixes the order of these runs, whichever of them is read first."""
+        self._order = list(dict.fromkeys([*self._order, *runs]))
+        self._listed = None
 
     def add(self, metric: Metric) -> None:
         run = self._changing(metric.run)
-        origin = run.logged if metric.from_file else run.watched if metric.source == WATCHED else run.reported
+        if metric.from_file:
+            origin = run.logged
+        elif metric.source == WATCHED:
+            origin = run.watched
+        else:
+            origin = run.reported
         self._history(origin, metric).add(metric)
 
     def add_watched_losses(self, run: str, losses: Mapping[int, float]) -> None:
@@ -161,13 +176,17 @@ class MetricStore:
 
     def runs(self) -> list[str]:
         """The runs, in the order in which they were given. Those of a folder come last, the best first."""
-        given = [run for run in self._given() if not self._runs[run].is_rival]
-        return given + list(self._ranked([run for run in self._given() if self._runs[run].is_rival], None))
+        if self._listed is None:
+            given = self._given()
+            rivals = [run for run in given if self._runs[run].is_rival]
+            self._listed = [run for run in given if not self._runs[run].is_rival]
+            self._listed += self._ranked(rivals, None)
+        return list(self._listed)
 
     @property
     def run_count(self) -> int:
-        """The number of runs. This is quicker than `runs`, which ranks them."""
-        return len(self._given())
+        """The number of runs. This is quicker than `runs`, which may have to rank them."""
+        return len(self._given() if self._listed is None else self._listed)
 
     def ranking(self, metric: str | None = None) -> dict[str, Metric | None]:
         """Every run with its best value, the best first. By default, of the metric that most are judged by."""
@@ -180,34 +199,35 @@ class MetricStore:
         """
         own = self._runs[run]
         if metric not in own.bests:
-            tracks = {
-                split: history.by_step()
-                if split != "train" and history.all_have_epochs
-                else history.by_epoch()
-                for split in SPLITS
-                if (history := own.history(split, metric))
-            }
-            columns = {
-                split: without_placeholders(track.values) if own.is_logged_loss(metric) else track.values
-                for split, track in tracks.items()
-            }
-            judged = judged_split(columns)
-            track = tracks.get(judged)
-            at = best_of(columns.get(judged, ()), self.direction(run, metric))
-            own.bests[metric] = None if track is None or at is None else track.metric(at)
-            ending = own.ending(metric) if at is not None and judged == "train" else None
-            if ending is not None and math.isfinite(ending.value or 0.0):
-                own.bests[metric] = ending
+            own.bests[metric] = self._find_best(run, metric)
         return own.bests[metric]
+
+    def _find_best(self, run: str, metric: str) -> Metric | None:
+        own = self._runs[run]
+        tracks = {}
+        for split in SPLITS:
+            if history := own.history(split, metric):
+                by_step = split != "train" and history.all_have_epochs
+                tracks[split] = history.by_step() if by_step else history.by_epoch()
+        columns = {split: track.values for split, track in tracks.items()}
+        if own.is_logged_loss(metric):
+            columns = {split: without_placeholders(values) for split, values in columns.items()}
+        judged = judged_split(columns)
+        at = best_of(columns.get(judged, ()), self.direction(run, metric))
+        if at is None:
+            return None
+        ending = own.ending(metric) if judged == "train" else None
+        if ending is not None and math.isfinite(ending.value or 0.0):
+            return ending
+        return tracks[judged].metric(at)
 
     def metrics(self, run: str | None = None) -> list[str]:
         """Returns the names of the metrics. The one that says best which checkpoint to keep comes first."""
-        ranks: dict[str, tuple[bool, int]] = {}
-        for name in self._given() if run is None else [run]:
-            for _, metric in self.histories(name):
-                rank = self._runs[name].prominence(metric)
-                ranks[metric] = min(rank, ranks.get(metric, rank))
-        return sorted(ranks, key=ranks.__getitem__)
+        priorities: dict[str, tuple[bool, int]] = {}
+        for name in self._given() if run is None else self._runs.keys() & {run}:
+            for metric, priority in self._runs[name].priorities.items():
+                priorities[metric] = min(priority, priorities.get(metric, priority))
+        return sorted(priorities, key=priorities.__getitem__)
 
     def knows_objective(self, run: str) -> bool:
         """Whether the run has a metric that is known to say which of its checkpoints is best."""
@@ -222,7 +242,7 @@ class MetricStore:
         if not names.is_loss(metric) or names.is_main_objective(metric):
             return []
         others = (name for name in self.metrics(run) if name != metric and names.is_loss(name))
-        return [name for name in others if own.prominence(name) == own.prominence(metric)]
+        return [name for name in others if own.priorities[name] == own.priorities.get(metric)]
 
     def is_policy_loss(self, run: str, metric: str) -> bool:
         """Whether a loss has no direction because its values scatter about 0."""
@@ -288,7 +308,8 @@ class MetricStore:
         return None if own.is_policy_loss(metric) else higher_is_better(metric)
 
     def _given(self) -> list[str]:
-        return [run for run in dict.fromkeys((*self.order, *self._runs)) if self.histories(run)]
+        """Returns the runs that have any metric, in the order in which the user gave them."""
+        return [run for run in dict.fromkeys((*self._order, *self._runs)) if self.histories(run)]
 
     def _ranked(self, runs: list[str], metric: str | None) -> dict[str, Metric | None]:
         """Returns the runs with their best values, the best first. Each split and metric is ranked by itself."""
@@ -296,25 +317,26 @@ class MetricStore:
         counts = Counter(sorted(defaults.values(), key=self.metrics().index) if runs else ())
         shared = metric or max(counts, key=counts.__getitem__, default="")
         bests = {run: self.best(run, shared) for run in runs}
+        # A run that lacks the commonest metric is ranked by its own, after the runs that have it.
         others = {run: self.best(run, defaults[run]) for run in runs if bests[run] is None and not metric}
         bests |= others
 
         def standing(run: str) -> tuple[object, ...]:
-            if (best := bests[run]) is None or best.value is None:
+            best = bests[run]
+            if best is None or best.value is None:
                 return (True,)
+            own_metric = defaults[run] if run in others else ""
+            split = ("valid", "test", "train").index(best.split)
             value = -best.value if self.direction(run, best.metric) else best.value
-            return (
-                False,
-                defaults[run] if run in others else "",
-                ("valid", "test", "train").index(best.split),
-                value,
-            )
+            return False, own_metric, split, value
 
         return {run: bests[run] for run in sorted(runs, key=standing)}
 
     def _changing(self, name: str) -> _RunMetrics:
+        """Returns a run's metrics for the caller to change, and drops all that was cached about them."""
         run = self._runs.get(name) or self._runs.setdefault(name, _RunMetrics())
         run.changed()
+        self._listed = None
         return run
 
     def _history(self, origin: dict[_Key, MetricHistory], of: Metric | MetricColumn) -> MetricHistory:

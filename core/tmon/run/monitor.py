@@ -1,4 +1,4 @@
-"""The reader as the screens use it: in an asyncio loop, and with a view that can stand still."""
+"""The reader as the screens use it: it runs in an asyncio loop, and its view can be frozen."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from .source import Source
 
 
 class Monitor(Reader):
-    """`run` always goes on, so that freezing the view holds nothing back and delays no alert."""
+    """Folds events in the event loop. `run` is updated even while the view is frozen, so no alert is delayed."""
 
     def __init__(self, run: Run, sources: Sequence[Source]) -> None:
         super().__init__(run, sources)
-        self.still: Run | None = None  # A copy of the Run as it was when it was frozen.
+        self.frozen_run: Run | None = None  # A copy of the Run as it was when it was frozen.
 
     def start(self, on_change: Callable[[], None]) -> None:
         """`on_change` is called in the event loop, as is all that touches the Run."""
@@ -37,7 +37,7 @@ class Monitor(Reader):
         self.start_polling(wake)
 
     @property
-    def hopeless(self) -> Exception | None:
+    def fatal_error(self) -> Exception | None:
         """The first error, if every source has one and there is nothing to show, or a job has no room for us."""
         errors = self.errors
         for error in errors:
@@ -47,10 +47,10 @@ class Monitor(Reader):
 
     @property
     def frozen(self) -> bool:
-        return self.still is not None
+        return self.frozen_run is not None
 
     def freeze(self) -> None:
-        self.still = snapshot(self.run)
+        self.frozen_run = snapshot(self.run)
 
     def thaw(self) -> None:
-        self.still = None
+        self.frozen_run = None

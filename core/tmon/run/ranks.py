@@ -1,4 +1,4 @@
-"""How each process of a job is getting on."""
+"""The steps and the state of one process of a job."""
 
 from __future__ import annotations
 
@@ -10,7 +10,12 @@ from .curves import StepCurves
 from .steps import StepLog
 
 _RECENT_STEPS = 32
-_AMENDED_WITHIN = 2  # A newer step whose number is further back than this is not an amendment.
+_AMENDED_WITHIN = 2  # Steps.
+
+
+def restarts_count(step: Step, latest: Step) -> bool:
+    """Whether a step begins a new count, as for another fold, and does not merely amend one of the latest steps."""
+    return step.step < latest.step - _AMENDED_WITHIN and step.time > latest.time
 
 
 class Rank:
@@ -33,7 +38,7 @@ class Rank:
     def add(self, step: Step) -> None:
         """Adds a step, which replaces any of the same number."""
         latest = self.latest
-        if latest is not None and step.step < latest.step - _AMENDED_WITHIN and step.time > latest.time:
+        if latest is not None and restarts_count(step, latest):
             self._count_again()
             latest = None
         if latest is None or step.step > latest.step:
@@ -55,14 +60,14 @@ class Rank:
         if step.time > self.heard:
             self.heard = step.time
 
-    def hear(self, status: Status) -> None:
+    def set_status(self, status: Status) -> None:
         self.status = status
         self.heard = max(self.heard, status.time)
         if self.ended is not None and self.ended.cause in (Ending.SILENT, Ending.UNRECORDED):
             self.ended = None  # It was only frozen, or cut off.
 
     def withdraw_epochs(self) -> None:
-        """No step so far had an epoch after all."""
+        """Removes the epoch from every step so far. The probe had taken the wrong variable for it."""
         for at, old in enumerate(self.logs):
             self.logs[at] = StepLog(self._most_steps)
             for step in old:

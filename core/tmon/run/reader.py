@@ -35,7 +35,7 @@ class Reader:
     def __init__(self, run: Run, sources: Sequence[Source], idle_s: float = IDLE_S) -> None:
         self.run = run
         self.sources = list(sources)
-        run.metrics.order = list(dict.fromkeys([*run.metrics.order, *(source.name for source in sources)]))
+        run.metrics.list_in_order(source.name for source in sources)
         self._idle_s = idle_s
         self._pollers: list[_Poller] = []
         self._waiting: queue.SimpleQueue[tuple[_Poller, _Polled]] = queue.SimpleQueue()
@@ -121,6 +121,7 @@ class Reader:
         return [poller.folded.error for poller in self._pollers if poller.folded.error is not None]
 
     def hurry(self) -> None:
+        """Polls at once, and more often for a while, since someone is waiting for an answer."""
         for poller in self._pollers:
             poller.hurry()
 
@@ -160,7 +161,7 @@ class _Polled:
 
 
 class _Poller(threading.Thread):
-    """A daemon, unlike an executor's threads, so that a read that hangs on NFS cannot keep tmon from quitting."""
+    """Polls one source. It is a daemon thread, so that a read that hangs on NFS cannot keep tmon from quitting."""
 
     def __init__(self, source: Source, idle_s: float, hand_over: Callable[[_Poller, _Polled], None]) -> None:
         super().__init__(name=f"poll {source.name}", daemon=True)
@@ -207,7 +208,9 @@ class _Poller(threading.Thread):
         try:
             events = source.poll()
             if finishing and source.caught_up:
-                with contextlib.suppress(TmonError):  # That it has held nothing is no news by now.
+                with contextlib.suppress(
+                    TmonError
+                ):  # It raises if the source was empty, which is known by now.
                     events = events + source.finish()
         except Exception as error:
             text = str(error) if isinstance(error, TmonError) else f"Reading {source.name} failed: {error}"

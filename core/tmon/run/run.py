@@ -35,7 +35,7 @@ S = TypeVar("S", bound=ev.RankState | ev.RankFact)
 
 
 class Run:
-    """What the sources have said, and what its `judge` makes of it.
+    """The stores of all that the sources have given. Its `judge` runs the rules on each event.
 
     `most_steps` bounds the table of steps, for a viewer that stays for weeks. `only` selects modules.
     """
@@ -107,6 +107,7 @@ class Run:
         return not any(self.versions[kind] for kind in _CONTENT)
 
     def version(self, *kinds: type[ev.Event]) -> tuple[int, ...]:
+        """Returns a value that changes whenever an event of one of these kinds has changed the Run."""
         return tuple(self.versions[kind] for kind in (*kinds, ev.Reset))
 
     @property
@@ -217,10 +218,10 @@ class Run:
                     self.versions.update((ev.Metric, ev.Steps))
                     self._take_losses(store, event.rank, (step for log in rank.logs for step in log))
             case ev.Hello():
-                store.greet(event)
+                store.add_hello(event)
                 self.findings.several_ranks |= len(store.ranks) > 1
             case ev.Status():
-                store.rank(event.rank).hear(event)
+                store.rank(event.rank).set_status(event)
             case ev.Ended():
                 rank = store.rank(event.rank)
                 rank.ended = event.after(rank.ended)
@@ -284,6 +285,7 @@ class Run:
                 self._forget(event.run, event.beside_job)
 
     def _forget(self, run: str, beside_job: bool) -> None:
+        """Drops a run whose files will be read again. With `beside_job`, what its probe has sent is kept."""
         self.findings.forget(run, only_from_files=beside_job)
         self.judge.forget(run, beside_job)
         self.metrics.forget(run)
@@ -295,8 +297,9 @@ class Run:
         self.unreadable_counts.pop(run, None)
         self.unreadable = [line for line in self.unreadable if line.run != run]
         self.facts = {key: value for key, value in self.facts.items() if key[0] != run}
-        void = self._log_notes if beside_job else self.notes
-        self.notes = {key: text for key, text in self.notes.items() if key[0] != run or key not in void}
+        for key in [key for key in self.notes if key[0] == run]:
+            if not beside_job or key in self._log_notes:
+                del self.notes[key]
 
     def _forget_launches(self, run: str) -> None:
         for launch in [launch for launch in self._launches if launch.run == run]:

@@ -16,7 +16,7 @@ _DELEGATED = ("statistic", "history", "validation", "select", "detail", "lines",
 
 
 class Selection:
-    """Chooses as the probe does. With no globs it is false, and keeps everything."""
+    """The modules that `--only` selects, matched as the probe does. With no globs it is false, and keeps everything."""
 
     def __init__(self, globs: Sequence[str] = ()) -> None:
         self.globs = tuple(globs)
@@ -37,7 +37,7 @@ class Selection:
         return self.covers(module_of(tensor))
 
     def of_event(self, event: Event) -> Event | None:
-        """The NaN check covers the whole model, whatever is selected."""
+        """Returns the selected part of an event, or None. A NaN's finding is kept whatever is selected."""
         match event:
             case Finding() if event.tensor is not None and event.rule != "non_finite":
                 return event if self.has(event.tensor) or self.covers(event.tensor) else None

@@ -35,7 +35,7 @@ class Series:
         return list(zip(self.steps, self.values))
 
     def add(self, step: float, value: float) -> None:
-        """A restart repeats steps, and the later run wins: points from this step on are dropped."""
+        """Adds a point, and drops any from this step on. A restart repeats steps, and its values replace the old."""
         self._make_room(step)
         self.steps.append(step)
         self.values.append(value)
@@ -62,7 +62,7 @@ class Series:
         edges = [bisect_left(self.steps, first + at * width, 0, old) for at in range(stretches)]
         kept = {0, *range(old, len(self.values))}
         for start, end in pairwise([*edges, old]):
-            kept.update(start + at for at in _telling_places(self.values[start:end]))
+            kept.update(start + at for at in extremes(self.values[start:end]))
         return sorted(kept)
 
 
@@ -91,7 +91,7 @@ class NoisySeries(Series):
         for start in range(0, len(values), size):
             part = values[start : start + size]
             finite = _finite(part)
-            kept = _telling_places(part)
+            kept = extremes(part)
             if start == 0:
                 kept.add(0)
             elif start + size >= len(values):
@@ -115,9 +115,10 @@ class NoisySeries(Series):
         at = bisect_left(self.steps, step)
         end = at + 1 if at < len(self) and self.steps[at] == step else at
         finite = math.isfinite(value)
-        columns = self.steps, self.values, self._means, self._counts
-        for column, entry in zip(columns, (step, value, value if finite else 0.0, finite)):
-            column[at:end] = array("d", [entry])
+        self.steps[at:end] = array("d", [step])
+        self.values[at:end] = array("d", [value])
+        self._means[at:end] = array("d", [value if finite else 0.0])
+        self._counts[at:end] = array("d", [1.0 if finite else 0.0])
 
     def extend(self, steps: Sequence[float], values: Sequence[float]) -> None:
         """Sets the values of many steps, which are in rising order."""
@@ -140,7 +141,7 @@ class NoisySeries(Series):
         self._truncate(bisect_left(self.steps, step))
 
     def after(self, earlier: NoisySeries) -> NoisySeries:
-        """This series, led in by those points of `earlier` that come before it."""
+        """Returns a series of the points of `earlier` that come before this one, followed by this one's."""
         count = bisect_left(earlier.steps, self.steps[0]) if self.steps else len(earlier)
         joined = NoisySeries(self._capacity + count)
         joined.steps = earlier.steps[:count] + self.steps
@@ -160,7 +161,7 @@ class NoisySeries(Series):
         super()._keep(places)
 
     def means(self, count: int) -> list[float | None]:
-        """Over `count` equal stretches of steps. None for a stretch that holds no finite value."""
+        """Returns the mean of each of `count` equal stretches of steps, or None where one holds no finite value."""
         if not self.steps:
             return []
         first = self.steps[0]
@@ -197,8 +198,8 @@ def _finite(values: Sequence[float]) -> Sequence[float]:
     return values if math.isfinite(sum(values)) else list(filter(math.isfinite, values))
 
 
-def _telling_places(values: Sequence[float]) -> set[int]:
-    """Where the lowest, the highest and the first non-finite value are."""
+def extremes(values: Sequence[float]) -> set[int]:
+    """Returns the indices of the lowest value, the highest, and the first that is not finite."""
     finite = _finite(values)
     places = {values.index(min(finite)), values.index(max(finite))} if finite else set()
     if len(finite) < len(values):

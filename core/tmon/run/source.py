@@ -1,4 +1,4 @@
-"""What every source does."""
+"""The base class of all sources of events: files, folders, recordings and running jobs."""
 
 from __future__ import annotations
 

@@ -6,7 +6,7 @@ import re
 
 from ..events.diagnostics import StatLine
 
-# For text that the reader has already vouched for.
+# This pattern is lax, since the reader has already checked the text.
 STAT = re.compile(
     r" dim=(\d+), size=([\d.]+), ([a-z-]+) (percentiles: |)\[([^\]]*)\]"
     r"(?:, norm=([^,\s]+)|)(?:, mean=([^,]+), rms=(\S+)|)"

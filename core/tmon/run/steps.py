@@ -1,11 +1,13 @@
-"""Every step of one rank, packed: a Step object would take five times the room."""
+"""Every step of one rank, packed into arrays. Step objects would take five times the memory."""
 
 from __future__ import annotations
 
 from array import array
-from bisect import bisect_left
-from collections.abc import Iterator
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from itertools import compress
+from operator import itemgetter
 from types import NoneType
 from typing import Any
 
@@ -48,6 +50,29 @@ class StepLog:
 
     def numbers(self) -> Iterator[int]:
         return iter(self._numbers)
+
+    def count_up_to(self, number: int) -> int:
+        """Returns how many of the steps have this number or a lower one."""
+        return bisect_right(self._numbers, number)
+
+    def columns(self, names: Collection[str], start: int, stop: int) -> Iterator[dict[str, Sequence[float]]]:
+        """Yields the named fields of some steps, far quicker than the steps can be unpacked.
+
+        Each item is for a group of steps that have the same fields. It lacks those that are None.
+        """
+        starts_by_shape: dict[_Shape, list[int]] = defaultdict(list)
+        for (shape, _), at in zip(self._shapes[start:stop], self._starts[start:stop]):
+            starts_by_shape[shape].append(at)
+        for shape, starts in starts_by_shape.items():
+            # An itemgetter of one item returns no tuple, so it gets one more, which is cut off.
+            pick = itemgetter(*starts, 0)
+            with memoryview(self._figures) as figures:
+                columns = {
+                    name: pick(figures[offset:])[:-1]
+                    for offset, name in enumerate(shape.names)
+                    if name in names
+                }
+            yield columns
 
     def fields(self) -> set[str]:
         """The fields that any step has had."""

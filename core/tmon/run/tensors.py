@@ -28,6 +28,10 @@ class _Chunk(NamedTuple):
     sample: Sample
     positions: dict[str, int]  # Shared by all samples of the same names, so that a rank costs little.
 
+    def row_of(self, name: str) -> bytes:
+        start = self.positions[name] * _ROW.size
+        return self.sample.rows[start : start + _ROW.size]
+
 
 class _SummaryHistory(Series):
     """A tensor's mean absolute value over time, with the whole packed summary of each point that is kept."""
@@ -131,7 +135,8 @@ class TensorStore:
         rows = [sample.rows[at : at + _ROW.size] for at in range(0, len(sample.rows), _ROW.size)]
         if sample.rank == min(self._history):
             steps = self.sampled_steps
-            self.samples += not steps or steps.steps[-1] != sample.step
+            if not steps or steps.steps[-1] != sample.step:
+                self.samples += 1
             steps.add(sample.step, 0.0)
             self._find_passed_on(dict(zip(sample.names, rows)))
         values = array("d", sample.rows)
@@ -141,7 +146,8 @@ class TensorStore:
             if series is None:
                 series = _SummaryHistory()
                 history[name] = series
-            series.add_row(sample.step, math.nan if nan else math.inf if pos_inf else abs_mean, row)
+            value = math.inf if pos_inf else abs_mean
+            series.add_row(sample.step, math.nan if nan else value, row)
 
     def _find_passed_on(self, rows: dict[str, bytes]) -> None:
         """A module passes a tensor on if its summary is, bit for bit, that of a module inside it."""
@@ -152,9 +158,11 @@ class TensorStore:
         for name, row in rows.items():
             alike.setdefault(row, []).append(name)
         for row, names in alike.items():
-            # Tensors of one value, such as zero gradients, are alike by chance.
-            if len(names) < 2 or not ((summary := unpack(_ROW.unpack(row))).std or summary.total == 1):
+            if len(names) < 2:
                 continue
+            summary = unpack(_ROW.unpack(row))
+            if not summary.std and summary.total != 1:
+                continue  # Tensors of one value, such as zero gradients, are alike by chance.
             flowing = [
                 name
                 for name in names
@@ -210,8 +218,7 @@ class TensorStore:
         chunks = [chunk for table in tables if (chunk := table.get(name)) is not None]
         if not chunks:
             return None
-        size = _ROW.size
-        rows = [sample.rows[(at := positions[name] * size) : at + size] for sample, positions in chunks]
+        rows = [chunk.row_of(name) for chunk in chunks]
         sample = chunks[0].sample
         at = chunks[0].positions[name]
         remark = sample.remarks[at]

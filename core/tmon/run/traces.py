@@ -34,7 +34,8 @@ class TraceStore:
         """Adds part of a trace. True when this completes a step."""
         ops = self._partial.pop(trace.rank, []) if trace.position else []
         if len(ops) != trace.position:
-            self.lost += trace.last
+            if trace.last:
+                self.lost += 1
             return False
         ops += trace.ops
         if not trace.last:
@@ -46,9 +47,8 @@ class TraceStore:
         self.steps.append(TracedStep(trace.step, trace.epoch, trace.rank, ops))
         if self._most_steps is not None:
             own = [known for known in self.steps if known.rank == trace.rank]
-            if len(own) > self._most_steps or (
-                len(own) > 1 and sum(len(s.ops) for s in self.steps) > _MOST_OPS
-            ):
+            has_too_many_ops = len(own) > 1 and sum(len(known.ops) for known in self.steps) > _MOST_OPS
+            if len(own) > self._most_steps or has_too_many_ops:
                 self.steps.remove(own[0])
         return True
 

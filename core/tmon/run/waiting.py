@@ -9,7 +9,7 @@ from .run import Run
 
 
 def where_it_waits(run: Run) -> str:
-    """A sentence on the job's place, or its odd rank's. It is empty while the job moves."""
+    """Returns a sentence on where the job, or the rank that differs, is stuck. It is empty while the job moves."""
     lead = next(iter(grouped(still_stacks(run))), None)
     if lead is None:
         return ""

@@ -12,7 +12,7 @@ from tmon.report import pace
 from tmon.report.losses import headline_loss
 from tmon.report.tables.epochs import short_names
 from tmon.report.throughput import arithmetic_of, flop_rate, mfu
-from tmon.run.metrics import digits
+from tmon.run.metric_sheet import digits
 from tmon.run.ranks import Rank
 from tmon.run.run import Run
 from tmon.run.tensor_set import TensorSet

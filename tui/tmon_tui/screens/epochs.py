@@ -17,7 +17,7 @@ from tmon.report.tables.epochs import (
     where_it_ended,
 )
 from tmon.report.tables.table import Row, Table
-from tmon.run.metrics import SPLITS
+from tmon.run.metric_sheet import SPLITS
 
 from ..charts import MOST_CURVES, Curve, chart
 from ..epoch_curves import curves_of

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import copy
+import math
 import weakref
-from bisect import bisect_right
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import compress, repeat
 
-from ...events import Step
 from ...run.steps import StepLog
 
 _UNSETTLED_STEPS = 4  # The latest rows may yet be replaced.
+_PHASES = ("data", "generate", "forward", "backward", "optimizer", "validation", "loop")
+_FIELDS = (
+    *(f"{phase}_s" for phase in _PHASES),
+    *("seconds", "other_s", "epoch_wait_s", "compile_s", "gc_s", "device_memory_bytes", "loss"),
+)
 
 
 class Totals:
@@ -23,40 +29,43 @@ class Totals:
         self.gc_s = 0.0
         self.compile_s = 0.0
         self.epoch_wait_s = 0.0
-        self.hidden_passes = (
-            0  # The steps on which only the update or backward was seen, as in a compiled function.
-        )
+        # The steps on which only the update or backward was seen, as in a compiled function.
+        self.hidden_passes = 0
         self.on_gpu = False
         self.has_loss = False
         self.is_itemised = False  # Older recordings do not tell validation or collections from the rest.
 
-    def add(self, step: Step) -> None:
-        if step.seconds is None or not 0 <= step.seconds < float("inf"):
-            return
-        self.steps += 1
-        self.seconds += step.seconds
-        loop_s = step.loop_s
-        if loop_s is None and step.other_s is not None:
-            loop_s = max(0.0, step.other_s - (step.validation_s or 0.0))
-        phases = self.phases
-        phases["data"] += step.data_s or 0.0
-        phases["generate"] += step.generate_s or 0.0
-        phases["forward"] += step.forward_s or 0.0
-        phases["backward"] += step.backward_s or 0.0
-        phases["optimizer"] += step.optimizer_s or 0.0
-        phases["validation"] += step.validation_s or 0.0
-        phases["loop"] += loop_s or 0.0
-        self.epoch_wait_s += step.epoch_wait_s or 0.0
+    def add(self, log: StepLog, start: int, stop: int) -> None:
+        for columns in log.columns(_FIELDS, start, stop):
+            is_timed = [0 <= seconds < math.inf for seconds in columns.get("seconds", ())]
+            if not all(is_timed):
+                columns = {name: list(compress(values, is_timed)) for name, values in columns.items()}
+            if any(is_timed):
+                self._add_columns(columns)
+
+    def _add_columns(self, columns: Mapping[str, Sequence[float]]) -> None:
+        """Adds steps that all have the same fields."""
+        seconds = columns["seconds"]
+        self.steps += len(seconds)
+        self.seconds += sum(seconds)
+        for phase in _PHASES:
+            self.phases[phase] += sum(columns.get(f"{phase}_s", ()))
+        if "loop_s" not in columns:
+            pairs = zip(columns.get("other_s", ()), columns.get("validation_s", repeat(0.0)))
+            self.phases["loop"] += sum(
+                other - validation for other, validation in pairs if other > validation
+            )
+        self.epoch_wait_s += sum(columns.get("epoch_wait_s", ()))
+        compile_s = columns.get("compile_s", [0.0] * len(seconds))
+        self.compile_s += sum(map(min, compress(compile_s, compile_s), compress(seconds, compile_s)))
         # The collections of a step that compiles are nearly all the compiler's, and go when it does.
-        if step.compile_s:
-            self.compile_s += min(step.compile_s, step.seconds)
-        elif step.gc_s:
-            self.gc_s += min(step.gc_s, step.seconds)
-        if step.forward_s is None and loop_s is not None:
-            self.hidden_passes += 1
-        self.on_gpu |= step.device_memory_bytes is not None
-        self.has_loss |= step.loss is not None
-        self.is_itemised |= step.gc_s is not None
+        rows = zip(columns.get("gc_s", ()), seconds, compile_s)
+        self.gc_s += sum(min(gc_s, step_s) for gc_s, step_s, compiled in rows if gc_s and not compiled)
+        if "forward_s" not in columns and ("loop_s" in columns or "other_s" in columns):
+            self.hidden_passes += len(seconds)
+        self.on_gpu |= "device_memory_bytes" in columns
+        self.has_loss |= "loss" in columns
+        self.is_itemised |= "gc_s" in columns
 
     def mean_s(self, *phases: str) -> float:
         return sum(self.phases[phase] for phase in phases) / self.steps
@@ -72,14 +81,11 @@ def totals_of(log: StepLog, most_steps: int) -> Totals:
     The steps that earlier calls have read stay in the sums, even if the log has dropped them.
     """
     last, totals = _settled.get(log) or (-1, Totals())
-    numbers = list(log.numbers())
-    first = max(bisect_right(numbers, last), len(log) - most_steps)
+    first = max(log.count_up_to(last), len(log) - most_steps)
     unsettled = max(first, len(log) - _UNSETTLED_STEPS)
-    for place in range(first, unsettled):
-        totals.add(log[place])
-        last = numbers[place]
-    _settled[log] = last, totals
+    if unsettled > first:
+        totals.add(log, first, unsettled)
+        _settled[log] = log[unsettled - 1].step, totals
     totals = copy.deepcopy(totals)
-    for place in range(unsettled, len(log)):
-        totals.add(log[place])
+    totals.add(log, unsettled, len(log))
     return totals

@@ -84,7 +84,7 @@ class CurveRule(Rule, Generic[H]):
         self._add_others(step, count if number == step.step else 0)
 
     def _add_others(self, step: StepRow, start: int) -> None:
-        """Optimizers that share one backward have the same figures, which are judged only once."""
+        """Judges the further optimizers from `start` on. Those that share one backward are judged only once."""
         self._others_judged = (step.step, len(step.others))
         seen = {(step.loss, step.grad_norm)}
         for at, other in enumerate(step.others):

@@ -6,6 +6,7 @@ import functools
 import math
 import operator
 import statistics
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -36,7 +37,7 @@ class _Beginning(NamedTuple):
     place: str  # Completes "The loss was 1.4 ...".
 
     def ceiling(self, level: float) -> float:
-        """What is well above a loss that began at `level`."""
+        """Returns the value above which a loss that began at `level` has diverged."""
         if self.chance is not None:
             return max(1.5 * level, min(level + 1, max(2 * level, 1.5 * self.chance)))
         if self.late:
@@ -45,19 +46,21 @@ class _Beginning(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Course:
+class _History:
     """What is known of one curve."""
 
     losses: RecentLosses = field(default_factory=RecentLosses)
     judged: bool = False
-    has_learnt: bool = False
+    has_learnt: bool = False  # Some judgement has found nothing wrong.
     diverged: tuple[StepRow, float] | None = None  # Since which row, and from which level.
     best: float = math.inf
-    lost_since: tuple[StepRow, int] | None = None  # The row, and the steps of the curve up to it.
+    lost_since: tuple[StepRow, int] | None = (
+        None  # Since when it is back at guessing: a row, and its step count.
+    )
     peak_lr: float = 0.0
 
 
-class Diverging(CurveRule[_Course]):
+class Diverging(CurveRule[_History]):
     """A loss that ought to fall stays well above where it began, or goes back to guessing."""
 
     name = "diverging"
@@ -65,8 +68,8 @@ class Diverging(CurveRule[_Course]):
     # `relapse_steps` has lost what it had learnt.
     settings = {"blow_up_factor": 10, "relapse_steps": 100}
 
-    def new_history(self) -> _Course:
-        return _Course()
+    def new_history(self) -> _History:
+        return _History()
 
     def coverage(self) -> Coverage:
         losses = self.primary.losses
@@ -82,7 +85,7 @@ class Diverging(CurveRule[_Course]):
             return Coverage("blind", remark)
         return DONE
 
-    def add(self, history: _Course, label: str, row: StepRow, figures: Figures) -> None:
+    def add(self, history: _History, label: str, row: StepRow, figures: Figures) -> None:
         losses = history.losses
         if not losses.add(row, figures.loss) or losses.steps < _LEAST_STEPS or losses.points < _LEAST_POINTS:
             return
@@ -95,41 +98,41 @@ class Diverging(CurveRule[_Course]):
 
     def skip_rows(self, table: LogTable, start: int) -> int:
         """Skips the rows where few losses are above the ceiling. To diverge, three quarters of a window must be."""
-        course = self.primary
-        if not course.losses.can_skip:
+        history = self.primary
+        if not history.losses.can_skip:
             return start
         kind = self.kinds[""]
-        if not self._must_fall(course.losses, kind):
-            return course.losses.skip(table, start, lambda _: True)
-        if course.diverged or kind.classes or not course.has_learnt:
+        if not self._must_fall(history.losses, kind):
+            return history.losses.skip(table, start, lambda _: True)
+        if history.diverged or kind.classes or not history.has_learnt:
             return start
-        beginning = _beginning(course, kind)
+        beginning = _beginning(history, kind)
         is_high = functools.partial(operator.lt, beginning.ceiling(beginning.typical))
-        return course.losses.skip(table, start, lambda losses: sum(map(is_high, losses)) <= WINDOW // 3)
+        return history.losses.skip(table, start, lambda losses: sum(map(is_high, losses)) <= WINDOW // 3)
 
-    def _judge(self, course: _Course, label: str, kind: LossKind, lr: float | None) -> None:
-        losses = course.losses
-        in_window = sum(time > losses.steps - WINDOW for time in losses.times)
+    def _judge(self, history: _History, label: str, kind: LossKind, lr: float | None) -> None:
+        losses = history.losses
+        in_window = len(losses.times) - bisect_right(losses.times, losses.steps - WINDOW)
         recent = losses.last(min(WINDOW, max(in_window, losses.points // 3, 4)))
-        beginning = _beginning(course, kind)
+        beginning = _beginning(history, kind)
         now = statistics.median(recent)
-        course.judged = True
-        course.peak_lr = max(course.peak_lr, lr or 0.0)
-        if course.diverged is None:
-            course.diverged = _departure(losses, beginning, recent)
-        if course.diverged is not None and now < beginning.ceiling(course.diverged[1]):
-            course.diverged = None
+        history.judged = True
+        history.peak_lr = max(history.peak_lr, lr or 0.0)
+        if history.diverged is None:
+            history.diverged = _departure(losses, beginning, recent)
+        if history.diverged is not None and now < beginning.ceiling(history.diverged[1]):
+            history.diverged = None
         loss = named("The loss", label)
         first_values = [value for _, value in losses.first]
-        if course.diverged is not None:
-            since, level = course.diverged
+        if history.diverged is not None:
+            since, level = history.diverged
             limit = beginning.ceiling(level)
             seen = (
                 f"{loss} was {number(level)} {beginning.place}, went far above that at {since.place}, and is still "
                 f"near {number(now)}:"
             )
             effect = "training is making the model worse."
-        elif not (beginning.late or course.has_learnt) and self._has_blown_up(first_values, recent):
+        elif not (beginning.late or history.has_learnt) and self._has_blown_up(first_values, recent):
             since = losses.first[1][0]
             limit = first_values[0]
             seen = (
@@ -137,23 +140,23 @@ class Diverging(CurveRule[_Course]):
                 f"at {number(now)}:"
             )
             effect = "those updates wrecked the model, and it has learnt nothing since."
-        elif (relapse := self._relapse(course, kind, recent)) is not None:
+        elif (relapse := self._relapse(history, kind, recent)) is not None:
             since = relapse
-            limit = course.best
+            limit = history.best
             seen = (
                 f"{loss} had fallen to {number(limit)}, and since {since.place} is back near {number(now)}, which is "
                 "no better than guessing:"
             )
             effect = "the model has lost all that it had learnt."
         else:
-            course.has_learnt = True
-            course.peak_lr = lr or 0.0
+            history.has_learnt = True
+            history.peak_lr = lr or 0.0
             self.clear(variant=label)
             return
         self.report(
             seen,
             effect,
-            self._advice(course.peak_lr),
+            self._advice(history.peak_lr),
             variant=label,
             worst=now,
             limit=limit,
@@ -176,20 +179,20 @@ class Diverging(CurveRule[_Course]):
         is_far_up = peak > self.settings["blow_up_factor"] * max(first, now)
         return first > 0 and is_far_up and now > _NO_PROGRESS * first
 
-    def _relapse(self, course: _Course, kind: LossKind, recent: list[float]) -> StepRow | None:
+    def _relapse(self, history: _History, kind: LossKind, recent: list[float]) -> StepRow | None:
         """The row since which a classifier that had learnt something has done no better than guessing."""
-        losses = course.losses
+        losses = history.losses
         chance = math.log(kind.classes or 1)
         if not (kind.classes and kind.plain and (kind.terms == 1 or is_near(losses.first[0][1], chance))):
             return None
         half = len(recent) // 2
-        course.best = min(course.best, statistics.fmean(recent[:half]), statistics.fmean(recent[half:]))
-        if statistics.median(recent) < 0.99 * chance or course.best > 0.95 * chance:
-            course.lost_since = None
+        history.best = min(history.best, statistics.fmean(recent[:half]), statistics.fmean(recent[half:]))
+        if statistics.median(recent) < 0.99 * chance or history.best > 0.95 * chance:
+            history.lost_since = None
             return None
-        if course.lost_since is None:
-            course.lost_since = (losses.rows[-losses.block_points], losses.steps - BLOCK_STEPS + 1)
-        row, time = course.lost_since
+        if history.lost_since is None:
+            history.lost_since = (losses.rows[-losses.block_points], losses.steps - BLOCK_STEPS + 1)
+        row, time = history.lost_since
         return row if losses.steps - time >= self.settings["relapse_steps"] else None
 
     def _advice(self, lr: float) -> str:
@@ -200,8 +203,8 @@ class Diverging(CurveRule[_Course]):
         )
 
 
-def _beginning(course: _Course, kind: LossKind) -> _Beginning:
-    losses = course.losses
+def _beginning(history: _History, kind: LossKind) -> _Beginning:
+    losses = history.losses
     late = losses.began_late
     chance = math.log(kind.classes) if kind.classes else None
     typical = statistics.median(value for _, value in losses.first[: max(1, losses.points // 5)])
@@ -211,7 +214,7 @@ def _beginning(course: _Course, kind: LossKind) -> _Beginning:
         typical = chance * kind.terms
         place = "for a model that only guesses"
     # Where points are sparse, it takes more than one judgement until there are enough to go by the very first.
-    is_early = not course.judged or losses.points <= WINDOW
+    is_early = not history.judged or losses.points <= WINDOW
     return _Beginning(typical, losses.first[0][1] if is_early and not late else None, chance, late, place)
 
 
@@ -235,7 +238,10 @@ def _level_left_behind(beginning: _Beginning, recent: Sequence[float]) -> float 
     """The level at which the loss began, if `recent` stays well above it."""
     ordered = sorted(recent)
     half = len(recent) // 2
-    lowest, low, middle, high = (ordered[len(ordered) * quarter // 4] for quarter in range(4))
+    lowest = ordered[0]
+    low = ordered[len(ordered) // 4]
+    middle = ordered[len(ordered) // 2]
+    high = ordered[len(ordered) * 3 // 4]
     if lowest <= 0 or statistics.median(recent[half:]) < _STILL_FALLING * statistics.median(recent[:half]):
         return None
     enough = len(recent) >= _ENOUGH_FOR_QUARTILES
@@ -250,4 +256,5 @@ def _level_left_behind(beginning: _Beginning, recent: Sequence[float]) -> float 
 
 
 def _far_apart(level: float, later: float, spread: float) -> bool:
+    """Whether `later` is above `level` by far more than noise. `spread` is the ratio of the quartiles."""
     return math.log(later / level) > 3.5 * math.log(spread)

@@ -85,11 +85,12 @@ class NotLearning(CurveRule[_Plateau]):
         plateau.near_chance = chance is not None
         plateau.lr = lr or 0.0
         plateau.peak_lr = max(plateau.peak_lr, plateau.lr)
+        is_warming_up = 0 < earlier_lr < plateau.lr and plateau.lr >= plateau.peak_lr
         if chance is None:
             plateau.start_again()
             self.clear(variant=label)
-        elif lr is not None and (0 < earlier_lr < lr >= plateau.peak_lr or lr <= plateau.peak_lr / 100):
-            plateau.start_again()  # It is warming up, or has no learning rate to speak of.
+        elif lr is not None and (is_warming_up or lr <= plateau.peak_lr / 100):
+            plateau.start_again()  # The learning rate is too low for the model to learn yet, or any more.
         else:
             plateau.since = plateau.since or losses.rows[-losses.block_points]
             plateau.means.append(mean)
@@ -132,8 +133,8 @@ def is_near(loss: float, chance: float) -> bool:
 def _stays_at(means: Sequence[float], chance: float, rounding: float) -> bool:
     """Whether the means of equal runs of steps stay at chance. A loss that falls, however slowly, does not.
 
-    A restless model guesses worse than chance, by about as much as its loss jitters. One that is steadily worse
-    is still at its random start, and one that is better has learnt something.
+    A model whose weights jump about guesses worse than chance, by about as much as its loss
+    jitters. One that is steadily worse is still at its random start, and one that is better has learnt something.
     """
     count = len(means)
     slope, intercept = statistics.linear_regression(range(count), means)

@@ -6,9 +6,9 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 
+from ...events.diagnostics import FileTensor
 from ...events.measurements import Measurement
 from ...feed.watch_syntax import Condition, WatchList
-from ...run.diagnostics import FileTensor
 from ...run.run import Run
 from ...run.tensor_set import Tensor
 
