@@ -29,14 +29,14 @@ def gauge(share: float, width: int, tone: str) -> Line:
     return [(filled, tone), ("·" * (width - len(filled)), "faint")]
 
 
-def phases_in_a_line(rank: Rank, width: int) -> Line:
-    """The step's phases as one line. Empty if the phases were not measured."""
+def phases_in_a_line(rank: Rank, width: int, head: Line | None = None) -> Line:
+    """The step's phases as one line, after `head` or the mean step's time. Empty if they were not measured."""
     phases = pace.phase_seconds(rank)
     total = sum(phases.values())
     if not total:
         return []
     shares = {phase: seconds / total for phase, seconds in phases.items() if seconds / total >= 0.02}
-    head = [("mean step ", "faint"), (short_time(total), "strong")]
+    head = head or [("mean step ", "faint"), (short_time(total), "strong")]
     labels = {phase: [(f"{phase} ", "faint"), (f"{share:.0%}", "")] for phase, share in shares.items()}
     room = min(40, width - length(head) - sum(length(label) + 3 for label in labels.values()))
     bars = {phase: f" {'■' * int(share * room)}".rstrip() for phase, share in shares.items()}

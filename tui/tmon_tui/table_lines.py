@@ -24,7 +24,7 @@ def title_line(widths: Widths, order: str | None = None, descending: bool = Fals
         title = column.title
         if column.is_name and " in " in title:
             noun, _, prefix = title.partition(" in ")
-            title = f"{noun} in {without_wrappers(prefix, max(1, width - len(noun) - 5))}"
+            title = f"{noun} in {without_wrappers(prefix, max(1, width - len(noun) - 5), kept_words=1)}"
         elif column.is_name:
             title = shorten(title, width - 1)
         if column.field == order:

@@ -74,12 +74,12 @@ def shorten(name: str, width: int) -> str:
     return set_cell_size(name, head) + "…" + set_cell_size(name[::-1], max(0, width - 1 - head))[::-1]
 
 
-def without_wrappers(name: str, width: int) -> str:
+def without_wrappers(name: str, width: int, kept_words: int = 2) -> str:
     """A dotted name that loses its first words, up to those that are numbered, before any is abbreviated."""
     words = name.split(".")
-    for start in range(len(words) - 1):
+    for start in range(len(words) - kept_words + 1):
         name = ("…" if start else "") + ".".join(words[start:])
-        if cell_len(name) <= width or any(map(str.isdigit, words[start] + words[start + 1])):
+        if cell_len(name) <= width or any(map(str.isdigit, "".join(words[start : start + 2]))):
             break
     return shorten(name, width)
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from tmon.report.tables.table import Row, Table
 
 _NARROWEST_WRAPPED = 30
+_NARROWEST_CUT = 16
 
 for _stream in (sys.stdout, sys.stderr):
     if isinstance(_stream, io.TextIOWrapper):
@@ -37,7 +38,8 @@ def show(text: str) -> None:
     print(printable(text))
 
 
-def print_table(table: Table, form: str) -> None:
+def print_table(table: Table, form: str, cuts_lines: bool = False) -> None:
+    """With `cuts_lines`, the last column ends at the edge of a terminal, as it does in `ps`."""
     if form != "table":
         with Records(form, table.fields, sys.stdout) as records:
             records.write(table.rows())
@@ -54,6 +56,8 @@ def print_table(table: Table, form: str) -> None:
         if wraps:
             parts = textwrap.wrap(cells[-1], room, break_long_words=False, break_on_hyphens=False)
             cells[-1] = ("\n" + " " * indent).join(parts)
+        elif cuts_lines and len(cells[-1]) > room >= _NARROWEST_CUT and sys.stdout.isatty():
+            cells[-1] = f"{cells[-1][: room - 3]}..."
         padded = (
             cell.rjust(w) if c.right else cell.ljust(w) for cell, w, c in zip(cells, widths, table.columns)
         )

@@ -104,8 +104,8 @@ class HeatMapPage(Page):
                 "by time",
                 "Each is compared with that block's first sample or, after b, with the other blocks at that step",
             ),
-            ("░ ▒ █", "At least 1.5, 3 and 10 times as large"),
-            ("- = ≡", "At least 1.5, 3 and 10 times as small"),
+            ("░ ▒ █", "At least 1.5, 3 and 10 times larger"),
+            ("- = ≡", "At least 1.5, 3 and 10 times smaller"),
             ("· !", "Usual, or no further off than neighbouring blocks are from each other; NaN or Inf"),
             ("blank", "The block has no sample from about that step, or too few of the others have"),
         ]

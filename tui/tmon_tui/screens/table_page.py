@@ -23,6 +23,7 @@ from .page import Page, key
 # Past this many cells to work out, sorting is done in a thread so that keys are still answered.
 _SLOW_CELLS = 20_000
 _REST = 30
+_ON_ROWS = ("open", "filter", "sort")  # The actions that the footer leaves out while the table is empty.
 
 
 class TablePage(Page):
@@ -104,6 +105,8 @@ class TablePage(Page):
         return f"/{self.words} {self.view.position}" if self.words else self.view.position
 
     def offers(self, action: str) -> bool:
+        if action in _ON_ROWS and not self.view.table.keys:
+            return False
         return self.view.table.headings is not None if action.startswith("fold") else super().offers(action)
 
     def draw_body(self) -> None:

@@ -25,6 +25,7 @@ from .page import key
 from .table_page import TablePage
 
 _WIDE = 130
+_TALL = 30  # On a shorter screen the phases share one line, to leave room for the table.
 
 
 class TimePage(TablePage):
@@ -63,6 +64,10 @@ class TimePage(TablePage):
     def _peak(self) -> PeakMemory | None:
         return next(iter(self.session.run.states(PeakMemory, self.session.rank)), None)
 
+    @property
+    def _is_short(self) -> bool:
+        return self.size.height < _TALL
+
     def data_version(self) -> Hashable:
         return self.session.run.version(Profile), self.session.run.version(PeakMemory), self.session.has_probe
 
@@ -81,7 +86,7 @@ class TimePage(TablePage):
         self.after_move()
 
     def remark(self) -> str:
-        return "" if self._peak is None else peak_text(self._peak)
+        return "" if self._peak is None or self._is_short else peak_text(self._peak)
 
     def caption(self, row: Row) -> list[Line]:
         if self._shows_peak and self._peak is not None:
@@ -109,7 +114,7 @@ class TimePage(TablePage):
             ),
             (
                 "data",
-                "Waiting for a DataLoader. Each phase has its share of a step, then its time over the run",
+                "Waiting for a DataLoader. A tall screen also draws each phase's time over the run",
             ),
             ("generate", "A model generates tokens between two updates, as under GRPO"),
             ("other", "Time in no phase, such as logging, validation and saving"),
@@ -132,8 +137,12 @@ class TimePage(TablePage):
         run = self.session.run
         rank = self.session.rank
         width, height = self.size
-        top = [*compiling_lines(run, rank), *cause_lines(run, rank, width, height)]
-        self._panel.show_all([*top, *self._panel_lines(width, height)])
+        lines = compiling_lines(run, rank)
+        if self._is_short and self._shows_peak and self._peak is not None:
+            lines += wrapped(peak_text(self._peak), width, "strong")
+        else:
+            lines += [*cause_lines(run, rank, width, height), *self._panel_lines(width, height)]
+        self._panel.show_all(lines)
         super().draw_body()
 
     def _panel_lines(self, width: int, height: int) -> list[Line]:
@@ -150,10 +159,13 @@ class TimePage(TablePage):
         title = [step, line(basis, "faint"), facts.throughput(run, process)]
         ranks = step_bars.rank_rows(run.ranks, width, max(3, height // 6))
         flops = self._flop_lines(process, width)
-        if width < _WIDE or not memory:
+        if self._is_short or width < _WIDE or not memory:
             head = fitted(list(enumerate([*title, *used])), width, "   ")
-            in_a_line = step_bars.memory_in_a_line(memory, width)
-            return [head, *flops, *step_bars.phase_rows(process, width), *ranks, *filter(None, [in_a_line])]
+            phases = step_bars.phase_rows(process, width)
+            if self._is_short:
+                phases = [step_bars.phases_in_a_line(process, width, head=line("phases", "faint"))]
+            lines = [head, *flops, *phases, *ranks, step_bars.memory_in_a_line(memory, width)]
+            return [each for each in lines if each]
         half = width * 3 // 5
         left = [fitted(list(enumerate(title)), half, "   "), *step_bars.phase_rows(process, half - 4)]
         right = [

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from ...common.wording import percent, shape_text, size
 from ...events import PeakMemory
 from ...events.peak import ACTIVATIONS, EARLIER_ACTIVATIONS, TEMPORARY_GRADIENTS, PeakPart
+from .short_names import short_names_of
 from .table import Column, Row, Table, of_rows
 
 FIELDS = (
@@ -84,7 +87,15 @@ _COLUMNS = (
 def peak_table(peaks: list[PeakMemory], most: int | None = None) -> Table:
     """A row for each part of each rank's peak, or for the `most` largest."""
     rows = [_row(peak, part) for peak in peaks for part in peak.parts[:most]]
-    return of_rows(_COLUMNS, dict(enumerate(rows)), FIELDS)
+    names = short_names_of(tuple(row["module"] for row in rows if row["module"]))
+
+    def fit(row: Row, width: int) -> str:
+        if not row["module"]:
+            return _module_text(row["kind"], None)
+        return names.fit(row["module"], width, within="", alone=True)
+
+    columns = [replace(each, fit=fit) if each.field == "module" else each for each in _COLUMNS]
+    return of_rows(columns, dict(enumerate(rows)), FIELDS)
 
 
 def _row(peak: PeakMemory, part: PeakPart) -> Row:
