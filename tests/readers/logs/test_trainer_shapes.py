@@ -187,7 +187,7 @@ LOGS = {
     ),
     "the_epoch_is_named_after_its_batches": (
         "loss 0.9\nepoch 1 val loss 0.6\nloss 0.4\nepoch 2 val loss 0.5\n",
-        {(1, V, "loss"): 0.6, (2, V, "loss"): 0.5},
+        {(1, V, "loss"): 0.6, (2, T, "loss"): 0.4, (2, V, "loss"): 0.5},
     ),
     "a_number_in_brackets_that_is_no_average": ("epoch 1 val loss 0.6 (0.02)\n", {(1, V, "loss"): 0.6}),
     "a_heading_names_the_split": (

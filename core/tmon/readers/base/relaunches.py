@@ -75,6 +75,7 @@ class Relaunches:
     def __init__(self) -> None:
         self.series: dict[Series, None] = {}  # All that the log has given.
         self._places: dict[Series, Place] = {}  # The last of each series in this launch.
+        self._in_epochs: dict[Series, Place] = {}  # The same, of the values that have an epoch.
         self._furthest: dict[Series, Place] = {}  # How far each has got in this launch.
         # How far each series of an earlier launch may reach, as a heap with the furthest first. A log may have
         # thousands of series and of relaunches, so a relaunch looks only at the series that reach beyond it.
@@ -109,8 +110,14 @@ class Relaunches:
         if repeated and any(self._goes_back(metric, place) for metric in metrics):
             voided = self._rewind(first, place, keys)
         self._reach(keys, place)
-        self._places.update(dict.fromkeys(keys, place))
+        self._arrive(keys, place)
         return voided
+
+    def _arrive(self, keys: Iterable[Series], place: Place) -> None:
+        for key in keys:
+            self._places[key] = place
+            if place[0] != -math.inf:
+                self._in_epochs[key] = place
 
     def finish(self, epoch: float | None) -> None:
         """Notes that the launch has finished, so that a later evaluation does not replace that of its last epoch."""
@@ -149,6 +156,7 @@ class Relaunches:
             logged = [*logged, *(key for key in beyond if self._places.get(key) != place)]
         self._furthest = {}
         self._places = {}
+        self._in_epochs = {}
         self._count += 1
         self._last = first
         return rewinds(first.run, place, {**beyond, **dict.fromkeys(logged)}, set(logged))
@@ -157,7 +165,7 @@ class Relaunches:
         self._rows = None
         self._reach([(column.split, column.metric)], column.place(-1))
         if rank <= self._lowest_rank:
-            self._places[column.split, column.metric] = column.place(-1)
+            self._arrive([(column.split, column.metric)], column.place(-1))
 
     @property
     def note(self) -> str:
@@ -170,7 +178,8 @@ class Relaunches:
         )
 
     def _goes_back(self, metric: Metric, place: Place) -> bool:
-        last = self._places.get((metric.split, metric.metric))
+        places = self._places if place[0] == -math.inf else self._in_epochs
+        last = places.get((metric.split, metric.metric))
         if last is None or place >= last or metric.split != "train" or not names.is_averaged(metric.metric):
             return False
         if place[0] != last[0]:

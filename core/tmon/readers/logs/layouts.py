@@ -69,6 +69,7 @@ class YoloConsole(LineLayout):
         self._scores: list[str] = []
         # The one that awaits its scores. The closing validation is of the best weights, and is no epoch's.
         self._epoch: int | None = None
+        self._has_trained = False
 
     def read(self, line: str) -> list[Found] | None:
         words = line.split()
@@ -80,13 +81,17 @@ class YoloConsole(LineLayout):
             return []
         if row := _YOLO_ROW.match(line):
             self._epoch = int(row[1])
+            self._has_trained = True
             if not self._losses:  # The log begins below the header, and versions differ in their columns.
                 raise UnreadableLineError
             return [([("epoch", self._epoch), *_named(self._losses, row[2])], "train")]
         header = _YOLO_SCORES.match(line)
         if header:
             self._scores = _score_names(re.split(r":\s|:$", line)[0].split()[1:])
-        if self._epoch is not None and (row := _YOLO_ALL.search(line)):
+        row = _YOLO_ALL.search(line)
+        if row and self._losses and not self._has_trained:  # Standard output was saved apart from the bars.
+            raise UnreadableLineError
+        if row and self._epoch is not None:
             epoch = self._epoch
             self._epoch = None
             return [([("epoch", epoch), *_named(self._scores, row[1])], "valid")]

@@ -11,14 +11,15 @@ from ...common import metric_names as names
 from ...common.wording import counted
 from .records import LogRecord
 
+MOST_HELD = 2**17
+
 _MOST_FORMS = 1000
-_MOST_HELD = 2**17
 _FEWEST_TO_NUMBER = 3
 _WHOLE_NUMBER = re.compile(r"(?<![\w.:,-])\d+(?![\w.%-]|[:,]\d)")
 
 
 class HeldLine(NamedTuple):
-    """A line with a train loss and no place."""
+    """A line whose values lack their place so far."""
 
     record: LogRecord
     source: str
@@ -51,7 +52,7 @@ class LeftOutLines:
         has_loss = any(
             own in (None, "train") and names.is_main_objective(name) for own, name, _ in record.values
         )
-        if has_loss and not record.placed and len(form.held) < _MOST_HELD:
+        if has_loss and not record.placed and len(form.held) < MOST_HELD:
             form.held.append(HeldLine(record, source, text))
 
     def take_numbered(self) -> list[HeldLine]:

@@ -11,7 +11,16 @@ from ...common import metric_names as names
 from ...common.epochs import epoch_of_last_step, is_mid_epoch
 from ...common.wording import listed
 from ...events import Event, Fact, Metric
-from ...events.files import BATCH, REDRAW, SO_FAR, WHOLE_RUN_LOSS, MetricColumn, place_in_words
+from ...events.files import (
+    BATCH,
+    REDRAW,
+    SO_FAR,
+    WHOLE_RUN_LOSS,
+    MetricColumn,
+    Rewind,
+    place_in_words,
+    place_of,
+)
 from ..base.relaunches import Relaunches
 from .bulk_reader import Bulk
 from .mixed_series import MixedSeries
@@ -29,8 +38,8 @@ class _Latest:
     authority: int
     lines: int  # Of its epoch, so far.
     one_per_epoch: bool | None  # None until the first epoch is over.
-    partial: bool  # Its line was to be followed by others of the same pass.
-    label: tuple[str, ...]
+    record: LogRecord
+    names_split: bool
 
 
 class MetricBuilder:
@@ -50,8 +59,9 @@ class MetricBuilder:
         self._whole_run_losses: list[float] = []
         self._unmarked: dict[str, None] = {}
         self._hidden: Metric | None = None  # The first value that another took the place of.
-        # The first evaluation value from a bar whose figure moves. None once another line has given that metric.
-        self._from_bars: dict[tuple[str, str], Metric | None] = {}
+        # The first evaluation value that may be one batch's, and whether a progress bar gave it. None once another
+        # line has given that metric.
+        self._from_batches: dict[tuple[str, str], tuple[Metric, bool] | None] = {}
         # Of the last record, by their place in its values.
         self._filed: list[tuple[int, Metric]] | None = None
 
@@ -92,8 +102,13 @@ class MetricBuilder:
             last = self._latest.get((split, name))
             earlier = last if last and last.metric.epoch == epoch else None
             is_outranked = earlier is not None and self._is_outranked(record, authority, earlier)
-            if earlier and is_outranked and named == "train" and earlier.authority == _SUMMARY_AUTHORITY:
-                self.mixed.see_outranked(earlier.metric, record, value, source)
+            if (
+                earlier
+                and is_outranked
+                and split == "train"
+                and _are_unlike_summaries(record, named, earlier)
+            ):
+                self.mixed.see_unmarked_rival(earlier.metric, value, source)
             if is_outranked and not (record.bar or record.partial):
                 self.outranked.append(value)
             if is_outranked or (last and record.repeats_old_values and _is_stale(last.metric, value)):
@@ -108,20 +123,9 @@ class MetricBuilder:
             metric = Metric(
                 self._run, epoch, record.step, split, name, value, source, text, covers, fraction, True
             )
-            if earlier and _hides(metric, earlier, authority, record):
-                if record.bar and split != "train":
-                    self._from_bars.setdefault((split, name), metric)
-                elif self._hidden is None:
-                    self._hidden = earlier.metric
-            if not record.bar and self._from_bars.get((split, name)):
-                self._from_bars[split, name] = None
-            if split == "train" and not record.bar and not record.running:
-                if earlier and earlier.authority == authority and earlier.label != record.label:
-                    self.mixed.see_rival(earlier.metric, earlier.label, metric, record.label)
-                if epoch is not None:
-                    self.mixed.see(metric, record)
+            self._look_for_doubts(metric, record, named, earlier)
             self._latest[split, name] = _Latest(
-                metric, authority, earlier.lines + 1 if earlier else 1, once, record.partial, record.label
+                metric, authority, earlier.lines + 1 if earlier else 1, once, record, named is not None
             )
             if named is None and (follows_training or self._may_be_validation(name, record)):
                 self._unmarked[name] = None
@@ -130,6 +134,42 @@ class MetricBuilder:
         metrics = [metric for _, metric in filed]
         voided = self.relaunches.start_over(metrics[0]) if starts_over and metrics else []
         return [*voided, *self.relaunches.see(metrics, record.rank, record.may_be_sorted), *metrics]
+
+    def _look_for_doubts(
+        self, metric: Metric, record: LogRecord, named: str | None, earlier: _Latest | None
+    ) -> None:
+        """Takes a value that is being filed, with the last one of the same series and epoch."""
+        series = metric.split, metric.metric
+        if earlier and metric.split == "train" and record.follows_batches and earlier.metric.covers != SO_FAR:
+            earlier = None  # A summary is no rival of the last batch.
+        authority = _authority(record, names_split=named is not None)
+        is_one_batch = _is_evaluations_batch(record) and not record.running
+        if earlier and _hides(metric, earlier, authority, record):
+            if is_one_batch:
+                self._from_batches.setdefault(series, (metric, record.bar))
+            elif self._hidden is None:
+                self._hidden = earlier.metric
+        is_shown = earlier is None or metric.place >= earlier.metric.place
+        if is_shown and not is_one_batch and self._from_batches.get(series):
+            self._from_batches[series] = None
+        if metric.split != "train" or record.bar:
+            return
+        if record.is_under_evaluation:
+            self.mixed.see_under_evaluation(metric)
+        if earlier and _are_unlike_summaries(record, named, earlier):
+            self.mixed.see_unmarked_rival(metric, earlier.metric.value, earlier.metric.source)
+        if record.running:
+            return
+        if earlier and earlier.authority == authority and earlier.record.label != record.label:
+            self.mixed.see_rival(earlier.metric, earlier.record.label, metric, record.label)
+        if metric.epoch is not None:
+            self.mixed.see(metric, record)
+
+    def withdraw(self, record: LogRecord) -> list[Rewind]:
+        """Voids an evaluation that was filed at its step alone, so that it can be filed with its epoch."""
+        place = place_of(None, record.step)
+        series = [(split, name) for split, name, _ in record.values if split in ("valid", "test")]
+        return [Rewind(self._run, split, name, place, inclusive=True) for split, name in series if split]
 
     def _may_be_validation(self, name: str, record: LogRecord) -> bool:
         """Whether a value that names no split is in doubt. A score is surely training's only beside a train loss."""
@@ -206,11 +246,13 @@ class MetricBuilder:
 
     @property
     def bar_note(self) -> str:
-        metric = next(filter(None, self._from_bars.values()), None)
-        if metric is None:
+        first = next(filter(None, self._from_batches.values()), None)
+        if first is None:
             return ""
+        metric, is_bar = first
+        what = "figure of a progress bar" if is_bar else "of an evaluation's batch lines"
         return (
-            f"The {metric.split} {metric.metric} is the last figure of a progress bar, as at {metric.source}. "
+            f"The {metric.split} {metric.metric} is the last {what}, as at {metric.source}. "
             "It may be that of one batch."
         )
 
@@ -281,11 +323,28 @@ def _authority(record: LogRecord, names_split: bool) -> int:
 
     Within each kind, `train loss` ranks above a bare `loss`.
     """
-    if record.bar:
+    if record.bar or _is_evaluations_batch(record):
         return 0
     is_summary = record.step is None and not record.placed_by_context
     authority = _SUMMARY_AUTHORITY if is_summary else 1
     return authority + 1 if names_split else authority
+
+
+def _is_evaluations_batch(record: LogRecord) -> bool:
+    is_counted = record.bar or record.partial
+    return is_counted and all(split in ("valid", "test") for split, _, _ in record.values)
+
+
+def _are_unlike_summaries(record: LogRecord, named: str | None, earlier: _Latest) -> bool:
+    """Whether two lines sum up one epoch's training, and only one of them says that it is training's."""
+    if earlier.names_split == (named is not None):
+        return False
+    if earlier.names_split and not names.is_loss(earlier.metric.metric):  # Such as "Saving with acc 0.9".
+        return False
+    marked, bare = (earlier.record, record) if earlier.names_split else (record, earlier.record)
+    has_own_step = marked.step is not None and not marked.step_is_inferred
+    is_once = earlier.lines == 1 or earlier.record.step is None or not earlier.record.step_is_inferred
+    return is_once and not (has_own_step or marked.bar) and bare.step is None and not bare.placed_by_context
 
 
 def _hides(metric: Metric, earlier: _Latest, authority: int, record: LogRecord) -> bool:
@@ -293,11 +352,13 @@ def _hides(metric: Metric, earlier: _Latest, authority: int, record: LogRecord) 
     old = earlier.metric
     if authority != earlier.authority:
         return False
-    if record.bar and metric.split != "train":
-        return record.placed_by_context and old.value != metric.value and names.is_objective(metric.metric)
+    if (record.bar or record.partial) and metric.split != "train":
+        is_same_pass = record.bar or (old.place == metric.place and not record.running)
+        differs = old.value != metric.value and names.is_objective(metric.metric)
+        return is_same_pass and differs and (record.placed_by_context or not record.bar)
     if record.bar:
         return names.is_loss(metric.metric) and metric.place < old.place
-    if old.place != metric.place or record.running or earlier.partial:
+    if old.place != metric.place or record.running or earlier.record.partial:
         return False
     has_a_step = record.step is not None and (record.placed_by_context or not record.step_is_inferred)
     is_replaced = metric.split != "train" or has_a_step  # Batches that have no step are all kept.
@@ -314,7 +375,7 @@ def _covers(record: LogRecord, authority: int, earlier: _Latest | None, fraction
 
     `earlier` is the last value of the same epoch, and `once` says that each epoch has one line.
     """
-    if record.running:
+    if record.running or record.follows_batches:
         return SO_FAR
     if record.bar:
         return REDRAW

@@ -36,14 +36,20 @@ class MixedSeries:
             f"the first at {old.source}. They are mixed as train values, but may be validation or separate models."
         )
 
-    def see_outranked(self, shown: Metric, record: LogRecord, value: float, source: str) -> None:
-        """Takes a value that is marked as train, and is dropped for an epoch's summary that names no split."""
-        if self._labelled or record.bar or record.step is not None or not names.is_objective(shown.metric):
-            return
-        if _differ(shown.value, value):
+    def see_unmarked_rival(self, shown: Metric, value: float | None, source: str) -> None:
+        """Takes an epoch's train value and one that is dropped for it, of which only one is marked as train."""
+        if not self._labelled and names.is_objective(shown.metric) and _differ(shown.value, value):
             self._labelled = (
-                f"The train {shown.metric} of {place_in_words(shown)} is taken from {shown.source}, which names no "
-                f"split. {source} gives another value for it, which is left out."
+                f"The train {shown.metric} of {place_in_words(shown)} is taken from {shown.source}. {source} gives "
+                "another value for it, which is left out. One of the two names no split, and may be validation."
+            )
+
+    def see_under_evaluation(self, metric: Metric) -> None:
+        """Takes a value that is shown as train only because its line names no split."""
+        if not self._labelled and names.is_objective(metric.metric):
+            self._labelled = (
+                f"{metric.source} names no split, and follows the start of an evaluation. "
+                f"Its {metric.metric} is shown as train, but may be validation."
             )
 
     def see(self, metric: Metric, record: LogRecord) -> None:

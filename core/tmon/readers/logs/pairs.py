@@ -30,7 +30,7 @@ _TQDM = re.compile(
 _KERAS = re.compile(r"^\s*(?P<done>\d+)/(?P<total>\d+) +(?:\[[=>.]+\]|━+|- (?=\d+m?s))")
 
 _COUNT = r"(?P<n>[1-9]\d{0,2}(?:,\d{3}){1,4}(?!\d)|\d{1,15})"
-_OF = r"(?: */ *\d[\d,]*(?<!,)| of \d+)?"
+_OF = r"(?:(?: */ *| of )(?P<total>\d[\d,]*)(?<!,))?"
 _LEAD = r"(?:\((?P<split>[a-z]+)\))?[ \t]*(?:[:=#][ \t]*)?(?:[\[(][ \t]*)?"
 _ALONE = r"(?<![\w/])(?<!per )(?<!best )(?<!max )(?<!start )"
 _STEP_END = rf"{_LEAD}{_COUNT}(?P<unit>k\b)?(?![\w%]|\.\d){_OF}"
@@ -70,7 +70,9 @@ _STEPS = (
 _ABSURD = r"(?:(?<=[\s:=\[(])-(?!1\b)\d|inf\b|\d(?:\.\d+)?e\+?[1-9]\d)"
 _ABSURD_EPOCH = re.compile(rf"{_ALONE}epoch{_LEAD}(?:{_ABSURD}|\d{{10}})")
 _ABSURD_STEP = re.compile(rf"{_ALONE}(?:global_)?(?:step|iter(?:ation)?){_LEAD}(?:{_ABSURD}|\d{{16}})")
-_PROGRESS = re.compile(rf"(?:^|(?<=[\[|(\0]))[ :,]*{_COUNT} */ *\d+(?![\d./])(?: batches| *\( *\d+%\))?")
+_PROGRESS = re.compile(
+    rf"(?:^|(?<=[\[|(\0]))[ :,]*{_COUNT} */ *(?P<total>\d+)(?![\d./])(?: batches| *\( *\d+%\))?"
+)
 
 _VALUE = rf"(?:{GROUPED}(?![\d,]\d)|{NUMBER})"
 _TOKEN = re.compile(
@@ -101,6 +103,7 @@ class Line:
 
     record: LogRecord = field(default_factory=LogRecord)
     progress: int | None = None  # The 12 of "12/300".
+    total: int | None = None  # The 300 of that, or of "step 12/300".
     keras_batches: str | None = None
     split: str | None = None  # The last one that the line names.
     words: list[str] = field(default_factory=list)  # Those before the first objective, or all.
@@ -159,6 +162,7 @@ def _take_bar(text: str, line: Line) -> str:
     if text[bar.end() :].strip(" \t|"):  # Something was printed while the bar was showing.
         return text[bar.end() :]
     line.progress = int((bar["done"] or bar["count"])[:15])
+    line.total = _total_of(bar)
     line.record.bar = True
     line.record.repeats_old_values = bar["done"] != bar["total"]
     return f"{text[: bar.start()]} | {bar['postfix'] or ''}"
@@ -180,6 +184,7 @@ def _take_position(text: str, line: Line) -> str:
     for cue, pattern in _STEPS:
         if cue in text and (match := pattern.search(text)):
             steps.append(int(match["n"].replace(",", "")) * (1000 if match.groupdict().get("unit") else 1))
+            line.total = _total_of(match) or line.total
             text = cut(match)
     if steps:
         line.record.step = steps[0]
@@ -190,8 +195,14 @@ def _take_position(text: str, line: Line) -> str:
         line.record.is_misplaced = True
     if "/" in text and (match := _PROGRESS.search(text)):
         line.progress = int(match["n"].replace(",", ""))
+        line.total = _total_of(match)
         text = cut(match)
     return text
+
+
+def _total_of(counter: re.Match[str]) -> int | None:
+    total = counter.groupdict().get("total")
+    return int(total.replace(",", "")[:15]) if total else None
 
 
 def _take_pairs(text: str, line: Line) -> None:
@@ -300,7 +311,7 @@ def _name(words: tuple[str, ...], equals: bool) -> _Name:
     elif not equals:
         # With only a space before the number, prose reads as a pair too: "loss fell by 3".
         last = words[-1] if words[-1] not in names.SPLITS else words[end - 1]
-        ends_well = names.is_objective(last) or last in ("rate", "norm", "lr", "value")
+        ends_well = names.is_objective(last) or last in ("rate", "norm", "lr", "value", "entropy")
         if not ((known and ends_well) or (end - start == 1 and end == len(words) and start <= bool(lead))):
             metric = ""
     in_full = " ".join(word for word in words if word not in names.SPLITS)

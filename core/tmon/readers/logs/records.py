@@ -40,6 +40,8 @@ class LogRecord:
     tentative: bool = False  # It names no known objective, and counts only if more lines like it come.
     may_be_sorted: bool = False  # A table's row: a spreadsheet may have put it out of order.
     is_misplaced: bool = False  # It has an objective, at an epoch or step that no run can reach.
+    is_under_evaluation: bool = False  # It names no split, and follows an evaluation's heading or batches.
+    follows_batches: bool = False  # It gives as train, with no counter, a name that batch lines have given.
     rank: int = 0  # Of the process that printed it.
     remark: str = ""
     label: tuple[str, ...] = ()  # The words that say what it is about, such as a data set's name.

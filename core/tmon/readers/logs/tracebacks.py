@@ -44,12 +44,14 @@ _USUAL_TYPE = re.compile(r"(?:Error|Exception|Interrupt|Exit|Iteration)$")
 _TWO_WORDS = re.compile(r"[A-Z]+[a-z]+[A-Z]")
 _CHAINS = ("During handling of the above exception", "The above exception was the direct cause")
 # These only carry another process's exception, whose traceback follows.
-_CARRIER = re.compile(r"ProcessRaisedException|RayTaskError|^\w+: Caught \w+ in ")
+_CARRIER = re.compile(r"ProcessRaisedException|RayTaskError|CellExecutionError|^\w+: Caught \w+ in ")
 # The process goes on after a traceback that one of these introduces.
 _HARMLESS = re.compile(r"Exception (?:ignored|in thread|in callback)|--- Logging error|Error in atexit")
 _WARNING = re.compile(r"(?<![A-Za-z])(?:[WIV]\d{3,4} |WARN|DEBUG)")
-_HELPER_FILE = re.compile(
-    r"/(?:threading|weakref|logging/\w+|multiprocessing/(?:util|queues|resource_\w+))\.py$"
+_HELPER_FILE = re.compile(r"/(?:threading|weakref|logging/\w+|multiprocessing/(?:util|resource_\w+))\.py$")
+# A queue's thread fails like this once its reader has gone. After any other error, a DataLoader waits for ever.
+_READER_HAS_GONE = re.compile(
+    r"BrokenPipe|Connection|EOF|closed|Bad file descriptor|KeyboardInterrupt|released too"
 )
 _OUTERMOST = ("<module>", "_run_module_as_main")
 _OUT_OF_MEMORY = re.compile(
@@ -177,7 +179,8 @@ class Tracebacks:
 
     def _close(self, process: str, own: _Traceback, error: JobError, number: int) -> None:
         error = dataclasses.replace(error, frames=tuple(reversed(own.frames)))
-        if own.harmless:
+        is_queue = bool(own.frames) and own.frames[0].file.endswith("/multiprocessing/queues.py")
+        if own.harmless or (is_queue and _READER_HAS_GONE.search(str(error))):
             self._harmless[process] = number
         else:
             self.raised = Raised(error, rank_in(process), own.uncaught, own.chained, own.unwrapped)

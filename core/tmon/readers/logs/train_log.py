@@ -22,7 +22,7 @@ from .bar_steps import BarSteps
 from .bulk_reader import Bulk, BulkReader, Outcome
 from .endings import LogEndings
 from .icefall_log import IcefallLog
-from .left_out import LeftOutLines
+from .left_out import HeldLine, LeftOutLines
 from .metric_builder import MetricBuilder
 from .pairs import apart_from_bar, parse_line
 from .printed import PrintedLines
@@ -31,6 +31,7 @@ from .records import LogRecord, UnreadableLineError, Value
 from .tables import HeadedTable, read_header
 from .trainers import Trainer
 from .unread_figures import UnreadFigures
+from .waiting_values import WaitingValues, in_epoch
 
 _OPENING_LINES = 5
 _SHOWN = 2000
@@ -43,8 +44,8 @@ _JSON_MEMBER = re.compile(r'\s*"[^"]*": ')  # Out of its object, it has no place
 _ABOUT_TRAINING = re.compile(r"loss|epoch|step|acc", re.IGNORECASE)
 _SIGN_LINES = 30
 _ICEFALL_RANK = re.compile(r"\(\d+/\d+\) ")
-# JSON, boxes, icefall, tutorials.
-_OTHER_READERS = re.compile(r"[\0{|=]|-{10}|finite|scale|ominating|^\W*\[ *\d+[/,]")
+# JSON, boxes, icefall, tutorials, and the loading of the best weights.
+_OTHER_READERS = re.compile(r"[\0{|=]|-{10}|finite|scale|ominating|[Bb]est|^\W*\[ *\d+[/,]")
 _NAMED_AS_CSV = re.compile(r"\.[ct]sv(?:\.gz)?$")
 _LETTERS = re.compile(r"[a-zA-Z]{2}")
 
@@ -75,12 +76,14 @@ class TrainLog:
         self._cut_lines: list[int] = []
         self._records: list[LogRecord] = []  # Of the line that is being read.
         self._passed_over = False
+        self._is_held = False  # That line's values wait for their epoch.
         self._sign_lines = _SIGN_LINES  # How many more records a trainer's sign is looked for in.
         self.rank_pattern: re.Pattern[str] | None = None
         self._endings = LogEndings(path)
         self._ended = LogEnded(run, (), None)  # As it was last sent.
         self._latest: LogRecord | None = None
         self._left_out = LeftOutLines()
+        self._waiting = WaitingValues()
         self._unread = UnreadFigures()
         self._bar_steps = BarSteps()
 
@@ -120,6 +123,7 @@ class TrainLog:
             "bar": self._builder.bar_note,
             "mixed": self._builder.mixed.note,
             "unplaced": f"{self._left_out.note} {self._unread.note}".strip(),
+            "order": self._printed.places.note,
             "numbered": self._left_out.numbered_note,
             "only best": self._only_best_note(),
         }
@@ -141,6 +145,7 @@ class TrainLog:
     def end_cell(self) -> None:
         """Notes that a cell of a notebook has ended."""
         self._printed.end_cell()
+        self._stop_waiting()
 
     def end_training(self) -> None:
         """Notes that the latest values were the last of a launch."""
@@ -212,6 +217,7 @@ class TrainLog:
         if self._document is not None:
             yield from self._close_document(self._document)
             yield from self._new_judge()
+        self._stop_waiting()
         if not any(split == "train" for split, _ in self.series):
             for held in self._left_out.take_numbered():
                 self.is_text = True
@@ -258,11 +264,13 @@ class TrainLog:
             self._bulk_reader.look_at_all_lines()
             line = line[:ending_start]
         left_out = self._left_out.count
+        self._is_held = False
         try:
             events.extend(self._read_shapes(line, source, number) if line else ())
         except UnreadableLineError:
             return Outcome([*events, self._unreadable(number, line)])
-        if ending_start is None and self._left_out.count == left_out and not self.icefall.recognised:
+        is_counted = self._is_held or self._left_out.count != left_out
+        if ending_start is None and not is_counted and not self.icefall.recognised:
             self._unread.see_line(line, source, gave_values=bool(self._records))
             self._passed_over &= not self._unread.wants(line)
         if self._records:
@@ -350,21 +358,58 @@ class TrainLog:
                 raise UnreadableLineError
             record.rank = record.rank or rank
             self.rank_pattern = self.rank_pattern or (self.trainer.rank_pattern if record.rank else None)
+            if self._waiting:
+                yield from self._file_waiting(names_epoch=record.epoch is not None and record.has_objective)
             yield from self._file(record, source, line[:_SHOWN])
+            if self._printed.places.awaits_epoch and _sums_up(record):
+                self._waiting.add(HeldLine(record, source, line[:_SHOWN]))
             if record.incomplete:
                 raise UnreadableLineError
+        if self._waiting:
+            yield from self._file_waiting(names_epoch=False)
         self._passed_over &= len(parts) < 2
         if whole is not line:
             self._passed_over = False
             if self.has_numbers and whole.count("loss") > line.count("loss"):
                 raise UnreadableLineError
 
+    def _file_waiting(self, names_epoch: bool) -> Iterator[Event]:
+        """Files the values that came before the name of their epoch, if that has just been closed.
+
+        Those that have a step stay at it, unless `names_epoch` says that this log has values by epoch too.
+        """
+        places = self._printed.places
+        epoch = places.closed_epoch
+        if epoch is None:
+            if names_epoch and not places.awaits_epoch:
+                self._stop_waiting()
+            return
+        lines = self._waiting.take_unplaced()
+        for line in self._waiting.take_by_step() if names_epoch else ():
+            yield from self._builder.withdraw(line.record)
+            lines.append(line)
+        for line in lines:
+            yield from self._file(*in_epoch(line, epoch))
+
+    def _stop_waiting(self) -> None:
+        self._waiting.take_by_step()
+        for line in self._waiting.take_unplaced():
+            self._left_out.add(*line, self.has_numbers)
+
+    def _leave_out(self, record: LogRecord, source: str, line: str) -> None:
+        """Counts a line whose values have no place, unless a later line may name their epoch."""
+        says_what_it_is = any(split or names.is_loss(name) for split, name, _ in record.values)
+        may_wait = self._printed.places.awaits_epoch and record.step is None and says_what_it_is
+        self._is_held = may_wait and self._waiting.add(HeldLine(record, source, line[:_SHOWN]))
+        if not self._is_held:
+            self._left_out.add(record, source, line[:_SHOWN], self.has_numbers)
+
     def _recognise(self, line: str) -> None:
         if self._sign_lines and not self.trainer.profile.name:
             self.trainer.recognise(line)
             if self.trainer.profile.name:
                 self._bulk_reader.forget()
-                self.trainer.follow(*self._printed.last_place)
+                self.trainer.follow(self._printed.places.epoch, self._printed.places.step)
 
     def _read_text(self, line: str, source: str) -> list[LogRecord]:
         if record := self._table.read(line, self.trainer.convert) if self._table else None:
@@ -372,6 +417,9 @@ class TrainLog:
         records = self.trainer.ahead_of(line)
         if (known := self.trainer.read(line)) is not None:
             self.is_text |= bool(known)
+            for record in records + known:
+                if not record.placed and record.has_objective:
+                    self._left_out.add(record, source, line[:_SHOWN], self.has_numbers)
             return [record for record in records + known if record.placed]
         if not _LETTERS.search(line):
             return records
@@ -385,7 +433,7 @@ class TrainLog:
             self._table = table
             self._bulk_reader.forget()
         elif self._printed.unplaced is not None:
-            self._left_out.add(self._printed.unplaced, source, line[:_SHOWN], self.has_numbers)
+            self._leave_out(self._printed.unplaced, source, line)
         self._passed_over = self._printed.passed_over and not (self._table or self.trainer.needs_every_line)
         return records
 
@@ -439,13 +487,13 @@ class TrainLog:
                     if line is not None:
                         self._left_out.add(record, f"{self._path}:{number}", line, self.has_numbers)
                     continue
-                if not self._printed.place(record):
+                if not self._printed.places.place(record):
                     self._unplaced_objects += 1
                     record.count_as(
                         self._unplaced_objects, "The lines have no epoch or step, so they are counted."
                     )
             elif not record.tentative:
-                self._printed.follow(record)
+                self._printed.places.follow(record)
             text = line if line is not None and part is value else json.dumps(part)[:_SHOWN]
             yield from self._file(record, f"{self._path}:{own_number or number}", text)
 
@@ -470,6 +518,13 @@ class TrainLog:
             [value for _, _, value in record.values if value not in self._builder.outranked]
         )
         return events
+
+
+def _sums_up(record: LogRecord) -> bool:
+    """Whether a record at a step alone is an evaluation or a summary, and not one of training's batches."""
+    if record.epoch is not None or record.step is None or not record.has_objective:
+        return False
+    return record.step_is_inferred or all(split in ("valid", "test") for split, _, _ in record.values)
 
 
 def _ends_of(line: str) -> str:

@@ -1,0 +1,197 @@
+"""Gives the values of a printed log the epoch and the step that their own lines leave unsaid.
+
+Most logs name an epoch before its values, and some after them. The start of a log shows which: if training values
+come before any epoch is named, then the line that names one closes it. When that kind of train line comes again,
+the next epoch has begun, and its values wait for its name.
+"""
+
+from __future__ import annotations
+
+from ...common import metric_names as names
+from .records import LogRecord
+
+
+class Places:
+    """Remembers the epoch and the step that one log named last."""
+
+    def __init__(self) -> None:
+        self.epoch: float | None = None
+        self.step: int | None = None
+        self.has_trained = False  # A line other than a progress bar has given a train value.
+        self.awaits_epoch = False  # Training is in an epoch that a later line may name.
+        self._is_open = False  # More of the epoch's batches may follow.
+        self._is_old = False  # The place was named in an earlier cell of a notebook.
+        self._counted = 0
+        # The kinds of train line that came before any epoch was named.
+        self._early_kinds: set[object] = set()
+        self._last_early_step: int | None = None
+        self._steps_restart: bool | None = None  # Whether steps count from the start again in each epoch.
+        self._follows_heading = False  # No value has come since a line that only names an epoch.
+        self._heading_may_close = False  # Batches came before the heading of the first epoch.
+        # The evaluations that came before any epoch was named, and that no epoch's line gives.
+        self._early_evaluations: set[object] = set()
+        self._is_only_summed_up = True  # Each line that has named an epoch has closed it.
+        self._evaluated_epochs: set[float] = set()  # Those that such evaluations were filed under.
+
+    @property
+    def closed_epoch(self) -> float | None:
+        """The epoch that has just been named after its values, if any."""
+        is_closed = self._early_kinds and not (self._is_open or self.awaits_epoch)
+        return self.epoch if is_closed else None
+
+    @property
+    def note(self) -> str:
+        """Says when the log may name each epoch after values that have been filed under the epoch before."""
+        if self._heading_may_close:
+            return (
+                "Batches come before the first epoch's heading, so each heading may end its epoch. tmon takes it to "
+                "begin one, and values may be shown an epoch early."
+            )
+        if self._is_only_summed_up and self._evaluated_epochs and self.epoch not in self._evaluated_epochs:
+            return (
+                "An evaluation comes before the first epoch's line, and none after the last. Each is shown under the "
+                "epoch above it, but may be of the epoch below it."
+            )
+        return ""
+
+    def follow(self, record: LogRecord) -> None:
+        """Takes the place of a record that was read in some other way."""
+        self._name(record.epoch, record.step, is_open=record.step is not None)
+        self.has_trained = True
+
+    def end_cell(self) -> None:
+        """Notes the end of a notebook's cell. Only values that name their split may still take the last place."""
+        self._is_old = True
+        self.awaits_epoch = False
+        if self.epoch is None:
+            self._early_kinds.clear()
+            self._early_evaluations.clear()
+            self._last_early_step = None
+
+    def see_heading(self, record: LogRecord, closes: bool) -> None:
+        """Takes a line that names a place and gives no objective. `closes` says that it reports an end."""
+        if record.epoch is None:
+            self.step = record.step
+            self._is_old = False
+            return
+        is_first = self.epoch is None and record.epoch <= 1
+        self._name(record.epoch, record.step, is_open=not closes)
+        self._follows_heading = record.step is None and not record.bar
+        if is_first and self._follows_heading and not closes:
+            self._heading_may_close = (self._last_early_step or 0) > 1
+
+    @property
+    def open_epoch(self) -> float | None:
+        return self.epoch if self._is_open else None
+
+    def place(self, record: LogRecord, trains: bool = True) -> bool:
+        """Gives a record the epoch and step that it leaves unsaid. Returns False if nothing has said them."""
+        if record.placed:
+            self._is_old = False
+        elif self._is_old and trains and (self.epoch, self.step) != (None, None):
+            return False
+        if not trains and record.epoch in (None, self.epoch) and self._is_behind(record.step):
+            self._take_epoch(record)
+            return True
+        if record.epoch is not None:
+            closes = trains or (bool(self._early_kinds) and record.has_objective)
+            self._name(record.epoch, record.step, is_open=record.step is not None or not closes)
+            self._early_evaluations.difference_update(_series(record))
+            if not self._early_evaluations:
+                self._evaluated_epochs.clear()
+            return True
+        if trains:
+            self.see_training(record)
+        if record.step is not None:
+            return self._place_step(record, trains)
+        if self.epoch is None and self.step is None:
+            if not trains and record.has_objective:
+                self._early_evaluations.update(_series(record))
+            return self._count(record)
+        comes_before_its_step = self.epoch is None and _kind(record) in self._early_kinds
+        if comes_before_its_step or (self.awaits_epoch and self.step is None) or self._is_a_setting(record):
+            return False
+        if self.epoch is not None and not self.awaits_epoch and self._early_evaluations & _series(record):
+            self._evaluated_epochs.add(self.epoch)
+        record.place_at(None if self.awaits_epoch else self.epoch, self.step)
+        return True
+
+    def _name(self, epoch: float | None, step: int | None, is_open: bool) -> None:
+        self.epoch = epoch
+        self.step = step
+        self.awaits_epoch = False
+        self._is_open = is_open
+        self._is_only_summed_up &= not is_open
+        self._is_old = False
+        self._follows_heading = False
+
+    def see_training(self, record: LogRecord) -> None:
+        """Learns from a train line without an epoch whether it is of the epoch that was named last."""
+        kind = _kind(record)
+        follows_heading = self._follows_heading
+        self._follows_heading = False
+        if self.epoch is None:
+            if record.step is not None or self.step is None:
+                self._early_kinds.add(kind)
+            if record.step is not None:
+                self._last_early_step = record.step
+                self.awaits_epoch = record.step > 0
+        elif kind not in self._early_kinds:
+            # After a whole epoch's batches, a heading with a summary right under it is a part of that summary.
+            if follows_heading and record.step is None and self._last_early_step:
+                self._is_open = False
+                self._heading_may_close = False
+        elif self._is_open:
+            return
+        elif not record.bar and self._restarts(record.step):
+            self._name(self.epoch + 1, record.step, is_open=True)
+        else:
+            self.awaits_epoch = True
+
+    def _restarts(self, step: int | None) -> bool:
+        """Takes an epoch's first step, and says whether this log's steps count within the epoch."""
+        if step is None or self._last_early_step is None:
+            return False
+        if self._steps_restart is None:
+            self._steps_restart = step <= self._last_early_step
+        return self._steps_restart
+
+    def _place_step(self, record: LogRecord, trains: bool) -> bool:
+        self.step = record.step
+        if self.epoch is not None and (self._is_open or not (trains or self.awaits_epoch)):
+            self._take_epoch(record)
+        return not record.bar or record.epoch is not None or self.epoch is None
+
+    def _is_behind(self, step: int | None) -> bool:
+        """Whether a step lies before the one that the open epoch has reached, as an evaluation's own count does."""
+        return self._is_open and step is not None and self.step is not None and step < self.step
+
+    def _take_epoch(self, record: LogRecord) -> None:
+        if record.epoch is None and self.epoch is not None:
+            record.epoch = self.epoch
+            record.placed_by_context = True
+            record.remark = f"{record.remark} The epoch is that of an earlier line.".strip()
+
+    def _count(self, record: LogRecord) -> bool:
+        """Numbers the lines that give both training's and validation's values, in a log that names no place."""
+        splits = {split for split, metric, _ in record.values if names.is_objective(metric)}
+        if not {"train", "valid"} <= splits:
+            return False
+        self._counted += 1
+        record.count_as(self._counted, "The lines have no epoch or step, so they are counted.")
+        return True
+
+    def _is_a_setting(self, record: LogRecord) -> bool:
+        """Whether a lone value is like `HYDRA_FULL_ERROR=1`, or like `aux_loss: 0.4` before training has begun."""
+        (split, metric, value), *others = record.values
+        if others or names.is_main_objective(metric) or metric in ("acc", "accuracy"):
+            return False
+        return value.is_integer() or not (split or self.has_trained)
+
+
+def _series(record: LogRecord) -> frozenset[object]:
+    return frozenset((split or "train", name) for split, name, _ in record.values)
+
+
+def _kind(record: LogRecord) -> object:
+    return record.step is None, record.bar, _series(record)

@@ -1,0 +1,152 @@
+"""A printed value gets its epoch and its split from the lines around it, in whichever order a script prints them."""
+
+import pytest
+
+from fixtures.file_runs import read_text
+
+EPOCHS = (1, 2, 3, 4)
+
+
+def log(*forms):
+    """Each epoch's lines. Its train loss is the epoch and 0.25, and its valid loss the epoch and 0.5."""
+    text = ""
+    for epoch in EPOCHS:
+        fields = {"e": epoch, "t": epoch + 0.25, "v": epoch + 0.5}
+        for form in forms:
+            for batch in range(1, 13) if "{b}" in form or "{g}" in form else (1,):
+                scatter = 0.125 if batch % 2 else -0.125
+                batches = {"tb": fields["t"] + scatter, "vb": fields["v"] + scatter}
+                text += form.format(b=batch, g=12 * (epoch - 1) + batch, **fields, **batches) + "\n"
+    return text
+
+
+def by_epoch(found, split):
+    rows = [row for row in found.store.rows() if (row.split, row.metric) == (split, "loss")]
+    return {row.epoch: row.value for row in rows if row.epoch is not None}
+
+
+def expected(offset, epochs=EPOCHS):
+    return {epoch: epoch + offset for epoch in epochs}
+
+
+RIGHT = {
+    "validation between global steps and the epoch's line": (
+        "step {g} loss {tb}",
+        "Val loss: {v}",
+        "Epoch {e} train loss: {t}",
+    ),
+    "the same, with validation at its own step": (
+        "step {g} loss {tb}",
+        "step {e}99 val loss {v}",
+        "Epoch {e} train loss: {t}",
+    ),
+    "a heading that is the start of a summary": (
+        "batch {b} loss {tb}",
+        "Epoch {e}/4",
+        "Train loss: {t}, Val loss: {v}",
+    ),
+    "an evaluation that counts its batches": (
+        "Epoch {e} step 10{g} loss {tb}",
+        "Epoch {e} val batch {b} loss {vb}",
+        "Loss: {v}",
+    ),
+    "an evaluation whose batches look like training's": (
+        "Epoch {e} [{b}/12] loss {tb}",
+        "Validating...",
+        "Epoch {e} [{b}/50] loss {vb}",
+        "Val loss: {v}",
+    ),
+    "a bare summary after training's own": (
+        "Epoch {e} train loss {t}",
+        "Validating...",
+        "Epoch {e} loss {v}",
+    ),
+    "a summary of train batches": (
+        "Epoch {e}/4",
+        "step {g} train loss {tb}",
+        "Train loss: {t}",
+        "Val loss: {v}",
+    ),
+}
+
+
+@pytest.mark.parametrize("forms", RIGHT.values(), ids=RIGHT)
+def test_values_get_their_epoch_and_split_with_no_note(tmp_path, forms):
+    found = read_text(tmp_path, log(*forms))
+    assert by_epoch(found, "train") == expected(0.25)
+    assert by_epoch(found, "valid") == expected(0.5)
+    assert not found.notes
+
+
+def test_values_without_steps_wait_for_the_line_that_ends_their_epoch(tmp_path):
+    found = read_text(
+        tmp_path, log("Train loss: {t}", "Val loss: {v}", "Epoch {e} done") + "Train loss: 9.5\n"
+    )
+    assert by_epoch(found, "train") == expected(0.25, EPOCHS[1:])
+    assert by_epoch(found, "valid") == expected(0.5, EPOCHS[1:])
+    assert found.notes["unplaced"].startswith("3 lines")
+
+
+def test_validation_stays_at_its_step_where_no_value_has_an_epoch(tmp_path):
+    found = read_text(tmp_path, log("step {g} loss {tb}", "Val loss: {v}", "Epoch {e} done in 3s"))
+    valid = {(row.epoch, row.step): row.value for row in found.store.rows() if row.split == "valid"}
+    assert valid == {(None, 12 * epoch): epoch + 0.5 for epoch in EPOCHS}
+    assert not found.notes
+
+
+DOUBTFUL = {
+    "the last of an evaluation's batch lines": ("Epoch {e} train loss {t}", "Val [{b}/12] loss {vb}"),
+    "follows the start of an evaluation": (
+        "Epoch {e} step {g} loss {tb}",
+        "Validating...",
+        "Epoch {e} loss {v}",
+    ),
+    "One of the two names no split": ("Epoch {e} loss {v}", "Epoch {e} train loss {t}"),
+    "may be of the epoch below it": ("Val loss: {v}", "Epoch {e} train loss {t}"),
+    "each heading may end its epoch": ("batch {b} loss {tb}", "Val loss: {v}", "Epoch {e}/4"),
+    "names no split for accuracy": ("Epoch {e} train loss {t}", "Accuracy: {v}"),
+}
+
+
+@pytest.mark.parametrize(("words", "forms"), DOUBTFUL.items(), ids=DOUBTFUL)
+def test_a_layout_that_leaves_room_for_doubt_gets_a_note(tmp_path, words, forms):
+    assert words in " ".join(read_text(tmp_path, log(*forms)).notes.values())
+
+
+def test_an_evaluation_before_training_shifts_no_epoch(tmp_path):
+    found = read_text(tmp_path, "Val loss: 9.5\n" + log("Epoch {e} train loss {t}", "Val loss: {v}"))
+    assert by_epoch(found, "valid") == expected(0.5)
+    assert list(found.notes) == ["unplaced"]
+
+
+def test_an_evaluation_of_the_best_weights_is_not_the_last_epochs(tmp_path):
+    text = log("Epoch {e} step {g} loss {tb}", "Val loss: {v}", "Epoch {e} done")
+    found = read_text(tmp_path, text + "Loading best model\nVal loss: 1.5\n")
+    assert by_epoch(found, "valid") == expected(0.5)
+    assert found.notes["unplaced"].startswith("1 line")
+
+
+def test_a_relaunch_is_seen_between_steps_that_have_no_epoch(tmp_path):
+    launch = log("step {g} loss {tb}", "Epoch {e} average loss {t}")
+    found = read_text(tmp_path, launch + launch[: launch.index("step 25 ")])
+    assert by_epoch(found, "train") == expected(0.25, (1, 2))
+    assert "starts over from epoch 1" in found.notes["relaunch"]
+
+
+def test_yolos_scores_that_were_saved_apart_from_its_bars_are_counted(tmp_path):
+    header = "  Epoch  GPU_mem  box_loss  cls_loss  Instances  Size\n"
+    text = f"{header}  all  100  578  0.503  0.374  0.388  0.205\n" * 2
+    text += "  1/2  4.1G  5.944  6.374  123  640: 100%|##| 9/9 [00:53<00:00, 7.78it/s]\n"
+    assert len(read_text(tmp_path, text).unreadable) == 2
+
+
+@pytest.mark.parametrize(
+    ("error", "count"),
+    [("OSError: [Errno 28] No space left on device", 1), ("BrokenPipeError: [Errno 32]", 0)],
+)
+def test_a_queue_that_cannot_send_a_batch_has_failed_the_job(tmp_path, error, count):
+    frame = (
+        '  File "/usr/lib/python3.8/multiprocessing/queues.py", line 239, in _feed\n    obj = dumps(obj)\n'
+    )
+    text = f"{log('Epoch {e} loss {t}')}Traceback (most recent call last):\n{frame}{error}\n"
+    assert len(read_text(tmp_path, text).findings("job_failed")) == count
