@@ -79,7 +79,7 @@ class LoggedEnding:
     rank: int | None
     source: str  # `file:line`
     text: str
-    reason: str = ""  # The scheduler's, or the collective that timed out.
+    reason: str = ""  # The scheduler's, the collective that timed out, or the error before an exit.
     uncaught: bool = (
         True  # False for a traceback that stops short of the top, which a handler may have printed.
     )

@@ -29,7 +29,25 @@ def expected(offset, epochs=EPOCHS):
     return {epoch: epoch + offset for epoch in epochs}
 
 
+BAR = "{b}%|##| {b}/12 [00:01<00:01, 2.00it/s"
 RIGHT = {
+    "a bare result after an evaluation's bar": (
+        "Epoch {e} step {g} loss {tb}",
+        f"Evaluating: {BAR}]",
+        "Loss: {v}",
+    ),
+    "a bare loss beside a marked one": ("Epoch {e}", "Validating...", "Loss: {t}, Val loss: {v}"),
+    "bars that a summary repeats": (
+        f"Training: {BAR}, loss={{tb}}]",
+        "Epoch {e} train loss {t} val loss {v}",
+    ),
+    "batches that are called complete": ("Epoch {e} is {b} percent complete, loss of {tb}", "Val loss: {v}"),
+    "a heading that says start": ("Start epoch {e}:", "Train loss: {t}", "Val loss: {v}"),
+    "an evaluation's batches, with none of training's": (
+        "Epoch {e} train loss {t}",
+        "Epoch {e} val batch {b} loss {vb}",
+        "Val loss: {v}",
+    ),
     "validation between global steps and the epoch's line": (
         "step {g} loss {tb}",
         "Val loss: {v}",
@@ -124,6 +142,41 @@ def test_an_evaluation_of_the_best_weights_is_not_the_last_epochs(tmp_path):
     found = read_text(tmp_path, text + "Loading best model\nVal loss: 1.5\n")
     assert by_epoch(found, "valid") == expected(0.5)
     assert found.notes["unplaced"].startswith("1 line")
+
+
+def test_a_test_of_loaded_weights_gets_a_note(tmp_path):
+    text = log("Epoch {e} train loss {t}") + "Loading the weights\nTest loss: 1.5\n"
+    assert (
+        "The test loss is shown at epoch 4, but follows the loading"
+        in read_text(tmp_path, text).notes["loaded"]
+    )
+
+
+def test_a_keras_epoch_without_its_heading_does_not_replace_the_one_before(tmp_path):
+    bars = "1/9 [>....] - ETA: 3s - loss: 9.5\n9/9 [=====] - 4s 9ms/step - loss: {0}\n"
+    found = read_text(
+        tmp_path, "Epoch 1/3\n" + bars.format(1.25) + bars.format(2.25) + "Epoch 3/3\n" + bars.format(3.25)
+    )
+    assert by_epoch(found, "train") == expected(0.25, (1, 3))
+    assert found.notes["unplaced"].startswith("2 lines")
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (
+            "train.py: error: unrecognized arguments: --lr",
+            "code 2. Its last error is: unrecognized arguments: --lr",
+        ),
+        (
+            "ERROR: no such data set\nsrun: error: n1: task 0: Exited with exit code 1",
+            "code 1. Its last error is: ERROR: no such data set",
+        ),
+    ],
+)
+def test_an_exit_code_comes_with_the_error_before_it(tmp_path, text, words):
+    (finding,) = read_text(tmp_path, text + "\n").findings("job_failed")
+    assert words in finding.message
 
 
 def test_a_relaunch_is_seen_between_steps_that_have_no_epoch(tmp_path):

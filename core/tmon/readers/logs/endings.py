@@ -68,7 +68,10 @@ class LogEndings:
             rank = rank_in(line) if last.rank is None else last.rank
             start = last.start if "%|" in line[: last.start] or last.reporter is Reporter.SCHEDULER else 0
             text = masked(line[start:])[:_SHOWN]
-            self._add(LoggedEnding(last.reporter, last.ended, rank, source, text, last.reason), number)
+            reason = masked(last.reason)[:_SHOWN]
+            if last.reporter is Reporter.LAUNCHER:
+                reason = self._error_before(number)
+            self._add(LoggedEnding(last.reporter, last.ended, rank, source, text, reason), number)
         elif raised is not None:
             self._add_raised(raised, source, masked(line)[:_SHOWN], number)
         elif start is None:
@@ -118,6 +121,13 @@ class LogEndings:
             return False
         is_uncaught = any(each.uncaught for each in self._endings)
         return last_number - self._last_line > (_LONGEST_LAG if is_uncaught else _LINES_OF_FAREWELL)
+
+    def _error_before(self, number: int) -> str:
+        """Returns the error message of no known form that came shortly before this line, if any did."""
+        if self._unexplained is None or number - self._unexplained[0] > _LONGEST_GAP:
+            return ""
+        line = self._unexplained[1]
+        return masked(line.strip())[:_SHOWN] if _ERROR_MESSAGE.match(line) else ""
 
     def _read_other(self, line: str, number: int) -> None:
         if line.startswith("wandb:"):  # Its summary follows the traceback, and may be long.

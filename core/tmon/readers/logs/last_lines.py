@@ -25,6 +25,7 @@ _SHELL_SIGNALS = {
     "CPU time limit exceeded": signal.SIGXCPU,
 }
 _DESCRIBED = f"(?P<described>{'|'.join(_SHELL_SIGNALS)})"
+_USAGE_ERROR = 2
 _CODE = r"(?P<code>-?[1-9]\d{0,2})\b"
 
 # A line is tried against a pattern only if it holds the pattern's cue, so most logs never compile these.
@@ -70,6 +71,7 @@ _FORMS = (
     ("", Reporter.LAUNCHER, rf"(?:^|(?<=/s\])|(?<=/it\])){_DESCRIBED}(?: \(core dumped\))?$"),
     # Lightning handles Ctrl-C itself, and prints no traceback.
     ("Detected Keyb", Reporter.PROCESS, r"Detected (?P<interrupt>KeyboardInterrupt), attempting graceful"),
+    (".py: error: ", Reporter.PROCESS, r"^\S+\.py: (?P<usage>error): (?P<reason>.+)"),  # argparse
     ("Fatal Python", Reporter.PROCESS, rf"Fatal Python error: {_DESCRIBED}"),
     ("what():", Reporter.PROCESS, r"^\S{0,12} +what\(\): +(?P<what>.+)"),
 )
@@ -113,6 +115,8 @@ def launchers_report(error: JobError, follows_a_failure: bool) -> Ended | None:
 def _ended(groups: dict[str, str | None]) -> Ended:
     if code := groups.get("code"):
         return exit_status(0, 0.0, int(code))
+    if groups.get("usage"):
+        return exit_status(0, 0.0, _USAGE_ERROR)
     if groups.get("interrupt"):
         return exit_status(0, 0.0, -signal.SIGINT)
     if described := groups.get("described"):

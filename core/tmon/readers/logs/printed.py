@@ -25,8 +25,9 @@ _ELSEWHERE = names.word_set(
 _NO_HEADING = _ELSEWHERE | {"saving", "saved", "checkpoint", "every", "total", "max", "warmup", "will"}
 _CLOSING = frozenset(("done", "finished", "complete", "completed", "end", "ended", "took"))
 _AVERAGING = frozenset(("avg", "average", "averaged", "mean", "running"))
-_SUMMING_UP = _CLOSING | _AVERAGING | {"summary", "results"}
+_SUMMING_UP = _AVERAGING | {"summary", "results"}
 _LOADING = names.word_set("load loaded loading reloaded reloading restored restoring")
+_WEIGHTS = names.word_set("best weights checkpoint model")
 _WHOLE_RUN = frozenset(("final", "overall"))
 _LONGEST_HEADING = 8
 _FIGURE = re.compile(r"(?<![\w.:/-])-?\d+\.\d{2,}(?:e[-+]\d+)?(?![\w.:/])")
@@ -39,10 +40,29 @@ class PrintedLines:
         self.places = Places()
         self.passed_over = False  # The last line says nothing about training, whatever its numbers.
         self.unplaced: LogRecord | None = None  # The last line's values, if nothing says where they belong.
+        self.is_spare = False  # The last line is a progress bar whose values other lines give.
         self.best_validations = 0  # The lines that give a validation's best value so far.
         self._sections = Sections()
         self._keras_batches: str | None = None
-        self._has_best_weights = False  # They have been loaded since the last train line.
+        self._keras_is_over = False  # The training's bar has reached its end since the last heading.
+        self._lacks_heading = False  # It has then begun again.
+        self._train_label: tuple[str, ...] | None = None  # The words of the last train line.
+        self._printed_series: set[tuple[str, str]] = set()  # Those that lines other than bars have given.
+        self._loaded: set[str] = (
+            set()
+        )  # The words for the weights that were loaded since the last train line.
+        self._after_loading: LogRecord | None = None  # An evaluation of those weights.
+
+    @property
+    def loaded_note(self) -> str:
+        record = self._after_loading
+        if record is None:
+            return ""
+        split, metric, _ = next(value for value in record.values if names.is_objective(value[1]))
+        return (
+            f"The {split} {metric} is shown at {record.place_in_words}, but follows the loading of saved weights, "
+            "which may be earlier ones."
+        )
 
     def end_cell(self) -> None:
         """Ends the reach of the last heading, at the end of a notebook's cell."""
@@ -52,6 +72,7 @@ class PrintedLines:
     def read(self, text: str) -> LogRecord | None:
         self.passed_over = False
         self.unplaced = None
+        self.is_spare = False
         if _is_one_setting(text) or _REPORT_ROW.fullmatch(text):
             return None
         line = parse_line(text)
@@ -65,17 +86,21 @@ class PrintedLines:
             if record.has_objective and not words & _ELSEWHERE:
                 raise UnreadableLineError
             return None
-        loads_the_best = "best" in words and not words.isdisjoint(_LOADING)
-        self._has_best_weights |= loads_the_best
+        if record.bar and not record.placed and not line.keras_batches:
+            self._sections.see_bar(line)
+        loaded = words & _WEIGHTS if words & _LOADING else set()
+        self._loaded |= loaded
         if not record.has_objective:
             names_something = record.placed or line.split or any(map(names.is_objective, words))
-            self.passed_over = not (names_something or loads_the_best)
+            self.passed_over = not (names_something or loaded)
             return self._read_without_objective(line, text)
-        if words & _ELSEWHERE or (record.bar and line.progress == 0):
+        if words & _ELSEWHERE or (line.keras_batches and not self._takes_keras_bar(line, line.keras_batches)):
+            return None
+        series = {(own or "train", name) for own, name, _ in record.values if names.is_objective(name)}
+        self.is_spare = record.bar and not line.keras_batches and series <= self._printed_series
+        if record.bar and line.progress == 0:
             return None
         if "checkpoint" in words and not self.places.has_trained:  # It describes the one that was loaded.
-            return None
-        if line.keras_batches and not self._is_keras_training(line, line.keras_batches):
             return None
         self._sections.apply(line, text, self.places.epoch)
         trains = any(
@@ -85,19 +110,33 @@ class PrintedLines:
             return None
         record.label = tuple(line.words)
         record.partial = line.progress is not None
-        if record.partial:
-            record.running |= not trains and not words.isdisjoint(_AVERAGING)
-        else:
-            record.running |= not words.isdisjoint(_SUMMING_UP)
+        record.running |= self._sums_up(record, words, trains)
+        self._train_label = record.label if trains else self._train_label
+        if not record.bar:
+            self._printed_series |= series
         return record
 
-    def _is_keras_training(self, line: Line, batches: str) -> bool:
-        """Whether a Keras bar is the training's. An evaluation's differs from it only in its length."""
+    def _sums_up(self, record: LogRecord, words: set[str], trains: bool) -> bool:
+        """Whether a line gives an average. `done` shows that only where it sets the line apart from the batches'."""
+        if record.partial:
+            return not trains and not words.isdisjoint(_AVERAGING)
+        stands_out = not trains or self._train_label not in (None, record.label)
+        return not words.isdisjoint(_SUMMING_UP) or (stands_out and not words.isdisjoint(_CLOSING))
+
+    def _takes_keras_bar(self, line: Line, batches: str) -> bool:
+        """Whether a Keras bar is part of the epoch. One of another length is an evaluation's, as after training."""
+        record = line.record
         self._keras_batches = self._keras_batches or batches
         if batches != self._keras_batches:
+            record.values = [value for value in record.values if value[0] == "valid"]
+            return record.has_objective and not (record.bar or self._lacks_heading)
+        self._lacks_heading |= self._keras_is_over and record.bar and self.places.epoch is not None
+        self._keras_is_over |= not record.bar
+        if self._lacks_heading:
+            self.unplaced = record
             return False
-        if not line.record.bar and self.places.epoch is None and self.places.step is not None:
-            line.record.step = int(batches[:15])  # A run of one epoch has no heading.
+        if not record.bar and self.places.epoch is None and self.places.step is not None:
+            record.step = int(batches[:15])  # A run of one epoch has no heading.
         return True
 
     def _place_training(self, line: Line, words: set[str]) -> bool:
@@ -111,10 +150,11 @@ class PrintedLines:
             self.places.see_training(record)
             return False
         if not self.places.place(record):
-            self.unplaced = record
+            self.unplaced = None if self.is_spare else record
             return False
         self.places.has_trained |= not record.bar
-        self._has_best_weights = False
+        self._loaded = set()
+        self._after_loading = None
         return True
 
     def _place_evaluation(self, line: Line) -> bool:
@@ -127,10 +167,14 @@ class PrintedLines:
             return False
         if is_in_epoch and record.step is None and line.progress is not None and not record.bar:
             record.epoch = None  # Its batches are at the step that training has reached.
-        is_of_the_best = self._has_best_weights and any(own == "valid" for own, _, _ in record.values)
-        if (is_of_the_best and not record.placed) or not self.places.place(record, trains=False):
+        is_of_saved_weights = bool(self._loaded) and not record.placed
+        validates = any(own == "valid" for own, _, _ in record.values)
+        is_of_the_best = is_of_saved_weights and validates and "best" in self._loaded
+        if is_of_the_best or not self.places.place(record, trains=False):
             self.unplaced = record
             return False
+        if is_of_saved_weights and self._train_label is not None:
+            self._after_loading = record
         return True
 
     def _is_a_spare_bar(self, line: Line) -> bool:
@@ -171,6 +215,8 @@ class PrintedLines:
         self.places.see_heading(record, closes=not words.isdisjoint(_CLOSING))
         if record.epoch is not None:
             self._keras_batches = None
+            self._keras_is_over = False
+            self._lacks_heading = False
         if not rates or (line.settings and not self.places.has_trained):
             return None
         if record.epoch is None:

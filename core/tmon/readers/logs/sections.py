@@ -5,6 +5,7 @@ from __future__ import annotations
 from ...common import metric_names as names
 from .line_forms import form_key
 from .pairs import Line
+from .records import LogRecord
 
 _EVALUATIONS = ("valid", "test")
 _MOST_FORMS = 100
@@ -26,8 +27,8 @@ class Sections:
         self._counted_names: set[str] = set()  # The objectives of that batch line.
         self._train_step: int | None = None
         self._train_total: int | None = None  # The 300 of training's "12/300".
-        # The form and the step of the last line with values, if that was an evaluation's.
-        self._evaluation: tuple[bytes, int] | None = None
+        # The form, the step and the record of the last line with values, if that was an evaluation's.
+        self._evaluation: tuple[bytes, int, LogRecord] | None = None
         self._batch_forms: set[bytes] = set()  # Of the lines that count an evaluation's batches as steps.
 
     def begin(self, split: str | None, has_figures: bool = False) -> None:
@@ -35,6 +36,12 @@ class Sections:
         self._split = split
         self._given = set()
         self._heading_has_figures = has_figures
+
+    def see_bar(self, line: Line) -> None:
+        """Takes a progress bar that names no place. An evaluation's is a heading too, until it has given a result."""
+        is_running = line.progress != line.total
+        if line.split in _EVALUATIONS and (is_running or line.split != self._split):
+            self.begin(line.split)
 
     def see_place(self) -> None:
         """Notes that a line has named an epoch or a step."""
@@ -75,9 +82,12 @@ class Sections:
             self._bare_names |= bare
         # A line that only shows a sample of evaluation may pass for a heading, and the batches go on under it.
         batches_go_on = self._heading_has_figures and bare <= self._batch_names
+        marks_its_own = any(own in _EVALUATIONS for own, _, _ in record.values)
         if not bare:
             self._see_marked(line, text)
-        elif record.placed or line.progress is not None or bare & self._given or batches_go_on:
+        elif (
+            record.placed or line.progress is not None or bare & self._given or batches_go_on or marks_its_own
+        ):
             self._split = None
         elif self._split:
             self._given |= bare
@@ -115,11 +125,12 @@ class Sections:
             return False
         form = form_key(text)
         last = self._evaluation
-        self._evaluation = form, step
+        self._evaluation = form, step, line.record
         if last is not None and last[0] == form and last[1] < step and len(self._batch_forms) < _MOST_FORMS:
             is_behind = "batch" in text.lower() if self._train_step is None else step < self._train_step
             if is_behind:
                 self._batch_forms.add(form)
+                last[2].partial = True
         return form in self._batch_forms
 
     def _mark(self, line: Line) -> None:

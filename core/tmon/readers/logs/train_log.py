@@ -44,8 +44,8 @@ _JSON_MEMBER = re.compile(r'\s*"[^"]*": ')  # Out of its object, it has no place
 _ABOUT_TRAINING = re.compile(r"loss|epoch|step|acc", re.IGNORECASE)
 _SIGN_LINES = 30
 _ICEFALL_RANK = re.compile(r"\(\d+/\d+\) ")
-# JSON, boxes, icefall, tutorials, and the loading of the best weights.
-_OTHER_READERS = re.compile(r"[\0{|=]|-{10}|finite|scale|ominating|[Bb]est|^\W*\[ *\d+[/,]")
+# JSON, boxes, icefall, tutorials, and the loading of weights.
+_OTHER_READERS = re.compile(r"[\0{|=]|-{10}|finite|scale|ominating|[Ll]oad|[Rr]estor|^\W*\[ *\d+[/,]")
 _NAMED_AS_CSV = re.compile(r"\.[ct]sv(?:\.gz)?$")
 _LETTERS = re.compile(r"[a-zA-Z]{2}")
 
@@ -76,7 +76,7 @@ class TrainLog:
         self._cut_lines: list[int] = []
         self._records: list[LogRecord] = []  # Of the line that is being read.
         self._passed_over = False
-        self._is_held = False  # That line's values wait for their epoch.
+        self._is_accounted_for = False  # That line's values wait for their epoch, or other lines give them.
         self._sign_lines = _SIGN_LINES  # How many more records a trainer's sign is looked for in.
         self.rank_pattern: re.Pattern[str] | None = None
         self._endings = LogEndings(path)
@@ -124,6 +124,7 @@ class TrainLog:
             "mixed": self._builder.mixed.note,
             "unplaced": f"{self._left_out.note} {self._unread.note}".strip(),
             "order": self._printed.places.note,
+            "loaded": self._printed.loaded_note,
             "numbered": self._left_out.numbered_note,
             "only best": self._only_best_note(),
         }
@@ -264,15 +265,17 @@ class TrainLog:
             self._bulk_reader.look_at_all_lines()
             line = line[:ending_start]
         left_out = self._left_out.count
-        self._is_held = False
+        self._is_accounted_for = False
         try:
             events.extend(self._read_shapes(line, source, number) if line else ())
         except UnreadableLineError:
             return Outcome([*events, self._unreadable(number, line)])
-        is_counted = self._is_held or self._left_out.count != left_out
+        is_counted = self._is_accounted_for or self._left_out.count != left_out
         if ending_start is None and not is_counted and not self.icefall.recognised:
             self._unread.see_line(line, source, gave_values=bool(self._records))
             self._passed_over &= not self._unread.wants(line)
+        elif ending_start is None and self._is_accounted_for:
+            self._unread.excuse(line)
         if self._records:
             self._latest = self._records[-1]
             # As a process ends, its bar is drawn once more, and W&B sums up the run.
@@ -400,8 +403,8 @@ class TrainLog:
         """Counts a line whose values have no place, unless a later line may name their epoch."""
         says_what_it_is = any(split or names.is_loss(name) for split, name, _ in record.values)
         may_wait = self._printed.places.awaits_epoch and record.step is None and says_what_it_is
-        self._is_held = may_wait and self._waiting.add(HeldLine(record, source, line[:_SHOWN]))
-        if not self._is_held:
+        self._is_accounted_for = may_wait and self._waiting.add(HeldLine(record, source, line[:_SHOWN]))
+        if not self._is_accounted_for:
             self._left_out.add(record, source, line[:_SHOWN], self.has_numbers)
 
     def _recognise(self, line: str) -> None:
@@ -426,6 +429,7 @@ class TrainLog:
         if self.trainer.reads_lines or self.trainer.knows_lines:
             return records + self._beside_known_lines(line, source)
         record = self._printed.read(line)
+        self._is_accounted_for = self._printed.is_spare
         if record is not None:
             self.is_text = True
             return [*records, record]

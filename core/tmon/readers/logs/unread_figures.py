@@ -39,13 +39,13 @@ _BAR = re.compile(r"\d{1,3}%\|[^|]*\|[^\[]{0,40}\[[\d:<?]+, *[\d.?]+ ?[a-z]+/[a-
 _ARRAY = re.compile(r"\d,\s*$|^[-\d.\s]+\]|\[ *-?\d+\.\d+(?:e[-+]\d+)?[, ]|\d\.\d+, +-?\d+\.\d+\]")
 _NAMED_LIST = re.compile(r"[\w ]+: *\[[^\[\]]*\]$")
 _LABEL_END = re.compile(r"\w['\")]? *[:=] *$")
-_WORD = re.compile(r"[^\W\d_]+\d*")
+_WORD = re.compile(r"(?<=per)sec|[^\W\d_]+?per(?=sec)|[^\W\d_]+\d*")  # `SamplesPerSec` ends in a unit.
 _UNIT = re.compile(
     r" ?\(?(?:[a-z]+ ?(?:/|per )[a-z]+(?![\w^])|ms|s|h|m|k|b|g|x|secs?|seconds?|min\w*|hours?|[kmgt]i?b)\b(?! *[:=])"
 )
 # A figure under a name with one of these words does not say how good the model is.
 _GAUGES = names.word_set(
-    """time times timing took taken elapsed eta duration runtime latency speed throughput sec second seconds fps
+    """time times timer timing took taken elapsed eta duration runtime latency speed throughput sec second seconds fps
     mem memory vram ram gpu cpu allocated reserved size params parameters flops flos tflops mfu version progress
     lr rate scale temperature dropout decay momentum eps epsilon"""
 )
@@ -153,6 +153,10 @@ class UnreadFigures:
             self._in_doubt[_key(line)] = form
             self._latest.append(unread)
             self._records_since = 0
+
+    def excuse(self, line: str) -> None:
+        """Takes a line whose figures are accounted for in another way. So are those of its form before it."""
+        self._in_doubt.pop(_key(line), None)
 
     def count_lines(self, text: str) -> None:
         """Counts the lines of each form in doubt, including those that were skipped, once this text has been read."""

@@ -157,7 +157,8 @@ def _words(ending: LoggedEnding, place: str) -> tuple[str, list[str], str]:
     if ending.handled is not None and str(ending.handled) != str(ended.error):
         return seen, [f"It was raised while handling {ending.handled}"], fix
     if ended.cause is Ending.EXITED and not words.stop(ended):
-        return seen, ["The log does not say why"], fix
+        why = f"Its last error is: {ending.reason}" if ending.reason else "The log does not say why"
+        return seen, [why], fix
     return seen, [words.BY_SIGNAL.get(ended.signal, "")], fix
 
 
