@@ -53,11 +53,9 @@ def interpreted(name, constants):
 def measure(op, arguments, fast_float64=True):
     """What Batch would give on a GPU that trusts every kernel, and the back ends that it would name."""
 
-    def run(launch, *more):
-        kernels = [interpreted(*kernel) for kernel in launch.variant.kernels(fast_float64)]
-        return launch.run(*kernels, *more), "Triton"
-
-    devices.gpu_for = lambda device: SimpleNamespace(run=run, prepare=lambda variant: True)
+    device = gpu.Gpu(torch.device("cpu"), 90, None)
+    device.kernels_for = lambda variant: [interpreted(*kernel) for kernel in variant.kernels(fast_float64)]
+    devices.gpu_for = lambda _: device
     backends = set()
     work = devices.DeviceWork(backends, None)
     if op in fused.LIST_OPS:
@@ -75,9 +73,15 @@ def measure(op, arguments, fast_float64=True):
         }
         return [value for at in sorted(rows) for value in rows[at]], backends
     if op == "each summary":
-        pendings = [work.read("summary", t) for t in arguments]
+        for slot, t in enumerate(arguments):
+            work.summarize(slot, t)
         work.wait()
-        return [list(pending()) for pending in pendings], backends
+        rows = {
+            slot: list(pending()[12 * row : 12 * row + 12])
+            for slots, pending in work.summaries
+            for row, slot in enumerate(slots)
+        }
+        return [rows[slot] for slot in range(len(arguments))], backends
     pending = work.read(op, *arguments)
     work.wait()
     return list(pending()), backends

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from tmon.probe.kernels import readable, readable_gradient, readable_weights, summarize
+from tmon.probe.kernels import readable, readable_gradient, readable_output, readable_weights, summarize
 
 
 class Tagged(torch.Tensor):
@@ -62,6 +62,8 @@ def test_what_is_not_plain_memory_is_refused(kind):
         warnings.simplefilter("ignore")
         value = UNREADABLE[kind]()
     assert readable(value) is None
+    assert readable_output(value) is None
+    assert readable_weights([value]) == [None]
 
 
 @pytest.mark.parametrize("transform", [torch.func.vmap, torch.func.grad, torch.func.functionalize])
@@ -79,7 +81,9 @@ def test_masks_integers_and_fp8_are_read(dtype):
     assert summarize(readable(torch.empty(0, 3, dtype=dtype))).total == 0
 
 
-@pytest.mark.parametrize("check", [readable, readable_gradient, lambda t: readable_weights([t])])
+@pytest.mark.parametrize(
+    "check", [readable, readable_gradient, readable_output, lambda t: readable_weights([t])]
+)
 def test_an_exception_of_the_jobs_signal_handler_is_passed_on(monkeypatch, raising_handler, check):
     t = torch.ones(3, requires_grad=True)
     signals = [raising_handler]
@@ -115,6 +119,7 @@ def test_a_view_with_the_neg_bit_reads_as_its_values():
 def test_no_reference_to_the_storage_is_left_behind():
     t = torch.ones(3)
     summarize(readable(t))
+    summarize(readable_output(t))
     assert torch._C._storage_Use_Count(torch._C._storage_address(t)) == 1
 
 

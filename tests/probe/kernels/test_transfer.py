@@ -102,7 +102,7 @@ def test_the_time_that_an_idle_device_waits_for_the_host_is_not_the_devices(cuda
 def test_few_short_kernels_are_timed_and_they_stand_for_the_rest(cuda):
     sent = transfer.transfer_for(GPU)
     for _ in range(26):
-        sent.add(lambda: DeviceValues([torch.ones(1, dtype=torch.float64)], unchanged), brief=True)
+        sent.carry(sent.timed(True, DeviceValues, [torch.ones(1, dtype=torch.float64)], unchanged))
     sent.seal()
     sent.wait()
     assert cuda.stream.recorded == 6

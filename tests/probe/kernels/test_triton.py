@@ -161,7 +161,7 @@ def test_an_exception_of_the_jobs_signal_handler_is_not_taken_for_a_failure_of_t
     device._trusted[launch.variant] = [lambda *_: signal.raise_signal(raising_handler)] * 2
     with pytest.raises(RuntimeError, match="preempted"):
         device.run(launch)
-    assert device.prepare(launch.variant)
+    assert device.kernels_for(launch.variant)
 
 
 @pytest.mark.parametrize(

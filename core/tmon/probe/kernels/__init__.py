@@ -1,13 +1,12 @@
 """Statistics of tensors, computed on their own device without disturbing the job."""
 
-from .allowlist import readable
+from .allowlist import readable, readable_gradient, readable_output, readable_weights
 from .batch import Batch, all_finite, summarize
-from .costs import host_cost_s
+from .costs import summary_cost_s
 from .errors import Skipped, is_device_fault
 from .forks import dropped_when_freed, parked_at_fork
 from .gpu import kernels_are_waiting, load_waiting_kernels
 from .marker import Marker, marker_for
-from .runs import readable_gradient, readable_weights
 from .stopwatch import Stopwatch, device_memory
 from .transfer import capturing
 
@@ -20,7 +19,6 @@ __all__ = [
     "capturing",
     "device_memory",
     "dropped_when_freed",
-    "host_cost_s",
     "is_device_fault",
     "kernels_are_waiting",
     "load_waiting_kernels",
@@ -28,6 +26,8 @@ __all__ = [
     "parked_at_fork",
     "readable",
     "readable_gradient",
+    "readable_output",
     "readable_weights",
     "summarize",
+    "summary_cost_s",
 ]

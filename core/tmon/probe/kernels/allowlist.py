@@ -1,8 +1,13 @@
-"""Which values are tensors that the kernels may read."""
+"""Decides which values are tensors that the kernels may read.
+
+`readable` serves any value. Its variants give the same answer sooner for the tensors that a step has thousands of.
+"""
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -10,6 +15,7 @@ from torch.nn import Parameter
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
 from .errors import pass_on_if_from_a_signal
+from .native import address_of
 
 _DTYPE_NAMES = (
     "float64 float32 bfloat16 float16 bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
@@ -29,7 +35,7 @@ _plain_key_sets: dict[object, bool] = {}
 
 
 def readable(value: object) -> Tensor | None:
-    """`value` as a plain strided tensor whose memory is there, or None. A DTensor gives its local shard."""
+    """Returns `value` as a plain strided tensor whose memory is there, or None. A DTensor gives its local shard."""
     if type(value) is not Tensor and type(value) is not Parameter:
         return _readable_subclass(value) if isinstance(value, Tensor) else None
     if value.dtype not in DTYPES or not _has_plain_keys(value):
@@ -48,6 +54,64 @@ def readable(value: object) -> Tensor | None:
     except RuntimeError as error:
         pass_on_if_from_a_signal(error)
         return None
+
+
+def readable_weights(values: Sequence[Any]) -> list[Tensor | None]:
+    """`readable` of each, for weights or their gradients."""
+    return [t if stored_address(t) and not t.is_neg() else readable(t) for t in values]
+
+
+def readable_output(t: Any) -> Tensor | None:
+    """`readable` for a module's output. Call it with grad mode off.
+
+    It does not ask for the storage. That would make a Python object that lives until backward, and thousands of
+    those set off full garbage collections in the job.
+    """
+    if not plain_address(t) or t.is_neg():
+        return readable(t)
+    try:
+        t.as_strided((t.numel(),), (1,))  # It raises if the storage is too small.
+    except RuntimeError as error:
+        pass_on_if_from_a_signal(error)
+        return None
+    return cast(Tensor, t)
+
+
+def readable_gradient(t: Any) -> Tensor | None:
+    """`readable` for a gradient that a node of the graph is about to read whole.
+
+    It trusts the size of the storage, which cannot be asked cheaply without changing what autograd does.
+    """
+    is_plain = plain_address(t) and not (t.storage_offset() or t.is_neg())
+    return cast(Tensor, t) if is_plain else readable(t)
+
+
+def plain_address(t: Any) -> int:
+    """Returns the address of a tensor's values, or 0 for anything but a contiguous tensor of the usual kind.
+
+    Tensors without memory of their own (sparse, meta, functional, batched, freed) either raise or have no address.
+    """
+    try:
+        is_plain = (
+            (type(t) is Tensor or type(t) is Parameter)
+            and (address := address_of(t))
+            and t.is_contiguous()
+            and not t.is_nested
+            and t.dtype in DTYPES
+            and (t.is_cpu or t.is_cuda)
+        )
+    except RuntimeError as error:
+        pass_on_if_from_a_signal(error)
+        return 0
+    return address if is_plain else 0
+
+
+def stored_address(t: Any) -> int:
+    """Returns `plain_address`, or 0 if the tensor is empty or its storage is too small for it."""
+    address = plain_address(t)
+    if address and 0 < t.nbytes <= t.untyped_storage().nbytes() - t.storage_offset() * t.itemsize:
+        return address
+    return 0
 
 
 def summed_values(value: object) -> object:

@@ -57,13 +57,13 @@ class Axes:
         self._tensor = t
         self._wanted = wanted
 
-    def _go_on(self) -> None:
+    def _stop_unless_wanted(self) -> None:
         if not self._wanted():
             raise InterruptedError("the viewer left")
 
     def _while_wanted(self, pieces: Iterable[T]) -> Iterator[T]:
         for piece in pieces:
-            self._go_on()
+            self._stop_unless_wanted()
             yield piece
 
     def stats(self, dim: int) -> Tensor:
@@ -98,7 +98,8 @@ class Axes:
             unit = unit_for(x.abs().amax(1))
             rms = x.div_(unit.unsqueeze(1)).square_().mean(1).sqrt_().mul_(unit)
             pieces.append(rms[::step].clone())
-            ends += [rms.nan_to_num(math.inf, math.inf).amin(), rms.amax()] if step > 1 else []
+            if step > 1:
+                ends += [rms.nan_to_num(math.inf, math.inf).amin(), rms.amax()]
         if ends:
             pieces.append(torch.stack(ends))
         ordered = torch.cat(pieces).sort().values
@@ -130,12 +131,12 @@ class _CpuAxes(Axes):
         return self._dense.view(math.prod(self._dense.shape[:at]), self._dense.shape[at], -1)
 
     def stats(self, dim: int) -> Tensor:
-        self._go_on()
+        self._stop_unless_wanted()
         stats = self._library.channels(self._dense, self._order.index(dim))
         return torch.frombuffer(stats, dtype=torch.float64).view(6, -1)
 
     def rms_deciles(self, dim: int) -> Tensor:
-        self._go_on()
+        self._stop_unless_wanted()
         return torch.frombuffer(self._library.rms_deciles(self._cube(dim)), dtype=torch.float64)
 
     def add_products(self, dim: int, sums: list[Tensor]) -> None:

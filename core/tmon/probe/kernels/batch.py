@@ -1,4 +1,4 @@
-"""The work of one sampled step, on any mix of devices."""
+"""A batch of measurements of tensors, on any mix of devices. It chooses the back end for each."""
 
 from __future__ import annotations
 
@@ -6,20 +6,20 @@ import functools
 import itertools
 import operator
 import os
+import struct
 import threading
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...events.summary import WIDTH, Summary, unpack
 from . import native, portable
-from .allowlist import readable, stored_values
+from .allowlist import plain_address, readable, stored_values
 from .device_values import DeviceValues
 from .devices import DeviceWork, Pending
-from .errors import Skipped, pass_on_if_from_a_signal, skipping_on_out_of_memory
+from .errors import Skipped, skipping_on_out_of_memory
 from .runs import sort_tensors, sort_values
 from .whitening import whitening
 
@@ -31,12 +31,14 @@ forced = os.environ.get("TMON_BACKEND") == "torch"
 library = None if forced else native.load()
 _first_device_lock = threading.Lock()
 _FIRST = operator.itemgetter(0)
+_split_rows = struct.Struct(f"{8 * WIDTH}s").iter_unpack
 
 
 class Batch:
     """Measurements of tensors whose results come back together.
 
-    Each method reads its tensor now, in stream order, and returns a slot for `values`.
+    Each method reads its tensor now, in stream order, and returns a slot for `values`. Its docstring says what
+    the slot will hold.
 
     Tensors must come from `readable`, except for `squares` and `checksums`. Any method may raise Skipped.
     Two threads may share a batch.
@@ -47,36 +49,38 @@ class Batch:
     def __init__(self) -> None:
         self.backends: set[str] = set()
         self._slots = itertools.count()
-        self._results: dict[int, Any] = {}  # Doubles. Bytes, where there are many: the GC ignores those.
+        # Arrays of doubles. Summaries, of which there are many, are bytes, since the garbage collector ignores those.
+        self._results: dict[int, Any] = {}
         self._pending: dict[int, Pending] = {}
         self._devices: DeviceWork | None = None
 
     def summary(self, t: Tensor) -> int:
         """WIDTH values, as summary.py packs them."""
-        if library and t.is_cpu and t.dtype in native.CODES:
-            self.backends.add("C")
+        if not t.is_cpu:
             slot = next(self._slots)
+            self._on_devices().summarize(slot, t)
+        elif library and t.dtype in native.CODES:
+            slot = next(self._slots)
+            self.backends.add("C")
             self._results[slot] = bytes(library.summary(t))
-            return slot
-        return self._read("summary", t)
+        else:
+            slot = self._read("summary", t)
+        return slot
 
     def summaries(self, ts: Sequence[Tensor]) -> Sequence[int]:
-        """A summary of each, sharing calls into C and launches on a GPU."""
+        """Returns a slot for the summary of each tensor. They share calls into C, and launches on a GPU."""
         slots = list(itertools.islice(self._slots, len(ts)))
         groups, rest = sort_tensors(ts)
         for runs in groups:
             if library and _suits_c(runs.tensors[0]):
                 self.backends.add("C")
-                rows = library.summaries(runs).tobytes()
-                for at, position in zip(itertools.count(0, 8 * WIDTH), runs.positions):
-                    self._results[slots[position]] = rows[at : at + 8 * WIDTH]
+                self._store_rows(map(slots.__getitem__, runs.positions), library.summaries(runs))
             elif runs.tensors[0].is_cpu:
                 rest += zip(runs.positions, runs.tensors)
             else:
-                for positions, pending in self._on_devices().read_together("summaries", runs):
-                    shared = functools.cache(pending)
-                    for row, position in enumerate(positions):
-                        self._pending[slots[position]] = functools.partial(_row, shared, row)
+                devices = self._on_devices()
+                for positions, pending in devices.read_together("summaries", runs):
+                    devices.summaries.append(([slots[position] for position in positions], pending))
         for position, t in rest:
             slots[position] = self.summary(t)
         return slots
@@ -148,12 +152,13 @@ class Batch:
         """Measures each of CHANNEL_STATS for every index along `dim`. NaN for a channel with no finite value."""
         return self._read("channels", t, dim)
 
-    def in_range(self, t: Tensor, lo: float, hi: float) -> int:
-        """[how many elements lie from `lo` to `hi`, both included]"""
-        return self._read("in_range", t, lo, hi)
+    def in_range(self, t: Tensor, low: float, high: float) -> int:
+        """One value: how many elements lie from `low` to `high`, both included."""
+        return self._read("in_range", t, low, high)
 
     def compare(self, x: Tensor, previous: Tensor, rtol: float, atol: float) -> int:
-        """[sum of abs(x - p), sum of abs(p), the finite pairs that those are over, pairs out of tolerance]
+        """Four values: the sums of abs(x - previous) and abs(previous) over the finite pairs, the number of those
+        pairs, and the number of pairs that are out of tolerance.
 
         An infinity is within tolerance of itself alone, and NaN of nothing.
         """
@@ -165,20 +170,18 @@ class Batch:
 
     def histogram(self, t: Tensor) -> int:
         """HISTOGRAM_BINS counts."""
-        if library and t.is_cpu and t.dtype in native.CODES:
+        if library and _suits_c(t):
             return self._now(library.histogram(t))
         return self._with_torch(t, lambda: portable.histogram(t))
 
     def whitening(self, t: Tensor, num_groups: int) -> int:
-        """[the whitening metric of the channels on the last dimension], NaN where it is undefined."""
+        """One value: the whitening metric of the channels on the last dimension, or NaN where it is undefined."""
         return self._with_torch(t, lambda: whitening(t, num_groups))
 
     def elements(self, t: Tensor, start: int, count: int) -> int:
         """Up to `count` values from `start` on, in row-major order."""
         if start == 0 and count > 0 and t.is_cpu and t.numel() == 1:
-            slot = next(self._slots)
-            self._results[slot] = array("d", (t.item(),))
-            return slot
+            return self._now(array("d", (t.item(),)))
         return self._with_torch(t, functools.partial(portable.elements, t, start, count))
 
     def seal(self) -> None:
@@ -256,12 +259,19 @@ class Batch:
         self._pending[slot] = pending
         return slot
 
+    def _store_rows(self, slots: Iterable[int], rows: array[float]) -> None:
+        self._results.update(zip(slots, map(_FIRST, _split_rows(rows))))
+
     def _result(self, slot: int) -> Any:
         if slot not in self._results:
             # `ready` has usually been seen to pass, and then this asks nothing of the device.
             if not self.ready():
                 raise RuntimeError("The batch is not ready.")
-            self._results[slot] = array("d", self._pending[slot]())
+            if slot in self._pending:
+                self._results[slot] = array("d", self._pending[slot]())
+            else:
+                for slots, pending in self._on_devices().summaries:
+                    self._store_rows(slots, array("d", pending()))
         return self._results[slot]
 
     def _on_devices(self) -> DeviceWork:
@@ -273,10 +283,6 @@ class Batch:
 
 def _suits_c(t: Tensor) -> bool:
     return t.is_cpu and t.dtype in native.CODES
-
-
-def _row(rows: Pending, row: int) -> Sequence[float]:
-    return rows()[row * WIDTH : (row + 1) * WIDTH]
 
 
 def _scatter(values: array[float], positions: Sequence[int], found: Sequence[float]) -> None:
@@ -298,25 +304,21 @@ def _non_finite_on_cpu(t: Tensor) -> float:
 def finite_on_host(value: Tensor) -> bool:
     """True for a tensor that cannot hold a NaN or Inf, or is on the CPU and holds none. It never waits.
 
-    It runs on the results of every op of a hunt, so the common case skips `readable`, as in `sort_values`.
+    It runs on the results of every op of a hunt, so the common case skips `readable`.
     """
     if not value.is_floating_point():
         return True
     if not value.is_cpu:
         return False
-    if library and type(value) is Tensor and value.layout is torch.strided and not value.is_nested:
-        code = native.CODES.get(value.dtype)
-        try:
-            if code is not None and value.is_contiguous() and (address := native.address_of(value)):
-                return not library.non_finite_run(address, code, value.numel())
-        except RuntimeError as error:
-            pass_on_if_from_a_signal(error)
+    code = native.CODES.get(value.dtype)
+    if library and code is not None and (address := plain_address(value)):
+        return not library.non_finite_run(address, code, value.numel())
     t = readable(value)
     return t is None or not _non_finite_on_cpu(t)
 
 
 def all_finite(t: Tensor) -> bool:
-    """Waits for the tensor's device, and raises Skipped if that is stuck."""
+    """Returns whether it holds no NaN or Inf. It waits for the tensor's device, and raises Skipped if that is stuck."""
     if t.is_cpu:
         return not _non_finite_on_cpu(t)
     batch = Batch()
@@ -324,7 +326,7 @@ def all_finite(t: Tensor) -> bool:
 
 
 def summarize(t: Tensor) -> Summary:
-    """Waits for the tensor's device, and raises Skipped if that is stuck."""
+    """Returns its summary. It waits for the tensor's device, and raises Skipped if that is stuck."""
     batch = Batch()
     return unpack(_awaited(batch, batch.summary(t)))
 

@@ -17,7 +17,7 @@ _GPU_OP_S = 10e-6
 _GPU_BYTE_S = 1e-12
 
 
-def host_cost_s(t: Tensor) -> float:
+def summary_cost_s(t: Tensor) -> float:
     """The host's and the device's time for one summary of `t`, on the back end that would serve it now.
 
     On a GPU this also starts compiling the kernels that would make it cheaper.
@@ -28,9 +28,10 @@ def host_cost_s(t: Tensor) -> float:
     if t.is_cpu:
         return ops * _CPU_OP_S + t.numel() * _CPU_ELEMENT_S
     gpu = None if batch.forced else gpu_for(t.device)
-    if gpu and (launch := fused.summary(t)):
-        alone = launch.variant
+    if gpu and (plan := fused.summary_plan(t)):
+        alone = plan.variant
         variants = [alone, alone._replace(op="summaries")] if alone.flat else [alone]
-        if all(list(map(gpu.prepare, variants))):
+        kernels = [gpu.kernels_for(variant) for variant in variants]
+        if all(kernels):
             return _TRITON_CALL_S + t.nbytes * _GPU_BYTE_S
     return ops * _GPU_OP_S + t.numel() * portable.SUMMARY_TRAFFIC_BYTES * _GPU_BYTE_S

@@ -16,8 +16,12 @@ class DeviceValues(NamedTuple):
     parts: Sequence[Tensor]
     finish: Finish
 
+    @property
+    def length(self) -> int:
+        return sum(map(Tensor.numel, self.parts))
+
     def now(self) -> Sequence[float]:
-        """The result, waiting for the device."""
+        """Waits for the device, and returns the result."""
         return self.finish([value for part in self.parts for value in part.tolist()])
 
 
@@ -31,8 +35,8 @@ def column_sums(width: int) -> Finish:
 
 
 def joined(readings: Sequence[DeviceValues]) -> DeviceValues:
-    """One reading whose result is theirs, end to end."""
-    steps = [(sum(part.numel() for part in reading.parts), reading.finish) for reading in readings]
+    """Joins several into one, whose result is theirs, end to end."""
+    steps = [(reading.length, reading.finish) for reading in readings]
 
     def finish(values: Sequence[float]) -> Sequence[float]:
         results: list[float] = []

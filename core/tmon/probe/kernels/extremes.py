@@ -37,7 +37,8 @@ def kinds_between(low: float, high: float) -> int:
     """The kinds of non-finite value in a tensor, from its minimum and maximum. Both are NaN if any element is."""
     if math.isnan(low) or math.isnan(high):
         return NAN
-    return POS_INF * (high == math.inf) | NEG_INF * (low == -math.inf)
+    kinds = POS_INF if high == math.inf else 0
+    return kinds | NEG_INF if low == -math.inf else kinds
 
 
 class Extremes:
@@ -92,7 +93,7 @@ class Extremes:
             at = 0
             for its_range, count in owners:
                 ends = values[at : at + count]
-                at = at + count
+                at += count
                 its_range.ends = (
                     (math.nan, math.nan) if any(map(math.isnan, ends)) else (min(ends), max(ends))
                 )

@@ -21,11 +21,11 @@ from . import checksum, transfer
 from .device_values import DeviceValues, Finish, unchanged
 from .driver import Kernel
 from .forks import parked_at_fork
-from .layout import VECTOR_BYTES, RowLayout, flat_vec, layout_of
-from .merges import Merges
+from .layout import VECTOR_BYTES, layout_of
 from .native import address_of
 from .portable import float32_at_least
 from .runs import Runs
+from .summary_block import PARTIAL_WIDTH, SummaryBlock
 
 FLOATS = {torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2}
 # Masks, token ids and BatchNorm's counters are common enough to deserve a summary kernel.
@@ -36,10 +36,10 @@ LIST_OPS = ("summaries", "finite", "squares", "checksums")
 _LEVELS = 12  # of the search for a program's tensor
 MOST_TENSORS = 1 << _LEVELS  # in one launch
 _MOST_TABLES = 16
+_MOST_PLANS = 1024
 _MOST_CHANNELS = 1 << 17  # bounds the partial sums' memory
 _PROGRAMS = 2048  # several for each multiprocessor of the largest GPUs
-_PARTIAL_WIDTH = 11
-_ACROSS = 64
+_ACROSS = 64  # channels for each program, where they are adjacent in memory
 _MERGE_COLUMNS = 8
 
 
@@ -48,8 +48,8 @@ class Variant(NamedTuple):
 
     op: str
     dtype: torch.dtype
-    vec: int
-    flat: bool = True  # for `channels`: the channels are adjacent
+    vec: int  # as in RowLayout
+    flat: bool = True  # as in RowLayout; for `channels`, whether the channels are adjacent
 
     @property
     def tile_rows(self) -> int:
@@ -86,6 +86,21 @@ class KernelLaunch(NamedTuple):
     run: Callable[..., DeviceValues]  # given the variant's kernels
 
 
+class SummaryPlan(NamedTuple):
+    """How the `summary` kernel reads any tensor of one dtype and layout."""
+
+    variant: Variant
+    programs: int
+    segment: int  # rows for each program
+    layout: tuple[int, ...]  # the kernel's last arguments
+
+    def arguments_for(self, t: Tensor) -> tuple[int, ...]:
+        return self.segment, address_of(t), *self.layout
+
+
+_summary_plans: dict[object, SummaryPlan] = {}
+
+
 def _ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
@@ -113,32 +128,34 @@ def _bits(value: float) -> int:
     return int(struct.unpack("q", struct.pack("d", value))[0])
 
 
-def _layout(t: Tensor) -> RowLayout | None:
-    if t.is_contiguous() and (vec := flat_vec(t)):
-        return RowLayout(vec, True, t.numel() // vec, (t.numel() // vec, 1, 1), [(1, 0, 0, 0)])
-    return layout_of(t)
+def summary_plan(t: Tensor) -> SummaryPlan | None:
+    """Plans the summary of one tensor. Plans are kept, since a job's tensors come in the same few layouts."""
+    key = t.dtype, t.shape, t.stride(), address_of(t) % VECTOR_BYTES
+    plan = _summary_plans.get(key)
+    if plan is None and t.dtype in SUMMARIZED and t.numel() and (layout := layout_of(t)):
+        variant = Variant("summary", t.dtype, layout.vec, layout.flat)
+        segment = _summary_segment(layout.rows, variant)
+        programs = _ceil_div(layout.rows, segment)
+        plan = SummaryPlan(variant, programs, segment, (layout.rows, *layout.sizes, *layout.strides[0]))
+        if len(_summary_plans) >= _MOST_PLANS:
+            _summary_plans.clear()
+        _summary_plans[key] = plan
+    return plan
 
 
 def summary(t: Tensor) -> KernelLaunch | None:
-    """If its `run` is also given `merges`, the result is complete only once those have been launched."""
-    if t.dtype not in SUMMARIZED or not t.numel() or not (layout := _layout(t)):
+    """The launch that summarises a tensor in a block of its own."""
+    plan = summary_plan(t)
+    if plan is None:
         return None
-    variant = Variant("summary", t.dtype, layout.vec, layout.flat)
 
-    def run(read: Kernel, merge: Kernel, merges: Merges | None = None) -> DeviceValues:
-        segment = _summary_segment(layout.rows, variant)
-        programs = _ceil_div(layout.rows, segment)
-        waiting = merges or Merges()
-        out = waiting.next_row(t.device)
-        partials = _empty(programs * _PARTIAL_WIDTH, t)
-        tensor = address_of(t), layout.rows, *layout.sizes, *layout.strides[0]
-        read(programs, 1, out.data_ptr(), partials.data_ptr(), segment, *tensor)
-        waiting.add(partials, merge)
-        if merges is None:
-            waiting.launch()
-        return DeviceValues([out], unchanged)
+    def run(*kernels: Kernel) -> DeviceValues:
+        block = SummaryBlock(t.device, plan.programs)
+        block.add(0, kernels, plan.programs, plan.arguments_for(t))
+        block.merge()
+        return DeviceValues([block.rows[:WIDTH]], unchanged)
 
-    return KernelLaunch(variant, run)
+    return KernelLaunch(plan.variant, run)
 
 
 def sharing(runs: Runs) -> list[tuple[Runs, int]]:
@@ -147,8 +164,8 @@ def sharing(runs: Runs) -> list[tuple[Runs, int]]:
     count = len(runs.counts)
     if (
         count <= MOST_TENSORS
-        and not _either(runs.addresses) % VECTOR_BYTES
-        and not _either(runs.counts) % vec
+        and not _bitwise_or(runs.addresses) % VECTOR_BYTES
+        and not _bitwise_or(runs.counts) % vec
     ):
         return [(runs, vec)]
     groups: dict[int, list[int]] = {}
@@ -161,13 +178,12 @@ def sharing(runs: Runs) -> list[tuple[Runs, int]]:
     ]
 
 
-def _either(numbers: Sequence[int]) -> int:
-    """The bits that are set in any of them."""
+def _bitwise_or(numbers: Sequence[int]) -> int:
     return functools.reduce(operator.or_, numbers)
 
 
 def _table(runs: Runs, variant: Variant) -> tuple[Tensor, int, int]:
-    """What `_find` reads, the rows for each program, and the number of programs."""
+    """Returns the table for `_find` in triton_kernels.py, the rows for each program, and the number of programs."""
     device = runs.tensors[0].device
     return _kept_table(runs.table().tobytes(), variant, device, transfer.stream_handle(device))
 
@@ -176,12 +192,16 @@ def _table(runs: Runs, variant: Variant) -> tuple[Tensor, int, int]:
 def _kept_table(
     packed: bytes, variant: Variant, device: torch.device, stream: int | None
 ) -> tuple[Tensor, int, int]:
-    """Gradients mostly keep their addresses from step to step. A table serves only the stream that copied it."""
+    """Makes a table and copies it to the device.
+
+    It is cached, since gradients mostly keep their addresses from step to step. It serves only the stream that
+    copied it.
+    """
     columns = array("q", packed)
     count = len(columns) // 2
     rows = [size // variant.vec for size in columns[count:]]
     segment = _summary_segment(sum(rows), variant)
-    firsts = list(itertools.accumulate((-(-size // segment) for size in rows), initial=0))
+    firsts = list(itertools.accumulate((_ceil_div(size, segment) for size in rows), initial=0))
     table = torch.frombuffer(array("q", [*firsts, *columns[:count], *rows]), dtype=torch.int64)
     if stream is not None:
         staged = transfer.pinned(len(table), torch.int64).copy_(table)
@@ -196,7 +216,7 @@ def summaries(runs: Runs, vec: int) -> KernelLaunch | None:
 
     def run(read: Kernel, merge: Kernel) -> DeviceValues:
         table, segment, programs = _table(runs, variant)
-        partials = _empty(programs * _PARTIAL_WIDTH, table)
+        partials = _empty(programs * PARTIAL_WIDTH, table)
         out = _empty(count * WIDTH, table)
         read(programs, 1, partials.data_ptr(), segment, table.data_ptr(), count)
         merge(count, 1, out.data_ptr(), partials.data_ptr(), table.data_ptr())
@@ -233,7 +253,7 @@ def checksums(runs: Runs, vec: int) -> KernelLaunch:
 
 
 def in_range(t: Tensor, low: float, high: float) -> KernelLaunch | None:
-    if t.dtype not in FLOATS or not t.numel() or not (layout := _layout(t)):
+    if t.dtype not in FLOATS or not t.numel() or not (layout := layout_of(t)):
         return None
     variant = Variant("in_range", t.dtype, layout.vec, layout.flat)
 

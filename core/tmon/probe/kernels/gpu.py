@@ -1,4 +1,4 @@
-"""Decides, for one GPU, whether a launch goes to Triton yet."""
+"""Has each GPU's Triton kernels compiled, loaded and checked, and knows which of them can be launched."""
 
 from __future__ import annotations
 
@@ -41,7 +41,8 @@ Builder = Callable[[compiler.Sources, int], list[Binary]]
 class Gpu:
     """One GPU's Triton kernels.
 
-    A variant is compiled, then tried, then trusted. No step waits: torch serves in the meantime.
+    A variant is compiled, then checked against the torch back end in a trial, and only then trusted. No step waits for
+    that: the torch back end serves in the meantime.
     """
 
     def __init__(self, device: torch.device, capability: int, build: Builder, name: str = "") -> None:
@@ -55,29 +56,28 @@ class Gpu:
         self._trusted: dict[Variant, Sequence[Kernel]] = {}
         self._failure: str | None = None
 
-    def run(self, launch: KernelLaunch, *more: object) -> tuple[DeviceValues | None, str]:
-        """The values, or None if torch must make them; and the back end's name.
-
-        The device must be current. `more` goes to the launch's `run`, after the kernels.
-        """
-        if not self.prepare(launch.variant):
+    def run(self, launch: KernelLaunch) -> tuple[DeviceValues | None, str]:
+        """Returns the values, or None if torch must make them, and the back end's name. The device must be current."""
+        kernels = self.kernels_for(launch.variant)
+        if kernels is None:
             return None, self._failure or COMPILING
         try:
-            return launch.run(*self._trusted[launch.variant], *more), TRITON
+            return launch.run(*kernels), TRITON
         except Exception as error:
-            return None, self._fail(error)
+            return None, self.fail(error)
 
-    def prepare(self, variant: Variant) -> bool:
-        """Whether the variant can be launched. If it is new, it starts to compile."""
+    def kernels_for(self, variant: Variant) -> Sequence[Kernel] | None:
+        """Returns the variant's kernels if they can be launched. A new variant starts to compile."""
         if self._failure:
-            return False
-        if variant in self._trusted:
-            return True
+            return None
+        kernels = self._trusted.get(variant)
+        if kernels is not None:
+            return kernels
         with self._lock:
             if variant not in self._builds and variant not in self._trials and variant not in self._trusted:
                 self._builds[variant] = compiler.in_background(functools.partial(self._compile, variant))
                 _unsettled.add(self)
-        return False
+        return None
 
     def load_waiting(self) -> None:
         """Judges the trials that have ended, and loads and tries one more variant, if one has compiled."""
@@ -87,7 +87,7 @@ class Gpu:
                 if variant := next((each for each, build in self._builds.items() if build.done()), None):
                     self._try(variant)
             except Exception as error:
-                self._fail(error)
+                self.fail(error)
             if self._failure or not (self._builds or self._trials):
                 _unsettled.discard(self)
 
@@ -108,7 +108,7 @@ class Gpu:
 
         with made_current(self._device):
             transfer = transfer_for(self._device)
-            # Inside `add`, which has made a CUDA call, so that the driver knows this thread's context.
+            # The loading is done inside `add`, whose first CUDA call tells the driver this thread's context.
             ticket = transfer.add(load_and_try)
             transfer.seal()
         self._trials[variant] = kernels, transfer, ticket
@@ -117,8 +117,8 @@ class Gpu:
     def _compile(self, variant: Variant) -> list[Binary]:
         return [] if self._failure else self._build(variant.kernels(self.fast_float64), self.capability)
 
-    def _fail(self, error: Exception) -> str:
-        """Gives Triton up for good, unless the error is no fault of its own."""
+    def fail(self, error: Exception) -> str:
+        """Gives Triton up for good, and returns the back end's new name. An error that is not Triton's is raised."""
         pass_on_if_from_a_signal(error)
         if isinstance(error, Skipped) or is_out_of_memory(error) or is_device_fault(error):
             raise error

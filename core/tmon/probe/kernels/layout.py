@@ -65,11 +65,3 @@ def layout_of(*ts: Tensor, without: int | None = None, vectors: bool = True) -> 
     flat = adjacent and len(sizes) == 1
     steps += [[0] * len(ts)] * (_MOST_DIMS - len(steps))
     return RowLayout(vec, flat, rows // vec, (*sizes, 1, 1)[:3], list(zip(*steps)))
-
-
-def flat_vec(t: Tensor) -> int | None:
-    """The `vec` of a tensor whose layout is flat, quickly. None for any other."""
-    if t.is_contiguous():
-        return 1 if (address_of(t) | t.nbytes) % VECTOR_BYTES else VECTOR_BYTES // t.element_size()
-    layout = layout_of(t)
-    return layout.vec if layout and layout.flat else None

@@ -41,6 +41,15 @@ typedef int64_t vl __attribute__((vector_size(4 * LANES)));
 #define WIDEN_HALF(x, h) ((vd){(x)[2 * (h)], (x)[2 * (h) + 1]})
 #endif
 
+/* Adds 1 to the counts of the lanes in which a < b. GCC does not find AVX-512's masked form by itself. */
+#if LANES == 16
+#define COUNT_BELOW(counts, a, b) \
+    ((vi)_mm512_mask_add_epi32((__m512i)(counts), _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ), (__m512i)(counts), \
+                               _mm512_set1_epi32(1)))
+#else
+#define COUNT_BELOW(counts, a, b) ((counts) - ((a) < (b)))
+#endif
+
 /* The first branch is there to be vectorised. */
 #define CONVERT(type, value)                                                                    \
     if (stride == sizeof(type))                                                                 \
@@ -102,8 +111,8 @@ TARGET static int ISA(quick_moments)(const float *x, int64_t n, struct moments *
         vf v = LOAD(vf, x + i);
         lows = MIN_F(lows, v);
         highs = MAX_F(highs, v);
-        negatives -= v < 0;
-        positives -= v > 0;
+        negatives = COUNT_BELOW(negatives, v, (vf){0});
+        positives = COUNT_BELOW(positives, (vf){0}, v);
         for (int h = 0; h < 2; h++) {
             vd d = WIDEN(x + i + h * HALF);
             sums[h] += d;
@@ -318,6 +327,7 @@ static const struct loops ISA(loops) = {
     ISA(sum_squares), ISA(add_squares), ISA(checksum),
 };
 
+#undef COUNT_BELOW
 #undef MIN_F
 #undef MAX_F
 #undef MIN_D

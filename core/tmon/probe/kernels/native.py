@@ -40,7 +40,7 @@ _ZERO = array("d", [0.0])
 
 
 def _describe(t: Tensor) -> bytes:
-    """view.h's `struct tensor`."""
+    """Packs a tensor's address and layout as view.h's `struct tensor`."""
     threads = torch.get_num_threads() if t.numel() >= LARGE else 1
     ndim = t.dim()
     return struct.pack(
@@ -58,7 +58,7 @@ class Library:
     """A loaded build of summary.c. Its methods take CPU tensors of DTYPES."""
 
     def __init__(self, path: str) -> None:
-        self._large = ctypes.CDLL(path)
+        self._large = ctypes.CDLL(path)  # Its calls release the GIL.
         self._small = ctypes.PyDLL(path)
         if self._small.tmon_setup(None if _forked() else _openmp_entry()) != _INTERFACE_VERSION:
             raise OSError(f"{path} was built from another version of summary.c")
@@ -100,24 +100,21 @@ class Library:
         code = CODES[dtype or runs.tensors[0].dtype]
         request = array("q", (count, code, torch.get_num_threads())) + runs.table()
         out, address = _doubles(width * count)
-        getattr(self._large if sum(runs.counts) >= LARGE else self._small, function)(
-            request.tobytes(), address
-        )
+        library = self._large if sum(runs.counts) >= LARGE else self._small
+        getattr(library, function)(request.tobytes(), address)
         return out
 
     def non_finite(self, t: Tensor) -> int:
-        count = t.numel()
-        if count < LARGE and t.is_contiguous():
-            found = self._small.tmon_non_finite(_pack_flat(address_of(t), CODES[t.dtype], 1, 1, count, 1))
-        else:
-            found = self._for(t).tmon_non_finite(_describe(t))
-        return int(found)
+        if t.is_contiguous():
+            return self.non_finite_run(address_of(t), CODES[t.dtype], t.numel())
+        return int(self._for(t).tmon_non_finite(_describe(t)))
 
     def non_finite_run(self, address: int, code: int, count: int) -> int:
         """Whether a run of adjacent elements, of the dtype with this code, holds a NaN or Inf."""
-        library, threads = (self._small, 1) if count < LARGE else (self._large, torch.get_num_threads())
-        found: int = library.tmon_non_finite(_pack_flat(address, code, threads, 1, count, 1))
-        return found
+        if count < LARGE:
+            return int(self._small.tmon_non_finite(_pack_flat(address, code, 1, 1, count, 1)))
+        threads = torch.get_num_threads()
+        return int(self._large.tmon_non_finite(_pack_flat(address, code, threads, 1, count, 1)))
 
     def channels(self, t: Tensor, dim: int) -> array[float]:
         out, address = _doubles(len(CHANNEL_STATS) * t.shape[dim])
@@ -151,7 +148,7 @@ class Library:
 
 
 def _forked() -> bool:
-    """Whether this process is a fork that never called exec, and so may have inherited a dead team."""
+    """Whether this process is a fork that never called exec, and so may have lost its OpenMP threads."""
     fork_no_exec = 0x40
     try:
         with open("/proc/self/stat", "rb") as stat:

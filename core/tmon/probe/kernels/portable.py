@@ -2,6 +2,8 @@
 
 Each chunk leaves a short row of partial results on the device, and the host merges the rows. Chunks are
 small enough for their counts to be exact in float32, which is all that some devices have.
+
+The results of each op are described at the method of the same name in batch.py.
 """
 
 from __future__ import annotations
@@ -72,7 +74,7 @@ def summary(t: Tensor) -> DeviceValues:
 
 
 def summaries(ts: Sequence[Tensor]) -> DeviceValues:
-    """Small tensors of one shape, of which a model has many, are stacked and share their ops."""
+    """Summarises each tensor. Small ones of one shape, of which a model has many, are stacked to share their ops."""
     alike: dict[object, list[int]] = {}
     for position, t in enumerate(ts):
         alike.setdefault((t.shape, t.dtype, t.device), []).append(position)
@@ -152,10 +154,12 @@ def _summary_rows(x: Tensor) -> Tensor:
 
 
 def _each_summary(values: Sequence[float]) -> Sequence[float]:
+    """Turns the partial summaries of stacked tensors into a packed summary for each."""
     return [value for at in range(0, len(values), _ROW) for value in _merge_summaries(values[at : at + _ROW])]
 
 
 def _merge_summaries(values: Sequence[float]) -> Sequence[float]:
+    """Turns the partial summaries of one tensor's chunks into its packed summary."""
     rows = array("d")
     for at in range(0, len(values), _ROW):
         n, positive, with_all, with_neg_inf, with_pos_inf, with_none = values[at : at + 6]
@@ -286,7 +290,7 @@ def channels(t: Tensor, dim: int) -> DeviceValues:
 
 
 def _add_channels(stats: Tensor, x: Tensor) -> None:
-    """Running means rather than sums, which would overflow."""
+    """Adds a chunk, as (channels, values), to `stats`. Those are running means, since sums could overflow."""
     low = x.nan_to_num(math.inf, math.inf, math.inf).amin(1)
     high = x.nan_to_num(-math.inf, -math.inf, -math.inf).amax(1)
     count = (x.abs() < math.inf).sum(1, dtype=x.dtype)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from .allowlist import DTYPES, readable, summed_values
+from .allowlist import readable, stored_address, summed_values
 from .chunks import memory_order
 from .errors import pass_on_if_from_a_signal
 from .native import address_of
@@ -20,7 +20,7 @@ _KIND = attrgetter("dtype", "device", "is_nested")
 
 
 class Runs:
-    """Tensors of one dtype on one device, each a single run of adjacent elements."""
+    """Tensors of one dtype on one device, each of which fills one unbroken stretch, or run, of memory."""
 
     __slots__ = ("addresses", "counts", "positions", "tensors")
 
@@ -78,7 +78,7 @@ def sort_values(values: Sequence[Any], densify: Callable[[object], object] = sum
     for position, t in enumerate(values):
         if t is None:
             continue
-        address = _plain_address(t)
+        address = stored_address(t)
         if not address:
             t = readable(densify(t))
             if t is None:
@@ -98,49 +98,8 @@ def sort_values(values: Sequence[Any], densify: Callable[[object], object] = sum
     return list(groups.values()), rest
 
 
-def readable_weights(values: Sequence[Any]) -> list[Tensor | None]:
-    """`readable` of each, for weights or their gradients."""
-    return [t if _plain_address(t) and not t.is_neg() else readable(t) for t in values]
-
-
-def readable_gradient(t: Any) -> Tensor | None:
-    """`readable`, at less cost, for a gradient that a node of the graph is about to read whole.
-
-    It trusts the size of the storage, which cannot be asked cheaply without changing what autograd does.
-    """
-    if type(t) is Tensor and t.dtype in DTYPES and (t.is_cpu or t.is_cuda):
-        try:
-            if address_of(t) and t.is_contiguous() and not (t.storage_offset() or t.is_nested or t.is_neg()):
-                return t
-        except RuntimeError as error:
-            pass_on_if_from_a_signal(error)
-    return readable(t)
-
-
-def _plain_address(t: Any) -> int:
-    """The address of a tensor's values, or 0 for anything but a contiguous tensor of the usual kind.
-
-    This runs on a thousand gradients a step, at a third of the cost of `readable`. Tensors without memory of
-    their own (sparse, meta, functional, batched, freed) either raise or have no address.
-    """
-    try:
-        plain = (
-            (type(t) is Tensor or type(t) is Parameter)
-            and (address := address_of(t))
-            and t.is_contiguous()
-            and not t.is_nested
-            and 0 < t.nbytes <= t.untyped_storage().nbytes() - t.storage_offset() * t.itemsize
-            and t.dtype in DTYPES
-            and (t.is_cpu or t.is_cuda)
-        )
-    except RuntimeError as error:
-        pass_on_if_from_a_signal(error)
-        return 0
-    return address if plain else 0
-
-
 def _as_one_group(ts: Sequence[Any]) -> Runs | None:
-    """The usual case: all have one dtype and device, and would pass `_plain_address`.
+    """Returns the one group of the usual case, in which all have one dtype and device and a `stored_address`.
 
     Each question is asked of the whole list at once, which takes three fifths of the time of a loop.
     """
@@ -149,7 +108,7 @@ def _as_one_group(ts: Sequence[Any]) -> Runs | None:
     first = ts[0]
     runs = Runs()
     try:
-        if not (_plain_address(first) and all(map(Tensor.is_contiguous, ts))):
+        if not (stored_address(first) and all(map(Tensor.is_contiguous, ts))):
             return None
         runs.addresses = list(map(address_of, ts))
         runs.counts = list(map(Tensor.numel, ts))

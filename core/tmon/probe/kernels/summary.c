@@ -20,7 +20,7 @@
 
 #define BLOCK 2048
 #define SHORTEST_RUN 128 /* shorter contiguous runs are cheaper gathered into one block */
-#define PREFETCH_BYTES 2048
+#define PREFETCH_BYTES 8192
 #define TILE_ROWS 8
 #define TILE_COLUMNS 512
 #define WIDEST_VECTOR 16

@@ -1,28 +1,30 @@
-"""Carries readings from a device to the host in one copy."""
+"""Carries results from a device to the host in one copy, and times the device's work on them."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
 import functools
+import itertools
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from .device_values import DeviceValues
+from .device_values import DeviceValues, Finish
 from .errors import Skipped
 from .forks import parked_at_fork
-from .merges import Merges
+from .summary_block import SummaryBlock
 
 STREAMED_DEVICES = {"cuda"}  # ROCm's devices go by this name too
 _MOST_SPARE_EVENTS = 4096
 _BRIEF_TIMED_EVERY = 13  # A prime, so that it does not keep landing on the same module of each layer.
 _NO_CHANGE = contextlib.nullcontext()
 
+T = TypeVar("T")
 _Span = tuple[Any, Any, float]  # Two events, and the host's seconds between queuing them.
 _spare_events: dict[torch.device, list[Any]] = {}
 
@@ -34,7 +36,7 @@ def has_streams(device: torch.device) -> bool:
 
 @functools.cache
 def _type_of(device: torch.device) -> str:
-    """torch builds this string anew on each access, which takes several times as long as the cache."""
+    """Caches `device.type`, which torch builds anew on each access."""
     return device.type
 
 
@@ -43,14 +45,17 @@ def pinned(count: int, dtype: torch.dtype) -> Tensor:
     return parked_at_fork(torch.empty(count, dtype=dtype, device="cpu", pin_memory=True))
 
 
+def is_current(device: torch.device) -> bool:
+    """Whether work for the device can be launched without making it CUDA's current one first."""
+    return not has_streams(device) or device.index == torch._C._cuda_getDevice()
+
+
 def made_current(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    if has_streams(device) and device.index != torch._C._cuda_getDevice():
-        return torch.cuda.device(device)
-    return _NO_CHANGE
+    return _NO_CHANGE if is_current(device) else torch.cuda.device(device)
 
 
 def stream_handle(device: torch.device) -> int | None:
-    """What identifies the device's current stream, far sooner than `torch.cuda.current_stream` gives it."""
+    """Returns the handle of the device's current stream. That is far quicker than `torch.cuda.current_stream`."""
     return torch._C._cuda_getCurrentRawStream(device.index) if has_streams(device) else None
 
 
@@ -105,36 +110,58 @@ def refuse_capture() -> None:
 
 
 class Transfer:
-    """Brings results to the host from a device whose streams we do not know, so `seal` waits, once."""
+    """Collects results on a device, and brings them to the host when it is sealed.
+
+    This class is for a device whose streams we do not know, so `seal` waits for the device, once.
+    """
 
     def __init__(self, device: torch.device) -> None:
-        self.length = 0
+        self.length = 0  # The number of values so far.
         self.sealed = False
-        self.merges = Merges()
+        self.block: SummaryBlock | None = None  # The one that is being filled. `seal` launches its merge.
         self._device = device
-        self._parts: list[Tensor] = []
-        self._steps: list[tuple[int, int, Callable[[Sequence[float]], Sequence[float]]]] = []
+        self._on_device: list[DeviceValues] = []
+        # Once it is sealed: where each ticket's values begin, and what makes its result of them.
+        self._starts: list[int] = []
+        self._finishes: list[Finish] = []
         self._values = array("d")
         self._seconds = 0.0
 
-    def add(self, work: Callable[[], DeviceValues], brief: bool = False) -> int:
-        """Queues `work` on the device, and returns a ticket for `result`. `brief` work is one short kernel."""
-        parts, finish = work()
-        start = self.length
-        self._parts += parts
-        self.length += sum(map(Tensor.numel, parts))
-        self._steps.append((start, self.length, finish))
-        return len(self._steps) - 1
+    def timed(self, brief: bool, work: Callable[..., T], *arguments: Any) -> T:
+        """Calls `work`, and counts what it launches in `seconds`. `brief` work is one short kernel."""
+        return work(*arguments)
+
+    def add(self, work: Callable[[], DeviceValues]) -> int:
+        """Queues `work` on the device, and returns a ticket for `result`."""
+        return self.carry(self.timed(False, work))
+
+    def carry(self, values: DeviceValues) -> int:
+        """Takes values that will be complete by the time of the copy, and returns a ticket for `result`."""
+        self._on_device.append(values)
+        self.length += values.length
+        return len(self._on_device) - 1
 
     def seal(self) -> None:
-        if self._parts:
-            self.merges.launch()
-            backend = getattr(torch, self._device.type, None)
-            if backend is not None and hasattr(backend, "current_stream"):
-                backend.synchronize(self._device)  # the parts may come from several streams
-            self._values = array("d", torch.cat(self._parts).tolist())
-        self._parts = []
+        parts = [part for values in self._on_device for part in values.parts]
+        starts = list(itertools.accumulate((values.length for values in self._on_device), initial=0))
+        if parts:
+            self._copy_to_host(parts, starts[-1])
+        self._starts = starts
+        self._finishes = [values.finish for values in self._on_device]
         self.sealed = True
+        self.block = None
+        self._on_device = []
+
+    def _copy_to_host(self, parts: list[Tensor], length: int) -> None:
+        backend = getattr(torch, self._device.type, None)
+        if backend is not None and hasattr(backend, "current_stream"):
+            backend.synchronize(self._device)  # The parts may come from several streams.
+        self._values = array("d", self._joined(parts).tolist())
+
+    def _joined(self, parts: list[Tensor]) -> Tensor:
+        if self.block is not None:
+            self.block.merge()
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def ready(self) -> bool:
         return self.sealed
@@ -143,15 +170,14 @@ class Transfer:
         """Nothing is left to wait for once it is sealed."""
 
     def result(self, ticket: int) -> Sequence[float]:
-        start, stop, finish = self._steps[ticket]
-        return finish(self._values[start:stop])
+        return self._finishes[ticket](self._values[self._starts[ticket] : self._starts[ticket + 1]])
 
     def seconds(self) -> float:
         return self._seconds
 
 
 class CudaTransfer(Transfer):
-    """All of it happens on the stream that made the tensors, so no stream ever waits for another."""
+    """Copies without waiting, on the stream that made the values, so that no stream ever waits for another."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
@@ -159,39 +185,29 @@ class CudaTransfer(Transfer):
         self._spans: list[_Span] = []
         self._brief_spans: list[_Span] = []
         self._brief_count = 0
-        self._host: Tensor | None = None
+        self._host: Tensor | None = None  # While the copy is under way.
 
-    def _mark(self) -> Any:
-        return recorded_event(self._device, self._stream)
-
-    def add(self, work: Callable[[], DeviceValues], brief: bool = False) -> int:
+    def timed(self, brief: bool, work: Callable[..., T], *arguments: Any) -> T:
         """Two timed events cost the device about as much as a short kernel, so only some of those are timed."""
-        self._brief_count += 1 if brief else 0
-        if brief and self._brief_count % _BRIEF_TIMED_EVERY != 1:
-            return super().add(work)
+        if brief:
+            self._brief_count += 1
+            if self._brief_count % _BRIEF_TIMED_EVERY != 1:
+                return work(*arguments)
         began = perf_counter()
-        start = self._mark()
-        ticket = super().add(work)
-        (self._brief_spans if brief else self._spans).append((start, self._mark(), perf_counter() - began))
-        return ticket
+        start = recorded_event(self._device, self._stream)
+        result = work(*arguments)
+        stop = recorded_event(self._device, self._stream)
+        (self._brief_spans if brief else self._spans).append((start, stop, perf_counter() - began))
+        return result
 
-    def seal(self) -> None:
+    def _copy_to_host(self, parts: list[Tensor], length: int) -> None:
         refuse_capture()
-        if self._parts:
-            # The device first, or the stream's context manager would look at whichever one is current.
-            with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-                refuse_capture()
-                host = pinned(self.length, torch.float64)
-                began = perf_counter()
-                start = self._mark()
-                self.merges.launch()
-                host.copy_(
-                    self._parts[0] if len(self._parts) == 1 else torch.cat(self._parts), non_blocking=True
-                )
-                self._spans.append((start, self._mark(), perf_counter() - began))
-            self._host = host
-        self._parts = []
-        self.sealed = True
+        # The device first, or the stream's context manager would look at whichever one is current.
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            refuse_capture()
+            host = pinned(length, torch.float64)
+            self.timed(False, lambda: host.copy_(self._joined(parts), non_blocking=True))
+        self._host = host
 
     def ready(self) -> bool:
         if self._host is not None:

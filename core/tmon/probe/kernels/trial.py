@@ -13,7 +13,7 @@ from . import fused, portable
 from .device_values import DeviceValues, joined
 from .driver import Kernel
 from .fused import KernelLaunch, Variant
-from .layout import flat_vec
+from .layout import layout_of
 from .runs import sort_tensors
 
 
@@ -35,7 +35,7 @@ def _halves_agree(values: Sequence[float]) -> bool:
 
 
 def _sample(dtype: torch.dtype, device: torch.device, phase: float) -> Tensor:
-    """Large enough for several programs, of which the first meets NaN and Inf."""
+    """Makes a tensor that is large enough for several programs, of which the first meets NaN and Inf."""
     x = torch.arange(3 * 48 * 160, dtype=torch.float32, device=device).add_(phase).sin_().mul_(3).add_(1)
     if dtype.is_floating_point:
         for at, value in enumerate((math.nan, math.inf, -math.inf, 0.0)):
@@ -46,18 +46,19 @@ def _sample(dtype: torch.dtype, device: torch.device, phase: float) -> Tensor:
 
 
 def _layouts(x: Tensor) -> list[Tensor]:
-    """Flat and strided, each aligned and not."""
+    """Returns views of it that are flat and strided, each aligned and not."""
     return [x, x.view(-1)[1:], x[:, :45, :144], x[:, :45, ::2]]
 
 
 def _cases(variant: Variant, device: torch.device) -> Iterator[tuple[KernelLaunch | None, tuple[Any, ...]]]:
+    """Yields launches of the variant's op in each layout, with the arguments for the same op of portable.py."""
     now, then = (_layouts(_sample(variant.dtype, device, phase)) for phase in (0.0, 0.25))
     for x, previous in zip(now, then):
         if variant.op in fused.LIST_OPS:
-            if vec := flat_vec(x):
+            if (layout := layout_of(x)) and layout.flat:
                 ts = [x.view(-1)[48:], x]
                 (runs,), _ = sort_tensors(ts)
-                yield getattr(fused, variant.op)(runs, vec), (ts,)
+                yield getattr(fused, variant.op)(runs, layout.vec), (ts,)
             continue
         choices: dict[str, list[tuple[Any, ...]]] = {
             "summary": [(x,)],

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .costs import SampleCosts
 
-_TOLERANCE = 1.3
+_TOLERANCE = 1.3  # A sample may take this many times its limit.
 
 
 class Allowance:
@@ -20,7 +20,7 @@ class Allowance:
     ) -> None:
         """`with_held` says that parameters and buffers are sampled too.
 
-        `kept` modules are never left out, and nor are the first few `weights` modules that train a matrix.
+        `kept` modules are never left out. Nor are the first modules that train a matrix, up to `weights` of them.
         """
         self.estimate_s = 0.0
         self._costs = costs
@@ -31,7 +31,10 @@ class Allowance:
         self._admitted: dict[str, float] = {}  # With the estimate for each one's outputs so far.
 
     def admits(self, name: str, outputs: list[Tensor] | None = None) -> bool:
-        """Asked for each call of a module, and with no `outputs` before its parameters or buffers are read."""
+        """Returns whether the module fits, and counts its cost if so.
+
+        It is asked for each call of a module, and with no `outputs` before its parameters or buffers are read.
+        """
         earlier_s = self._admitted.get(name)
         outputs_s = 0.0 if outputs is None else self._costs.see_outputs(name, outputs, earlier_s or 0.0)
         cost_s = outputs_s

@@ -31,7 +31,7 @@ def needs_a_look(type_name: str) -> bool:
 
 
 class CloserLooks:
-    """Serves one sample. Its methods are called inside `quiet`."""
+    """Queues the extra measurements for one sample. Its methods are called inside `quiet`."""
 
     def __init__(
         self,
@@ -58,10 +58,12 @@ class CloserLooks:
         self.any_wanted |= bool(offsets)
 
     def feed(self, diagnostics: Sequence[Diagnostics]) -> None:
+        """Sets the runs of `tmon diagnostics` that are to be given every tensor."""
         self.diagnostics = diagnostics
         self.any_wanted |= bool(diagnostics)
 
     def wants(self, name: str) -> bool:
+        """Returns whether `look` has anything to do for this tensor."""
         if self.diagnostics or name in self._selected:
             return True
         return self._watchpoints is not None and any(self._watchpoints.needs(name))
@@ -76,7 +78,7 @@ class CloserLooks:
             self._count_unsaturated(entry, site, output)
         elif output.dim() > 1:
             if entry.calls == 1 and self._rectifiers.is_due(name):
-                entry.more().finds_zero_channels = True
+                entry.ensure_extras().finds_zero_channels = True
             if entry.extras is not None and entry.extras.finds_zero_channels:
                 self._measure_channels(entry, site, output, None)
 
@@ -84,7 +86,7 @@ class CloserLooks:
         limits = read_limits(module) if output.dim() else None
         if not limits:
             return
-        extras = entry.more()
+        extras = entry.ensure_extras()
         extras.limits = limits
         groups = getattr(module, "num_groups", 1)
         if "whitening" not in limits:
@@ -100,7 +102,7 @@ class CloserLooks:
             return
         margin = max(1e-3, 0.75 * dtype.spacing)
         span = (-1 + 2 * margin, 1 - 2 * margin) if site.type == "Tanh" else (margin, 1 - margin)
-        entry.more().unsaturated.append(self._collection.batch.in_range(output, *span))
+        entry.ensure_extras().unsaturated.append(self._collection.batch.in_range(output, *span))
         if site.type == "Sigmoid":
             self._sigmoids[site.name] = entry
 
@@ -114,19 +116,18 @@ class CloserLooks:
         ranges, tolerances = self._watchpoints.needs(name) if self._watchpoints else ([], [])
         if entry is not None:
             for span in ranges:
-                entry.more().ranges.setdefault(span, []).append(
-                    self._collection.batch.in_range(tensor, *span)
-                )
+                slot = self._collection.batch.in_range(tensor, *span)
+                entry.ensure_extras().ranges.setdefault(span, []).append(slot)
             if tolerances and entry.calls == 1:
                 self._compare(name, entry, tensor, tolerances)
             if name in self._selected and entry.calls == 1 and tensor.numel():
                 self._collection.add_detail(entry, tensor, self._selected[name])
                 if tensor.dim():
                     self._measure_channels(entry, site, tensor, None)
-            for diagnostics in self.diagnostics if entry.kind not in ("buffer", "input", "target") else ():
-                diagnostics.add(
-                    name, type_with_limits(label) if isinstance(label, nn.Module) else label, tensor
-                )
+            if self.diagnostics and entry.kind not in ("buffer", "input", "target"):
+                description = type_with_limits(label) if isinstance(label, nn.Module) else label
+                for diagnostics in self.diagnostics:
+                    diagnostics.add(name, description, tensor)
         if tolerances and (self.following is None or site.name in self.following):
             self._previous.keep(name, tensor, replace=".param_" in name)
 
@@ -135,13 +136,14 @@ class CloserLooks:
     ) -> None:
         copy = self._previous.of(name, tensor)
         if isinstance(copy, str):
-            entry.more().missing = copy
+            entry.ensure_extras().missing = copy
         else:
             batch = self._collection.batch
-            entry.more().changes = {pair: batch.compare(tensor, copy, *pair) for pair in tolerances}
+            entry.ensure_extras().changes = {pair: batch.compare(tensor, copy, *pair) for pair in tolerances}
 
     def _measure_channels(self, entry: Entry, site: Site, tensor: Tensor, declared: object) -> None:
-        extras = entry.more()
+        """Queues the statistics of each channel. `declared` is the module's own `channel_dim`, if it has one."""
+        extras = entry.ensure_extras()
         rank = tensor.dim()
         if isinstance(declared, int) and -rank <= declared < rank:
             dim = declared % rank
@@ -167,9 +169,11 @@ class CloserLooks:
 
     def finish(self) -> None:
         """Marks the sigmoids that end a model."""
+        if not self._sigmoids:
+            return
         last_leaf = None
-        for site in self._timeline.sites if self._sigmoids else ():
+        for site in self._timeline.sites:
             if site is None and last_leaf is not None and last_leaf.name in self._sigmoids:
-                self._sigmoids[last_leaf.name].more().ends_model = True
+                self._sigmoids[last_leaf.name].ensure_extras().ends_model = True
             if site is not None and site.leaf:
                 last_leaf = site

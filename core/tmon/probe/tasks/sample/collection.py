@@ -19,10 +19,10 @@ from ....events.measurements import DEFAULT_TOLERANCE
 from ....events.summary import CHANNEL_STATS, WIDTH, Summary, pack, pool
 from ...kernels import Batch
 
-MOST_CALLS = 256
-_SLICE = 512
+MOST_CALLS = 256  # Of one module in one sample.
+_RAW_VALUES = 512  # For a tensor's view.
 _TENSORS_PER_EVENT = 1000
-_COUNTS = Summary._fields.index("min")
+_FIRST_STATISTIC = Summary._fields.index("min")  # The fields before it are counts.
 _MOST_SHOWN_CHANNELS = 16384
 _ZERO = 1e-30  # A channel with a smaller mean absolute value counts as all zeros.
 _SLOT = attrgetter("slot")
@@ -55,7 +55,7 @@ class Extras:
 
 @dataclass(slots=True, init=False)
 class Entry:
-    """One name, as `Collection.add` fills it in. A module that is called twice has two slots, which are pooled."""
+    """What a sample holds under one tensor's name. A module that is called twice has two slots, which are pooled."""
 
     kind: str
     type: str
@@ -81,7 +81,7 @@ class Entry:
     def last_slot(self) -> int:
         return self.later_slots[-1] if self.later_slots else self.slot
 
-    def more(self) -> Extras:
+    def ensure_extras(self) -> Extras:
         if self.extras is None:
             self.extras = Extras()
         return self.extras
@@ -103,7 +103,7 @@ class Collection:
         self._rows = array("d")  # The entries' summaries, packed.
 
     def add(self, name: str, kind: str, type_name: str, tensor: Tensor, remark: str, slot: int) -> Entry:
-        entry = self.entries[name] = self._spare.pop() if self._spare else Entry()
+        entry = self._spare.pop() if self._spare else Entry()
         entry.kind = kind
         entry.type = type_name
         entry.remark = remark
@@ -111,8 +111,11 @@ class Collection:
         entry.dtype = tensor.dtype
         entry.slot = slot
         entry.later_slots = ()
-        entry.scale = entry.extras = None
-        entry.parameter = entry.zeros = 0
+        entry.scale = None
+        entry.extras = None
+        entry.parameter = 0
+        entry.zeros = 0
+        self.entries[name] = entry
         return entry
 
     def recycle(self) -> None:
@@ -121,8 +124,8 @@ class Collection:
 
     def add_detail(self, entry: Entry, tensor: Tensor, offset: int) -> None:
         offset = max(0, min(offset, tensor.numel() - 1))
-        values = self.batch.elements(tensor, offset, min(_SLICE, tensor.numel() - offset))
-        entry.more().detail = self.batch.histogram(tensor), values, offset
+        values = self.batch.elements(tensor, offset, min(_RAW_VALUES, tensor.numel() - offset))
+        entry.ensure_extras().detail = self.batch.histogram(tensor), values, offset
 
     def read(self) -> None:
         """Reads the results once the batch is ready.
@@ -133,21 +136,21 @@ class Collection:
         scales = {slot: batch.values(slot)[0] for slot in set(map(_SCALE, self.entries.values())) - {None}}
         if not all(0 < scale < math.inf for scale in scales.values()):
             self.entries = {
-                name: e for name, e in self.entries.items() if 0 < scales.get(e.scale, 1) < math.inf
+                name: entry
+                for name, entry in self.entries.items()
+                if 0 < scales.get(entry.scale, 1) < math.inf
             }
-        self._rows = rows = array("d", batch.packed(map(_SLOT, self.entries.values())))
+        rows = array("d", batch.packed(map(_SLOT, self.entries.values())))
+        self._rows = rows
         for at, entry in zip(itertools.count(0, WIDTH), self.entries.values()):
             if entry.later_slots:
                 rows[at : at + WIDTH] = array("d", pack(pool(batch.packed(entry.slots))))
                 calls = f"{'first ' if entry.calls >= MOST_CALLS else ''}{entry.calls} calls"
                 entry.remark = f"{entry.remark}, {calls}" if entry.remark else calls
             if entry.zeros:
-                zeros = array(
-                    "d", pack(Summary(entry.zeros, 0, entry.zeros, 0, 0, 0, 0, 0.0, 0.0, 0.0, 0.0, 0.0))
-                )
-                rows[at : at + WIDTH] = array("d", pack(pool((rows[at : at + WIDTH] + zeros).tobytes())))
+                rows[at : at + WIDTH] = _with_zeros(rows[at : at + WIDTH], entry.zeros)
             if entry.scale is not None:
-                for statistic in range(at + _COUNTS, at + WIDTH):
+                for statistic in range(at + _FIRST_STATISTIC, at + WIDTH):
                     rows[statistic] /= scales[entry.scale]
 
     def extras(self) -> dict[str, TensorExtras]:
@@ -226,7 +229,14 @@ class Collection:
             yield Detail(rank, step, name, counts, entry.extras.channel_dim, shown, offset, raw)
 
 
+def _with_zeros(row: array[float], count: int) -> array[float]:
+    """Returns a packed summary with this many zeros added."""
+    zeros = array("d", pack(Summary(count, 0, count, 0, 0, 0, 0, 0.0, 0.0, 0.0, 0.0, 0.0)))
+    return array("d", pack(pool((row + zeros).tobytes())))
+
+
 def _zero_channels(abs_means: Sequence[float]) -> bytes:
+    """Returns a bit for each channel, which is set if it is all zeros, or no bytes if none is."""
     if min(abs_means) >= _ZERO:
         return b""
     bits = "".join(["1" if mean < _ZERO else "0" for mean in reversed(abs_means)])
@@ -234,6 +244,7 @@ def _zero_channels(abs_means: Sequence[float]) -> bytes:
 
 
 def _pooled_channels(calls: list[Sequence[float]], weights: list[float]) -> dict[str, Sequence[float]]:
+    """Pools each channel's statistics over a module's calls, of which those with other channel counts are left out."""
     size = len(calls[0]) // len(CHANNEL_STATS)
     alike = [(call, weight) for call, weight in zip(calls, weights) if len(call) == len(calls[0])]
     shares = [weight / sum(weight for _, weight in alike) for _, weight in alike]

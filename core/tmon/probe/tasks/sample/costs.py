@@ -10,7 +10,7 @@ from ...budget.accounts import HOOK_S
 from ...hooks.internals import quiet
 from ...job.models import Held, Models
 from ...job.parameters import values_of
-from ...kernels import host_cost_s, readable
+from ...kernels import readable, summary_cost_s
 
 # Our own Python for each tensor, from its hook to its event.
 _HELD_S = 8 * HOOK_S
@@ -69,9 +69,11 @@ class SampleCosts:
             return any(each is not None and each.requires_grad and each.dim() > 1 for each in weights)
 
     def of(self, name: str) -> float:
+        """Estimates the seconds for all of a module's tensors."""
         return self.of_held(name) + self._outputs_s.get(name, 2 * _OUTPUT_S)
 
     def of_held(self, name: str) -> float:
+        """Estimates the seconds for a module's parameters, their gradients and its buffers."""
         self._index()
         if name not in self._held_s:
             held = [*self.parameters([name]), *self.buffers([name])]
@@ -102,5 +104,5 @@ class SampleCosts:
 
 def _cost_s(tensor: Tensor, value: Tensor, python_s: float) -> float:
     """Estimates the cost of summarising a tensor's values, and its gradient if it will have one."""
-    cost_s = python_s + host_cost_s(value)
+    cost_s = python_s + summary_cost_s(value)
     return 2 * cost_s if tensor.requires_grad else cost_s

@@ -34,10 +34,11 @@ class AwaitedGradient:
     site: Site
     name: str
     label: str | None
-    shared_with: tuple[tuple[Site, str, str | None], ...]  # Those three, of other modules with this output.
-    at: int  # Among the gradients that its node receives.
+    shared_with: tuple[tuple[Site, str, str | None], ...]  # Those three, for other modules with this output.
+    at: int  # Its position among the gradients that its node receives.
     came: bool
-    # For the tensor that an output views: that output's own gradient, which may never come, and its shape.
+    # Set if this is the gradient of the tensor that an output views. It is used only if the output's own never comes,
+    # and is then given the output's shape.
     instead_of: AwaitedGradient | None
     shape: tuple[int, ...]
     hook: MethodType
@@ -46,9 +47,10 @@ class AwaitedGradient:
 
 
 class GradientHooks:
-    """Serves one sample at a time, and uses its objects again.
+    """Puts one sample's hooks on the graph, and takes them off again.
 
-    Thousands of new ones on each step would make Python's garbage collector go through all of the job's.
+    It reuses its objects, since thousands of new ones on each step would make Python's garbage collector go
+    through all of the job's.
     """
 
     def __init__(self, guard: Guard) -> None:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from itertools import compress
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -21,13 +20,18 @@ from .sample import UNREADABLE, OpenSample, measuring, remark_on
 
 _UPDATE_EVERY_STEPS = 10
 _AT_ONCE = 128
+_COMPARED_VALUES = 4096
 _PACKED = "it holds packed quantized codes"
 
-_Found = tuple[Held, str, Tensor | None, str, int]  # With its kind, its remark and its parameter's id.
+# A tensor to summarise: its holder, its kind, its values, its remark, and its parameter's id or 0.
+_Found = tuple[Held, str, Tensor | None, str, int]
 
 
 class HeldSampler:
-    """`looked_at` outlives the sample. It has the step on which each weight's update was last measured."""
+    """Summarises the parameters, their gradients and the buffers for one sample, and measures the weights' updates.
+
+    `looked_at` outlives the sample. It has the step on which each weight's update was last measured.
+    """
 
     def __init__(
         self, sample: OpenSample, models: Models, costs: SampleCosts, looked_at: dict[str, int], clock: int
@@ -68,7 +72,7 @@ class HeldSampler:
     def on_parameters(self, only: list[Tensor] | None, with_gradients: bool) -> None:
         """Measures the parameters and their gradients, before any clipping.
 
-        After a later backward, it replaces what it took.
+        With no `only`, it takes those whose optimizer has not stepped yet. A later call replaces the earlier entries.
         """
         self.has_parameters = True
         sample = self.sample
@@ -77,12 +81,10 @@ class HeldSampler:
         parameters = []
         for held in self._admitted(self._costs.parameters(sample.concerned)):
             parameter = held.get()
-            pending = id(parameter) not in self._updated if wanted is None else id(parameter) in wanted
-            if (
-                parameter is not None
-                and pending
-                and (sample.collection.training or sample.is_due(held.site.name))
-            ):
+            if parameter is None or not (sample.collection.training or sample.is_due(held.site.name)):
+                continue
+            is_wanted = id(parameter) not in self._updated if wanted is None else id(parameter) in wanted
+            if is_wanted:
                 holders.append(held)
                 parameters.append(parameter)
         self._updated |= wanted or set()
@@ -90,12 +92,12 @@ class HeldSampler:
         for start in range(0, len(holders), _AT_ONCE):
             some = parameters[start : start + _AT_ONCE]
             grads = gradients_of(some) if with_gradients else [None] * len(some)
-            self._measure(list(self._pair(holders[start : start + _AT_ONCE], some, grads)))
+            self._measure(self._with_gradients(holders[start : start + _AT_ONCE], some, grads))
 
     def _admitted(self, everything: list[Held]) -> list[Held]:
-        """Those that fit the allowance.
+        """Returns those whose modules fit the allowance, or are copied for the next step.
 
-        It is asked here too, since modules inside torch.compile are never seen to be called.
+        The allowance is asked here too, since modules inside torch.compile are never seen to be called.
         """
         sample = self.sample
         if sample.allowance is None:
@@ -103,22 +105,26 @@ class HeldSampler:
         for held in everything:
             sample.admit(held.site.name)
         copied = sample.looks.following
+        if copied is None:
+            return everything
         return [
-            h
-            for h in everything
-            if h.site.name not in sample.left_out or copied is None or h.site.name in copied
+            held for held in everything if held.site.name not in sample.left_out or held.site.name in copied
         ]
 
-    def _pair(
+    def _with_gradients(
         self, holders: list[Held], parameters: list[Tensor], grads: Sequence[Tensor | None]
-    ) -> Iterator[_Found]:
-        for held, parameter, value, grad in zip(
-            holders, parameters, values_of(parameters, self._models), grads
-        ):
+    ) -> list[_Found]:
+        """Lists each parameter's values, followed by its gradient if it has one."""
+        found: list[_Found] = []
+        values = values_of(parameters, self._models)
+        for held, parameter, value, grad in zip(holders, parameters, values, grads):
             remark = "shard" if held.site.shards > 1 or value is not parameter else remark_on(parameter)
-            yield held, "param_value", value, remark, id(parameter)
+            found.append((held, "param_value", value, remark, id(parameter)))
             if grad is not None:
-                yield held, "param_grad", grad, remark and (remark_on(grad) or remark), id(parameter)
+                found.append(
+                    (held, "param_grad", grad, remark and (remark_on(grad) or remark), id(parameter))
+                )
+        return found
 
     @measuring
     def on_buffers(self) -> None:
@@ -131,28 +137,30 @@ class HeldSampler:
         sample = self.sample
         entries = sample.collection.entries
         tensors = readable_weights([each[2] for each in found])
-        all_due = sample.due is None and not sample.left_out
-        due = [t is not None and (all_due or sample.is_due(f[0].site.name)) for f, t in zip(found, tensors)]
-        slots = iter(sample.collection.batch.summaries([t for t in compress(tensors, due) if t is not None]))
-        for (held, kind, value, remark, parameter), tensor, is_due in zip(found, tensors, due):
+        for (held, kind, value, remark, parameter), tensor, slot in zip(
+            found, tensors, self._slots(found, tensors)
+        ):
             name = f"{held.name}.{kind}"
             if name in entries:
                 del entries[name]
             if tensor is None:
                 entry = self._measure_sparse(name, kind, held, value)
             else:
-                entry = sample.measure(
-                    name, kind, held.site, tensor, remark, None, next(slots) if is_due else None
-                )
-            if entry is not None:
-                entry.parameter = parameter
-                if (
-                    kind == "param_value"
-                    and len(entry.shape) > 1
-                    and tensor is not None
-                    and tensor.requires_grad
-                ):
-                    self._keep_for_update(name, held, tensor)
+                entry = sample.measure(name, kind, held.site, tensor, remark, None, slot)
+            if entry is None:
+                continue
+            entry.parameter = parameter
+            is_matrix = kind == "param_value" and len(entry.shape) > 1
+            if is_matrix and tensor is not None and tensor.requires_grad:
+                self._keep_for_update(name, held, tensor)
+
+    def _slots(self, found: list[_Found], tensors: list[Tensor | None]) -> list[int | None]:
+        """Queues the summaries of those that are due and readable. Returns the slot of each, and None for the rest."""
+        sample = self.sample
+        if sample.due is not None or sample.left_out:
+            tensors = [t if sample.is_due(held.site.name) else None for (held, *_), t in zip(found, tensors)]
+        slots = iter(sample.collection.batch.summaries([t for t in tensors if t is not None]))
+        return [None if t is None else next(slots) for t in tensors]
 
     def _measure_sparse(self, name: str, kind: str, held: Held, value: Tensor | None) -> Entry | None:
         tensor = readable(value.coalesce()._values()) if value is not None and value.is_sparse else None
@@ -166,11 +174,14 @@ class HeldSampler:
         return entry
 
     def _keep_for_update(self, name: str, held: Held, tensor: Tensor) -> None:
-        if not 0 < self._clock - self._looked_at.get(name, -_UPDATE_EVERY_STEPS) < _UPDATE_EVERY_STEPS:
+        """Copies some of a weight's values, unless its update was measured on one of the last few steps."""
+        steps_since = self._clock - self._looked_at.get(name, -_UPDATE_EVERY_STEPS)
+        if steps_since <= 0 or steps_since >= _UPDATE_EVERY_STEPS:
             self._looked_at[name] = self._clock
             self._before_update[name] = held.site.name, _subsample(tensor).clone()
 
     def after_update(self, update: Update) -> None:
+        """Notes the learning rate with which each parameter was updated."""
         for group in update.groups:
             lr = group.get("lr")
             known = isinstance(lr, int | float) or (isinstance(lr, Tensor) and lr.is_cpu)
@@ -188,9 +199,12 @@ class HeldSampler:
         """
         collection = self.sample.collection
         self._mark_unknown_rates()
-        for name, entry in list(collection.entries.items()) if idle else ():
-            if entry.parameter in idle and entry.kind == "param_grad":
-                del collection.entries[name]
+        if idle:
+            collection.entries = {
+                name: entry
+                for name, entry in collection.entries.items()
+                if entry.kind != "param_grad" or entry.parameter not in idle
+            }
         for held in self._costs.parameters({module for module, _ in self._before_update.values()}):
             name = f"{held.name}.param_value"
             if name not in self._before_update:
@@ -200,7 +214,7 @@ class HeldSampler:
             found = collection.entries.get(name)
             after = None if now is None or now.dim() < 2 else _subsample(now)
             if found and after is not None and (after.shape, after.dtype) == (before.shape, before.dtype):
-                found.more().update = collection.batch.compare(after, before, *DEFAULT_TOLERANCE)
+                found.ensure_extras().update = collection.batch.compare(after, before, *DEFAULT_TOLERANCE)
 
     def _mark_unknown_rates(self) -> None:
         """Gives NaN as the rate of parameters whose optimizer is unknown, so that no rule takes them to have none."""
@@ -212,17 +226,20 @@ class HeldSampler:
             root = model.root()
             if root is not None and not root.training:
                 held = [id(each.get()) for each in model.parameters]
-                rates |= dict.fromkeys(held if rates.keys().isdisjoint(held) else (), math.nan)
-        for optimizer in models.optimizers if len(models.optimizers) > 1 or not self._updated else ():
-            for group in optimizer.param_groups:
-                self._rates = dict.fromkeys(map(id, group["params"]), math.nan) | self._rates
+                if rates.keys().isdisjoint(held):
+                    rates.update(dict.fromkeys(held, math.nan))
+        if len(models.optimizers) > 1 or not self._updated:  # Some optimizer may not have stepped.
+            for optimizer in models.optimizers:
+                for group in optimizer.param_groups:
+                    self._rates = dict.fromkeys(map(id, group["params"]), math.nan) | self._rates
 
     def release(self) -> None:
         self._before_update = {}
 
 
 def _subsample(weight: Tensor) -> Tensor:
-    if weight.numel() <= 4096:
+    """Returns a view of a few thousand values, from about eight rows."""
+    if weight.numel() <= _COMPARED_VALUES:
         return weight
     rows = weight[:: max(1, weight.shape[0] // 8)]
-    return rows[:, :: max(1, rows.numel() // 4096)]
+    return rows[:, :: max(1, rows.numel() // _COMPARED_VALUES)]

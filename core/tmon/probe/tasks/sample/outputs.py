@@ -10,7 +10,7 @@ from ...hooks.graphs import backward_is_compiled
 from ...hooks.structure import tensors_in
 from ...job.models import Site
 from ...job.timeline import Timeline
-from ...kernels import readable, readable_gradient, readable_weights
+from ...kernels import readable, readable_gradient, readable_output
 from .closer_looks import needs_a_look
 from .collection import MOST_CALLS
 from .declared_limits import type_with_limits
@@ -18,21 +18,27 @@ from .gradient_hooks import AwaitedGradient, GradientHooks
 from .sample import UNREADABLE, OpenSample, measuring, remark_on
 
 _COMPILED_AUTOGRAD = "compiled autograd would compile again for a hook on it"
+# These may return their last inner module's very tensor, or their input, whose summary then serves again. A module of
+# the user's is not among them, since it may change a tensor through `.data`, which leaves no trace.
 _PASSING_ON = frozenset((nn.Sequential, nn.Identity, nn.Dropout))
+
+_Identity = tuple[int, int, int]
 
 
 class OutputSampler:
-    """Is told of each call of a module that the sample concerns."""
+    """Summarises each output of the modules that the sample concerns, and hooks its gradient."""
 
     def __init__(self, sample: OpenSample, hooks: GradientHooks, timeline: Timeline) -> None:
         self.sample = sample
         self._timeline = timeline
         self._hooks = hooks
-        self._hooked: dict[str, int] = {}
+        self._hooked: dict[str, int] = {}  # The number of calls, by each gradient's name.
         self._last_name = ""
-        # Containers, and dropouts that are off, return the last module's very tensor, which need not be read again.
-        self._last_summary: tuple[object, int] | None = None  # That tensor's identity, and its slot.
-        self._last_gradient: tuple[object, AwaitedGradient] | None = None
+        # The latest output's identity and slot, and the latest hook. The next module may return the same tensor.
+        self._last_identity: _Identity | None = None
+        self._last_slot = 0
+        self._last_place: tuple[int, int] | None = None
+        self._last_gradient: AwaitedGradient | None = None
         self._may_hook = not backward_is_compiled()
         if sample.collection.training:
             hooks.begin(self._on_gradient)
@@ -46,9 +52,9 @@ class OutputSampler:
 
     def on_output(self, site: Site, module: nn.Module, output: object) -> None:
         sample = self.sample
-        passed_on = site.wrapper and self._last_name == site.name
+        repeats_wrapped_module = site.wrapper and self._last_name == site.name
         self._last_name = site.name
-        if sample.ended or passed_on:
+        if sample.ended or repeats_wrapped_module:
             return
         tensors = [("", output)] if type(output) is Tensor else tensors_in(output)
         self._measure(site, module, tensors, _identity(output))
@@ -60,25 +66,30 @@ class OutputSampler:
 
     @measuring
     def _measure(
-        self, site: Site, module: nn.Module, outputs: list[tuple[str, Tensor]], identity: object
+        self, site: Site, module: nn.Module, outputs: list[tuple[str, Tensor]], identity: _Identity | None
     ) -> None:
         sample = self.sample
         if sample.allowance is not None:
             sample.admit(site.name, [t for _, output in outputs if (t := readable(output)) is not None])
         for place, output in outputs:
             name = f"{site.name}.output{place}"
-            tensor = readable_weights([output])[0] if output.requires_grad else readable(output)
+            tensor = readable_output(output)
             if tensor is None:
                 sample.collection.unread[name] = UNREADABLE
                 continue
-            # A module of the user's may change a tensor through `.data`, which leaves no trace.
-            known = self._last_summary
-            slot = known[1] if known and known[0] == identity and type(module) in _PASSING_ON else None
+            is_known = (
+                identity is not None and identity == self._last_identity and type(module) in _PASSING_ON
+            )
+            slot = self._last_slot if is_known else None
             entry = sample.measure(
                 name, "output", site, tensor, remark_on(output, site.compiled), module, slot
             )
-            self._last_summary = None if entry is None or identity is None else (identity, entry.last_slot)
-            if entry is not None and needs_a_look(site.type) and sample.collection.training:
+            if entry is None:
+                self._last_identity = None
+                continue
+            self._last_identity = identity
+            self._last_slot = entry.last_slot
+            if needs_a_look(site.type) and sample.collection.training:
                 sample.looks.look_by_type(name, entry, site, module, tensor)
 
     def _hook_gradient(self, site: Site, module: nn.Module, name: str, output: Tensor) -> None:
@@ -90,52 +101,56 @@ class OutputSampler:
             return
         label = type_with_limits(module) if self.sample.looks.diagnostics else None
         place = node._sequence_nr(), output.output_nr
-        if (
-            self._last_gradient is not None
-            and self._last_gradient[0] == place
-            and not self._last_gradient[1].came
-        ):
-            self._last_gradient[1].shared_with += ((site, name, label),)
+        last = self._last_gradient
+        if place == self._last_place and last is not None and not last.came:
+            last.shared_with += ((site, name, label),)
             return
-        gradient = self._hooks.add(node, output.output_nr, site, name, label)
-        self._last_gradient = place, gradient
-        # A view that is later changed in place drops out of the graph; the tensor that it views stays.
-        base = output._base
-        if base is None or base.grad_fn is None or base.numel() != output.numel():
+        gradient = self._hooks.add(node, place[1], site, name, label)
+        self._last_gradient = gradient
+        self._last_place = place
+        if (base := output._base) is not None:
+            self._hook_base(gradient, output, base)
+
+    def _hook_base(self, gradient: AwaitedGradient, output: Tensor, base: Tensor) -> None:
+        """Hooks the tensor that an output views too, if the module made that and it has the same values.
+
+        A view that is later changed in place drops out of the graph, so its own gradient never comes.
+        """
+        if base.grad_fn is None or base.numel() != output.numel():
             return
+        site = gradient.site
         maker = self._timeline.maker_of(base.grad_fn._sequence_nr())
-        inside = maker is not None and (maker is site or maker.name.startswith(f"{site.name}."))
-        if inside and base.is_contiguous() and output.is_contiguous():
-            spare = self._hooks.add(base.grad_fn, base.output_nr, site, name, label)
-            spare.instead_of = gradient
-            spare.shape = output.shape
+        made_inside = maker is not None and (maker is site or maker.name.startswith(f"{site.name}."))
+        if made_inside and base.is_contiguous() and output.is_contiguous():
+            substitute = self._hooks.add(base.grad_fn, base.output_nr, site, gradient.name, gradient.label)
+            substitute.instead_of = gradient
+            substitute.shape = output.shape
 
     @measuring
     def _on_gradient(self, gradient: AwaitedGradient, values: tuple[Tensor | None, ...]) -> None:
         gradient.came = True
         value = values[gradient.at]
-        first = gradient.instead_of
-        tensor = None if first is not None and first.came else readable_gradient(value)
+        of_view = gradient.instead_of
+        if of_view is not None and of_view.came:
+            return
+        tensor = readable_gradient(value)
         if tensor is None:
             return
-        if first is not None and tensor is value:
+        if of_view is not None and tensor is value:
             tensor = tensor.reshape(gradient.shape)
-        slot = None
-        for site, name, label in (
-            (gradient.site, gradient.name, gradient.label),
-            *(first or gradient).shared_with,
-        ):
-            entry = self.sample.measure(
-                name, "grad", site, tensor, remark_on(value, site.compiled), label, slot
-            )
-            slot = slot if entry is None else entry.last_slot
+        measure = self.sample.measure
+        site = gradient.site
+        entry = measure(gradient.name, "grad", site, tensor, remark_on(value, site.compiled), gradient.label)
+        for site, name, label in (of_view or gradient).shared_with:
+            slot = None if entry is None else entry.last_slot
+            entry = measure(name, "grad", site, tensor, remark_on(value, site.compiled), label, slot) or entry
 
     def release(self) -> None:
         if self.sample.collection.training:
             self._hooks.end()
 
 
-def _identity(output: object) -> tuple[int, int, int] | None:
+def _identity(output: object) -> _Identity | None:
     """Returns what tells an op's result from any other, without keeping it alive."""
     if type(output) is not Tensor or (node := output.grad_fn) is None:
         return None

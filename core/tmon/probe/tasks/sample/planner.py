@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
@@ -13,15 +14,16 @@ _STALL_SHARE = 0.06
 _SHORTEST_STEP_S = 0.05
 # The steps that are sampled shift by one this often, so that a job's own period cannot hide something for good.
 _SHIFT_EVERY = 256
-_MOST_WAITING_STEPS = 16  # For an optimizer that sat a sample out.
+_MOST_WAITING_STEPS = 16  # For an optimizer that did not step on a sample.
 
 
 @dataclass
 class Share:
-    """The modules whose turn it is."""
+    """The modules whose turn it is to be sampled on one step."""
 
     names: set[str] | None  # None for all, with any that are yet to be found.
-    allowance_s: float | None = None  # By the estimates. Outputs that turn out dearer are left for the next.
+    # What they may cost, by the estimates, or None for no limit. Modules beyond it are left for the next sample.
+    allowance_s: float | None = None
     completes: bool = True  # With these, every module has had its turn.
     estimate_s: float = 0.0
 
@@ -43,15 +45,16 @@ class Planner:
         self._names = names
         self._cost_of = cost_of
         self._queue: deque[str] = deque()
-        self._samples = 0  # Since the start, or since someone new came.
-        self._per_round = 1
+        self._samples = 0  # Since the start, or since the latest `restart`.
+        self._per_round = 1  # Samples that it takes to go round all modules.
         self._errors: deque[float] = deque(maxlen=5)  # Measured costs over estimated ones.
         self._overdue = False
-        self._owed: dict[Hashable, Share] = {}
-        self._waited = 0
+        self._owed: dict[Hashable, Share] = {}  # The latest share, by each optimizer that did not step on it.
+        self._waited = 0  # Steps for which those have been owed.
 
     @property
     def refresh_steps(self) -> int:
+        """The number of steps between two samples of one module."""
         return self.stride * self._per_round
 
     def restart(self) -> None:
@@ -60,13 +63,13 @@ class Planner:
         self._samples = 0
 
     def allowance_s(self) -> float:
-        """The estimated time that one sample may take.
+        """Returns the estimated time that one sample may take, corrected by how far recent estimates were off.
 
-        Hooking every module is a cost of its own, and worth some work.
+        It is at least what hooking every module costs, since a smaller sample would not be worth that.
         """
         budget = self._budget
         stall_s = _STALL_SHARE * max(budget.quick_step_s, _SHORTEST_STEP_S) * max(1.0, budget.share * 25)
-        error = sorted(self._errors)[(len(self._errors) - 1) // 2] if self._errors else 1.0
+        error = statistics.median_low(self._errors) if self._errors else 1.0
         return max(stall_s - budget.module_hooks_s, budget.module_hooks_s) / min(max(error, 0.2), 4.0)
 
     def due_in(self, clock: int) -> int:
@@ -81,7 +84,10 @@ class Planner:
         return multiple - multiple // (_SHIFT_EVERY + 1) - clock
 
     def share_for(self, clock: int, expected: Iterable[Hashable] = ()) -> Share | None:
-        """`expected` are the optimizers that should step. One that sat a sample out gets it now."""
+        """Returns the modules to sample on this step, or None.
+
+        `expected` are the optimizers that should step. If one of them did not on the last sample, that is repeated.
+        """
         if not self._overdue and self._turn_in(clock):
             return self._owed_share(expected) if self._owed else None
         self._overdue = False
@@ -107,12 +113,12 @@ class Planner:
         return Share(owed[0].names, owed[0].allowance_s, completes=False) if owed else None
 
     def put_back(self, names: Iterable[str], overdue: bool = False) -> None:
-        """Modules that were due and were not measured. If `overdue`, the very next step takes them."""
+        """Takes back modules that were due and were not measured. If `overdue`, the very next step takes them."""
         self._queue.extendleft(reversed(list(names)))
         self._overdue |= overdue
 
     def sampled(self, share: Share, absent: Iterable[Hashable]) -> None:
-        """`absent` are optimizers that step now and then, and did not on this step."""
+        """Counts a sample. `absent` are the optimizers that step now and then, and did not on this step."""
         self._samples += 1
         self._owed = dict.fromkeys(absent, share)
         self._waited = 0

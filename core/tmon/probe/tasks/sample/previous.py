@@ -20,6 +20,7 @@ class Previous:
         self._bytes = 0
 
     def keep(self, name: str, tensor: Tensor, replace: bool) -> None:
+        """Copies a tensor for the next step. Without `replace`, the step's first copy under a name stays."""
         known = self._kept.get(name)
         if known is not None and not replace:
             return
@@ -34,7 +35,7 @@ class Previous:
             self._kept[name] = "out of memory"
 
     def of(self, name: str, tensor: Tensor) -> Tensor | str:
-        """The copy, or why there is none to compare with."""
+        """Returns the earlier copy, or why there is none to compare with."""
         copy = self._earlier.get(name, NO_EARLIER_STEP)
         if isinstance(copy, Tensor) and copy.shape != tensor.shape:
             return "its shape changed"
@@ -47,6 +48,7 @@ class Previous:
         self.advance()
 
     def advance(self) -> None:
+        """Makes this step's copies the earlier ones."""
         self._earlier = self._kept
         self._kept = {}
         self._bytes = 0

@@ -1,4 +1,4 @@
-"""One sample while it is being taken: which modules are due, and the step from a tensor to its entry."""
+"""A sample that is being taken. It knows which modules are due, and makes an entry for each of their tensors."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ UNREADABLE = "tmon cannot read this kind of tensor"
 
 
 class OpenSample:
-    """What the parts of a sampler share."""
+    """The state that the samplers of outputs, parameters and the batch share during one step."""
 
     def __init__(self, collection: Collection, looks: CloserLooks, account: Account) -> None:
         self.collection = collection
@@ -34,12 +34,17 @@ class OpenSample:
         self.concerned: set[str] | None = None  # Those, and any whose tensors are copied for the next step.
         self.left_out: dict[str, None] = {}  # Modules that were due, and did not fit.
         self.allowance: Allowance | None = None  # None for a sample that is taken whatever it costs.
-        self.ended = self.failed = False
+        self.ended = False  # Nothing more is measured.
+        self.failed = False  # What was measured is dropped.
         self.scale: Tensor | None = None  # The loss scale that the gradients to come are multiplied by.
         self.scale_slot: int | None = None
 
     def is_due(self, module: str) -> bool:
         return (self.due is None or module in self.due) and module not in self.left_out
+
+    def fail(self) -> None:
+        self.ended = True
+        self.failed = True
 
     def admit(self, module: str, outputs: list[Tensor] | None = None) -> None:
         """Leaves the module out if it does not fit the allowance."""
@@ -58,7 +63,7 @@ class OpenSample:
     ) -> Entry | None:
         """Summarises a tensor, and returns its entry, or None if it is not due.
 
-        A `slot` is that of a summary already asked for.
+        `label` is the module or its description, for diagnostics. `slot` is given if the batch has its summary already.
         """
         collection = self.collection
         entry = None
@@ -78,14 +83,15 @@ class OpenSample:
                 unscaled = tensor if scale is None else tensor.float() / scale.to(tensor.device)
                 self.looks.look(name, site, entry, unscaled, label)
             elif entry is not None:
-                entry.more().missing = "it is sparse"
+                entry.ensure_extras().missing = "it is sparse"
         return entry
 
 
 def measuring(method: Callable[..., None]) -> Callable[..., None]:
     """Decorates a method of something that has a `sample`, to run quietly and on the sample's account.
 
-    Lack of memory, or a graph capture, costs the sample and no more.
+    Running out of memory, or a graph capture, costs only that sample. Any other exception is passed on, and also
+    drops the sample: one from a signal handler can leave a measurement half queued.
     """
 
     @functools.wraps(method)
@@ -98,13 +104,17 @@ def measuring(method: Callable[..., None]) -> Callable[..., None]:
             with quiet():
                 method(self, *args)
         except (Skipped, torch.cuda.OutOfMemoryError):
-            sample.ended = sample.failed = True
+            sample.fail()
+        except BaseException:
+            sample.fail()
+            raise
         sample.account.charge(perf_counter() - began)
 
     return attempt
 
 
 def remark_on(value: object, compiled: bool = False) -> str:
+    """Returns the word that is shown beside a tensor which is a shard, a partial sum or from compiled code."""
     placements = () if type(value) is Tensor or type(value) is Parameter else placements_of(value)
     if placements and not all(placement.is_replicate() for placement in placements):
         return "partial" if any(placement.is_partial() for placement in placements) else "shard"

@@ -34,7 +34,7 @@ _WEIGHTS_ON_FIRST_STEP = 3
 
 @dataclass
 class SamplerMemory:
-    """What outlives a step."""
+    """What one sample leaves for the next."""
 
     costs: SampleCosts
     gradient_hooks: GradientHooks
@@ -46,7 +46,10 @@ class SamplerMemory:
 
 
 class Sampler:
-    """Measures the batch itself, and has parts for the rest. `clock` is the step's, and None for validation."""
+    """Measures the model's inputs and the targets itself, and leaves the rest to `outputs` and `held`.
+
+    `clock` is the step's, or None for a validation pass.
+    """
 
     def __init__(
         self, context: Context, memory: SamplerMemory, timeline: Timeline, account: Account, clock: int | None
@@ -66,7 +69,10 @@ class Sampler:
         self._called: Site | None = None
 
     def choose(self, share: Share | None, focus: set[str], following: Share | None) -> None:
-        """`following` is the next step's share, for which watched tensors are copied now."""
+        """Sets the modules to sample: those of `share`, and those in `focus`, which are sampled out of turn.
+
+        `following` is the next step's share, for which watched tensors are copied now.
+        """
         orders = self._context.requests.orders
         sample = self.sample
 
@@ -96,7 +102,7 @@ class Sampler:
                 self._measure_inputs(call.site, inputs_of(call))
 
     def on_losses(self, losses: list[Tensor]) -> None:
-        """The targets go under the name of the module that was called last."""
+        """Measures the losses' targets. They go under the name of the module that was called last."""
         site = self._called or Site(TOP_LEVEL, "Tensor")
         if self._concerns(site):
             self._measure_targets(site, losses)
@@ -126,7 +132,7 @@ class Sampler:
 
     @measuring
     def set_scale(self, scale: Tensor | float | None) -> None:
-        """The loss scale that the gradients to come are multiplied by."""
+        """Notes the loss scale that the gradients to come are multiplied by."""
         sample = self.sample
         sample.scale = torch.tensor(scale, device="cpu") if isinstance(scale, float) else scale
         sample.scale_slot = (

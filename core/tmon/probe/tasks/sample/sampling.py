@@ -30,11 +30,16 @@ from .watchpoints import Watchpoints
 if TYPE_CHECKING:
     from ..icefall.diagnostics import Diagnostics
 
-_VALIDATION_SHARE = 0.25
+_VALIDATION_SHARE = 0.25  # Of the budget.
+_MOST_OPTIMIZERS = 64
+_FORGOTTEN_AFTER_STEPS = 4096  # For an optimizer that has not stepped since.
 
 
 class Sampling(Task):
-    """The rows that a viewer is looking at come first, about once a second. The rest take turns."""
+    """Summarises the tensors of some modules on some steps.
+
+    The rows that a viewer is looking at come first, about once a second. The rest take turns, within the budget.
+    """
 
     JOINS = False
     SENDS = (Sample,)
@@ -56,12 +61,11 @@ class Sampling(Task):
         self._forced_account = context.budget.open()
         self._sampler: Sampler | None = None
         self._share: Share | None = None
-        self._next: tuple[object, Share | None] | None = (
-            None  # Planned ahead, for these requests and this clock.
-        )
-        self._served: set[object] = set()  # Viewers and watchpoints.
-        self._poisoned = False
-        self._followers: dict[Hashable, int] = {}  # Each optimizer, and the clock of its latest turn.
+        # The next step's share, if it is planned ahead, after the requests and the clock that it is for.
+        self._next: tuple[object, Share | None] | None = None
+        self._served: set[object] = set()  # The viewers and watchpoints for which sampling has begun.
+        self._poisoned = False  # As `Faults` said at that time.
+        self._updated_at: dict[Hashable, int] = {}  # The clock of each optimizer's latest update.
         self._validation: Sampler | None = None
         self._validation_due = 0.0
         self._validation_passes = 0
@@ -79,7 +83,7 @@ class Sampling(Task):
         if not orders.ids:
             return None
         planned = self._next is not None and self._next[1] is not None
-        if planned or self._has_newcomer() or (orders.tasks and self._diagnostics()):
+        if planned or self._must_restart() or (orders.tasks and self._diagnostics()):
             return 0
         turns = [-clock % every for every in orders.every]
         others = [self._screens.due_in(orders)]
@@ -90,7 +94,7 @@ class Sampling(Task):
             turns = [max(0, turn - 1) for turn in turns]
         return min((wait for wait in (*turns, *others) if wait is not None), default=None)
 
-    def _has_newcomer(self) -> bool:
+    def _must_restart(self) -> bool:
         """Returns whether all is to be sampled afresh: for a new viewer or watchpoint, or since NaNs came or went."""
         orders = self.context.requests.orders
         served = self._served.issuperset(orders.ids) and self._served.issuperset(orders.watchpoints)
@@ -99,21 +103,23 @@ class Sampling(Task):
     def begin_step(self, step: LoopStep) -> None:
         orders = self.context.requests.orders
         planned = self._next
-        self._sampler = self._share = self._next = None
+        self._sampler = None
+        self._share = None
+        self._next = None
         if not (orders.ids and step.whole) or step.mixed:
             return
-        newcomer = self._has_newcomer()
-        if newcomer:
+        restarts = self._must_restart()
+        if restarts:
             self._served.update(orders.ids, orders.watchpoints)
             self._poisoned = self._faults.poisoned
             self._planner.restart()
-        if planned is not None and planned[0] == (orders.ids, step.clock) and not newcomer:
+        if planned is not None and planned[0] == (orders.ids, step.clock) and not restarts:
             share = planned[1]
         else:
-            share = self._plan(step.clock, newcomer)
+            share = self._plan(step.clock, restarts)
         following = None
         if self._memory.watchpoints.current().looks_back:
-            following = self._plan(step.clock + 1, newcomer)
+            following = self._plan(step.clock + 1, restarts)
             self._next = (orders.ids, step.clock + 1), following
         diagnostics = self._diagnostics() if orders.tasks else ()
         share = Share(None) if diagnostics else share
@@ -128,17 +134,15 @@ class Sampling(Task):
         account = account if share is None else self._account_of(share)
         account.begin()
         self._share = share
-        sampler = self._sampler = self._sampler_for(
-            step.attached(Passes), share, account, step.clock, focus, following
-        )
-        sampler.sample.looks.feed(diagnostics)
+        self._sampler = self._sampler_for(step.attached(Passes), share, account, step.clock, focus, following)
+        self._sampler.sample.looks.feed(diagnostics)
 
     def _account_of(self, share: Share) -> Account:
         return self._forced_account if share.allowance_s is None else self._planner.account
 
-    def _plan(self, clock: int, newcomer: bool) -> Share | None:
+    def _plan(self, clock: int, restarts: bool) -> Share | None:
         orders = self.context.requests.orders
-        if orders.every and (newcomer or any(clock % every == 0 for every in orders.every)):
+        if orders.every and (restarts or any(clock % every == 0 for every in orders.every)):
             return Share(None)
         return self._planner.share_for(clock, self.context.tracker.expected()) if orders.budgeted else None
 
@@ -179,7 +183,7 @@ class Sampling(Task):
             self._sampler.held.on_parameters(None, not step.turn.backwards)
 
     def after_update(self, step: LoopStep, update: Update) -> None:
-        self._followers[update.key] = step.clock
+        self._updated_at[update.key] = step.clock
         if self._sampler is not None:
             self._sampler.held.after_update(update)
 
@@ -213,16 +217,16 @@ class Sampling(Task):
                 self.context.pending.add(step, (), functools.partial(self._learn_cost, sampler))
 
     def _absent(self, step: LoopStep) -> list[Hashable]:
-        self._followers = {
-            key: at for key, at in list(self._followers.items())[-64:] if step.clock - at < 4096
-        }
+        """Returns the optimizers that step now and then, and did not on this step."""
+        latest = list(self._updated_at.items())[-_MOST_OPTIMIZERS:]
+        self._updated_at = {key: at for key, at in latest if step.clock - at < _FORGOTTEN_AFTER_STEPS}
         present = {update.key for turn in step.turns for update in turn.updates}
         return [
-            key for key in self._followers if key not in present and self.context.tracker.will_return(key)
+            key for key in self._updated_at if key not in present and self.context.tracker.will_return(key)
         ]
 
     def _idle_parameters(self, step: LoopStep) -> set[int]:
-        """The parameters of optimizers that sat this step out, whose gradients are left over from an earlier one."""
+        """Returns the parameters of optimizers that did not step, whose gradients are left from an earlier step."""
         optimizers = self.context.models.optimizers
         stepped = [each for turn in step.turns for update in turn.updates for each in update.optimizers]
         if not stepped or len(optimizers) == len(stepped):
@@ -256,11 +260,7 @@ class Sampling(Task):
         self._report_unread(collection.unread)
         samples = list(collection.samples(context.publisher.rank, number))
         for summaries in samples:
-            own = (
-                extras
-                if len(samples) == 1
-                else {name: extras[name] for name in summaries.names if name in extras}
-            )
+            own = {name: extras[name] for name in filter(extras.__contains__, summaries.names)}
             last = summaries is samples[-1]
             sample = dataclasses.replace(
                 summaries, extras=own, lr=lr, skipped=skipped, completes=completes and last
@@ -332,7 +332,8 @@ class Sampling(Task):
     def stop(self) -> bool:
         for sampler in filter(None, (self._sampler, self._validation)):
             sampler.release()
-        self._sampler = self._validation = None
+        self._sampler = None
+        self._validation = None
         self._memory.previous.clear()
         self._memory.costs.clear()
         self._memory.spare_entries.clear()

@@ -17,7 +17,10 @@ _UPDATE_EVERY_S = 1.0
 
 
 class Watchpoints(Task):
-    """Makes sure that no hit is lost with a sample or a step that does not arrive. The rule outside words it."""
+    """Sends the first and the worst value that meets each watchpoint, for a rule outside to report.
+
+    They are tested in the job, so that no hit is lost with a sample or a row that never reaches a viewer.
+    """
 
     JOINS = False
     SENDS = (WatchedValue,)
@@ -54,7 +57,9 @@ class Watchpoints(Task):
 
     def on_sample(self, sample: Sample) -> None:
         watches = self._watches
-        for tensor in measurements_of(sample, watches.on) if watches.on_tensors else ():
+        if not watches.on_tensors:
+            return
+        for tensor in measurements_of(sample, watches.on):
             for watch in watches.on(tensor.name):
                 for condition in watch.conditions:
                     value = condition.measure(tensor)
