@@ -38,6 +38,15 @@ def nan_in_a_micro_batch():
     return accumulates(math.nan)
 
 
+def steady_with_a_large_gradient():
+    """The loss is 1 on every step, and the norm of the gradients is 300."""
+    model = nn.Linear(8, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-9)
+    while True:
+        output = model(torch.ones(1, 8)).sum()
+        yield update(optimizer, 1 + 100 * (output - output.detach()))
+
+
 def no_labels_on_any_step():
     model = nn.Linear(8, 4)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)

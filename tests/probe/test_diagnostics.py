@@ -174,7 +174,7 @@ def test_too_many_values_to_sort_are_sampled_but_keep_their_extremes(monkeypatch
 
 
 def test_what_would_exceed_the_memory_bound_is_left_out_with_a_warning(monkeypatch):
-    monkeypatch.setattr(diagnostics, "MOST_BYTES", 20_000)
+    monkeypatch.setattr(diagnostics, "MAX_BYTES", 20_000)
     lines = lines_of(make((4, 100, 1000)))
     assert lines[:2] == [
         "Warning: for x.output, eigs of dim 1 are left out, to save memory.",

@@ -2,12 +2,14 @@
 
 from types import SimpleNamespace
 
+import pytest
 import torch
 from torch import nn
 
 from tmon.probe.job.models import Models
 from tmon.probe.job.parameters import element_count
 from tmon.probe.service import holdings
+from tmon.probe.tasks.memory.holders import Survey
 
 
 def test_packed_codes_count_as_the_weights_that_they_stand_for():
@@ -17,6 +19,16 @@ def test_packed_codes_count_as_the_weights_that_they_stand_for():
     models = Models()
     models.discover(layer, None)
     assert [element_count(*each) for each in models.parameters()] == [64 * 32, 32]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_growing_list_is_found_in_a_model_with_a_scripted_part():
+    model = nn.Sequential(torch.jit.script(nn.Sequential(nn.BatchNorm1d(2))))
+    model.outputs = [torch.zeros(100), torch.zeros(100)]
+    earlier = Survey(0, [model], None, with_libraries=False)
+    model.outputs += [torch.zeros(100) for _ in range(20)]
+    (holder,) = [each for each in Survey(10, [model], earlier, False).holders if each.items == 22]
+    assert (holder.items_per_step, holder.host_item_bytes) == (2, 400)
 
 
 def test_only_the_gpu_that_ran_out_of_memory_is_counted(monkeypatch):

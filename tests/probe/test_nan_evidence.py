@@ -2,8 +2,10 @@
 
 import pytest
 
-from harness import serious
+from harness import drain, serious
+from tmon.events.numerics import BatchFacts
 from tmon.feed.request import Request
+from tmon.readers.recordings.source import Recording
 
 SCRIPT = "nan_evidence.py"
 
@@ -24,6 +26,12 @@ def test_the_guilty_micro_batch_is_the_one_that_is_described(jobs, case, rule):
     (found,) = [row for row in serious(jobs.recorded(SCRIPT, case, 45).recording) if row["rule"] == rule]
     assert found["step"] == 40
     assert "input of micro-batch 3 of 4 had" in found["message"]
+
+
+@pytest.mark.parametrize(("limit", "is_described"), [("loss_limit", False), ("grad_norm_limit", True)])
+def test_the_norm_of_the_gradients_is_held_to_its_own_limit(jobs, limit, is_described):
+    job = jobs.recorded(SCRIPT, "steady_with_a_large_gradient", 6, every=1, **{limit: 10.0})
+    assert any(isinstance(each, BatchFacts) for each in drain(Recording(str(job.recording)))) == is_described
 
 
 def test_a_fault_on_every_step_is_counted_in_full_from_few_facts(jobs):

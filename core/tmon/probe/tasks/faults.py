@@ -1,4 +1,4 @@
-"""What the tasks know together of the job's NaNs and Infs, and the sending of that as facts."""
+"""Keeps what the tasks know of the job's NaNs and Infs, which are called faults here, and sends it as facts."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from ..steps.task import Publisher
 if TYPE_CHECKING:
     from .nan.hunt.hunter import Hunter
 
-MOST_NAMES = 20  # Of the parameters or buffers that one fact names.
-_MOST_PLACES = 256
-# A place that has struck this often gets at most one more fact in each interval.
+MAX_NAMES = 20  # Of the parameters or buffers that one fact names.
+_MAX_PLACES = 256
+# An origin that has been reported this often gets at most one more fact in each interval.
 _ALWAYS_SENT = 64
 _INTERVAL_S = 1.0
 
@@ -40,24 +40,23 @@ class _Place:
 
 
 class Faults:
-    """The checks write it, except for `hunter`, which op tracing sets for each step."""
+    """The state that the checks for NaN and Inf share. Op tracing sets `hunter` for each step."""
 
     def __init__(self, publisher: Publisher) -> None:
         self.harmed: set[int] = set()  # The ids of trained parameters that are not finite.
         self.masks: set[str] = set()  # The names of tensors that hold infinities on purpose.
-        self.struck: int | None = (
-            None  # The step of a fault that has spared the weights, and whose op is not known.
-        )
-        self.pinned = False  # A hunt has just found an origin.
+        # The step of a fault that has left the weights finite, and whose op is not known.
+        self.unexplained_step: int | None = None
+        self.hunt_succeeded = False  # A hunt has just found an origin.
         self.hunter: Hunter | None = None
         self.first_step: int | None = None  # The first that was watched.
-        self.reported_step: int | None = None  # That of the latest fact that was the first of its place.
+        self.reported_step: int | None = None  # The step of the latest fault that was not a repeat.
         self._publisher = publisher
         self._places: dict[tuple[object, ...], _Place] = {}
 
     @property
     def poisoned(self) -> bool:
-        """Whether the weights are already harmed, so that all that follows is no news."""
+        """Whether some trained weights are already not finite. Later faults then only follow from that."""
         return bool(self.harmed)
 
     def report(self, origin: Origin, harm: Harm, step: int, since: int | None = None) -> None:
@@ -98,14 +97,14 @@ class Faults:
 
     def _place_of(self, origin: Origin, fact: type) -> _Place:
         key = fact, origin.cause, origin.phase, origin.op, origin.module, origin.source
-        if key not in self._places and len(self._places) >= _MOST_PLACES:
+        if key not in self._places and len(self._places) >= _MAX_PLACES:
             self._send(self._places.pop(next(iter(self._places))))
         return self._places.setdefault(key, _Place())
 
 
 def weight_harm(harmed: Sequence[Held] | None, **fields: Any) -> Harm:
     """Returns the harm of a fault after which these weights were bad. None says that the weights were not read."""
-    names = tuple(held.name for held in (harmed or ())[:MOST_NAMES])
+    names = tuple(held.name for held in (harmed or ())[:MAX_NAMES])
     return Harm(
         weights_read=harmed is not None, parameter_count=len(harmed or ()), parameters=names, **fields
     )
@@ -121,6 +120,6 @@ def _for_sending(origin: Origin, place: _Place, with_script: bool) -> Origin:
         except (OSError, ValueError) as error:
             fields["script_error"] = str(error)
     fields["name_count"] = len(origin.names)
-    fields["names"] = origin.names[:MOST_NAMES]
+    fields["names"] = origin.names[:MAX_NAMES]
     fields["script"] = place.script
     return Origin(**fields)

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from .icefall.diagnostics import Diagnostics
     from .nan.hunt.fault_hunts import FaultHunts
     from .trace.listener import Listener
-    from .trace.tasks import Tasks
+    from .trace.requested_work import RequestedWork
     from .trace.tracer import Tracer
 
 # The status goes on saying that ops are traced for this long, so that a viewer sees a trace of one step.
@@ -29,14 +29,17 @@ _SHOWN_FOR_S = 1.5
 
 
 class Tracing(Task):
-    """A trace begins at a step's first module. A hunt begins as the step before ends, to see all that leads there."""
+    """Runs the tracer on the steps that need it.
+
+    A trace begins at a step's first module. A hunt begins as the step before ends, to see the batch being made.
+    """
 
     JOINS = False
 
     def __init__(self, context: Context, faults: Faults) -> None:
         super().__init__(context)
         self._faults = faults
-        self._tasks: Tasks | None = None
+        self._work: RequestedWork | None = None
         self._tracer: Tracer | None = None
         self._fault_hunts: FaultHunts | None = None
         self._listeners: list[Listener] = []  # Of the step under way.
@@ -46,27 +49,27 @@ class Tracing(Task):
         self._job_ended = False
 
     def diagnostics(self) -> list[Diagnostics]:
-        return self._tasks.diagnostics() if self._tasks is not None else []
+        return self._work.diagnostics() if self._work is not None else []
 
     def due_in(self, clock: int) -> int | None:
         orders = self.context.requests.orders
         mode_is_on = self._tracer is not None and self._tracer.mode.entered
-        has_tasks = bool(orders.tasks) if self._tasks is None else self._tasks.has_work(orders)
-        if orders.hunt or has_tasks or mode_is_on or self._faults.hunter is not None:
+        has_work = bool(orders.tasks) if self._work is None else self._work.has_work(orders)
+        if orders.hunt or has_work or mode_is_on or self._faults.hunter is not None:
             return 0
         if not orders.hunt_on_fault:
             return None
         if self._fault_hunts is None:
-            return None if self._faults.struck is None else 0
+            return None if self._faults.unexplained_step is None else 0
         return self._fault_hunts.due_in(clock)
 
     def begin_step(self, step: LoopStep) -> None:
         whole = step.whole and not step.mixed
-        listeners = self._begin_tasks(whole)
+        listeners = self._begin_work(whole)
         self._listeners = [each for _, each in listeners]
         self._reason = listeners[0][0] if listeners else ""
         self._begin_hunt(step, whole)
-        if self._listeners or self._tasks:
+        if self._listeners or self._work:
             passes = step.attached(Passes)
             passes.timeline = passes.timeline or Timeline()
         if self._listeners and self._modules_hidden:
@@ -74,13 +77,13 @@ class Tracing(Task):
         elif self._listeners and not listeners:
             self._trace(step, "data")
 
-    def _begin_tasks(self, whole: bool) -> list[tuple[str, Listener]]:
+    def _begin_work(self, whole: bool) -> list[tuple[str, Listener]]:
         requests = self.context.requests
-        if self._tasks is None and requests.orders.tasks:
-            from .trace.tasks import Tasks
+        if self._work is None and requests.orders.tasks:
+            from .trace.requested_work import RequestedWork
 
-            self._tasks = Tasks(self.context.publisher, requests)
-        return [] if self._tasks is None else self._tasks.begin_step(requests.orders, whole)
+            self._work = RequestedWork(self.context.publisher, requests)
+        return [] if self._work is None else self._work.begin_step(requests.orders, whole)
 
     def _begin_hunt(self, step: LoopStep, whole: bool) -> None:
         context = self.context
@@ -121,9 +124,9 @@ class Tracing(Task):
         context.publisher.note("tracing", refusal and f"Ops cannot be traced: {refusal}.")
         if refusal:
             self._give_up(refusal)
-        elif self._tracer.begin(
-            self._listeners, step.attached(Passes).timeline or Timeline(), context.models
-        ):
+            return
+        timeline = step.attached(Passes).timeline or Timeline()
+        if self._tracer.begin(self._listeners, timeline, context.models):
             context.requests.tracing = self._reason
             self._tracer.begin_phase(phase)
 
@@ -132,8 +135,8 @@ class Tracing(Task):
         self._listeners = []
         if self._fault_hunts is not None:
             self._fault_hunts.cancel()
-        if self._tasks is not None:
-            self._tasks.end_those_that_trace(refusal)
+        if self._work is not None:
+            self._work.end_those_that_trace(refusal)
 
     def _active(self) -> Tracer | None:
         return self._tracer if self._tracer is not None and self._tracer.active else None
@@ -177,19 +180,17 @@ class Tracing(Task):
             calls = self._tracer.end()
             spent_s = self._tracer.take_spent_s()
             context.budget.add_tracing(spent_s)
-            if (
-                self._fault_hunts is not None
-                and self._fault_hunts.running
-                and not context.requests.orders.hunt
-            ):
-                self._fault_hunts.charge(spent_s)
+            hunts = self._fault_hunts
+            if hunts is not None and hunts.running and not context.requests.orders.hunt:
+                hunts.charge(spent_s)
         if self._faults.hunter is not None:
-            context.pending.add(None, [self._faults.hunter.judged()], lambda: None)  # It lets go of tensors.
+            # Polling this has the step's last ops judged, which releases their tensors.
+            context.pending.add(None, [self._faults.hunter.judged()], lambda: None)
         if self._listeners:
             self._traced_at = time.monotonic()
             self._listeners = []
-        if self._tasks is not None and step.is_own and step.number is not None:
-            self._tasks.end_step(calls, step.number, step.attached(Figures).values.get("epoch"))
+        if self._work is not None and step.is_own and step.number is not None:
+            self._work.end_step(calls, step.number, step.attached(Figures).values.get("epoch"))
 
     def _note_hidden_modules(self, step: LoopStep) -> None:
         passes = step.attached(Passes)
@@ -207,8 +208,8 @@ class Tracing(Task):
 
     def stop(self) -> bool:
         """Stops tracing. Only the training thread can take the dispatch mode off, so another has to ask it to."""
-        if self._tasks is not None:
-            self._tasks.stop(self._job_ended)
+        if self._work is not None:
+            self._work.stop(self._job_ended)
         self._faults.hunter = None
         self._listeners = []
         self.context.requests.tracing = ""
@@ -219,7 +220,7 @@ class Tracing(Task):
         return not self._tracer.mode.entered
 
     def abandon(self) -> None:
-        if self._tasks is not None:
-            self._tasks.abandon()
+        if self._work is not None:
+            self._work.abandon()
         if self._tracer is not None:
             self._tracer.end()

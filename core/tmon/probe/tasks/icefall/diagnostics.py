@@ -20,7 +20,7 @@ from .lines import dim_lines
 
 MAX_EIG_DIM = 512
 MAX_DIM = 1 << 20
-MOST_BYTES = 1 << 30
+MAX_BYTES = 1 << 30
 
 
 @dataclass
@@ -78,7 +78,7 @@ class Diagnostics:
         self._lock = threading.Lock()
 
     def add(self, name: str, type_name: str | None, tensor: Tensor) -> None:
-        """Takes what `kernels.readable` returned. Never waits for the device."""
+        """Adds a tensor that `kernels.readable` has returned. It never waits for the device."""
         if not tensor.numel() or not self._goes_on():
             return
         # Sums begun during the job's inference mode could not be updated outside it.
@@ -99,52 +99,53 @@ class Diagnostics:
         self._given_up = self._given_up or not self._wanted()
         return not self._given_up
 
-    def _accumulate(self, site: _TensorSums, t: Tensor) -> None:
+    def _accumulate(self, site: _TensorSums, tensor: Tensor) -> None:
         stream = None
-        if t.is_cuda:
-            with torch.cuda.device(t.device):
+        if tensor.is_cuda:
+            with torch.cuda.device(tensor.device):
                 if capturing():
                     raise Skipped("a CUDA graph was being captured")
                 stream = torch.cuda.current_stream()
-        dims = site.places.setdefault((t.device, stream), [])
-        dims += [_Dim() for _ in range(t.dim() - len(dims))]
-        axes = axes_of(t, self._goes_on)
-        for index, (dim, size) in enumerate(zip(dims, t.shape)):
-            count = t.numel() // size
+        dims = site.places.setdefault((tensor.device, stream), [])
+        dims += [_Dim() for _ in range(tensor.dim() - len(dims))]
+        axes = axes_of(tensor, self._goes_on)
+        for index, (dim, size) in enumerate(zip(dims, tensor.shape)):
+            count = tensor.numel() // size
             if size in dim.vectors:
                 dim.vectors[size].add(axes.stats(index), count)
-            elif size <= MAX_DIM and self._reserve(t.device, 6 * size, share=1):
+            elif size <= MAX_DIM and self._reserve(tensor.device, 6 * size, share=1):
                 dim.vectors[size] = _Vectors(axes.stats(index), count)
             else:
                 site.warnings.add(f"size {size} of dim {index} is left out, to save memory")
                 continue
-            if t.dim() > 1:
+            if tensor.dim() > 1:
                 deciles = axes.rms_deciles(index)
                 dim.deciles = deciles if dim.deciles is None else dim.deciles + deciles
                 dim.batches += 1
-                self._add_products(site, dim, axes, index, t)
+                self._add_products(site, dim, axes, index, tensor)
 
-    def _add_products(self, site: _TensorSums, dim: _Dim, axes: Axes, index: int, t: Tensor) -> None:
-        size = t.shape[index]
+    def _add_products(self, site: _TensorSums, dim: _Dim, axes: Axes, index: int, tensor: Tensor) -> None:
+        size = tensor.shape[index]
         # Taken out while in use, so that running out of memory cannot leave half a sum.
         products = dim.products
         dim.products = None
         if len(dim.vectors) > 1 or size > MAX_EIG_DIM:
-            self._held[t.device] -= 8 * sum(band.numel() for band in products or ())
+            self._held[tensor.device] -= 8 * sum(band.numel() for band in products or ())
             return
         if dim.batches == 1:
             shapes = [(last - first, last) for first, last in bands(size)]
             # They are the largest by far, so they leave room for the vectors of tensors yet to come.
-            if self._reserve(t.device, sum(map(math.prod, shapes)), share=0.75):
+            if self._reserve(tensor.device, sum(map(math.prod, shapes)), share=0.75):
                 products = [
-                    torch.zeros(shape, dtype=wide_dtype(t.device), device=t.device) for shape in shapes
+                    torch.zeros(shape, dtype=wide_dtype(tensor.device), device=tensor.device)
+                    for shape in shapes
                 ]
             else:
                 site.warnings.add(f"eigs of dim {index} are left out, to save memory")
         if products:
             axes.add_products(index, products)
             dim.products = products
-            dim.frames += t.numel() // size
+            dim.frames += tensor.numel() // size
 
     def _reserve(self, device: torch.device, values: int, share: float) -> bool:
         if device not in self._allowances:
@@ -156,7 +157,7 @@ class Diagnostics:
         return True
 
     def lines(self) -> Iterator[str]:
-        """The file, without line ends. Waits for the devices, so call it once accumulation has ended.
+        """Yields the file's lines, without line ends. It waits for the devices, so call it once accumulation has ended.
 
         Raises InterruptedError once it is not wanted.
         """
@@ -178,18 +179,18 @@ class Diagnostics:
 
 
 def _allowance(device: torch.device) -> int:
-    """The bytes that our sums may take."""
+    """Returns the bytes that our sums may take."""
     if device.type == "cuda":
-        return min(MOST_BYTES, torch.cuda.mem_get_info(device)[0] // 4)
-    return min(MOST_BYTES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 16)
+        return min(MAX_BYTES, torch.cuda.mem_get_info(device)[0] // 4)
+    return min(MAX_BYTES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 16)
 
 
-def _on_host(t: Tensor) -> Tensor:
-    return t.cpu().double()
+def _on_host(tensor: Tensor) -> Tensor:
+    return tensor.cpu().double()
 
 
 def _pooled_lines(dims: list[_Dim]) -> Iterator[str]:
-    """The lines for one dimension, as accumulated in one or more places."""
+    """Yields the lines for one dimension, as accumulated in one or more places."""
     pooled: dict[int, _Vectors] = {}
     for dim in dims:
         for size, vectors in dim.vectors.items():
@@ -199,7 +200,8 @@ def _pooled_lines(dims: list[_Dim]) -> Iterator[str]:
                 pooled[size] = _Vectors(_on_host(vectors.stats), vectors.count)
     if not pooled:
         return
-    deciles = covariance = None
+    deciles = None
+    covariance = None
     if batches := sum(dim.batches for dim in dims):
         deciles = (
             torch.stack([_on_host(dim.deciles) for dim in dims if dim.deciles is not None]).sum(0) / batches

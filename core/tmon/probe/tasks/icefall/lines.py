@@ -12,7 +12,7 @@ _WITH_NORM = ("value", "rms", "stddev", "eigs")
 
 
 def dim_lines(stats: Sequence[Tensor], deciles: Tensor | None, covariance: Tensor | None) -> Iterator[str]:
-    """The statistics of one dimension as icefall prints them, each line from `size=` on.
+    """Yields the statistics of one dimension as icefall prints them, each line from `size=` on.
 
     `stats` holds CHANNEL_STATS for each size that the dimension had, `deciles` is None for a
     one-dimensional tensor, and only the lower triangle of `covariance` is read. All are float64, on the CPU.
@@ -47,9 +47,9 @@ def _line(name: str, vector: Tensor, sizes: Sequence[int]) -> str:
     values = (vector.sort().values if summarized else vector).tolist()
     shown = [values[i * (count - 1) // 10] for i in range(11)] if summarized else values
     size = sizes[0] if len(sizes) == 1 else f"{min(sizes)}..{max(sizes)}"
-    text = (
-        f"size={size}, {name} {'percentiles: ' * summarized}[{' '.join(f'{value:.2g}' for value in shown)}]"
-    )
+    label = f"{name} percentiles:" if summarized else name
+    numbers = " ".join(f"{value:.2g}" for value in shown)
+    text = f"size={size}, {label} [{numbers}]"
     norm = math.nan if any(map(math.isnan, values)) else math.hypot(*values)
     if name in _WITH_NORM:
         text += f", norm={norm:.2g}"

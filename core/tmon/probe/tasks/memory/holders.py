@@ -8,13 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import linecache
-import re
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -25,17 +23,20 @@ from ...hooks import frames
 from ...hooks.internals import next_sequence_nr
 from ...job.footprints import footprint_of
 from .registries import count_objects, registries
+from .source_lines import Scope, is_own_code, source_of
 
-_MOST_OBJECTS = 10_000
-_DEEPEST = 6
-_MOST_GROWING = 128
-_MOST_HOLDERS = 4  # By each measure.
+_MAX_OBJECTS = 10_000
+_MAX_ATTRIBUTES = 256
+_MAX_DEPTH = 6
+_MAX_GROWING = 128
+_MAX_HOLDERS = 4  # By each measure.
 _FEW_ITEMS = 32  # A container of more is taken to hold items of one kind.
-_LEAST_LINKS = 8
-_MOST_LINKS = 20_000
+# The bounds on a chain of autograd nodes that is taken for a graph which grows from step to step.
+_MIN_LINKS = 8
+_MAX_LINKS = 20_000
 _CONTAINERS = (dict, list, deque, tuple, set)
 _PLAIN = (int, float, str, bool, type(None), type, ModuleType, FunctionType)
-_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"_modules", "_buffers"}
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
 class _Variable(NamedTuple):
@@ -43,10 +44,21 @@ class _Variable(NamedTuple):
 
     path: str
     name: str  # The last name in the path.
-    scope: CodeType | type | str  # The function, the class or the file whose code uses that name.
+    scope: Scope  # The function, the class or the file whose code uses that name.
     value: Any
     owner: object = None
     depth: int = 0
+
+    def source(self) -> str | None:
+        return source_of(self.name, self.scope, self.value)
+
+
+class _Part(NamedTuple):
+    """A tensor, an array or a plain value inside one of a container's items."""
+
+    nbytes: float
+    on_host: bool = True
+    has_graph: bool = False
 
 
 class Survey:
@@ -63,12 +75,12 @@ class Survey:
         for variable in _variables(models, with_libraries):
             if issubclass(type(variable.value), Tensor):
                 if earlier and not self.holders and _reaches_back(variable.value, earlier._sequence_nr):
-                    self.holders.append(Holder(variable.path, _source_of(variable), True))
+                    self.holders.append(Holder(variable.path, variable.source(), True))
             elif (kind := _container_kind(variable.value)) and (length := kind.__len__(variable.value)) > 1:
                 self._lengths[variable.path] = length
                 if earlier is not None and step > earlier._step:
                     added = length - earlier._lengths.get(variable.path, length)
-                    if added > 0 and len(growing) < _MOST_GROWING:
+                    if added > 0 and len(growing) < _MAX_GROWING:
                         growing.append((_weighed(variable, kind, added / (step - earlier._step)), variable))
         self.holders += _heaviest(growing)
 
@@ -83,53 +95,24 @@ def _heaviest(growing: list[tuple[Holder, _Variable]]) -> Iterator[Holder]:
     )
     variables = dict(growing)
     ranked = (sorted(filter(measure, variables), key=measure, reverse=True) for measure in measures)
-    for holder in dict.fromkeys(holder for holders in ranked for holder in holders[:_MOST_HOLDERS]):
-        yield dataclasses.replace(holder, source=_source_of(variables[holder]))
-
-
-def _source_of(variable: _Variable) -> str | None:
-    """Returns the line that adds to a variable, or the one that makes the objects which register themselves in it."""
-    scope = variable.scope
-    if isinstance(scope, CodeType) and not variable.name:  # A cached function.
-        return f"{scope.co_filename}:{scope.co_firstlineno}"
-    if not isinstance(scope, type):
-        return _line_that_adds(variable.name, scope)
-    running = _running_code()
-    constructor = getattr(vars(scope).get("__init__"), "__code__", None)
-    if vars(scope).get(variable.name) is variable.value and variable.name in getattr(
-        constructor, "co_names", ()
-    ):
-        makes = re.compile(rf"(?<!class )\b{re.escape(scope.__name__)}\(")
-        files = dict.fromkeys(code.co_filename for code in running)
-        if line := next(filter(None, (_first_line(makes, file) for file in files)), None):
-            return line
-    # An object's list may be filled from outside its class.
-    scopes: list[CodeType | type] = [scope, *running]
-    return next(filter(None, (_line_that_adds(variable.name, each) for each in scopes)), None)
-
-
-def _is_own_code(code: CodeType) -> bool:
-    return frames.is_users_file(code.co_filename) and "-packages" not in code.co_filename
-
-
-def _running_code() -> list[CodeType]:
-    return [frame.f_code for frame in frames.stack() if _is_own_code(frame.f_code)]
+    for holder in dict.fromkeys(holder for holders in ranked for holder in holders[:_MAX_HOLDERS]):
+        yield dataclasses.replace(holder, source=variables[holder].source())
 
 
 def _container_kind(value: object) -> Any:
-    """The built-in class whose methods read it without running the job's code."""
+    """Returns the built-in class whose methods read a container without running the job's code, or None."""
     kind = type(value)
     return next((each for each in _CONTAINERS if issubclass(kind, each)), None)
 
 
 def _variables(models: Iterable[nn.Module], with_libraries: bool) -> Iterator[_Variable]:
-    """Breadth first, so that each value gets its shortest name."""
+    """Yields the job's variables and what they hold, breadth first so that each value gets its shortest name."""
     waiting: deque[_Variable] = deque()
     libraries = []
     for frame in frames.stack():
         code = frame.f_code
         own = frames.variables(frame)
-        if _is_own_code(code):
+        if is_own_code(code):
             waiting += (_Variable(name, name, code, value) for name, value in own.items())
             shared = dict(frame.f_globals).items()
             waiting += (_Variable(name, name, code.co_filename, value) for name, value in shared)
@@ -146,7 +129,7 @@ def _variables(models: Iterable[nn.Module], with_libraries: bool) -> Iterator[_V
 
 
 def _search(waiting: deque[_Variable], seen: dict[int, object]) -> Iterator[_Variable]:
-    limit = len(seen) + _MOST_OBJECTS
+    limit = len(seen) + _MAX_OBJECTS
     while waiting and len(seen) < limit:
         variable = waiting.popleft()
         value = variable.value
@@ -154,60 +137,64 @@ def _search(waiting: deque[_Variable], seen: dict[int, object]) -> Iterator[_Var
             continue
         seen[id(value)] = value
         yield variable
-        if variable.depth < _DEEPEST and len(waiting) < _MOST_OBJECTS:
+        if variable.depth < _MAX_DEPTH and len(waiting) < _MAX_OBJECTS:
             waiting += _inside(variable)
 
 
 def _inside(variable: _Variable) -> list[_Variable]:
+    """Returns what a variable holds: a method's object, an object's attributes, or a short container's items."""
     path, name, scope, value, _, depth = variable
-    kind = _container_kind(value)
     if type(value) is MethodType:
         return [_Variable(type(value.__self__).__name__, "", scope, value.__self__, None, depth + 1)]
+    if issubclass(type(value), Tensor):
+        return []
+    kind = _container_kind(value)
     if kind is None:
-        if issubclass(type(value), Tensor):
-            return []
-        of_its_class = {key: item for key, item in vars(type(value)).items() if type(item) in (dict, list)}
-        attributes = of_its_class | frames.attributes(value)
-        skipped = _MODULE_INTERNALS if issubclass(type(value), nn.Module) else ()
         path = type(value).__name__ if path == "self" else path
-        found = []
-        for key, item in islice(attributes.items(), 256):
-            held = dict(item).items() if skipped and key in ("_modules", "_buffers") else [(key, item)]
-            found += [
-                _Variable(f"{path}.{key}", str(key), type(value), item, value, depth + 1)
-                for key, item in held
-                if key not in skipped
-            ]
-        return found
+        return [
+            _Variable(f"{path}.{key}", str(key), type(value), item, value, depth + 1)
+            for key, item in _attributes_of(value)
+        ]
     if kind.__len__(value) > _FEW_ITEMS or kind is set:
         return []
-    items = list(dict.items(value)) if kind is dict else enumerate(list(kind.__iter__(value)))
-    return [
-        _Variable(
-            f"{path}[{key!r}]" if type(key) in (str, int) else f"{path}[...]",
-            name,
-            scope,
-            item,
-            None,
-            depth + 1,
-        )
-        for key, item in items
-    ]
+    found = []
+    for key, item in list(dict.items(value)) if kind is dict else enumerate(list(kind.__iter__(value))):
+        index = repr(key) if type(key) in (str, int) else "..."
+        found.append(_Variable(f"{path}[{index}]", name, scope, item, None, depth + 1))
+    return found
+
+
+def _attributes_of(value: object) -> Iterator[tuple[object, object]]:
+    """Yields an object's attributes with its class's containers, and for a module its children and buffers."""
+    of_its_class = {key: item for key, item in vars(type(value)).items() if type(item) in (dict, list)}
+    is_module = issubclass(type(value), nn.Module)
+    for key, item in islice((of_its_class | frames.attributes(value)).items(), _MAX_ATTRIBUTES):
+        if is_module and key in ("_modules", "_buffers"):
+            yield from list(
+                item.items()
+            )  # A scripted module's tables are not mappings, but have this method.
+        elif not (is_module and key in _MODULE_INTERNALS):
+            yield key, item
 
 
 def _latest_items(value: Any, kind: Any, count: int) -> list[object]:
     with contextlib.suppress(RuntimeError):  # Another thread is changing it.
-        order = kind.__iter__ if kind is set else kind.__reversed__ if kind in (list, deque) else None
-        items = reversed(dict.values(value)) if kind is dict else (order or tuple.__iter__)(value)
+        if kind is dict:
+            items = reversed(dict.values(value))
+        elif kind in (list, deque):
+            items = kind.__reversed__(value)
+        else:
+            items = kind.__iter__(value)
         return list(islice(items, count))
     return []
 
 
 def _weighed(variable: _Variable, kind: Any, items_per_step: float) -> Holder:
+    """Describes a container that has grown, from its latest few items."""
     value = variable.value
     owner = variable.owner
     latest = _latest_items(value, kind, 4)
-    weights = [weight for item in latest for weight in _weights(item)]
+    parts = [part for item in latest for part in _parts_of(item)]
     capacity = deque.maxlen.__get__(value) if kind is deque else None
     is_dataset = issubclass(type(owner), Dataset) and not issubclass(type(owner), IterableDataset)
     if kind is dict and is_dataset:  # A cache, with an entry for each example at most.
@@ -217,81 +204,43 @@ def _weighed(variable: _Variable, kind: Any, items_per_step: float) -> Holder:
     return Holder(
         variable.path,
         None,
-        graphs=any(graph for _, _, graph in weights),
+        graphs=any(part.has_graph for part in parts),
         items=length,
         capacity=capacity if capacity and capacity >= length else None,
         items_per_step=items_per_step,
-        host_item_bytes=sum(nbytes for nbytes, on_host, _ in weights if on_host) / max(1, len(latest)),
-        device_item_bytes=sum(nbytes for nbytes, on_host, _ in weights if not on_host) / max(1, len(latest)),
+        host_item_bytes=sum(part.nbytes for part in parts if part.on_host) / max(1, len(latest)),
+        device_item_bytes=sum(part.nbytes for part in parts if not part.on_host) / max(1, len(latest)),
         item_objects=count_objects(latest[0]) if latest else 0,
     )
 
 
-def _weights(item: Any, depth: int = 0) -> Iterator[tuple[float, bool, bool]]:
-    """For each of an item's parts: its bytes, whether those are the host's, and whether it has a graph."""
+def _parts_of(item: Any, depth: int = 0) -> Iterator[_Part]:
+    """Yields the parts of an item that take memory. A few of an inner container's items stand for all of them."""
     kind = type(item)
     if issubclass(kind, Tensor):
         footprint = footprint_of(item)
-        yield footprint.storage_bytes if footprint else 0, item.is_cpu, item.grad_fn is not None
+        yield _Part(footprint.storage_bytes if footprint else 0, item.is_cpu, item.grad_fn is not None)
     elif kind.__module__ == "numpy" and kind.__name__ == "ndarray":
-        yield item.nbytes, True, False
+        yield _Part(item.nbytes)
     elif kind in (bytes, bytearray, str, int, float):
-        yield sys.getsizeof(item), True, False
+        yield _Part(sys.getsizeof(item))
     elif depth < 3 and not issubclass(kind, (*_PLAIN, nn.Module)):
-        container = _container_kind(item)
-        whole = item if container else frames.attributes(item)
-        parts = _latest_items(whole, container or dict, 8)
-        scale = (container or dict).__len__(whole) / max(1, len(parts))
-        for part in parts:
-            yield from (
-                (nbytes * scale, on_host, graph) for nbytes, on_host, graph in _weights(part, depth + 1)
-            )
+        container = item if _container_kind(item) else frames.attributes(item)
+        container_kind = _container_kind(container)
+        latest = _latest_items(container, container_kind, 8)
+        scale = container_kind.__len__(container) / max(1, len(latest))
+        for inner in latest:
+            yield from (part._replace(nbytes=part.nbytes * scale) for part in _parts_of(inner, depth + 1))
 
 
 def _reaches_back(tensor: Tensor, sequence_nr: int) -> bool:
-    """Whether a tensor that was made since then hangs on a long chain of nodes that goes back to before."""
+    """Whether a tensor's graph is a long chain that goes back past this sequence number, as `total += loss` makes."""
     node: Any = tensor.grad_fn
     links = 0
-    while node is not None and links < _MOST_LINKS:
+    while node is not None and links < _MAX_LINKS:
         if node._sequence_nr() < sequence_nr:
-            return links >= _LEAST_LINKS
+            return links >= _MIN_LINKS
         parents = [parent for parent, _ in node.next_functions if parent is not None]
         node = min(parents, key=lambda parent: parent._sequence_nr(), default=None)
         links += 1
     return False
-
-
-def _line_that_adds(name: str, scope: CodeType | type | str) -> str | None:
-    """The first line that adds to a variable, or that makes its new value from its old one."""
-    if not name:
-        return None
-    word = rf"\b{re.escape(name)}\b(\[[^=]*\])?"
-    adds = re.compile(
-        rf"{word}(\.(append|appendleft|extend|add|insert|update|setdefault)\(|\s*\+=|(?<=\])\s*=[^=])"
-        rf"|{word}\s*=[^=].*\b{re.escape(name)}\b"
-    )
-    return _first_line(adds, scope)
-
-
-def _first_line(pattern: re.Pattern[str], scope: CodeType | type | str) -> str | None:
-    for file, first, last in _stretches_of(scope):
-        lines = linecache.getlines(file)[first - 1 : last] if frames.is_users_file(file) else []
-        for number, text in enumerate(lines, first):
-            if pattern.search(text.partition("#")[0]):
-                return f"{file}:{number}"
-    return None
-
-
-def _stretches_of(scope: CodeType | type | str) -> Iterator[tuple[str, int, int | None]]:
-    if isinstance(scope, str):
-        yield scope, 1, None
-        return
-    if isinstance(scope, type):
-        members = (member for kind in scope.__mro__ for member in vars(kind).values())
-        members = (each.__func__ if type(each) in (classmethod, staticmethod) else each for each in members)
-        codes = [member.__code__ for member in members if type(member) is FunctionType]
-    else:
-        codes = [scope]
-    for code in codes:
-        last = max((line or 0 for _, _, line in code.co_lines()), default=0)
-        yield code.co_filename, code.co_firstlineno, last

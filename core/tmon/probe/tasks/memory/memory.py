@@ -23,9 +23,9 @@ if TYPE_CHECKING:
 _WARM_UP_STEPS = 16
 _FIRST_GAP_STEPS = 32
 _LAST_GAP_STEPS = 1024
-_FREE_SURVEYS = 4
-_FIRST_WITH_LIBRARIES = 3
-_SHARE = 0.1  # Of the budget, after those.
+_FREE_SURVEYS = 4  # These do not wait for the budget.
+_FIRST_WITH_LIBRARIES = 3  # The first survey that may search the libraries' modules too.
+_SHARE = 0.1  # Of the budget, after the free surveys.
 
 
 class Memory(Task):
@@ -100,18 +100,13 @@ class Memory(Task):
 
     def _needs_libraries(self, clock: int) -> bool:
         """Whether memory has gone on rising faster than the job's own variables explain."""
-        if (
-            self._surveys + 1 >= _FIRST_WITH_LIBRARIES
-            and self._survey is not None
-            and not self._with_libraries
-        ):
-            holders = self._survey.holders
-            steps = clock - (self._last_clock or 0)
-            added = sum(
-                each.items_per_step * (each.host_item_bytes + each.device_item_bytes) for each in holders
-            )
-            risen = sum(self._present_levels()) - sum(self._levels or ())
-            self._with_libraries = 2 * steps * added < risen and not any(each.graphs for each in holders)
+        if self._with_libraries or self._survey is None or self._surveys + 1 < _FIRST_WITH_LIBRARIES:
+            return self._with_libraries
+        holders = self._survey.holders
+        steps = clock - (self._last_clock or 0)
+        added = sum(each.items_per_step * (each.host_item_bytes + each.device_item_bytes) for each in holders)
+        risen = sum(self._present_levels()) - sum(self._levels or ())
+        self._with_libraries = 2 * steps * added < risen and not any(each.graphs for each in holders)
         return self._with_libraries
 
     def _devices(self) -> Iterator[DeviceMemory]:

@@ -8,10 +8,11 @@ import gc
 import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from ...hooks import frames
+from .source_lines import Scope
 
 _CONTAINERS = frozenset((dict, list, set, deque, OrderedDict, defaultdict))
 _LRU_CACHE: type = type(functools.lru_cache(len))
@@ -23,12 +24,12 @@ class Registry(NamedTuple):
 
     path: str
     name: str
-    scope: CodeType | type | str  # The function, the class or the file whose code adds to it.
+    scope: Scope  # The function, the class or the file whose code adds to it.
     value: Any
 
 
 def registries(with_libraries: bool) -> Iterator[Registry]:
-    """Goes through the job's own modules. Those of its libraries take about a tenth of a second more."""
+    """Yields those of the job's own modules. Those of its libraries take about a tenth of a second more."""
     for module_name, module in list(sys.modules.items()):
         if type(module) is not ModuleType:
             continue
@@ -64,7 +65,7 @@ def _members(
 
 
 def _held_by_function(path: str, function: FunctionType) -> Iterator[Registry]:
-    """A cache that is written by hand lives in a closure, a default argument or an attribute."""
+    """Yields a function's closure, default arguments and attributes, where a cache written by hand may live."""
     code = function.__code__
     values = dict(zip(reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ())))
     values |= vars(function)

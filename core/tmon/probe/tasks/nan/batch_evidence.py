@@ -21,13 +21,13 @@ from ...steps.records import LoopStep
 from ...steps.task import Backward, Context, Passes, Task
 from ..batch.examples import StepExamples
 from ..batch.reading import PassInputs
-from ..faults import MOST_NAMES, Faults
+from ..faults import MAX_NAMES, Faults
 from ..gradients.gradient_norm import GradientReadings
 
-_MOST_MICRO_BATCHES = 16
-_MOST_INPUTS = 16  # Of one micro-batch.
-_MOST_SHARES = 3
-_USUAL_EVERY = 64
+_MAX_MICRO_BATCHES = 16
+_MAX_INPUTS = 16  # Of one micro-batch.
+_MAX_SHARES = 3
+_USUAL_EVERY = 64  # Steps between two descriptions of an ordinary batch.
 # After the first few, at most one step in so many is described, which bounds the time and the recording's size.
 _BURST = 16
 _DESCRIBE_EVERY = 16
@@ -41,8 +41,10 @@ class _Recent:
 
     def stands_out(self, value: float | None, factor: float, limit: float) -> bool:
         """Whether a value is not finite, is above a rule's limit, or is near the top and `factor` times the usual."""
-        if value is None or not -math.inf < value < limit:
-            return value is not None
+        if value is None:
+            return False
+        if not -math.inf < value < limit:
+            return True
         if not self._values:
             return False
         ordered = sorted(self._values)
@@ -62,16 +64,15 @@ class _MicroBatch:
     passes: list[PassInputs]
     loss: Scalars | None
     batch: Batch | None = None
-    slots: list[tuple[str, tuple[int, ...], int]] = field(
-        default_factory=list
-    )  # With each input's name and shape.
+    # Each input's name and shape, and the slot of its summary.
+    slots: list[tuple[str, tuple[int, ...], int]] = field(default_factory=list)
 
     def read(self, is_current: bool) -> Batch:
         """Starts to summarise the inputs. The job may have overwritten a large one, unless it `is_current`."""
         if self.batch is None:
             self.batch = Batch()
             inputs = [(name, reference) for each in self.passes for _, name, reference in each]
-            for name, reference in inputs[:_MOST_INPUTS]:
+            for name, reference in inputs[:_MAX_INPUTS]:
                 tensor = reference.get() if is_current or reference.is_copy else None
                 if tensor is not None and tensor.numel():
                     self.slots.append((name, tuple(reference.shape), self.batch.summary(tensor)))
@@ -93,7 +94,7 @@ class _MicroBatch:
 
 @dataclass(slots=True)
 class _MicroBatches:
-    """Attached to a step."""
+    """The micro-batches of the step that this is attached to."""
 
     each: list[_MicroBatch] = field(default_factory=list)
     passes: int = 0  # How many of the step's forward passes they hold.
@@ -186,9 +187,7 @@ class BatchEvidence(Task):
 
     def on_row(self, step: LoopStep, row: Step) -> None:
         if step.whole and not step.continues:
-            stands_out = self._loss_stands_out(self._losses, row.loss) or self._loss_stands_out(
-                self._norms, row.grad_norm
-            )
+            stands_out = self._loss_stands_out(self._losses, row.loss) or self._norm_stands_out(row.grad_norm)
             self._losses.add(row.loss)
             self._norms.add(row.grad_norm)
             self._conclude(step, stands_out and not self._faults.poisoned)
@@ -214,15 +213,14 @@ class BatchEvidence(Task):
         batches = step.attached(_MicroBatches)
         if not batches.each:
             batches.catch_up(step, sum(turn.backwards for turn in step.turns))
-        if not batches.each or any(
-            step.attached(Passes).inputs[batches.passes :]
-        ):  # The job ended before backward.
+        without_backward = step.attached(Passes).inputs[batches.passes :]  # As when the job ends before it.
+        if not batches.each or any(without_backward):
             batches.add(step, None)
         return batches.each
 
     def _describe(self, step: LoopStep) -> None:
         batches = self._micro_batches(step)
-        chosen = sorted(batches, key=_interest, reverse=True)[:_MOST_MICRO_BATCHES]
+        chosen = sorted(batches, key=_interest, reverse=True)[:_MAX_MICRO_BATCHES]
         worst = chosen[0]
         is_current = worst is batches[-1] and step.clock == self._latest_clock
         self._examples.read_worst(step, worst.number, worst.passes, is_current)
@@ -256,9 +254,9 @@ class BatchEvidence(Task):
         ]
         bad = [name for square, name in named if not math.isfinite(square)]
         if bad:
-            return GradientShares(len(named), len(bad), tuple(bad[:MOST_NAMES]), ())
+            return GradientShares(len(named), len(bad), tuple(bad[:MAX_NAMES]), ())
         total = sum(square for square, _ in named)
-        largest = sorted(named, reverse=True)[:_MOST_SHARES]
+        largest = sorted(named, reverse=True)[:_MAX_SHARES]
         shares = tuple(square / total for square, _ in largest)
         return GradientShares(len(named), 0, tuple(name for _, name in largest), shares)
 

@@ -39,7 +39,7 @@ from .weight_check import WeightCheck
 
 
 class NonFiniteCheck(Task):
-    """Gathers evidence as a turn goes by, and sends what it has found once the device has done the work."""
+    """Gathers evidence during each turn of the loop, and sends what it has found once the device has done the work."""
 
     SENDS = (NanChecks, NonFinite, SkippedUpdate)
 
@@ -105,9 +105,8 @@ class NonFiniteCheck(Task):
         if hunter is not None and hunted:  # It needs no graph, and so no wait.
             with quiet():
                 step.turn.attached(Evidence).loss_trails.append(hunter.trail_of_losses(losses))
-        look = functools.partial(
-            self._look_at_loss, step, values, ForwardPass.latest(step, losses, backward.end_nr)
-        )
+        forward = ForwardPass.latest(step, losses, backward.end_nr)
+        look = functools.partial(self._look_at_loss, step, values, forward)
         if values.batch.ready():
             look()
         elif not hunted:
@@ -208,6 +207,7 @@ class NonFiniteCheck(Task):
         return True
 
     def _conclude(self, step: LoopStep, turn: Turn, models_version: int) -> None:
+        """Weighs a turn's evidence once its results have come, and reports any fault."""
         assert step.number is not None
         number = max(0, step.number)
         if self._faults.first_step is None:
@@ -276,18 +276,19 @@ class NonFiniteCheck(Task):
         collapsing = self._skipped_in_a_row >= self.context.requests.orders.skips_to_hunt
         if figures.skipped:
             self._faults.report_skip(origin, number, with_script=collapsing)
-        # A gradient that was read late may have been mended by the job, or not.
+        # A gradient that was read late may or may not have been repaired by the job.
         unsure = not (harm.done or figures.skipped or evidence.gradients_finite)
         may_recur = harm.done and not harm.parameters and origin.phase != "data"
         self._plan_hunt(origin, number, collapsing or unsure or may_recur)
 
     def _plan_hunt(self, origin: Origin, number: int, wanted: bool) -> None:
         if origin.hunted:
-            self._faults.pinned = True
+            self._faults.hunt_succeeded = True
         elif wanted:
-            self._faults.struck = number
+            self._faults.unexplained_step = number
 
     def _send_periods(self) -> None:
+        """Tells the rules how often each check runs, whenever that changes."""
         context = self.context
         orders = context.requests.orders
         forced = orders.hunt or 1 in orders.every

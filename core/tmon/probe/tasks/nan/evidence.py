@@ -26,7 +26,7 @@ class UpdateReadings(NamedTuple):
 
 @dataclass(slots=True)
 class Evidence:
-    """Attached to a turn."""
+    """What the checks for NaN and Inf have found on the turn that this is attached to."""
 
     refused: bool = False  # The job ended on a bad value that was not its loss.
     local: list[Squares] = field(default_factory=list)  # A gradient from before the ranks pooled theirs.
@@ -40,8 +40,8 @@ class Evidence:
     loss_trails: list[Trail] = field(default_factory=list)
     gradient_trail: Trail | None = None
     updates: list[UpdateReadings] = field(default_factory=list)  # Those that the device has yet to do.
-    gradients_applied: bool = False  # Bad ones were.
-    gradients_finite: bool = False  # All of them were seen to be.
+    gradients_applied: bool = False  # Gradients that are not finite were applied.
+    gradients_finite: bool = False  # All gradients were seen to be finite.
 
     @property
     def suspicious(self) -> bool:

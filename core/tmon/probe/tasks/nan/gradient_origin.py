@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 # An optimizer's running mean of the gradients, which is finite unless one of them was not.
 _GRADIENT_MEANS = ("exp_avg", "momentum_buffer")
 # Modules whose backward only masks, moves or shrinks a gradient.
-_GENTLE = re.compile(
+_CANNOT_OVERFLOW = re.compile(
     r"(Leaky)?ReLU6?|[GS]?ELU|SiLU|Mish|Tanh|Sigmoid|(Log)?Softmax|Dropout(\dd)?|(Unf|F)latten|(Adaptive)?(Avg|Max)Pool\dd"
 )
 
@@ -57,9 +57,9 @@ class GradientOrigins:
             self._steep = steep_ops_before(losses, passes.timeline)
 
     def watch_local_gradient(self, evidence: Evidence, losses: Sequence[Tensor]) -> None:
-        """The ranks pool their gradients during backward, after which a NaN shows on all of them alike.
+        """Reads one gradient before the ranks average theirs, after which a NaN shows on all of them alike.
 
-        So one gradient is read before that: the one that reaches the pass's first op, as every bad one does.
+        It is the one that reaches the pass's first op, since a bad gradient flows on towards the input.
         """
         if has_main_gradients(self._context.models.parameter_tensors()):
             return  # Then the graph may carry uninitialised memory in place of a weight's gradient.
@@ -67,8 +67,10 @@ class GradientOrigins:
 
         def read(gradients: tuple[Tensor | None, ...]) -> None:
             with quiet():
-                sums = [None if each is None else each.sum(dtype=torch.float32) for each in gradients]
-                evidence.local.append(Squares(sums, range(len(sums))))
+                summable = filter(_is_dense_float, gradients)
+                sums = [each.sum(dtype=torch.float32) for each in summable]
+                if sums:
+                    evidence.local.append(Squares(sums, range(len(sums))))
 
         if node is not None and not backward_is_compiled():
             node.register_prehook(self._context.guard(read))
@@ -81,7 +83,7 @@ class GradientOrigins:
         trail: Trail | None,
         clipped: bool = False,
     ) -> Origin:
-        """`trail` is from a hunt, and is of the gradients as they were when `squares` read them."""
+        """Returns the origin of the bad gradients in `squares`. `trail` is what any hunt knew of them when read."""
         held = self.parameter_names.by_id()
         bad = {key for each in squares for key in each.bad() if key in held}
         good = [held[key].site for each in squares for key in each.read() if key in held and key not in bad]
@@ -113,7 +115,7 @@ class GradientOrigins:
             evidence.gradient_origin = Origin(Cause.GRADIENT_NORM, "backward")
 
     def from_weights(self, harmed: list[Held]) -> Origin:
-        """The origin of weights that were found bad later.
+        """Returns the origin of weights that were found bad later.
 
         With no gradient left to read, the optimizer's state tells a bad gradient from a bad update.
         """
@@ -145,7 +147,10 @@ class GradientOrigins:
 
 
 def _boundary(bad: list[Site], good: list[Site], timeline: Timeline, steep: list[SteepOp] | None) -> Origin:
-    """A bad gradient flows towards the input, so it began just after the last module that it reached."""
+    """Returns the origin between the last module whose gradient is bad and the next whose gradient is finite.
+
+    A bad gradient flows towards the input, so it reaches no module that ran after its origin.
+    """
     order: dict[str, int] = {}
     for at, site in enumerate(timeline.sites):
         if site is not None:
@@ -185,13 +190,20 @@ def _boundary(bad: list[Site], good: list[Site], timeline: Timeline, steep: list
 
 
 def _suspects(makers: list[Site | None]) -> list[str | None]:
-    """The names of the modules to suspect. Those whose backward cannot overflow count only if there are no others."""
-    others = [site for site in makers if site is None or not _GENTLE.fullmatch(site.type)]
+    """Names the modules to suspect. Those whose backward cannot overflow count only if there are no others."""
+    others = [site for site in makers if site is None or not _CANNOT_OVERFLOW.fullmatch(site.type)]
     return [site.name if site else None for site in others or makers]
 
 
+def _is_dense_float(tensor: Tensor | None) -> TypeGuard[Tensor]:
+    """Summing any other kind into a float may raise, or print a warning in the job's log."""
+    if tensor is None:
+        return False
+    return tensor.is_floating_point() and tensor.layout is torch.strided and not tensor.is_nested
+
+
 def _first_node(losses: Sequence[Tensor]) -> Any:
-    """Goes down the graph by the earliest of each node's inputs, which along a residual stream is a short way."""
+    """Returns the node of the pass's first op. It follows each node's earliest input, as along a residual stream."""
     node: Any = next((loss.grad_fn for loss in losses if loss.grad_fn is not None), None)
     while node is not None:
         deeper = [parent for parent, _ in node.next_functions if not is_a_weight(parent)]

@@ -13,7 +13,7 @@ Edge = tuple[Any, int]
 
 
 class Graph:
-    """Holds the graph's nodes, so it must not be kept.
+    """The nodes behind some losses. It holds the job's graph, so it must not be kept.
 
     Autograd numbers nodes as it makes them, but each thread counts for itself. On a GPU, a gradient penalty's
     nodes are made on autograd's own thread, so their numbers say neither when they ran nor in which module.

@@ -76,7 +76,7 @@ class _Search:
         self._finite: set[Edge] = set()  # The results that have been seen to be finite.
 
     def origin(self, masked_input: Origin | None) -> Origin:
-        """Nodes come in the order in which they ran, so the first bad value is the nearest to the origin."""
+        """Returns the origin. Nodes come in the order in which they ran, so the first bad value is nearest to it."""
         bad = [(node, *found) for node in self._graph.nodes for found in self._read_saved(node)]
         harmful = self._graph.reaching_the_loss(self._finite)
         for node, name, tensor in bad:
@@ -114,7 +114,7 @@ class _Search:
         return self._timeline.complete and None not in map(self._graph.number_of, nodes)
 
     def _from_outside(self, node: Any, summary: Summary) -> Origin:
-        """A value with no history: a target, or the output of frozen layers."""
+        """Returns the origin of a bad value that has no graph, such as a target or the output of frozen layers."""
         site = self._site_of(node)
         values = BadValues.of(summary)
         placed = self._knows_place_of([node])
@@ -150,7 +150,8 @@ class _Search:
             seen.add(node)
             suspicion = suspicion_of(node)
             by_suspicion[suspicion].append(node)
-            waiting += parents if suspicion not in (Suspicion.CLEARED, Suspicion.PROVEN) else ()
+            if suspicion not in (Suspicion.CLEARED, Suspicion.PROVEN):
+                waiting += parents
         worst = max(by_suspicion, default=Suspicion.CLEARED)
         suspects = by_suspicion[worst] if worst > Suspicion.PASSES_ON else starts
         # An operand that has no history, and that no node saved, may have been bad all along.
@@ -183,7 +184,7 @@ class _Search:
             compiled=compiled,
             maybe_given=maybe_given,
             empty_mean=all(map(averages_nothing, suspects)),
-            no_labels=len(suspects) == 1 and any(map(ignores_every_label, _near(suspects[0]))),
+            no_labels=len(suspects) == 1 and any(map(ignores_every_label, _with_numerator(suspects[0]))),
         )
 
 
@@ -192,8 +193,8 @@ def _takes_a_constant(node: Any) -> bool:
     return joins and any(parent is None for parent, _ in node.next_functions)
 
 
-def _near(node: Any) -> list[Any]:
-    """The node, and for a division what it divides: a summed loss over a count of labels."""
+def _with_numerator(node: Any) -> list[Any]:
+    """Returns the node, and for a division its numerator's, as when a summed loss is divided by a count of labels."""
     return [node, *(parent for parent, _ in node.next_functions[:1] if parent and kind_of(node) == "Div")]
 
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from ...job.autograd_nodes import is_a_weight, kind_of, op_name
 from ...job.timeline import Timeline
 
-_MOST_NODES = 96
-# Their gradient can be infinite where their result is finite, or 0 times that.
+_MAX_NODES = 96
+# The gradient of these ops can be infinite, or 0 times infinity, where their result is finite.
 _STEEP = re.compile(
     r"Pow|R?[Ss]qrt|Log(2|10|1P|it|det|sumexp)?|Xlogy|Div|Reciprocal|Exp.*|Acosh?|Asin|Atan[h2]|Tan|Erfinv|Std.*|"
     r"Norm|Linalg.*|Prod|Cumprod|C?[Dd]ist|Pdist|EuclideanDist|Angle|Hypot|Lgamma|Digamma|KlDiv|CtcLoss"
@@ -27,7 +27,7 @@ class SteepOp(NamedTuple):
 
 
 def steep_ops_before(losses: Sequence[Tensor], timeline: Timeline) -> list[SteepOp] | None:
-    """Walks back from the loss as far as the parameters' ops. None if that is a long way."""
+    """Returns the steep ops between the parameters' ops and the loss, or None if that is too far to walk."""
     waiting: list[Any] = [loss.grad_fn for loss in losses if loss.grad_fn is not None]
     seen = set(waiting)
     found = []
@@ -43,6 +43,6 @@ def steep_ops_before(losses: Sequence[Tensor], timeline: Timeline) -> list[Steep
         parents = [parent for parent in parents if parent not in seen and parent.next_functions]
         seen.update(parents)
         waiting += parents
-        if len(seen) > _MOST_NODES:
+        if len(seen) > _MAX_NODES:
             return None
     return found

@@ -44,7 +44,7 @@ class ForwardPass:
 
 
 class LossOrigins:
-    """Looks at the weights, then at what a hunt saw, and then at the graph."""
+    """Explains a bad loss. It looks at the weights, then at what a hunt saw, and then at the graph."""
 
     def __init__(self, context: Context, faults: Faults, weights: WeightCheck) -> None:
         self._context = context

@@ -23,11 +23,11 @@ from ...kernels import Stopwatch
 from ...steps.pending import PATIENCE_S
 
 _SHARE = 0.5  # Of the budget.
-_LEAST_MEASUREMENTS = 5
+_MIN_MEASUREMENTS = 5
 # After the first few steps, the idle time is measured on one in so many. Those wait in any case.
 _MEASURE_EVERY = 16
 _FIRST_LAUNCH_S = 30 * HOOK_S
-# A trial times some steps that wait and some that do not. The first of the latter are left out.
+# A trial times some steps that wait, and then some that do not. It skips a few between them, for the host to get ahead.
 _FIRST_TRIAL = 64
 _TRIAL_EVERY = 2048
 _TRIAL_STEPS = 8
@@ -51,7 +51,7 @@ class _Awaited(NamedTuple):
 
 
 class LossWait:
-    """Waits for as long as the idle time that it measures fits its share of the budget."""
+    """Waits for each loss, provided that the device's idle time from that fits its share of the budget."""
 
     def __init__(self, budget: Budget, guard: Guard) -> None:
         self.affordable = True
@@ -59,11 +59,12 @@ class LossWait:
         self._idle: deque[float] = deque(maxlen=9)  # Straight after each wait.
         self._waited: deque[float] = deque(maxlen=9)
         self._idle_s = 0.0  # The usual one.
-        self._later_idle_s = 0.0  # For each step, as the last trial found it.
+        self._later_idle_s = 0.0  # The rest of a step's idle time, as the last trial found it.
         self._steps = 0
         self._clock: int | None = None
         self._waits = True  # On this step.
         self._measures = True
+        self._backwards = 1  # On each step.
         self._hook = guard(self._at_root)
         self._handles: list[Any] = []
         self._awaited: _Awaited | None = None
@@ -121,10 +122,11 @@ class LossWait:
 
     def _begin_step(self, backwards: int, loss: Tensor) -> None:
         self._steps += 1
+        self._backwards = backwards
         while self._unread and self._unread[0][0].ready():
             self._unread.popleft()[1]()
         limit_s = _SHARE * self._budget.allowance_s
-        is_known = len(self._idle) >= _LEAST_MEASUREMENTS
+        is_known = len(self._idle) >= _MIN_MEASUREMENTS
         if is_known:
             self.affordable = self._idle_s * backwards + self._later_idle_s <= limit_s
         if self.affordable and self._later_idle_s:
@@ -150,4 +152,4 @@ class LossWait:
         waiting_s, running_s = map(statistics.median, groups)
         noise_s = sum(statistics.median(abs(t - statistics.median(group)) for t in group) for group in groups)
         lost_s = waiting_s - running_s
-        self._later_idle_s = max(0.0, lost_s - self._idle_s) if lost_s > noise_s else 0.0
+        self._later_idle_s = max(0.0, lost_s - self._idle_s * self._backwards) if lost_s > noise_s else 0.0

@@ -42,6 +42,7 @@ _PRODUCTS = {
     "Bmm": (("self", 0), ("mat2", 1)),
     "Convolution": (("input", 0), ("weight", 1)),
 }
+# The ops that are cheap to run again: the names of their saved operands, and the function.
 _REDONE: dict[str, tuple[tuple[str, ...], Callable[..., Tensor]]] = {
     "Div": (("self", "other"), torch.div),
     "Mul": (("self", "other"), torch.mul),
@@ -77,14 +78,12 @@ def suspicion_of(node: Any) -> Suspicion:
     if kind in _PRODUCTS:
         return _of_product(node, kind, saved)
     if kind in _LIKELIHOODS:  # It only picks values and adds them up.
-        return (
-            Suspicion.PROVEN
-            if ignores_every_label(node) and node._saved_reduction == _MEAN
-            else Suspicion.UNLIKELY
-        )
-    names, redo = _REDONE.get(kind, (("",), torch.clone))
-    if all(name in saved and all_finite(saved[name]) for name in names):
-        return Suspicion.CLEARED if all_finite(redo(*map(saved.get, names))) else Suspicion.PROVEN
+        divides_by_zero = ignores_every_label(node) and node._saved_reduction == _MEAN
+        return Suspicion.PROVEN if divides_by_zero else Suspicion.UNLIKELY
+    if kind in _REDONE:
+        names, redo = _REDONE[kind]
+        if all(name in saved and all_finite(saved[name]) for name in names):
+            return Suspicion.CLEARED if all_finite(redo(*map(saved.get, names))) else Suspicion.PROVEN
     if _NORMS.fullmatch(kind):
         return Suspicion.CLEARED if _largest(saved.get("input")) < 1e15 else Suspicion.UNLIKELY
     if _PASSES_ON.fullmatch(kind):
@@ -94,7 +93,8 @@ def suspicion_of(node: Any) -> Suspicion:
 
 
 def _of_product(node: Any, kind: str, saved: dict[str, Tensor]) -> Suspicion:
-    """A factor is saved only if the other needs a gradient. One that is a parameter can be found all the same."""
+    """Judges a matrix product or a convolution by whether its factors are large enough to overflow."""
+    # A factor is saved only if the other needs a gradient. One that is a parameter can be found all the same.
     factors = [saved[name] if name in saved else _parameter(node, place) for name, place in _PRODUCTS[kind]]
     left, right = factors
     sizes = [_largest(factor) for factor in factors]

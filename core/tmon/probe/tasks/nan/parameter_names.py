@@ -21,5 +21,5 @@ class ParameterNames:
             self._latest = {id(p): held for held, p in self._models.parameters()}
 
     def by_id(self) -> dict[int, Held]:
-        """Each parameter under its id, in the models' order."""
+        """Returns each parameter under its id, in the models' order."""
         return self._earlier | self._latest | {id(p): held for held, p in self._models.parameters()}

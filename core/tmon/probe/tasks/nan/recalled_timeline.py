@@ -12,7 +12,7 @@ from .graph import Graph
 
 
 def recalled_timeline(graph: Graph, models: Models, began_nr: int | None, end_nr: int) -> Timeline:
-    """A timeline for a pass whose modules were not hooked.
+    """Returns a timeline for a pass whose modules were not hooked.
 
     Call it just before backward. An earlier pass stands in, if it puts every parameter in its own module.
     """
@@ -27,7 +27,7 @@ def recalled_timeline(graph: Graph, models: Models, began_nr: int | None, end_nr
 
 
 def _users_of_parameters(graph: Graph, models: Models) -> list[tuple[int, list[Site]]]:
-    """The sequence number of each node that takes a parameter, with the modules that hold that parameter."""
+    """Returns the sequence number of each node that takes a parameter, with the modules that hold that parameter."""
     owners: dict[int, list[Site]] = {}
     for held in (held for model in models.all for held in model.parameters):
         owners.setdefault(id(held.get()), []).append(held.site)
@@ -54,7 +54,7 @@ def _agrees(timeline: Timeline, anchors: list[tuple[int, list[Site]]]) -> bool:
 
 
 def _between(anchors: list[tuple[int, list[Site]]], models: Models) -> Timeline:
-    """What ran between two parameters' ops is given to the innermost module that holds both."""
+    """Makes a timeline that gives what ran between two parameters' ops to the innermost module that holds both."""
     by_name = {site.name: site for site in list(models.sites.values())}
     timeline = Timeline()
     timeline.complete = False

@@ -26,7 +26,7 @@ from .weight_check import WeightCheck
 
 
 class Refusals:
-    """Searches the job's variables, which still hold the bad value."""
+    """Explains a value that the job has refused to train on, from its variables, which still hold that value."""
 
     def __init__(
         self,
@@ -76,15 +76,12 @@ class Refusals:
         return found
 
     def before_validation(self) -> None:
-        """A job that leaves its epoch on a bad loss goes on to validate. A teacher's pass looks the same."""
+        """Looks for a bad loss on which the job left its epoch. It gives up soon: a teacher's pass looks the same."""
         step = self._context.tracker.step
         if step is None or not self._looks_left or self._faults.hunter is not None:
             return
-        if (
-            _unused_forwards(step) > 0
-            and not step.attached(Passes).validated
-            and not self._found_skipped_loss(step)
-        ):
+        has_unused_pass = _unused_forwards(step) > 0 and not step.attached(Passes).validated
+        if has_unused_pass and not self._found_skipped_loss(step):
             self._looks_left -= 1
 
     def _found_skipped_loss(self, step: LoopStep) -> bool:
@@ -119,7 +116,7 @@ class Refusals:
     # ---- The job's end ----
 
     def find_what_ended_it(self, error: BaseException | None, running: Iterable[FrameType]) -> None:
-        """A job may refuse its loss or its logits before backward, or its gradients before the update."""
+        """Looks for a bad loss, logits or gradient over which the job has raised or exited."""
         tracker = self._context.tracker
         step = tracker.step
         if step is None or self._faults.poisoned or step.turn.attached(Evidence).loss_origin is not None:
@@ -128,14 +125,11 @@ class Refusals:
         with quiet():
             tested = self._faults.hunter.take_tested() if self._faults.hunter else None
             evidence.loss_origin = tested.origin() if tested else None
-            if evidence.loss_origin is None and tracker.phase is Phase.FORWARD:
-                self._find_refused_result(step, error, running)
-            elif (
-                evidence.loss_origin is None
-                and step.turn.backwards
-                and refused_values.names_a_bad_value(error)
-            ):
-                self._find_refused_gradient(step)
+            if evidence.loss_origin is None:
+                if tracker.phase is Phase.FORWARD:
+                    self._find_refused_result(step, error, running)
+                elif step.turn.backwards and refused_values.names_a_bad_value(error):
+                    self._find_refused_gradient(step)
             if evidence.loss_origin is not None or evidence.refused:
                 evidence.weights.append(self._weights.read_all())  # The model may be gone by the step's end.
 
@@ -176,5 +170,5 @@ class Refusals:
 
 
 def _unused_forwards(step: LoopStep) -> int:
-    """Counts the calls of a model since the last backward. Of a step attended late, the first ones were not told."""
+    """Counts the calls of a model since the last backward. A step that was attended late has missed its first ones."""
     return step.attached(Passes).seen - max(step.attached(SinceBackward).passes_before, step.turn.backwards)

@@ -18,23 +18,23 @@ from ...steps.pending import PATIENCE_S, Scalars
 
 Variables = dict[str, Any]
 
-_MOST_OBJECTS = 5000
-_MOST_ITEMS = 128
-_DEEPEST = 2
+_MAX_OBJECTS = 5000
+_MAX_ITEMS = 128
+_MAX_DEPTH = 2
 _NAMES_A_BAD_VALUE = re.compile(r"(?<![a-z])(nans?|infs?|(in|non)?finite)(?![a-z])", re.IGNORECASE)
 _CHECKS = AssertionError, ValueError, ArithmeticError, RuntimeError
 
 
 def bad_losses(scopes: Iterable[Variables], since_nr: int | None) -> list[Tensor]:
-    """The single numbers that are not finite, of those made since autograd's sequence number was `since_nr`."""
-    losses = [tensor for tensor in _results(scopes, since_nr, _DEEPEST) if tensor.numel() == 1]
+    """Returns the scalars that are NaN or +Inf, of those made since autograd's sequence number was `since_nr`."""
+    losses = [tensor for tensor in _results(scopes, since_nr, _MAX_DEPTH) if tensor.numel() == 1]
     if not losses or not (scalars := Scalars(losses)).batch.wait(PATIENCE_S):
         return []
     return [loss for loss, value in zip(losses, scalars.values()) if not value < math.inf]
 
 
 def rejected_tensors(error: BaseException, innermost: Variables, since_nr: int | None) -> list[Tensor]:
-    """Those with a NaN in the function that raised, as when a distribution refuses its logits."""
+    """Returns the tensors with a NaN in the function that raised, as when a distribution refuses its logits."""
     if not isinstance(error, _CHECKS) or "memory" in _text_of(error):
         return []
     return [tensor for tensor in _results([innermost], since_nr, 0) if summarize(tensor).nan]
@@ -48,17 +48,18 @@ def _text_of(error: BaseException) -> str:
     return " ".join(part for part in error.args if isinstance(part, str))
 
 
-def _results(scopes: Iterable[Variables], since_nr: int | None, deepest: int) -> Iterator[Tensor]:
-    """The tensors with a graph, also in containers and attributes. None of the job's code is run."""
+def _results(scopes: Iterable[Variables], since_nr: int | None, max_depth: int) -> Iterator[Tensor]:
+    """Yields the tensors with a graph, also from containers and attributes. It runs none of the job's code."""
     waiting = deque((value, 0) for scope in scopes for value in scope.values())
     seen: dict[int, object] = {}
-    while waiting and len(seen) < _MOST_OBJECTS:
+    while waiting and len(seen) < _MAX_OBJECTS:
         value, depth = waiting.popleft()
         if id(value) in seen:
             continue
         seen[id(value)] = value
         if type(value) is not Tensor:
-            waiting += ((item, depth + 1) for item in (_items_of(value) if depth < deepest else ()))
+            if depth < max_depth:
+                waiting += ((item, depth + 1) for item in _items_of(value))
             continue
         node: Any = value.grad_fn
         is_new = node is not None and node._sequence_nr() >= (since_nr or 0)
@@ -74,4 +75,4 @@ def _items_of(value: Any) -> list[object]:
         items = list.__iter__(value) if issubclass(kind, list) else tuple.__iter__(value)
     else:
         items = iter(dict.values(value if issubclass(kind, dict) else frames.attributes(value)))
-    return list(islice(items, _MOST_ITEMS))
+    return list(islice(items, _MAX_ITEMS))

@@ -21,7 +21,7 @@ from ...steps.figures import TurnFigures
 from ...steps.pending import PATIENCE_S
 from ...steps.records import LoopStep
 from ...steps.task import Backward, Context, ModelCall, Passes, Task
-from ..faults import MOST_NAMES, Faults, weight_harm
+from ..faults import MAX_NAMES, Faults, weight_harm
 from .evidence import Evidence
 
 if TYPE_CHECKING:
@@ -29,7 +29,10 @@ if TYPE_CHECKING:
 
 
 class UntrainedCheck(Task):
-    """What is non-finite before we have seen a step is a mask, unless it is a NaN or a weight at +Inf."""
+    """Reads each model once as it is found, and its buffers and frozen weights as often as the budget allows.
+
+    What is not finite from the start is taken for a mask, unless it is a NaN or a weight at +Inf.
+    """
 
     SENDS = (NonFinite,)
 
@@ -38,7 +41,7 @@ class UntrainedCheck(Task):
         self._faults = faults
         self._buffers = context.budget.open(whole=0.1, thinned=0.03)
         self._frozen = context.budget.open(whole=0.05, thinned=0.02)
-        self._met: weakref.WeakSet[Model] = weakref.WeakSet()
+        self._first_read: weakref.WeakSet[Model] = weakref.WeakSet()
         self._version = -1
         self._float_buffers: list[Held] = []
         self._untrained: list[Held] = []
@@ -55,15 +58,15 @@ class UntrainedCheck(Task):
         return (self._buffers, self._float_buffers), (self._frozen, self._untrained)
 
     def before_forward(self, step: LoopStep, call: ModelCall) -> None:
-        self._meet_models(step)
+        self._read_new_models(step)
 
     def before_validation(self, passes: Passes, call: ModelCall) -> None:
-        self._meet_models(None)
+        self._read_new_models(None)
 
     def before_backward(self, step: LoopStep, backward: Backward) -> None:
-        self._meet_models(step)
+        self._read_new_models(step)
 
-    def _meet_models(self, step: LoopStep | None) -> None:
+    def _read_new_models(self, step: LoopStep | None) -> None:
         models = self.context.models
         if self._version == models.version:
             return
@@ -72,8 +75,8 @@ class UntrainedCheck(Task):
         self._untrained = [held for held, p in models.parameters() if not p.requires_grad and _is_float(p)]
         for account, held in self._groups():
             account.estimate_s = squares_cost_s(self._tensors(held)) if held else 0.0
-        for model in (model for model in models.all if model not in self._met):
-            self._met.add(model)
+        for model in (model for model in models.all if model not in self._first_read):
+            self._first_read.add(model)
             held = [each for each in (*model.parameters, *model.buffers) if _is_float(each.get())]
             with quiet():
                 squares = self._squares(held)
@@ -107,7 +110,7 @@ class UntrainedCheck(Task):
         name = f"{parameters[0].name}.param_value" if parameters else buffers[0]
         module = parameters[0].site.name if parameters else None
         origin = Origin(Cause.BEFORE_WATCHING, None, module=module, tensor=name, names=(name,))
-        harm = weight_harm(parameters, buffers=tuple(buffers[:MOST_NAMES]))
+        harm = weight_harm(parameters, buffers=tuple(buffers[:MAX_NAMES]))
 
         def report() -> None:
             number = self.context.tracker.next_number if step is None else step.number
@@ -116,7 +119,7 @@ class UntrainedCheck(Task):
         self.context.pending.add(step, (), report)
 
     def end_step(self, step: LoopStep) -> None:
-        self._meet_models(step)
+        self._read_new_models(step)
         requests = self.context.requests
         forced = requests.ending or requests.orders.forces(step.clock)
         for account, held in self._groups():
@@ -148,26 +151,27 @@ class UntrainedCheck(Task):
         number = max(0, (self.context.tracker.next_number or 0) - 1 if step is None else step.number or 0)
         since = self._checked_at[account] + 1 or self._faults.first_step or 0
         self._checked_at[account] = number
-        news = [held[at] for at in squares.bad() if held[at].name not in self._reported]
-        self._reported.update(each.name for each in news)
-        news = [each for each in news if not _is_mask(each)]
-        if not news or self._faults.poisoned:
+        newly_bad = [held[at] for at in squares.bad() if held[at].name not in self._reported]
+        self._reported.update(each.name for each in newly_bad)
+        newly_bad = [each for each in newly_bad if not _is_mask(each)]
+        if not newly_bad or self._faults.poisoned:
             return
-        names = tuple(each.name for each in news)
+        names = tuple(each.name for each in newly_bad)
         if account is self._frozen:
             origin = Origin(Cause.NO_OPTIMIZER, None, tensor=f"{names[0]}.param_value", names=names)
-            harm = weight_harm(news)
+            harm = weight_harm(newly_bad)
         else:
-            hunted = trail.origin(map(held.index, news)) if trail is not None else None
-            origin = hunted or Origin(Cause.BUFFER, "forward", module=news[0].site.name)
+            hunted = trail.origin(map(held.index, newly_bad)) if trail is not None else None
+            origin = hunted or Origin(Cause.BUFFER, "forward", module=newly_bad[0].site.name)
             origin = dataclasses.replace(origin, tensor=f"{names[0]}.buffer")
             loss = None if step is None else step.turns[0].source.attached(TurnFigures).loss
             harm = weight_harm(
                 [] if self._trained_weights_are_finite(step) else None,
                 loss=None if loss is None else not math.isfinite(loss),
-                buffers=tuple(f"{name}.buffer" for name in names[:MOST_NAMES]),
+                buffers=tuple(f"{name}.buffer" for name in names[:MAX_NAMES]),
             )
-        self._faults.pinned |= origin.hunted
+        if origin.hunted:
+            self._faults.hunt_succeeded = True
         self._faults.report(origin, harm, number, since=min(since, number))
 
     def _trained_weights_are_finite(self, step: LoopStep | None) -> bool:
@@ -192,6 +196,6 @@ def _is_float(tensor: Tensor | None) -> bool:
 
 
 def _is_mask(held: Held) -> bool:
-    """-Inf alone is one. What has been overwritten since it was read is not."""
+    """Whether a tensor that was read as bad holds only -Inf. One that is finite by now is no mask."""
     tensor = readable(held.get())
     return tensor is not None and not (summarize(tensor).spoilt or all_finite(tensor))

@@ -27,14 +27,11 @@ class WeightCheck:
         self._origins = origins
         self._version = -1
         self._read_at: int | None = None  # The clock of the last step on which reading them was started.
-        self._finite_after: int | None = (
-            None  # The number of the last step after which they were seen to be finite.
-        )
+        self._finite_after: int | None = None  # The last step after which they were seen to be finite.
 
     def begin_step(self, step: LoopStep) -> None:
-        requests = (
-            self._context.requests
-        )  # A viewer that is about to leave must not do so with steps unchecked.
+        requests = self._context.requests
+        # A viewer that is about to leave must not do so with steps unchecked.
         self.account.due(step.clock, requests.ending or requests.orders.forces(step.clock))
         if self._read_at is None:
             self._read_at = step.clock - 1
@@ -44,6 +41,7 @@ class WeightCheck:
         return self._read_at is None or self._read_at < clock - 1
 
     def check(self, step: LoopStep, turn: Turn, update: Update) -> None:
+        """Starts to read the weights after an update, if that is due or the turn is suspect."""
         evidence = turn.attached(Evidence)
         models = self._context.models
         hunter = self._faults.hunter
@@ -75,7 +73,7 @@ class WeightCheck:
                 evidence.updates.append(readings)
 
     def judge_update(self, step: LoopStep, evidence: Evidence, readings: UpdateReadings) -> None:
-        """Tells a gradient that was applied from one that the job mended, and from a bad update."""
+        """Tells a gradient that was applied from one that the job repaired, and from a bad update."""
         harmed = self.harmed(readings.weights)
         if not harmed and evidence.gradient_origin is None:
             return
@@ -84,17 +82,18 @@ class WeightCheck:
         if self._context.trainers.engine is not None:
             return
         bad = readings.gradients.bad()
-        evidence.gradients_applied |= bool(bad)
+        if bad:
+            evidence.gradients_applied = True
         evidence.gradients_finite = bool(readings.gradients.read()) and not bad
         if evidence.gradients_finite and harmed:
-            evidence.gradient_origin = None  # The job mended them, so they are not what did the harm.
+            evidence.gradient_origin = None  # The job repaired them, so they are not what did the harm.
         if bad and not evidence.suspicious:
             squares = [readings.gradients]
             trail = readings.gradient_trail
             evidence.gradient_origin = self._origins.locate(step, evidence, squares, trail, clipped=True)
 
     def harmed(self, squares: Squares) -> list[int]:
-        """The ids of parameters that went bad. One that holds -Inf on purpose counts only for a NaN."""
+        """Returns the ids of the parameters that went bad. One that holds -Inf on purpose counts only for a NaN."""
         bad = squares.bad()
         masks = self._faults.masks
         if not bad or not masks:
@@ -118,7 +117,7 @@ class WeightCheck:
     def look_for_earlier_harm(self, step: LoopStep, evidence: Evidence) -> None:
         """Notes weights that were bad before this forward pass.
 
-        That cannot wait, since this turn's update will spoil all of the optimizer's state.
+        That cannot wait, since this turn's update will put NaNs in all of the optimizer's state.
         """
         if self._was_left_out(step.clock):
             evidence.earlier = self.harmed_now() or []

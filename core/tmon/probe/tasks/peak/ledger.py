@@ -58,7 +58,10 @@ class Entry:
 
 
 class Ledger:
-    """Holds only weak references. Their callback is a list's own method, so freeing a tensor runs no Python code."""
+    """The storages of one step on one device.
+
+    It holds only weak references. Their callback is a list's own method, so freeing a tensor runs no Python code.
+    """
 
     def __init__(self, device: torch.device, has_allocator: bool) -> None:
         self.device = device

@@ -28,13 +28,13 @@ from .gradient_flow import GradientFlow, Node
 from .ledger import Ledger
 
 # The second micro-batch is the first to meet gradients. Later ones are measured only while the ledger is short.
-_LEAST_BACKWARDS = 2
+_MIN_BACKWARDS = 2
 _ENOUGH_MOMENTS = 5_000
-_MOST_MOMENTS = 100_000
+_MAX_MOMENTS = 100_000
 
 
 class MeasuredStep:
-    """It begins at the step's first forward pass, and ends after its update."""
+    """Fills the ledger of one step, from its first forward pass to its update."""
 
     def __init__(
         self, models: Models, guard: Guard, timeline: Timeline, device: torch.device, first_nr: int
@@ -59,7 +59,7 @@ class MeasuredStep:
 
     @property
     def _is_measuring(self) -> bool:
-        enough = _ENOUGH_MOMENTS if self.backwards >= _LEAST_BACKWARDS else _MOST_MOMENTS
+        enough = _ENOUGH_MOMENTS if self.backwards >= _MIN_BACKWARDS else _MAX_MOMENTS
         return len(self._numbers) < enough
 
     def _mark(self, phase: str, module: str | None = None, node: str | None = None) -> None:
@@ -126,7 +126,7 @@ class MeasuredStep:
             self._checkpoints[max(modules)] = weakref.ref(checkpoint), block
 
     def _after_node(self, node: Node, made: Sequence[object], given: Sequence[object]) -> None:
-        """The node's gradients, and the tensors that it has saved, are all still alive."""
+        """Marks the moment after a node has run, when its gradients and its saved tensors are all still alive."""
         if self._flow is None:
             return
         with quiet():
@@ -159,7 +159,7 @@ class MeasuredStep:
         self._mark("optimizer")
 
     def release(self) -> None:
-        """A graph that the job keeps must not keep our hooks."""
+        """Removes our hooks, since the job may keep the graph."""
         for handle in self._handles:
             handle.remove()
         if self._flow is not None:

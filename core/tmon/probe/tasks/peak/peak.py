@@ -33,7 +33,7 @@ _FIRST_SHARE = 0.25
 _SHARE = 0.02
 _SHARE_IN_VIEW = 0.1
 _FIRST_STEP = 5  # Of those watched. The first few are busy with other checks.
-_LEAST_GAP_STEPS = 64
+_MIN_GAP_STEPS = 64
 _MODULE_S = 200 * HOOK_S  # To measure a module, with its weights and nodes.
 
 
@@ -75,7 +75,7 @@ class Peak(Task):
             due_at = self._watched_from + max(_FIRST_STEP, self._steps_to_afford(_FIRST_SHARE))
         else:
             share = _SHARE_IN_VIEW if in_view else _SHARE
-            due_at = self._measured_at + max(_LEAST_GAP_STEPS, self._steps_to_afford(share))
+            due_at = self._measured_at + max(_MIN_GAP_STEPS, self._steps_to_afford(share))
         return max(0, due_at - clock)
 
     def _steps_to_afford(self, share: float) -> int:
@@ -93,7 +93,7 @@ class Peak(Task):
             self._first_nr = next_sequence_nr()
 
     def _measurement(self, step: LoopStep) -> MeasuredStep | None:
-        """Begins with the first pass that is seen, so that validation before it is left out."""
+        """Returns the step's measurement. It begins at the first training pass, so that validation is left out."""
         if self._wanted and self._measured is None and not capturing():
             from .measured_step import MeasuredStep
 

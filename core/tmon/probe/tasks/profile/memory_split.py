@@ -21,7 +21,7 @@ _AT_ONCE = 64  # Parameters.
 
 
 def _footprints(values: Iterable[object], device: torch.device) -> list[Footprint]:
-    """The footprints of the tensors that are on this kind of device."""
+    """Returns the footprints of the tensors that are on this kind of device."""
     kind = device.type
     there = (t for t in values if isinstance(t, Tensor) and t.device.type == kind)
     return list(filter(None, map(footprint_of, there)))
@@ -49,10 +49,7 @@ def gradient_bytes(models: Models, device: torch.device) -> int | None:
 
 
 def optimizer_bytes(models: Models, device: torch.device) -> Piecemeal[int | None]:
-    """The bytes of the optimizers' state, with any copies of the weights that an optimizer updates in their place.
-
-    It holds none between pieces.
-    """
+    """Counts the bytes of the optimizers' state and of any master weights. It holds no tensor between pieces."""
     weights = set(map(id, models.parameter_tensors()))
     total = None
     for reference in [weakref.ref(optimizer) for optimizer in models.optimizers]:
@@ -65,7 +62,7 @@ def optimizer_bytes(models: Models, device: torch.device) -> Piecemeal[int | Non
 
 
 def _of_optimizer(optimizer: Any, start: int, weights: set[int], device: torch.device) -> int | None:
-    """The bytes of state for some of an optimizer's parameters. None once there are no more."""
+    """Returns the bytes of state for some of an optimizer's parameters, or None once there are no more."""
     if optimizer is None:
         return None
     states = state_of(optimizer)

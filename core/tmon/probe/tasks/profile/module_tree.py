@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from ....common.names import TOP_LEVEL
 from ....events import ModuleCost
-from ...job.models import Model, Models
+from ...job.models import Held, Models
 from ...job.parameters import element_count
 from .profiled_step import ModuleFigures
 from .robust_mean import Timing, robust_mean
@@ -17,14 +17,14 @@ T = TypeVar("T")
 # Work that grows with the model. It yields often, so that it can be spread over several steps.
 Piecemeal = Generator[None, None, T]
 
-_MOST_STEPS = 8
+_MAX_STEPS = 8
 
 
 class ModuleTree:
-    """A module's children are those that it holds, whoever calls them."""
+    """Keeps the latest steps' figures, and sums them by module. A module's children are those that it holds."""
 
     def __init__(self, models: Models) -> None:
-        self.steps: deque[ModuleFigures] = deque(maxlen=_MOST_STEPS)
+        self.steps: deque[ModuleFigures] = deque(maxlen=_MAX_STEPS)
         self._models = models
         self._known = -1, 0
         self._types: dict[str, str] = {}
@@ -41,7 +41,7 @@ class ModuleTree:
             self._in_main = {site.name for site in sites if site.model is not None and not site.model.prefix}
 
     def holders(self, name: str) -> Sequence[str]:
-        """The module and all that hold it, outermost first."""
+        """Returns the names of a module and of all that hold it, outermost first."""
         found = self._holders.get(name)
         if found is None:
             outer = name.rpartition(".")[0]
@@ -52,11 +52,11 @@ class ModuleTree:
         return found
 
     def rows(self) -> Piecemeal[list[ModuleCost]]:
-        """A row for each module, in the order in which they run."""
+        """Makes a row for each module, in the order in which they run."""
         self.refresh()
         steps = list(self.steps)
-        backwards = [s for s in steps if s.has_backward]
-        saves = [s for s in steps if s.has_saved]
+        backwards = [step for step in steps if step.has_backward]
+        saves = [step for step in steps if step.has_saved]
         parameters, trainable = yield from self._parameters()
         calls = yield from _means(step.calls for step in steps)
         forward = yield from _mean_times(steps, lambda step: step.forward_s)
@@ -94,29 +94,27 @@ class ModuleTree:
         return totals
 
     def _parameters(self) -> Piecemeal[tuple[Counter[str], Counter[str]]]:
-        """A tied parameter counts in each module that has it, and once in those that hold several of them."""
+        """Counts each module's weights, and its trained ones. A tied parameter counts once in each that holds it."""
         counts: Counter[str] = Counter()
         trained: Counter[str] = Counter()
-        counted: dict[int, set[str]] = {}
+        counted: dict[int, set[str]] = defaultdict(set)  # The modules that have counted each parameter.
+
+        def count(held: Held) -> None:  # A function, so that no tensor is held across a yield.
+            parameter = held.get()
+            if parameter is None:
+                return
+            size = element_count(held, parameter)
+            for holder in set(self.holders(held.site.name)) - counted[id(parameter)]:
+                counted[id(parameter)].add(holder)
+                counts[holder] += size
+                if parameter.requires_grad:
+                    trained[holder] += size
+
         for model in self._models.all:
-            for position in range(len(model.parameters)):
-                for module, identity, count, trains in _describe(model, position):
-                    already = counted.setdefault(identity, set())
-                    for holder in set(self.holders(module)) - already:
-                        already.add(holder)
-                        counts[holder] += count
-                        trained[holder] += count if trains else 0
+            for held in model.parameters:
+                count(held)
                 yield
         return counts, trained
-
-
-def _describe(model: Model, position: int) -> list[tuple[str, int, int, bool]]:
-    """Returns a parameter's module, id, size and whether it trains, or nothing if the job has dropped it."""
-    held = model.parameters[position] if position < len(model.parameters) else None
-    parameter = None if held is None else held.get()
-    if held is None or parameter is None:
-        return []
-    return [(held.site.name, id(parameter), element_count(held, parameter), parameter.requires_grad)]
 
 
 def _means(steps: Iterable[Mapping[str, float]]) -> Piecemeal[dict[str, float]]:

@@ -12,7 +12,7 @@ class Part(NamedTuple):
     """Modules that run one after another. Its time runs from the call of one of them to the next call of another."""
 
     names: set[str]
-    watched: set[str]  # With those whose calls and returns bound that time.
+    watched: set[str]  # The same, and the modules whose calls and returns bound that time.
 
 
 def parts_of(
@@ -40,6 +40,7 @@ def parts_of(
             stack.pop()
         elif site is not None:
             # A module that no model holds is its caller's own code, and so in its caller's part.
-            current = current if site.model is None and len(stack) > 1 else part_of.get(site.name)
+            if site.model is not None or len(stack) == 1:
+                current = part_of.get(site.name)
             stack.append(site)
     return parts

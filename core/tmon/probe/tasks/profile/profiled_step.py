@@ -29,7 +29,7 @@ from .saved_bytes import OwnedNode, Saved
 
 # Later micro-batches of a step are taken to cost what the earlier ones did.
 _ENOUGH_MARKS = 10_000
-_MOST_MARKS = 100_000
+_MAX_MARKS = 100_000
 
 
 @dataclass(slots=True)
@@ -75,7 +75,7 @@ class ProfiledStep:
         self._timing = False  # The latest module to be called is one of ours.
         self._measuring = True
         self._backwards = 0  # Those that were measured.
-        self._left_out = 0
+        self._left_out = 0  # Those that were not.
         self._figures = ModuleFigures()
         self._outputs: Counter[str] = Counter()  # Of the pass under way.
         self._in_function: list[Site] = []  # The open calls inside a custom Function's forward.
@@ -85,8 +85,10 @@ class ProfiledStep:
         self._handles: list[Any] = []
 
     def _switch(self, owner: str | None, in_backward: bool) -> None:
-        self.overflowed |= len(self._owners) > _MOST_MARKS
-        if not self.overflowed:
+        """Begins a span of time that belongs to this module, or to none."""
+        if len(self._owners) > _MAX_MARKS:
+            self.overflowed = True
+        else:
             self.clock.mark()
             self._owners.append(owner)
             self._in_backward.append(in_backward)
@@ -187,7 +189,10 @@ class ProfiledStep:
         return nodes
 
     def _hook(self, nodes: list[OwnedNode]) -> None:
-        """What follows a run of our nodes, such as another part's or the wait for other ranks, is no module's."""
+        """Hooks the first node of each module's run of nodes, and the last node before any gap.
+
+        The time in a gap, such as another part's or the wait for other ranks, belongs to no module.
+        """
         gaps = [nr for nr, owner in zip(self._numbers, self._owners) if owner is None and nr >= 0]
         # Not stored: in a cycle, our CUDA events would wait for a garbage collector, perhaps a forked worker's.
         on_node = self._guard(self._switch_in_backward)
@@ -210,7 +215,7 @@ class ProfiledStep:
             self._switch(owner, True)
 
     def before_recomputing(self) -> None:
-        """The first node that needs a checkpoint's tensors would otherwise be charged for all of them."""
+        """Charges a checkpoint's recomputation to its block, and not to the first node that needs its tensors."""
         node = current_node()
         block = None if node is None else self._checkpoints.get(node._sequence_nr())
         self._interrupted.append(self._owners[-1] if block is not None and self._owners else None)
@@ -226,10 +231,11 @@ class ProfiledStep:
         if self._handles and self._owners and self._owners[-1] is not None:
             self._switch(None, True)
         self.release()
-        self._measuring &= len(self._owners) < _ENOUGH_MARKS
+        if len(self._owners) >= _ENOUGH_MARKS:
+            self._measuring = False
 
     def release(self) -> None:
-        """A graph that the job keeps must not keep our hooks."""
+        """Removes our hooks, since the job may keep the graph."""
         for handle in self._handles:
             handle.remove()
         self._handles = []
@@ -239,11 +245,11 @@ class ProfiledStep:
     # ---- The result ----
 
     def hooks_s(self) -> float:
-        """The probe's time in the hooks on modules and nodes."""
+        """Returns the probe's time in the hooks on modules and nodes."""
         return sum([seconds for seconds, owner in zip(self.clock.probes_spans(), self._owners) if owner])
 
     def figures(self) -> ModuleFigures:
-        """The step's figures. Call it once the clock is ready."""
+        """Returns the step's figures. Call it once the clock is ready."""
         figures = self._figures
         scale = 1 + self._left_out / max(1, self._backwards)
         _keep_largest(figures.output_bytes, self._outputs)
@@ -256,7 +262,7 @@ class ProfiledStep:
 
 
 def _name_at(stack: list[Site], depth: int) -> str:
-    """The name of the innermost of `depth` open calls. A module that no model holds counts as its caller's own code."""
+    """Names the innermost of `depth` open calls. A module that no model holds counts as its caller's own code."""
     while depth > 1 and stack[depth - 1].model is None:
         depth -= 1
     return stack[depth - 1].name if depth > 0 else ""

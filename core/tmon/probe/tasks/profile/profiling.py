@@ -34,16 +34,16 @@ _SHARE_IN_VIEW = 0.35
 _STALL_SHARE = 0.07
 _SHORTEST_STEP_S = 0.1
 _MODULE_S = 60 * HOOK_S  # To profile one call, forward and backward.
-_LEAST_PART = 32  # Modules.
+_MIN_PART = 32  # Modules.
 _WARM_UP_STEPS = 2
 _STEADY_ROUNDS = 3
 _FIRST_ROUNDS = 5  # Of a model that is measured whole.
-_MOST_GIVING_WAY = 2
-_MOST_SPOILT = 4
+_MAX_POSTPONED = 2
+_MAX_DISCARDED = 4
 _LONGEST_SILENCE_S = 900.0
 
 
-class _Wishes(NamedTuple):
+class _Asked(NamedTuple):
     """What viewers ask of the profile."""
 
     in_view: bool = False  # A screen shows it.
@@ -51,7 +51,7 @@ class _Wishes(NamedTuple):
 
 
 class Profiling(Task):
-    """A round measures every module once: on one step, or a part on each of several.
+    """Profiles the modules in rounds. A round measures every module once: on one step, or a part on each of several.
 
     The first few rounds, and the first few for a viewer who asks, come at once. Later ones keep to the budget.
     """
@@ -64,12 +64,12 @@ class Profiling(Task):
         self._device = device
         self._account = context.budget.open(thinned=_SHARE)
         self._tree = ModuleTree(context.models)
-        self._asked = _Wishes()
-        self._hurried = True  # The round under way does not wait for the budget.
-        self._rounds = 0  # Since the hurry began.
-        self._spoilt = 0  # Steps since then whose measurements could not be used.
+        self._asked = _Asked()
+        self._urgent = True  # The round under way does not wait for the budget.
+        self._rounds = 0  # Since the start, or since a viewer asked.
+        self._discarded = 0  # Steps since then whose measurements could not be used.
         self._warm_steps = 0
-        self._given_way = 0  # Steps in a row that were left to another task.
+        self._postponed = 0  # Steps in a row that were left to another task.
         self._profiled_at = 0  # The clock of the latest step that was profiled.
         self._compilation: object = None  # The latest one as that step began.
         self._parts: deque[Part] = deque()  # Those that the round has yet to measure.
@@ -93,10 +93,10 @@ class Profiling(Task):
         orders = self.context.requests.orders
         if not orders.ids:
             return None
-        asked = _Wishes(orders.profile, orders.profile_each_step)
+        asked = _Asked(orders.profile, orders.profile_each_step)
         if asked != self._asked:
-            self._hear(asked)
-        if self._hurried or orders.profile_each_step or self._publishing or self._given_way:
+            self._on_new_request(asked)
+        if self._urgent or orders.profile_each_step or self._publishing or self._postponed:
             return 0
         # The period is worked out only now and then, and may be from before the latest run's cost was known.
         account = self._account
@@ -112,32 +112,32 @@ class Profiling(Task):
         if requests.orders.profile_each_step:
             self._profile(step, None)
         elif self._warm_steps > _WARM_UP_STEPS and self._is_free(step):
-            self._take_turn(step)
+            self._continue_round(step)
 
-    def _hear(self, asked: _Wishes) -> None:
+    def _on_new_request(self, asked: _Asked) -> None:
         if asked > self._asked:
             self._tree.steps.clear()
-            self._hurried = True
+            self._urgent = True
             self._rounds = 0
-            self._spoilt = 0
+            self._discarded = 0
             self._publishing = None
             self._parts.clear()
         self._asked = asked
         self._account.thinned = _SHARE_IN_VIEW if asked.in_view else _SHARE
 
     def _is_free(self, step: LoopStep) -> bool:
-        """Gives way to a sample, which slows its step enough. But some jobs have every step sampled."""
-        if self._hurried and self._rounds and not self._in_parts:  # The first view must not take long.
+        """Whether to use this step. One that is sampled is slow enough, so a few of those in a row are passed over."""
+        if self._urgent and self._rounds and not self._in_parts:  # The first view must not take long.
             return True
-        busy = bool(step.attached(Passes).watches) and self._given_way < _MOST_GIVING_WAY
-        self._given_way = self._given_way + 1 if busy else 0
+        busy = bool(step.attached(Passes).watches) and self._postponed < _MAX_POSTPONED
+        self._postponed = self._postponed + 1 if busy else 0
         return not busy
 
     def _begin_round(self) -> None:
         self._round = ModuleFigures()
         self._weights = None
 
-    def _take_turn(self, step: LoopStep) -> None:
+    def _continue_round(self, step: LoopStep) -> None:
         account = self._account
         budget = self.context.budget
         if self._publishing is not None:
@@ -150,7 +150,7 @@ class Profiling(Task):
         models = self.context.models
         self._begin_round()
         room_s = max(self._stall_s() - budget.module_hooks_s, budget.module_hooks_s)
-        size = max(_LEAST_PART, int(room_s / (_MODULE_S * step.turn.expected_backwards)))
+        size = max(_MIN_PART, int(room_s / (_MODULE_S * step.turn.expected_backwards)))
         if len(models.run_order) <= size or models.last_pass is None:
             self._profile(step, None)
             return
@@ -160,6 +160,7 @@ class Profiling(Task):
             self._weights = storages_of_weights(models)
 
     def _stall_s(self) -> float:
+        """Returns by how much one step may be slowed. A budget above 4% allows more."""
         budget = self.context.budget
         return _STALL_SHARE * max(budget.step_s, _SHORTEST_STEP_S) * max(1.0, budget.share * 25)
 
@@ -221,10 +222,10 @@ class Profiling(Task):
     def on_gradients(self, step: LoopStep, only: list[Tensor] | None) -> None:
         if self._wants_gradients and only is None:
             with self._account, quiet():
-                self._gradient_bytes = memory_split.gradient_bytes(self.context.models, self._place())
+                self._gradient_bytes = memory_split.gradient_bytes(self.context.models, self._model_device())
             self._wants_gradients = False
 
-    def _place(self) -> torch.device:
+    def _model_device(self) -> torch.device:
         return torch.device("cpu") if self._device.like is None else self._device.like.device
 
     def end_step(self, step: LoopStep) -> None:
@@ -241,26 +242,27 @@ class Profiling(Task):
         compiled = compilations.latest_record() is not self._compilation
         disturbed = compiled or context.requests.tracing or profiled.like is not self._device.like
         if missed or disturbed or profiled.overflowed:
-            self._spoilt += 1
-            self._hurried &= self._spoilt < _MOST_SPOILT
+            self._discarded += 1
+            if self._discarded >= _MAX_DISCARDED:
+                self._urgent = False
             return
         if self._parts:
             self._parts.popleft()
         completes = not self._parts
-        ends_hurry = completes and self._end_round(profiled.in_parts)
-        read = functools.partial(self._read, step, profiled, self._round, completes, ends_hurry)
+        ends_urgency = completes and self._end_round(profiled.in_parts)
+        read = functools.partial(self._read, step, profiled, self._round, completes, ends_urgency)
         context.pending.add(step, [profiled.clock], read, self._account)
 
     def _end_round(self, in_parts: bool) -> bool:
-        """Returns whether it was the last of the rounds that do not wait for the budget."""
+        """Counts a round, and returns whether it was the last of the rounds that do not wait for the budget."""
         self._in_parts = in_parts
         self._rounds += 1
         wanted = _FIRST_ROUNDS
-        if in_parts:  # Such a round slows dozens of steps, so only a viewer has more than one hurried.
+        if in_parts:  # Such a round slows dozens of steps, so only a viewer gets more than one at once.
             wanted = _STEADY_ROUNDS if self._asked.in_view else 1
-        if not self._hurried or self._rounds < wanted:
+        if not self._urgent or self._rounds < wanted:
             return False
-        self._hurried = False
+        self._urgent = False
         return True
 
     # ---- Publishing ----
@@ -271,7 +273,7 @@ class Profiling(Task):
         profiled: ProfiledStep,
         figures: ModuleFigures,
         completes: bool,
-        ends_hurry: bool,
+        ends_urgency: bool,
     ) -> None:
         figures.add(profiled.figures())
         if not completes:
@@ -279,7 +281,7 @@ class Profiling(Task):
         self._tree.steps.append(figures)
         self._number = max(0, step.number or 0)
         self._unpublished = True
-        if ends_hurry or self._is_time_to_publish():
+        if ends_urgency or self._is_time_to_publish():
             self._publishing = self._events(profiled.in_parts)
             self._publish(until=0.0 if profiled.in_parts else math.inf)
 
@@ -290,7 +292,7 @@ class Profiling(Task):
             return True
         # Ever more rarely, so that a long run's profiles do not fill its recording.
         silence_s = 1.0 if in_view else min(max(1.0, self._published_at - self._began), _LONGEST_SILENCE_S)
-        return not self._hurried and monotonic() - self._published_at >= silence_s
+        return not self._urgent and monotonic() - self._published_at >= silence_s
 
     def _publish(self, until: float = math.inf) -> None:
         for _ in self._publishing or ():
@@ -303,7 +305,8 @@ class Profiling(Task):
         steps = len(self._tree.steps)
         self._unpublished = False
         self._published_at = monotonic()
-        self._wants_gradients |= in_parts
+        if in_parts:
+            self._wants_gradients = True
         rows = yield from self._tree.rows()
         publisher.put(Profile(publisher.rank, self._number, steps, rows, provisional=steps < _STEADY_ROUNDS))
         yield from self._split()
@@ -311,8 +314,8 @@ class Profiling(Task):
     def _split(self) -> Piecemeal[None]:
         models = self.context.models
         publisher = self.context.publisher
-        weights = yield from memory_split.weight_bytes(models, self._place())
-        state = yield from memory_split.optimizer_bytes(models, self._place())
+        weights = yield from memory_split.weight_bytes(models, self._model_device())
+        state = yield from memory_split.optimizer_bytes(models, self._model_device())
         if state is None:  # At exit, the job may have dropped its optimizer before its model.
             state = self._state_bytes
         self._state_bytes = state
@@ -324,19 +327,20 @@ class Profiling(Task):
             )
 
     def at_exit(self, error: BaseException | None) -> None:
-        """A job that has run out of memory may have done so before its first profile."""
+        """Sends what is unsent. A job that failed before its first profile still gets its memory split."""
         models = self.context.models
         with quiet():
             # If the job has dropped its models, we know less than we did.
             if models.all and self._unpublished:
                 self._publishing = self._events(in_parts=False)
             elif models.all and error is not None and not self._tree.steps:
-                self._gradient_bytes = memory_split.gradient_bytes(models, self._place())
+                self._gradient_bytes = memory_split.gradient_bytes(models, self._model_device())
                 self._publishing = self._split()
             self._publish()
 
     def stop(self) -> bool:
         if self._profiled is not None:
             self._profiled.release()
-        self._profiled = self._publishing = None
+        self._profiled = None
+        self._publishing = None
         return True

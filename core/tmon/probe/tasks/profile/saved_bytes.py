@@ -32,13 +32,13 @@ class Saved(NamedTuple):
 
 
 def storages_of_weights(models: Models) -> set[int]:
-    """The storages of weights and buffers, which are there whether or not a graph keeps them."""
+    """Returns the storages of weights and buffers, which are there whether or not a graph keeps them."""
     held = (each.get() for each in (*models.held_parameters(), *models.buffers()))
     return {each.storage for tensor in held if tensor is not None and (each := footprint_of(tensor))}
 
 
 def _kept_alive(tensor: Tensor) -> Footprint | None:
-    """The memory that a saved tensor keeps alive.
+    """Returns the memory that a saved tensor keeps alive.
 
     A view of an activation keeps all of it. A slice of the data keeps nothing that would not be there anyway.
     """
@@ -49,7 +49,7 @@ def _kept_alive(tensor: Tensor) -> Footprint | None:
 def saved_by(
     nodes: Iterable[OwnedNode], weights: Collection[int], holders: Callable[[str], Sequence[str]]
 ) -> Saved:
-    """`holders` gives the names of a module and of all that hold it."""
+    """Counts what these nodes keep, apart from the weights. `holders` names a module and all that hold it."""
     saved: dict[str | None, list[Tensor]] = defaultdict(list)
     users: dict[Any, list[OwnedNode]] = defaultdict(list)
     for each in nodes:

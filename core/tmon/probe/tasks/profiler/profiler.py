@@ -44,7 +44,7 @@ class Profiler(Task):
         self._trained_on: int | None = None  # The thread of the step before.
         self._just_ended = False
         self._job_ended = False
-        self._pending_call = PendingCall(self._unfailing(self._end_between_bytecodes))
+        self._pending_call = PendingCall(self._always_guarded(self._end_between_bytecodes))
 
     def _new_tasks(self) -> list[request.Task]:
         tasks = self.context.requests.orders.tasks
@@ -74,7 +74,7 @@ class Profiler(Task):
         from .session import Session
 
         self._begun.add(task.id)
-        hand_over = self._unfailing(self._hand_over)
+        hand_over = self._always_guarded(self._hand_over)
         try:
             session = Session(self.context, task, self._device.like, self._end_if_due, hand_over)
         except Refusal as refusal:
@@ -118,7 +118,7 @@ class Profiler(Task):
     def _answer(self, task: request.Task, path: str | None, error: str | None) -> None:
         self.context.publisher.put(Done(self.context.publisher.rank, task.id, path, error))
 
-    def _unfailing(self, work: Callable[[], None]) -> Hook:
+    def _always_guarded(self, work: Callable[[], None]) -> Hook:
         """Keeps faults from the job. Unlike a guarded hook, it also runs while the job compiles or the probe leaves."""
 
         def hook(*_: object) -> None:
@@ -139,7 +139,7 @@ class Profiler(Task):
             self._pending_call.schedule()
 
     def _hand_over(self) -> None:
-        """The job is starting a profiler of its own, and a process can have only one."""
+        """Ends the session as the job starts a profiler of its own, since a process can have only one."""
         session = self._session
         if session is None:
             return
@@ -155,7 +155,7 @@ class Profiler(Task):
         session = self._session
         if session is None:
             return
-        if self._has_lost(session):
+        if self._abandon_if_orphaned(session):
             return
         if not asks_for(session.task):
             session.cut_off("The viewer left.")
@@ -163,8 +163,8 @@ class Profiler(Task):
         if session.is_due_to_end:
             self._end_soon(session)
 
-    def _has_lost(self, session: Session) -> bool:
-        """Returns whether the session's thread has ended, which leaves nobody to stop the profiler."""
+    def _abandon_if_orphaned(self, session: Session) -> bool:
+        """Abandons a session whose thread has ended, since no other can stop it. Returns whether it did."""
         if session.thread in running_threads():
             return False
         self._session = None
@@ -194,7 +194,7 @@ class Profiler(Task):
         if not self._job_ended:
             self._remove_files(list(self._files))
         session = self._session
-        if session is None or self._has_lost(session):
+        if session is None or self._abandon_if_orphaned(session):
             return True
         session.cut_off("The probe left the job.")
         self._end_if_due()

@@ -20,7 +20,7 @@ from .lines import LineSampler, ReadMarks
 from .ranges import Ranges
 
 # The profiler keeps its events in the job's memory, so a trace that meets a long validation must be cut short.
-_MOST_MODULE_CALLS = 50_000
+_MAX_MODULE_CALLS = 50_000
 _LONGEST_S = 300.0
 
 
@@ -74,8 +74,8 @@ class Session:
 
     def _before_module(self, site: Site, module: nn.Module, args: tuple[Any, ...]) -> None:
         self._module_calls += 1
-        if self._module_calls > _MOST_MODULE_CALLS:
-            self.cut_off(f"The trace reached its limit of {_MOST_MODULE_CALLS:,} module calls.")
+        if self._module_calls > _MAX_MODULE_CALLS:
+            self.cut_off(f"The trace reached its limit of {_MAX_MODULE_CALLS:,} module calls.")
         if self.is_due_to_end:
             self._end_if_due()
         elif site.model is not None or not self._ranges.has_open:

@@ -48,7 +48,7 @@ class Capture:
     """The arguments of one op, with a Copy in place of each tensor, and then its results."""
 
     def __init__(self, call: Call, operands: Operands, ran: bool = False) -> None:
-        """Made before the op runs, unless it `ran` and the operands are copies from before that."""
+        """Copies the operands. Call it before the op runs, or pass `ran` with copies from before that."""
         self.call = call
         self._copies: dict[int, Copy] = {}
         self.args = [self._copy(value) for value in operands.args]
@@ -74,14 +74,12 @@ class Capture:
 
 
 def _generator_state(operands: Operands) -> tuple[str, Tensor] | None:
-    given = next(
-        (v for v in (*operands.args, *operands.kwargs.values()) if isinstance(v, torch.Generator)), None
-    )
-    if given is not None:
-        return str(given.device), given.get_state()
-    device = torch.device(
-        operands.kwargs.get("device") or (operands.inputs[0].device if operands.inputs else "cpu")
-    )
+    """Returns the device and the state of the generator that a random op is about to use."""
+    for value in (*operands.args, *operands.kwargs.values()):
+        if isinstance(value, torch.Generator):
+            return str(value.device), value.get_state()
+    of_inputs = operands.inputs[0].device if operands.inputs else "cpu"
+    device = torch.device(operands.kwargs.get("device") or of_inputs)
     if device.type == "cuda":
         return str(device), torch.cuda.get_rng_state(device)
     return ("cpu", torch.get_rng_state()) if device.type == "cpu" else None

@@ -13,7 +13,7 @@ from .schema import Schema
 
 @dataclass(slots=True)
 class Call:
-    """Kept until the step ends, so it holds no tensor."""
+    """One call of an op. It is kept until the step ends, so it holds no tensor."""
 
     index: int
     schema: Schema
@@ -34,7 +34,7 @@ class Operands:
 
 
 class Listener:
-    """Is shown each op of a step, on whichever thread runs it."""
+    """The base of whatever follows ops. It is shown each op of a step, on whichever thread runs it."""
 
     interrupted: str | None = None  # Why some of the step's ops went unseen.
     needs_views = True  # If not, an op that only returns a view comes to `on_view` alone, which is quicker.
@@ -46,7 +46,7 @@ class Listener:
         """Takes the place of `before` and `after` for a view, if the listener does not need views."""
 
     def before(self, call: Call, operands: Operands) -> Any:
-        """Whatever this returns is handed to `after`."""
+        """Is called before an op runs. Whatever it returns is handed to `after` as `kept`."""
         return None
 
     def after(self, call: Call, operands: Operands, outputs: list[Tensor], kept: Any) -> None:

@@ -31,13 +31,14 @@ from .schema import tensors_of
 from .unwritten import Unwritten
 
 _OPS_PER_EVENT = 500
-_MOST_UNSENT_STEPS = 4
+_MAX_LAYOUTS = 10_000
+_MAX_UNSENT_STEPS = 4
 _FILE_BYTES = 1500  # What torch.save adds to each tensor.
 
 _PLAIN = frozenset((bool, int, float, complex, str, torch.dtype, torch.layout, torch.memory_format))
 
 Packed = list[float]
-_NONE: list[Any] = []  # Shared, to spare the collector.
+_NONE: list[Any] = []  # All ops share it, since a new list for each would set off the garbage collector.
 
 
 def listener_for(task: Task, orders: Orders, publisher: Publisher) -> Listener:
@@ -70,19 +71,30 @@ class Lister(Listener):
         inputs, mark = kept
         self._listing.stop(mark)
         summaries, files = self._values(call, outputs) if self._wants_values else (_NONE, _NONE)
-        plain = len(inputs) == len(operands.args) and not operands.kwargs and not call.schema.takes_lists
-        args = "" if plain else _scalars(call, operands)
-        layouts = list(map(self._layout, outputs))
-        place = call.index, call.phase, call.schema.name, call.module, call.source
-        forward = None if call.forward is None else call.forward.index
-        costs = _host_seconds(call, operands, outputs), _new_bytes(call, operands, outputs)
-        self._listing.add(Op(*place, args, inputs, layouts, forward, summaries, files, *costs), call, mark)
+        only_tensors = (
+            len(inputs) == len(operands.args) and not operands.kwargs and not call.schema.takes_lists
+        )
+        op = Op(
+            call.index,
+            call.phase,
+            call.schema.name,
+            call.module,
+            call.source,
+            "" if only_tensors else _scalars(call, operands),
+            inputs,
+            list(map(self._layout, outputs)),
+            None if call.forward is None else call.forward.index,
+            summaries,
+            files,
+            _host_seconds(call, operands, outputs),
+            _new_bytes(call, operands, outputs),
+        )
+        self._listing.add(op, call, mark)
 
     def _values(self, call: Call, outputs: list[Tensor]) -> tuple[list[Packed | None], list[str | None]]:
-        """Each output's summary, and the file that it is saved in."""
-        return self._listing.summaries(
-            [o if call.schema.defines(i) else None for i, o in enumerate(outputs)]
-        ), []
+        """Returns each output's summary, and the file that it is saved in."""
+        defined = [output if call.schema.defines(at) else None for at, output in enumerate(outputs)]
+        return self._listing.summaries(defined), []
 
     def _layout(self, tensor: Tensor) -> Layout:
         try:
@@ -99,9 +111,9 @@ class Lister(Listener):
         self._listing.seal()
         self._unsent.append((self._listing, step, epoch))
         self._listing = Listing()
-        if len(self._layouts) > 10_000:
+        if len(self._layouts) > _MAX_LAYOUTS:
             self._layouts = {}
-        waits = self._must_finish() or len(self._unsent) > _MOST_UNSENT_STEPS
+        waits = self._must_finish() or len(self._unsent) > _MAX_UNSENT_STEPS
         while self._unsent and (waits or self._unsent[0][0].ready()):
             listing, number, its_epoch = self._unsent.popleft()
             ops = listing.finished_ops()
@@ -221,13 +233,14 @@ class Scripter(Listener):
 
 
 def _host_seconds(call: Call, operands: Operands, outputs: list[Tensor]) -> float | None:
-    """The op's time if it ran on the CPU. A view takes none of a device's."""
+    """Returns the op's time if it ran on the CPU. On a device that is not known yet, except that a view takes none."""
     if all(tensor.is_cpu for tensor in (*operands.inputs[:2], *outputs[:1])):
         return call.host_s
     return 0.0 if call.schema.is_view else None
 
 
 def _new_bytes(call: Call, operands: Operands, outputs: list[Tensor]) -> int:
+    """Returns the bytes of the outputs that the op has allocated."""
     if call.schema.is_view or (call.schema.communicates and call.schema.short.endswith("_")):
         return 0
     given = set(map(id, operands.inputs))
@@ -245,11 +258,11 @@ def _summary(value: Tensor) -> Packed | None:
 
 
 def _scalars(call: Call, operands: Operands) -> str:
+    """Returns the text of the arguments that are not tensors, such as `dim=1, keepdim=True`."""
     parts = []
     for name, value in (*zip(call.schema.arguments, operands.args), *operands.kwargs.items()):
-        if type(value) in _PLAIN or (
-            type(value) is list and not (call.schema.takes_lists and tensors_of(value))
-        ):
+        is_plain_list = type(value) is list and not (call.schema.takes_lists and tensors_of(value))
+        if type(value) in _PLAIN or is_plain_list:
             parts.append(f"{name}={value!r:.200}")
         elif type(value) is torch.device:
             parts.append(f"{name}={value}")

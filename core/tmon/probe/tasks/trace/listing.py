@@ -26,7 +26,7 @@ class Mark:
 
 
 class Listing:
-    """An op's time on a GPU lies between two events on its stream, so it includes any wait for its launch."""
+    """Collects a step's ops. On a GPU each is timed by two events, which includes any wait for its launch."""
 
     def __init__(self) -> None:
         self._ops: list[Op] = []
@@ -52,7 +52,7 @@ class Listing:
             mark.last = mark.watch.mark()
 
     def summaries(self, outputs: Sequence[Tensor | None]) -> list[list[float] | None]:
-        """The outputs' summaries. Those that a device has yet to send are filled in later."""
+        """Returns the outputs' summaries. Those that a device has yet to send are filled in later."""
         found: list[list[float] | None] = [None] * len(outputs)
         for at, tensor in enumerate(map(readable, outputs)):
             if tensor is not None:
@@ -77,7 +77,7 @@ class Listing:
         return self._batch.ready() and all(watch.ready() for watch in self._watches.values())
 
     def finished_ops(self) -> list[Op]:
-        """Waits for the device. If that is stuck, the ops go without what it owes."""
+        """Waits for the device, and returns the ops. If it hangs, they have no times or values from it."""
         if not (self._batch.wait(LONGEST_WAIT_S) and wait_until(self.ready, LONGEST_WAIT_S)):
             return self._ops
         for found, at, slot in self._late:

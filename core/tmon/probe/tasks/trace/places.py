@@ -33,11 +33,11 @@ class Places:
 
     def __init__(self, timeline: Timeline, models: Models) -> None:
         self.calls: list[Call] = []
-        self._unlisted = 0
+        self._unlisted = 0  # Views that have been counted, but are not in `calls`.
         self._timeline = timeline
         self._models = models
         self._phase = "forward"
-        self._unclaimed = 0  # Where the ops begin that follow backward and that no update has followed.
+        self._since_update = 0  # The index of the first call since the latest update or change of phase.
         self._makers = NodeMakers()
         # What tells apart the node that the last backward op ran for. The node would keep its graph alive.
         self._node_key: tuple[type, int] | None = None
@@ -47,10 +47,11 @@ class Places:
 
     def begin_phase(self, phase: str) -> None:
         if phase == "forward" and self._phase == "optimizer":  # No update came: that was the next batch.
-            for call in self.calls[self._unclaimed :]:
-                call.phase = "data" if call.phase == "optimizer" else call.phase
+            for call in self.calls[self._since_update :]:
+                if call.phase == "optimizer":
+                    call.phase = "data"
         self._phase = phase
-        self._unclaimed = len(self.calls)
+        self._since_update = len(self.calls)
         self._node_key = None
         self._updating = None
 
@@ -58,9 +59,10 @@ class Places:
         self._updating = current_node()
 
     def note_update(self) -> None:
-        self._unclaimed = len(self.calls)
+        self._since_update = len(self.calls)
 
     def add(self, schema: Schema, inputs: list[Tensor]) -> Call:
+        """Places an op that is about to run."""
         node = current_node()
         index = len(self.calls) + self._unlisted
         if node is not None and node is not self._updating:
@@ -160,7 +162,7 @@ def _adds_to_the_graph(schema: Schema, inputs: list[Tensor]) -> bool:
 
 
 def _users_line(within_backward: bool = False) -> str | None:
-    """`file:line` of the innermost frame outside torch, the standard library and the probe."""
+    """Returns the `file:line` of the innermost frame outside torch, the standard library and the probe."""
     frame: FrameType | None = sys._getframe(3)  # Past most of the tracer's own.
     while frame is not None:
         file = frame.f_code.co_filename

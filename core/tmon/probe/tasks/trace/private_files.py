@@ -49,7 +49,7 @@ def create(path: Path, buffering: int = -1) -> BinaryIO:
 
 
 def save(value: object, path: Path) -> None:
-    """As `torch.save`, whose own writer turns a full disk into a RuntimeError and can abort in its destructor."""
+    """Saves a value. torch's own writer turns a full disk into a RuntimeError, and can abort in its destructor."""
     buffer = io.BytesIO()
     torch.save(value, buffer)
     try:

@@ -13,8 +13,8 @@ from ....common.wording import size
 from .capture import Capture, Copy
 from .private_files import create, save
 
-_MOST_INLINE_ELEMENTS = 512
-_MOST_INLINE_BYTES = 4 << 20
+_MAX_INLINE_ELEMENTS = 512
+_MAX_INLINE_BYTES = 4 << 20
 _HEAD = Path(__file__).with_name("script_head.py")
 
 
@@ -22,7 +22,7 @@ class Reproduction:
     """One script, in a folder of its own with the files of its large tensors."""
 
     def __init__(
-        self, directory: str, max_bytes: int = 4 << 30, inline_elements: int = _MOST_INLINE_ELEMENTS
+        self, directory: str, max_bytes: int = 4 << 30, inline_elements: int = _MAX_INLINE_ELEMENTS
     ) -> None:
         self._directory = Path(directory)
         self._max_bytes = max_bytes
@@ -32,14 +32,14 @@ class Reproduction:
         self._functions: list[str] = []
 
     def add(self, capture: Capture) -> None:
-        """Raises OSError at the size cap or on a full disk."""
+        """Adds an op to the script. Raises OSError at the size cap or on a full disk."""
         call = capture.call
         number = len(self._functions)
         place = "".join(
             f" {word} {text}" for word, text in (("in", call.module), ("at", call.source)) if text
         )
         title = ascii(f"op {call.index} {call.schema.name}{place}")
-        inline = self._inline_elements if self._inline_bytes < _MOST_INLINE_BYTES else 1
+        inline = self._inline_elements if self._inline_bytes < _MAX_INLINE_BYTES else 1
         body = _Body(f"op-{number:05}.pt", inline)
         try:
             lines = body.lines(capture, title)
@@ -59,8 +59,12 @@ class Reproduction:
 
     def write(self, problem: str | None = None) -> str:
         parts = [_HEAD.read_text(encoding="utf-8").rstrip(), *self._functions]
-        ending = [f"FOLDERS.append(Path({os.path.abspath(self._directory)!a}))"] if self._bytes else []
-        ending += [f"print({f'This script is INCOMPLETE: {problem}.'!a})"] if problem else []
+        ending = []
+        if self._bytes:
+            ending.append(f"FOLDERS.append(Path({os.path.abspath(self._directory)!a}))")
+        if problem:
+            warning = f"This script is INCOMPLETE: {problem}."
+            ending.append(f"print({warning!a})")
         parts.append("\n    ".join(['if __name__ == "__main__":', *ending, "main()"]))
         path = self._directory / "repro.py"
         with create(path) as file:

@@ -67,9 +67,9 @@ _schemas: dict[int, tuple[Any, Schema | None]] = {}  # By id, since an op's own 
 
 
 def schema_of(op: Any) -> Schema | None:
-    """What is known of an op.
+    """Returns what is known of an op.
 
-    None for what is not a computation: the profiler's marks, metadata queries and higher-order ops.
+    It is None for what is not a computation: the profiler's marks, metadata queries and higher-order ops.
     """
     known = _schemas.get(id(op))
     if known is None:
@@ -91,34 +91,27 @@ def _read(op: Any) -> Schema | None:
         ignores_target = not short.startswith(_REDUCTIONS_IN_PLACE) and short != "reduce_"
     else:
         ignores_target = short in _FILLS or any(argument.is_out for argument in arguments)
+    types = [str(argument.type) for argument in arguments]
     # A Python number may come as a tensor, and the other way round.
-    takers = [
-        i
-        for i, argument in enumerate(arguments)
-        if "Tensor" in str(argument.type) or "number" in str(argument.type)
-    ]
+    tensor_positions = [i for i, kind in enumerate(types) if "Tensor" in kind or "number" in kind]
+    returns_one_tensor = [str(value.type) for value in op._schema.returns] == ["Tensor"]
     return Schema(
         name=str(op),
         short=short,
         arguments=tuple(argument.name for argument in arguments),
         writes=(3, 4) if short in _BATCH_NORMS else writes,
         is_view=aliases or short == "_unsafe_view" or torch.Tag.inplace_view in op.tags,
-        one_view=aliases
-        and not writes
-        and short != "lift_fresh"
-        and [str(v.type) for v in op._schema.returns] == ["Tensor"],
+        one_view=aliases and returns_one_tensor and not writes and short != "lift_fresh",
         run=getattr(op, "_op", op) if type(op) is torch._ops.OpOverload else op,
         uninitialised=short.startswith(("empty", "new_empty")) or short in ("resize_", "resize_as_"),
         random=torch.Tag.nondeterministic_seeded in op.tags,
         scratch=_SCRATCH.get(short, ()),
         communicates=communicates,
-        tensors_end=1 + max(takers, default=-1),
+        tensors_end=1 + max(tensor_positions, default=-1),
         only_passes_on=short in _ONLY_PASS_ON,
         ignores_target=ignores_target,
         ignores_inputs=short.endswith("_like") or short.startswith(("new_", "lift_fresh")),
-        takes_lists=any(
-            "List" in str(argument.type) and "Tensor" in str(argument.type) for argument in arguments
-        ),
+        takes_lists=any("List" in kind and "Tensor" in kind for kind in types),
     )
 
 
@@ -133,18 +126,16 @@ def tensors_of(values: Iterable[object]) -> list[Tensor]:
 
 
 def written(schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """Returns the tensors that the op changes in place."""
     if schema.writes == (0,) and args and isinstance(args[0], Tensor):
         return [args[0]]
     return tensors_of(args[i] if i < len(args) else kwargs.get(schema.arguments[i]) for i in schema.writes)
 
 
 def results(schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any], returned: object) -> list[Tensor]:
-    """What the op returned, and then whatever else it wrote to."""
-    if (
-        isinstance(returned, Tensor)
-        and len(schema.writes) < 2
-        and (not schema.writes or (args and returned is args[0]))
-    ):
+    """Returns the tensors that the op returned, and then any others that it wrote to."""
+    writes_only_its_result = not schema.writes or (len(schema.writes) == 1 and args and returned is args[0])
+    if writes_only_its_result and isinstance(returned, Tensor):
         return [returned]
     outputs = tensors_of((returned,))
     if schema.writes:

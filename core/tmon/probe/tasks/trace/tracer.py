@@ -25,7 +25,7 @@ from .schema import results, schema_of, tensors_of
 _UNSEEN_S = 7 * HOOK_S
 # Until this has been imported no code of Inductor's can run, which saves looking at the stack for each op.
 _INDUCTOR_RUNTIME = "torch._inductor.output_code"
-_MOST_OPS = 300_000
+_MAX_OPS = 300_000
 
 
 class Tracer:
@@ -97,7 +97,8 @@ class Tracer:
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs the job's op exactly once, with the listeners around it. Only its own exceptions come out."""
         began = perf_counter()
-        call = base = None
+        call = None
+        base = None
         try:
             schema = schema_of(op) if self.active else None
             if schema is not None and _INDUCTOR_RUNTIME in sys.modules and in_inductor_call():
@@ -115,16 +116,16 @@ class Tracer:
                         inputs = [value for value in args[: schema.tensors_end] if isinstance(value, Tensor)]
                     operands = Operands(args, kwargs, inputs)
                     placed = self._places.add(schema, inputs)
-                    if placed.index < _MOST_OPS:
+                    if placed.index < _MAX_OPS:
                         kept = listener.before(placed, operands)
                         call = placed
                     else:
-                        self._give_up(f"the step has more than {_MOST_OPS:,} ops")
+                        self._give_up(f"the step has more than {_MAX_OPS:,} ops")
         except Exception as error:
             self._fail(error)
-        paused = perf_counter()
+        op_began = perf_counter()
         returned = op(*args, **kwargs)
-        host_s = perf_counter() - paused
+        host_s = perf_counter() - op_began
         try:
             if base is not None:
                 listener.on_view(base, returned)

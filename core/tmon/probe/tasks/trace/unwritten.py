@@ -1,4 +1,4 @@
-"""Tracks which memory `empty` has left uninitialised, so that a dump never holds its chance contents."""
+"""Tracks which memory `empty` has left uninitialised, so that a dump never holds what happened to be there."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _PARTIAL_WRITES = ("index_put", "index_copy", "index_fill", "scatter", "masked_"
 
 
 class Unwritten:
-    """Lives for one step."""
+    """The elements that nothing has written to since `empty` made them, on one step."""
 
     def __init__(self) -> None:
         # By storage: a flag for each element, and its values as `empty` left them.
@@ -31,16 +31,16 @@ class Unwritten:
             if schema.uninitialised and not schema.writes:
                 self._storages[key] = torch.ones(len(flat), dtype=torch.bool), flat.to("cpu", copy=True)
             elif key in self._storages and len(self._storages[key][0]) == len(flat):
-                flags, chance = self._storages[key]
+                flags, initial = self._storages[key]
                 if schema.short.startswith(_PARTIAL_WRITES):
-                    flags &= flat.cpu() == chance
+                    flags &= flat.cpu() == initial
                 else:
                     _like(flags, output).fill_(False)
                 if not flags.any():
                     del self._storages[key]
 
     def blank(self, tensor: Tensor, values: Tensor) -> Tensor:
-        """`values`, a copy of the tensor, with zero wherever nothing has been written."""
+        """Returns `values`, a copy of the tensor, with zero wherever nothing has been written."""
         if not self._storages or readable(tensor) is not tensor:
             return values
         known = self._storages.get(StorageWeakRef(tensor.untyped_storage()))
@@ -50,7 +50,7 @@ class Unwritten:
 
 
 def _bits(tensor: Tensor) -> Tensor:
-    """The tensor's whole storage, as integers of its elements' size."""
+    """Returns the tensor's whole storage, as integers of its elements' size."""
     words = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
     count = tensor.untyped_storage().nbytes() // tensor.element_size()
     return tensor.detach().as_strided((count,), (1,), 0).view(words[tensor.element_size()])

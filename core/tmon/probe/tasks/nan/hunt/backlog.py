@@ -1,8 +1,9 @@
 """The ops of a hunt on a GPU whose flags the device has yet to send. Nothing here waits until a NaN does harm.
 
+An op's flags say whether each of its tensors is finite, and its verdict is the call that judges the op by them.
 Each tensor is read in stream order as its op is queued, and the flags come back in batches. Until then the op's
 tensors are kept, for its description and its script. Where they would take too much of the device's memory they
-are not: the flags alone still say which op is guilty.
+are not: the flags alone still say which op made the NaN.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from ....kernels.batch import LONGEST_WAIT_S
 from ....kernels.extremes import Extremes
 from ....kernels.stopwatch import spare_memory_bytes
 from ....kernels.transfer import has_streams
-from .sighting import Sighting
+from .seen_tensors import SeenTensor
 
 # A device without CUDA's streams is waited for at each batch.
 _OPS_IN_A_BATCH = 32
@@ -32,7 +33,7 @@ class _Group:
     """Consecutive ops whose flags come back together."""
 
     extremes: Extremes = field(default_factory=Extremes)
-    verdicts: list[tuple[Callable[[], None], Sequence[Sighting]]] = field(default_factory=list)
+    verdicts: list[tuple[Callable[[], None], Sequence[SeenTensor]]] = field(default_factory=list)
 
 
 class Backlog:
@@ -40,37 +41,39 @@ class Backlog:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()  # Backward has a thread for each device.
-        self.added = self.judged = 0
-        self.room_bytes = _HOST_ROOM_BYTES
+        self.added = 0
+        self.judged = 0
+        self.room_bytes = _HOST_ROOM_BYTES  # How much of the job's memory the waiting ops may keep alive.
         self._measured = False
         self._batch_size = _OPS_IN_A_BATCH
         self._open = _Group()
         self._sealed: deque[_Group] = deque()
         self._on_device = False  # Something has been read since the last verdict was added.
-        self._holders: dict[int, set[Sighting]] = {}  # By storage.
-        self._sizes: dict[object, int] = {}  # Of each storage that is held, and of each sighting's own copy.
+        self._holders: dict[int, set[SeenTensor]] = {}  # By storage.
+        self._sizes: dict[object, int] = {}  # Of each storage that is held, and of each tensor's own copy.
         self._held_bytes = 0
 
     def begin_step(self) -> None:
         self._measured = False
 
-    def read(self, sightings: Iterable[Sighting]) -> None:
-        late: list[Sighting] = []
+    def read(self, seen_tensors: Iterable[SeenTensor]) -> None:
+        """Sets the flags of tensors on the CPU, and starts to read those of tensors on a device."""
+        late: list[SeenTensor] = []
         tensors: list[Tensor] = []
-        for sighting in sightings:
-            if sighting.floating and sighting.values is not None:
-                if sighting.values.is_cpu:
-                    sighting.read_on_host()
+        for seen in seen_tensors:
+            if seen.floating and seen.values is not None:
+                if seen.values.is_cpu:
+                    seen.read_on_host()
                 else:
-                    late.append(sighting)
-                    tensors.append(sighting.values)
+                    late.append(seen)
+                    tensors.append(seen.values)
         if late:
-            self.meet(tensors[0])
+            self._measure_room(tensors[0])
             self._on_device = True
-            for sighting, its_range in zip(late, self._open.extremes.read(tensors)):
-                sighting.range = its_range
+            for seen, its_range in zip(late, self._open.extremes.read(tensors)):
+                seen.range = its_range
 
-    def meet(self, like: Tensor) -> None:
+    def _measure_room(self, like: Tensor) -> None:
         if not self._measured:
             self._measured = True
             self.room_bytes = spare_memory_bytes(like)
@@ -83,14 +86,16 @@ class Backlog:
     def protect(self, storages: Iterable[int]) -> None:
         """Copies the values that waiting ops hold in these storages, which are about to be overwritten."""
         for storage in storages if self._holders else ():
-            for sighting in self._holders.pop(storage, ()):
-                self._count(sighting, sighting.copy_values(self.free_bytes))
+            for seen in self._holders.pop(storage, ()):
+                self._count(seen, seen.copy_values(self.free_bytes))
             self._held_bytes -= self._sizes.pop(storage, 0)
 
-    def add(self, verdict: Callable[[], None], sightings: Sequence[Sighting] = (), keep: int = 0) -> None:
+    def add(
+        self, verdict: Callable[[], None], seen_tensors: Sequence[SeenTensor] = (), rooms: int = 0
+    ) -> None:
         """Queues an op's verdict.
 
-        The sightings' values are kept for the verdict if, with those of other ops, they fit `keep` rooms.
+        The tensors' values are kept for it if, with those of other ops, they fit `rooms` times `room_bytes`.
         """
         self.added += 1
         if not self._on_device and self.judged == self.added - 1:
@@ -98,8 +103,8 @@ class Backlog:
             verdict()
             return
         self._on_device = False
-        self._hold(sightings, keep * self.room_bytes)
-        self._open.verdicts.append((verdict, sightings))
+        self._hold(seen_tensors, rooms * self.room_bytes)
+        self._open.verdicts.append((verdict, seen_tensors))
         if len(self._open.verdicts) >= self._batch_size:
             self.seal()
             self.retire()
@@ -115,10 +120,10 @@ class Backlog:
         """Runs the verdicts whose flags have come."""
         while self._sealed and self._sealed[0].extremes.ready():
             with quiet():
-                for verdict, sightings in self._sealed.popleft().verdicts:
+                for verdict, seen_tensors in self._sealed.popleft().verdicts:
                     self.judged += 1
                     verdict()
-                    self._release(sightings)
+                    self._release(seen_tensors)
 
     def flush(self, count: int) -> None:
         """Waits for the first `count` verdicts, unless the device is stuck."""
@@ -129,41 +134,48 @@ class Backlog:
     def drop_weights(self) -> None:
         """Lets go of the weights that waiting ops hold and have not copied. Those ops get no script."""
         for group in (*self._sealed, self._open):
-            for _, sightings in group.verdicts:
-                for sighting in sightings:
-                    if sighting.weight and sighting.holds_alias:
-                        sighting.values = None
+            for _, seen_tensors in group.verdicts:
+                for seen in seen_tensors:
+                    if seen.weight and seen.holds_alias:
+                        seen.values = None
 
-    def _hold(self, sightings: Sequence[Sighting], room_bytes: int) -> None:
+    def _hold(self, seen_tensors: Sequence[SeenTensor], room_bytes: int) -> None:
+        """Keeps the values of all of an op's tensors if they fit, and otherwise of none."""
+        sizes = self._new_sizes(seen_tensors) if room_bytes else {}
+        if not room_bytes or self._held_bytes + sum(sizes.values()) > room_bytes:
+            for seen in seen_tensors:
+                seen.values = None
+            return
+        for key, nbytes in sizes.items():
+            self._count(key, nbytes)
+        for seen in seen_tensors:
+            if seen.holds_alias:
+                self._holders.setdefault(seen.storage, set()).add(seen)
+
+    def _new_sizes(self, seen_tensors: Sequence[SeenTensor]) -> dict[object, int]:
+        """Returns the bytes of each storage or copy that holding these tensors would newly keep alive."""
         sizes: dict[object, int] = {}
-        for sighting in sightings if room_bytes else ():
-            if sighting.values is not None and not sighting.weight:  # A weight stays alive in any case.
-                storage = sighting.values.untyped_storage()
-                key: object = sighting.storage if storage._cdata == sighting.storage else sighting
+        for seen in seen_tensors:
+            if seen.values is not None and not seen.weight:  # A weight stays alive in any case.
+                storage = seen.values.untyped_storage()
+                key: object = seen.storage if storage._cdata == seen.storage else seen
                 if key not in self._sizes:
                     sizes[key] = storage.nbytes()
-        fits = room_bytes and self._held_bytes + sum(sizes.values()) <= room_bytes
-        for key, nbytes in sizes.items() if fits else ():
-            self._count(key, nbytes)
-        for sighting in sightings:
-            if not fits:
-                sighting.values = None
-            elif sighting.holds_alias:
-                self._holders.setdefault(sighting.storage, set()).add(sighting)
+        return sizes
 
     def _count(self, key: object, nbytes: int) -> None:
         self._sizes[key] = nbytes
         self._held_bytes += nbytes
 
-    def _release(self, sightings: Sequence[Sighting]) -> None:
-        for sighting in sightings:
-            self._held_bytes -= self._sizes.pop(sighting, 0)
-            holders = self._holders.get(sighting.storage)
-            if holders is not None and sighting in holders:
-                holders.remove(sighting)
+    def _release(self, seen_tensors: Sequence[SeenTensor]) -> None:
+        for seen in seen_tensors:
+            self._held_bytes -= self._sizes.pop(seen, 0)
+            holders = self._holders.get(seen.storage)
+            if holders is not None and seen in holders:
+                holders.remove(seen)
                 if not holders:
-                    del self._holders[sighting.storage]
-                    self._held_bytes -= self._sizes.pop(sighting.storage, 0)
+                    del self._holders[seen.storage]
+                    self._held_bytes -= self._sizes.pop(seen.storage, 0)
 
 
 class Judged:

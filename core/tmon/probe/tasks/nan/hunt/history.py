@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ...trace.listener import Call
 
-_MOST_LEADING_OPS = 8
+_MAX_LEADING_OPS = 8
 
 
 class History:
-    """One flat list, since a container for each op would set off Python's collector every few steps.
+    """Keeps the ops in one flat list, since a container for each op would set off Python's collector every few steps.
 
     Each op is its Call, or None for a view; its inputs' identities; and its outputs', negated. An op's
     position is that of its Call. A freed tensor's identity may be used again.
@@ -40,13 +40,13 @@ class History:
         self._items += None, base._cdata, -view._cdata
 
     def leading_to(self, position: int) -> list[Call]:
-        """The last few ops whose results went into this one, in the order in which they ran."""
+        """Returns the last few ops whose results went into this one, in the order in which they ran."""
         own = itertools.takewhile(lambda item: isinstance(item, int), self._items[position + 1 :])
         inputs = {item for item in own if isinstance(item, int) and item > 0}
-        return list(itertools.islice(self._makers(position, inputs), _MOST_LEADING_OPS))[::-1]
+        return list(itertools.islice(self._makers(position, inputs), _MAX_LEADING_OPS))[::-1]
 
     def maker_of(self, identity: int, position: int) -> Call | None:
-        """The op that gave a tensor its values, past any views."""
+        """Returns the op that gave a tensor its values, past any views."""
         return next(self._makers(position, {identity}), None)
 
     def _makers(self, position: int, wanted: set[int]) -> Iterator[Call]:

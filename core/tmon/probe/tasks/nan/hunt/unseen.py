@@ -10,7 +10,7 @@ from ....job import ranks
 from ....job.autograd_nodes import COMPILED_FUNCTION
 from ....job.models import Site
 from ...trace.listener import Call
-from .guilty_op import origin_at, place_of
+from .origin_op import origin_at, place_of
 
 # It may wait for the device, so it is called only for a value that has done harm.
 Counts = Callable[[], BadValues | None]
@@ -21,18 +21,18 @@ def in_batch(module: str, counts: Counts) -> Origin:
 
 
 def in_held_tensor(name: str, user: Call, counts: Counts) -> Origin:
-    """A parameter or a buffer was bad before the step."""
+    """Describes a parameter or a buffer that was bad before the step."""
     return dataclasses.replace(origin_at(user, Cause.GIVEN, counts()), names=(name,))
 
 
 def from_kernel(allocation: Call, function: str | None, counts: Counts) -> Origin:
-    """The memory came from `empty`, and a Triton kernel or an extension has filled it."""
+    """Describes memory from `empty` that a Triton kernel or an extension has filled."""
     origin = origin_at(allocation, Cause.KERNEL, counts())
     return dataclasses.replace(origin, op=None, forward_op=None, exact=False, function=function)
 
 
 def from_function(function: str, site: Site | None, counts: Counts) -> Origin:
-    """A custom Function returned the value."""
+    """Describes a value that a custom Function returned."""
     module = site.name if site else None
     return Origin(
         Cause.KERNEL,
@@ -46,20 +46,20 @@ def from_function(function: str, site: Site | None, counts: Counts) -> Origin:
 
 
 def uninitialised(allocation: Call, changed: Callable[[], bool], counts: Counts) -> Origin:
-    """The memory was not finite to begin with."""
+    """Describes memory from `empty` that was not finite to begin with."""
     if changed():
         return from_kernel(allocation, None, counts)
     return dataclasses.replace(origin_at(allocation, Cause.UNINITIALISED, counts()), exact=False)
 
 
 def received(collective: Call, counts: Counts) -> Origin:
-    """What this rank put into a collective was finite, or was not read."""
+    """Describes the result of a collective to which this rank gave finite values, or values that were not read."""
     spread = ranks.rank_and_world()[1] > 1
     return Origin(Cause.COLLECTIVE, collective.phase, counts(), spread=spread, near=(place_of(collective),))
 
 
 def found_bad(find_maker: Callable[[], Call | None], user: Call | None, counts: Counts) -> Origin | None:
-    """The tensor is from before the step, or was changed in place where no op is seen."""
+    """Describes a tensor from before the step, or one that was changed in place where no op is seen."""
     if user is None or user.phase in ("backward", "optimizer"):
         return None
     maker = find_maker()

@@ -30,11 +30,11 @@ class StorageState:
     __slots__ = ("_reference", "state")
 
     def __init__(self, reference: object = None) -> None:
-        self._reference = reference  # The weak one that has this forgotten when the storage is freed.
+        self._reference = reference  # A weak reference, whose callback drops this when the storage is freed.
         self.state: Taint | Unfilled | None = None
 
 
-class Sighting:
+class SeenTensor:
     """One tensor as an op found it or left it."""
 
     def __init__(self, value: Tensor, memory_of: Callable[[Any], StorageState]) -> None:
@@ -60,7 +60,7 @@ class Sighting:
         self.memory = memory_of(storage)
         self.storage = storage._cdata
         self.whole = tensor.nbytes == storage.nbytes()
-        base = value if base is None else base  # A view's own node may be rebuilt by the asking, or raise.
+        base = value if base is None else base  # Asking a view for its own node may rebuild that, or raise.
         self.weight = isinstance(base, nn.Parameter)
         node = base.grad_fn
         if node is not None and (name := custom_function(node)):
@@ -80,56 +80,57 @@ class Sighting:
         assert self.values is not None
         self.range.kinds = 0 if all_finite(self.values) else _kinds_in(summarize(self.values))
 
-    def copy_values(self, most_bytes: int) -> int:
+    def copy_values(self, max_bytes: int) -> int:
         """Swaps the alias for a copy with the same strides, or for None if that is too large. Returns its bytes."""
-        tensor = readable(self.values) if most_bytes else None  # FSDP frees a storage under its tensors.
-        self.values = None if tensor is None else strided_copy(tensor, most_bytes)
+        tensor = readable(self.values) if max_bytes else None  # FSDP frees a storage under its tensors.
+        self.values = None if tensor is None else strided_copy(tensor, max_bytes)
         return 0 if self.values is None else self.values.untyped_storage().nbytes()
 
 
 @dataclass(slots=True)
 class HuntedOp:
-    """An op with its tensors. `args` and `kwargs` have a Sighting in place of each tensor."""
+    """An op with its tensors. `args` and `kwargs` have a SeenTensor in place of each tensor."""
 
     call: Call
     position: int  # In the step's history.
     args: list[Any]
     kwargs: dict[str, Any]
-    inputs: list[Sighting]
-    outputs: list[Sighting] = field(default_factory=list)
+    inputs: list[SeenTensor]
+    outputs: list[SeenTensor] = field(default_factory=list)
 
 
 class LateSummaries:
     """Summaries that are queued now, and waited for only if the value turns out to do harm."""
 
-    def __init__(self, sightings: Sequence[Sighting]) -> None:
-        self._batch = batch = Batch()
-        tensors = {each: readable(each.values) for each in sightings}
-        self._slots: dict[Sighting, int] = {}
+    def __init__(self, seen_tensors: Sequence[SeenTensor]) -> None:
+        batch = Batch()
+        self._batch = batch
+        tensors = {each: readable(each.values) for each in seen_tensors}
+        self._slots: dict[SeenTensor, int] = {}
         with contextlib.suppress(Skipped):
             slots = {each: batch.summary(t) for each, t in tensors.items() if t is not None}
             batch.seal()
             self._slots = slots
 
-    def of(self, sighting: Sighting) -> Summary | None:
-        """A tensor's summary. None if the values were gone, or had been changed by a kernel that tmon cannot see."""
-        slot = self._slots.get(sighting)
+    def of(self, seen: SeenTensor) -> Summary | None:
+        """Returns a tensor's summary, or None if the values were gone, or an unseen kernel had changed them."""
+        slot = self._slots.get(seen)
         if slot is None or not self._batch.wait(LONGEST_WAIT_S):
             return None
         summary = unpack(self._batch.values(slot))
-        ends = sighting.range.ends
-        if sighting.kinds is not None and bool(sighting.kinds) != bool(summary.non_finite):
+        ends = seen.range.ends
+        if seen.kinds is not None and bool(seen.kinds) != bool(summary.non_finite):
             return None
         return None if ends and not kinds_between(*ends) and ends != (summary.min, summary.max) else summary
 
-    def counts(self, sighting: Sighting) -> BadValues | None:
+    def counts(self, seen: SeenTensor) -> BadValues | None:
         """Counts a tensor's bad values. If they were gone, only their kind is known, or not even that."""
-        summary = self.of(sighting)
+        summary = self.of(seen)
         if summary is not None and summary.non_finite:
             return BadValues.of(summary)
-        if not sighting.kinds:
+        if not seen.kinds:
             return None
-        return BadValues(1, 0, counted=False) if sighting.kinds == NAN else BadValues(0, 1, counted=False)
+        return BadValues(1, 0, counted=False) if seen.kinds == NAN else BadValues(0, 1, counted=False)
 
 
 def inner_tensors(value: Tensor) -> list[Tensor]:
@@ -140,13 +141,13 @@ def inner_tensors(value: Tensor) -> list[Tensor]:
     return [each for part in parts if isinstance(part, Tensor) for each in inner_tensors(part) or [part]]
 
 
-def strided_copy(tensor: Tensor, most_bytes: int) -> Tensor | None:
-    """A copy with the same strides. None if it would take over `most_bytes`, or there is no memory."""
+def strided_copy(tensor: Tensor, max_bytes: int) -> Tensor | None:
+    """Returns a copy with the same strides, or None if it would take over `max_bytes`, or there is no memory."""
     try:
         if tensor.is_contiguous():
-            return tensor.detach().clone() if tensor.nbytes <= most_bytes else None
+            return tensor.detach().clone() if tensor.nbytes <= max_bytes else None
         reach = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
-        if reach * tensor.itemsize <= most_bytes:
+        if reach * tensor.itemsize <= max_bytes:
             return (
                 tensor.detach().as_strided((reach,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
             )
@@ -156,9 +157,9 @@ def strided_copy(tensor: Tensor, most_bytes: int) -> Tensor | None:
     return None
 
 
-def later(sighting: Sighting) -> tuple[Callable[[], Summary | None], Callable[[], BadValues | None]]:
-    """What gives the tensor's summary, and what gives its counts. Neither keeps the tensor alive."""
-    twin = copy.copy(sighting)
+def deferred_summary(seen: SeenTensor) -> tuple[Callable[[], Summary | None], Callable[[], BadValues | None]]:
+    """Returns a function that gives the tensor's summary, and one that gives its counts. Neither keeps it alive."""
+    twin = copy.copy(seen)
     summaries = LateSummaries([twin])
     twin.values = None
     twin.memory = StorageState()

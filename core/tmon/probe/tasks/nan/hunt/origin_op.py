@@ -13,14 +13,14 @@ from ...sample.collection import DTYPE_NAMES
 from ...trace.capture import Capture
 from ...trace.listener import Call, Operands
 from .history import History
-from .sighting import HuntedOp, LateSummaries, Sighting
+from .seen_tensors import HuntedOp, LateSummaries, SeenTensor
 
-_MOST_DESCRIBED = 8
+_MAX_DESCRIBED = 8
 _TENSOR_KINDS = {"backward": "grad", "optimizer": "param_value"}
 
 
-class GuiltyOp:
-    """Made for every op that turns finite values into others, of which most do no harm. So it waits for nothing."""
+class OriginOp:
+    """An op that has made a NaN or Inf from finite values. Most do no harm, so making this waits for nothing."""
 
     def __init__(self, op: HuntedOp, masked: bool, history: History, directory: str | None) -> None:
         self._op = op
@@ -28,24 +28,24 @@ class GuiltyOp:
         self._history = history
         self._directory = directory
         self._made = next(output for output in op.outputs if output.kinds)
-        self._described = [*op.inputs[:_MOST_DESCRIBED], self._made, *op.outputs[1:2]]
+        self._described = [*op.inputs[:_MAX_DESCRIBED], self._made, *op.outputs[1:2]]
         self._summaries = LateSummaries(self._described)
 
     def keep_values(self, room_bytes: int) -> int:
         """Copies the op's tensors for a script, if all of them fit. Returns the bytes that they take."""
-        sightings = [*self._op.inputs, *self._op.outputs]
-        sizes = [None if each.values is None else each.values.nbytes for each in sightings]
+        seen_tensors = [*self._op.inputs, *self._op.outputs]
+        sizes = [None if each.values is None else each.values.nbytes for each in seen_tensors]
         fits = None not in sizes and sum(filter(None, sizes)) <= room_bytes
         taken = 0
-        for sighting in sightings:
-            taken += sighting.copy_values(room_bytes - taken if fits else 0)
+        for seen in seen_tensors:
+            taken += seen.copy_values(room_bytes - taken if fits else 0)
         return taken
 
     def origin(self) -> Origin:
         op = self._op
         operands = numerics.Operands(
             number=op.call.index,
-            inputs=tuple(map(self._operand, op.inputs[:_MOST_DESCRIBED])),
+            inputs=tuple(map(self._operand, op.inputs[:_MAX_DESCRIBED])),
             second_output=self._operand(op.outputs[1]) if len(op.outputs) > 1 else None,
             second_is_zero=0 in op.args[1:2],
             unread=any(each.unreadable for each in op.inputs),
@@ -63,14 +63,14 @@ class GuiltyOp:
         fields["has_values"] = True
         return OriginWithScript(**fields, write_script=functools.partial(_write_script, op, self._directory))
 
-    def _operand(self, sighting: Sighting) -> Operand:
-        summary = self._summaries.of(sighting)
-        ends: tuple[float, ...] = sighting.range.ends or ()
+    def _operand(self, seen: SeenTensor) -> Operand:
+        summary = self._summaries.of(seen)
+        ends: tuple[float, ...] = seen.range.ends or ()
         if summary is not None and summary.finite:
             ends = summary.min or 0.0, summary.max or 0.0
         elif not all(map(math.isfinite, ends)):
             ends = ()
-        return Operand(DTYPE_NAMES[sighting.dtype], tuple(sighting.shape), sighting.floating, summary, ends)
+        return Operand(DTYPE_NAMES[seen.dtype], tuple(seen.shape), seen.floating, summary, ends)
 
 
 def origin_at(call: Call, cause: Cause, values: BadValues | None = None) -> Origin:
@@ -108,4 +108,4 @@ def _write_script(op: HuntedOp, directory: str | None) -> str:
 def _with_values(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_with_values, value))
-    return value.values if isinstance(value, Sighting) else value
+    return value.values if isinstance(value, SeenTensor) else value

@@ -36,10 +36,10 @@ class _Running:
     diagnostics: Diagnostics | None = None
 
 
-class Tasks:
+class RequestedWork:
     """The traces, dumps and diagnostics that viewers have asked for.
 
-    Each runs on whole steps, and ends with a Done event. True while any is running.
+    Each runs on whole steps, and ends with a Done event. The object is true while any is running.
     """
 
     def __init__(self, publisher: Publisher, requests: Requests) -> None:
@@ -97,7 +97,7 @@ class Tasks:
 
     def _end(self, running: _Running, problem: str | None) -> None:
         task = running.task
-        if self._running.pop(task.id, None) is None:  # The agent's thread got here first.
+        if self._running.pop(task.id, None) is None:  # The probe's thread has ended it already.
             return
         self._ended.add(task.id)
         if running.diagnostics is not None and problem is None:
@@ -112,7 +112,7 @@ class Tasks:
             self._publisher.put(Done(self._publisher.rank, task.id, path, error))
 
     def _write_diagnostics(self, task: Task, diagnostics: Diagnostics) -> None:
-        """Eigenvalues take a while, and the job goes on meanwhile."""
+        """Writes the file on a thread of its own, since eigenvalues take a while."""
         path = None
         try:
             with tempfile.NamedTemporaryFile(
@@ -146,6 +146,6 @@ def _ours_in(orders: Orders) -> dict[str, Task]:
 
 
 def _wait_for_writer(writer: HiddenThread, pid: int) -> None:
-    """A thread that is inside torch when the interpreter ends aborts the process. A forked child has no such thread."""
-    if os.getpid() == pid:
+    """Joins the writer at exit, since a thread that is still inside torch would abort the process."""
+    if os.getpid() == pid:  # A forked child does not have the thread.
         writer.join(_LONGEST_WRITE_S)
