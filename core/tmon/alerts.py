@@ -24,13 +24,13 @@ from .report.news import RANKS_SETTLE_S, identity_of
 from .report.tables.findings import findings_table
 from .run.run import Run
 
-# For warnings, and for errors apart from them.
+# The rate limit, which counts warnings and errors separately: so many alerts at once, and then one at a time.
 BURST = 20
 THEN_EVERY_S = 60.0
 TIMEOUT_S = 30.0
 _AT_CLOSE_S = 10.0
-# For a finding that keeps clearing and coming back.
-_FREE_RETURNS = 3
+# A finding that clears and comes back gets a new alert at once this many times, and then only after a delay.
+_MAX_QUICK_RETURNS = 3
 _RETURN_AFTER_S = 600.0
 _TICK_S = 0.25
 _LONGEST_MESSAGE = 8000
@@ -38,7 +38,7 @@ _MOST_OUTPUT_BYTES = 4096
 
 
 @dataclass
-class _Told:
+class _SentAlert:
     """What the latest alert for one finding said."""
 
     severity: str
@@ -47,11 +47,11 @@ class _Told:
     returns: int = 0
     cleared: bool = False
 
-    def is_outdone_by(self, finding: Finding, now: float) -> bool:
+    def needs_another_for(self, finding: Finding, now: float) -> bool:
         if finding.severity != self.severity and finding.severity == "error":
             return True
         if self.cleared:
-            return self.returns < _FREE_RETURNS or now > self.at + _RETURN_AFTER_S
+            return self.returns < _MAX_QUICK_RETURNS or now > self.at + _RETURN_AFTER_S
         return finding.size >= 2 * self.size > 0
 
 
@@ -69,14 +69,14 @@ class Alerts:
         self._say = say
         self._keeps_batches = keep_batches
         self._version: Hashable = None
-        self._offers: deque[tuple[dict[Hashable, Finding], float]] = deque()
+        self._updates: deque[tuple[dict[Hashable, Finding], float]] = deque()
         self._wakeup = threading.Event()
         self._closing = False
         self._give_up_at = math.inf
-        # The rest belongs to the thread.
+        # Only the alerts' thread uses the rest.
         self._serious: dict[Hashable, Finding] = {}
-        self._due: dict[Hashable, float] = {}  # What is to be told, and from when.
-        self._told: dict[Hashable, _Told] = {}
+        self._due: dict[Hashable, float] = {}  # The findings that need an alert, and when to send it.
+        self._sent: dict[Hashable, _SentAlert] = {}
         self._credit = {"warning": float(BURST), "error": float(BURST)}
         self._refilled = time.monotonic()
         self._said_limit = False
@@ -95,7 +95,7 @@ class Alerts:
         serious = {
             identity_of(finding): finding for finding in run.findings.of() if finding.severity != "info"
         }
-        self._offers.append((serious, RANKS_SETTLE_S if len(run.ranks) > 1 else 0.0))
+        self._updates.append((serious, RANKS_SETTLE_S if len(run.ranks) > 1 else 0.0))
         self._wakeup.set()
         if self._thread.ident is None:
             self._thread.start()
@@ -116,10 +116,10 @@ class Alerts:
         while True:
             closing = self._closing
             now = time.monotonic()
-            if not self._offers:  # One that came back too soon may be due by now.
-                self._take(self._serious, 0.0, now)
-            while self._offers:
-                self._take(*self._offers.popleft(), now)
+            if not self._updates:  # One that came back too soon may be due by now.
+                self._schedule(self._serious, 0.0, now)
+            while self._updates:
+                self._schedule(*self._updates.popleft(), now)
             self._send_due(math.inf if closing else now)
             if closing:
                 break
@@ -133,25 +133,25 @@ class Alerts:
         for thread in self._running:
             thread.join()
 
-    def _take(self, serious: dict[Hashable, Finding], delay_s: float, now: float) -> None:
+    def _schedule(self, serious: dict[Hashable, Finding], delay_s: float, now: float) -> None:
+        """Takes the warnings and errors that hold now, and marks as due those that are new or worse."""
         for key in self._serious.keys() - serious.keys():
             self._due.pop(key, None)
-            if key in self._told:
-                self._told[key].cleared = True
+            if key in self._sent:
+                self._sent[key].cleared = True
         self._serious = serious
         for key, finding in serious.items():
-            if key not in self._due and (
-                key not in self._told or self._told[key].is_outdone_by(finding, now)
-            ):
-                self._due[key] = now + delay_s
+            sent = self._sent.get(key)
+            if sent is None or sent.needs_another_for(finding, now):
+                self._due.setdefault(key, now + delay_s)
 
     def _send_due(self, by: float) -> None:
-        """The worst first. What the limit holds back waits its turn."""
+        """Sends the alerts that are due, the worst first. Those that the rate limit holds back stay due."""
         now = time.monotonic()
         for severity, credit in self._credit.items():
             self._credit[severity] = min(BURST, credit + (now - self._refilled) / THEN_EVERY_S)
         self._refilled = now
-        for key, finding in self._serious.items() if self._due else ():
+        for key, finding in self._serious.items():
             if key not in self._due or self._due[key] > by:
                 continue
             if self._credit.get(finding.severity, 0) < 1:
@@ -159,9 +159,11 @@ class Alerts:
                 continue
             self._credit[finding.severity] -= 1
             del self._due[key]
-            before = self._told.get(key)
-            returns = before.returns + before.cleared if before else 0
-            self._told[key] = _Told(finding.severity, finding.size, now, returns)
+            before = self._sent.get(key)
+            returns = before.returns if before else 0
+            if before and before.cleared:
+                returns += 1
+            self._sent[key] = _SentAlert(finding.severity, finding.size, now, returns)
             self._running = [thread for thread in self._running if thread.is_alive()]
             self._running.append(threading.Thread(target=self._alert, args=(finding,), daemon=True))
             self._running[-1].start()
@@ -181,14 +183,16 @@ class Alerts:
             output = ""
         if problem:
             last_line = masked(output.strip().rpartition("\n")[2])
-            self._trouble(
-                f"The --on-finding command for {finding.rule} {problem}{last_line and ': '}{last_line or '.'}"
-            )
+            ending = f": {last_line}" if last_line else "."
+            self._trouble(f"The --on-finding command for {finding.rule} {problem}{ending}")
         elif output.strip():
             self._say(output.strip())
 
     def _run_command(self, finding: Finding) -> tuple[str, str]:
-        """What went wrong, and what it printed. It gets files and not pipes, which could block either side."""
+        """Returns what went wrong, if anything, and what the command printed.
+
+        Its input and output are files, since a pipe could block either side.
+        """
         (row,) = findings_table([finding if self._keeps_batches else without_content(finding)]).records()
         words = {
             "TMON_RULE": finding.rule,
@@ -216,17 +220,14 @@ class Alerts:
             return problem, printed.read().decode(errors="replace")
 
     def _wait_for(self, process: subprocess.Popen[bytes]) -> str:
+        """Returns how the command failed, or "" if it succeeded."""
         began = time.monotonic()
         while time.monotonic() < min(began + TIMEOUT_S, self._give_up_at):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 code = process.wait(_TICK_S)
-                return (
-                    f"was killed by signal {-code}"
-                    if code < 0
-                    else f"failed with code {code}"
-                    if code
-                    else ""
-                )
+                if code < 0:
+                    return f"was killed by signal {-code}"
+                return f"failed with code {code}" if code else ""
         with contextlib.suppress(OSError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()

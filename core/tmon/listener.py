@@ -34,7 +34,7 @@ _POLL_S = 0.1
 _TRACED_STEPS = 2
 _MAX_STEPS = 5000
 _VERDICT_EVERY_S = 0.5
-_VERDICT_SHARE = 0.01  # Of the time, at most, goes on writing the findings out.
+_VERDICT_SHARE = 0.01  # The largest share of the time that is spent on saving the findings.
 
 
 def main() -> None:
@@ -52,7 +52,7 @@ def main() -> None:
     except Exception as error:
         reason = str(error) if isinstance(error, TmonError) else repr(error)
         _say(f"The listener has stopped, so nothing more is printed or alerted. The job goes on. {reason}")
-    os._exit(0)  # It holds the job's standard error, and taking Python apart would hold that longer.
+    os._exit(0)  # It holds the job's standard error, and Python's shutdown would hold that longer.
 
 
 def _say(text: str) -> None:
@@ -94,12 +94,17 @@ class _Listener:
         if self._job.request.record is None:
             self._print_findings(last)
         if last or time.monotonic() >= self._verdict_at:
-            began = time.thread_time()
-            findings = [each for each in self._run.findings.unmerged() if not each.from_file]
-            is_private = not self._job.request.keep_batches
-            self._job.leave_verdict(list(map(without_content, findings)) if is_private else findings)
-            rest_s = (time.thread_time() - began) / _VERDICT_SHARE
-            self._verdict_at = time.monotonic() + max(_VERDICT_EVERY_S, rest_s)
+            self._save_findings()
+
+    def _save_findings(self) -> None:
+        """Leaves the findings in the feeds and in the recording, for viewers that come later."""
+        began = time.thread_time()
+        findings = [each for each in self._run.findings.unmerged() if not each.from_file]
+        if not self._job.request.keep_batches:
+            findings = list(map(without_content, findings))
+        self._job.leave_verdict(findings)
+        rest_s = (time.thread_time() - began) / _VERDICT_SHARE
+        self._verdict_at = time.monotonic() + max(_VERDICT_EVERY_S, rest_s)
 
     def _print_findings(self, last: bool) -> None:
         if (self._job.name, MISSED_STEPS) in self._run.notes and MISSED_STEPS not in self._printed:

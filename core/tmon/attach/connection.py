@@ -14,14 +14,16 @@ from ..feed.channel import LISTENER_SLOT, ViewerEnd, feed_path
 from ..feed.request import Request
 from . import process as proc
 from .exit_status import ExitStatus
-from .refusal import Refusal, for_lack_of_room, of_another_user
+from .refusal import Refusal, refusal_for_limits, refusal_for_user
 
 if TYPE_CHECKING:
     from .injection import Injection
 
 _WAKE_AFTER_S = 0.4
 _SLEEPER_GRACE_S = 20.0
-_GIVE_UP_AFTER_S = 5.0
+_RETRY_AFTER_S = 5.0
+_MAX_INJECTIONS = 4
+_SLEEPER_AFTER_TORCH_S = 10.0
 
 
 class Connection:
@@ -34,7 +36,7 @@ class Connection:
         self.end: ViewerEnd | None = None
         self.refusal: Refusal | None = None
         self.gone = False
-        self.deserted = False  # The probe has closed its end.
+        self.closed_by_probe = False
         self.exit_status = ExitStatus(process, pidfd)
         self._process = process  # None if it had ended before we heard of it.
         self._sent: Request | None = None
@@ -46,12 +48,13 @@ class Connection:
             self.end = self._find_feed()
         payloads: list[bytes] = []
         while self.end is not None:
-            self.deserted = self.end.closed  # Before the read, which then takes the probe's last words.
+            # This is checked before the read, so that the read gets all that a closed feed holds.
+            self.closed_by_probe = self.end.closed
             if request is not None and request != self._sent:
                 self.end.send(request)
                 self._sent = request
             payloads += self.end.read()
-            successor = None if self.deserted else self._find_successor(self.end)
+            successor = None if self.closed_by_probe else self._find_successor(self.end)
             if successor is None:
                 break
             self.end.close()
@@ -63,7 +66,7 @@ class Connection:
         raise NotImplementedError
 
     def _find_successor(self, end: ViewerEnd) -> ViewerEnd | None:
-        """The feed that the probe has made after the job closed its descriptors, if it did."""
+        """Returns the new feed that the probe makes if the job closes its descriptors, or None."""
         raise NotImplementedError
 
     def close(self) -> None:
@@ -74,7 +77,7 @@ class Connection:
 
 
 class HandedConnection(Connection):
-    """The listener's, to which the probe hands its feed."""
+    """The listener's connection. The probe hands its feed over through a socket."""
 
     def __init__(self, pid: int, receive: Callable[[], None], pidfd: int | None = None) -> None:
         """`receive` calls `take` for each feed that has been sent."""
@@ -98,14 +101,14 @@ class HandedConnection(Connection):
 
 
 class ViewerConnection(Connection):
-    """A viewer's, which finds the probe or injects one."""
+    """A viewer's connection. It finds the process's probe, or injects one."""
 
     def __init__(self, process: psutil.Process) -> None:
         super().__init__(process.pid, process)
         self.process = process
         self.waiting_for = "it to import torch"
-        self._torch_seen: float | None = None
-        self._injections: list[float] = []
+        self._torch_seen_at: float | None = None
+        self._injected_at: list[float] = []
         self._injection: Injection | None = None  # The one that is under way.
 
     def _find_feed(self) -> ViewerEnd | None:
@@ -113,16 +116,16 @@ class ViewerConnection(Connection):
             try:
                 self._connect()
             except PermissionError:
-                self.refusal = of_another_user(self.process)
+                self.refusal = refusal_for_user(self.process)
             except Refusal as refusal:
-                # Where the first call went through, the probe may yet come.
-                self.refusal = None if self._injections[1:] else refusal
+                # If an earlier injection succeeded, its probe may still start.
+                self.refusal = None if len(self._injected_at) > 1 else refusal
             except (psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
                 self.gone = True
         if self.end is not None:
             self.waiting_for = Connection.waiting_for
         else:
-            self.waiting_for = "its main thread to wake" if self._injections else "it to import torch"
+            self.waiting_for = "its main thread to wake" if self._injected_at else "it to import torch"
         return self.end
 
     def _find_successor(self, end: ViewerEnd) -> ViewerEnd | None:
@@ -133,7 +136,7 @@ class ViewerConnection(Connection):
 
     def _connect(self) -> None:
         if feed_path(self.process.pid) is not None:
-            refusal = None if self._injections else for_lack_of_room(self.process)
+            refusal = None if self._injected_at else refusal_for_limits(self.process)
             if refusal is not None:
                 raise refusal
             self.end = ViewerEnd.connect(self.process.pid)
@@ -145,16 +148,21 @@ class ViewerConnection(Connection):
     def _inject(self) -> None:
         from .injection import Injection
 
-        now = time.monotonic()
-        # An earlier call can also have met a probe that was just leaving.
-        wait_s = _WAKE_AFTER_S if len(self._injections) < 2 else _GIVE_UP_AFTER_S
-        due = not self._injections or (now - self._injections[-1] > wait_s and len(self._injections) < 4)
-        if self._injection is None and due:
-            self._injections.append(now)
-            self._injection = Injection(self.process, wake=len(self._injections) > 1)
+        if self._injection is None and self._is_injection_due():
+            is_retry = bool(self._injected_at)
+            self._injected_at.append(time.monotonic())
+            self._injection = Injection(self.process, wake=is_retry)
         if self._injection is not None and self._injection.finished():
             self._injection = None
-            self._injections[-1] = time.monotonic()
+            self._injected_at[-1] = time.monotonic()
+
+    def _is_injection_due(self) -> bool:
+        """An injection is repeated if no probe starts. The main thread may be asleep, or an old probe just leaving."""
+        attempts = len(self._injected_at)
+        if not attempts:
+            return True
+        wait_s = _WAKE_AFTER_S if attempts == 1 else _RETRY_AFTER_S
+        return attempts < _MAX_INJECTIONS and time.monotonic() - self._injected_at[-1] > wait_s
 
     def _stop_injecting(self) -> None:
         injection = self._injection
@@ -165,10 +173,11 @@ class ViewerConnection(Connection):
     def _may_inject(self) -> bool:
         if proc.has_torch(self.process.pid) is False:
             return False
-        self._torch_seen = self._torch_seen or time.monotonic()
+        self._torch_seen_at = self._torch_seen_at or time.monotonic()
         # Under `tmon run` a probe comes by itself once torch has been imported, unless Python ran with -I.
         young = time.time() - self.process.create_time() < _SLEEPER_GRACE_S
-        return not (young and proc.started_by_tmon(self.process) and time.monotonic() - self._torch_seen < 10)
+        just_imported = time.monotonic() - self._torch_seen_at < _SLEEPER_AFTER_TORCH_S
+        return not (young and just_imported and proc.started_by_tmon(self.process))
 
     def close(self) -> None:
         self._stop_injecting()

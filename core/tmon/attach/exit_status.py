@@ -16,7 +16,10 @@ _PIDFD_INFO = struct.Struct("Q52xi")  # Which fields are wanted or given, and th
 
 
 class ExitStatus:
-    """Make it while the process lives. Before Linux 6.15, the status is known only until its parent collects it."""
+    """Reads how a process ended. It must be created while the process is alive.
+
+    Before Linux 6.15, the status can be read only until the process's parent collects it.
+    """
 
     def __init__(self, process: psutil.Process | None, pidfd: int | None = None) -> None:
         self._process = process

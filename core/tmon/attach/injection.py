@@ -50,7 +50,7 @@ class Injection:
         self._usually_done_at = time.monotonic() + _USUAL_S
 
     def finished(self) -> bool:
-        """Raises Refusal if it has failed."""
+        """Returns whether the attempt is over. Raises Refusal if it has failed."""
         injector = self._injector
         if injector is None:
             return True
@@ -85,16 +85,15 @@ def injector_command(pid: int, source: str, wake: bool) -> list[str]:
         cause = "it is linked statically, or its libraries have been replaced since it started"
         raise Refusal(f"tmon cannot find {missing} in process {pid}: {cause}.", RUN_HINT) from None
     places = symbols.padding(pid, len(detour.image(source)))
-    runtime = symbols.code_of(pid, symbols.INTERPRETER, executable=True) + symbols.code_of(
-        pid, symbols.C_LIBRARY
-    )
+    runtime = symbols.code_of(pid, symbols.INTERPRETER, executable=True)
+    runtime += symbols.code_of(pid, symbols.C_LIBRARY)
     order = InjectorOrder(pid, source, functions, places, runtime, wake)
     path = [str(Path(__file__).parents[2]), *filter(None, sys.path)]
     return [sys.executable, "-I", "-S", "-c", _START_INJECTOR, INJECTOR_NAME, *path, json.dumps(order)]
 
 
 def _remote_exec(pid: int, wake: bool) -> bool:
-    """Python 3.14's own way in. False where ptrace is to be used instead."""
+    """Injects with Python 3.14's `sys.remote_exec`. Returns False if ptrace must be used instead."""
     can_divert = platform.machine() == "x86_64" and not proc.has_shadow_stack(pid)
     if not can_remote_exec(pid) or (wake and can_divert):
         return False

@@ -22,9 +22,9 @@ from .tracee import Registers, Tracee
 if TYPE_CHECKING:
     from .unwinding import Unwinder
 
-_RIVAL_PAUSES_S = (0.002, 0.01, 0.05, 0.2, 0.5)
+_SEIZE_RETRIES_S = (0.002, 0.01, 0.05, 0.2, 0.5)
 _MOST_TRIES = 200
-_MOVES = 5
+_PLACES_THAT_SHOW_MOVEMENT = 5
 _EAGER_S = 10.0
 _EAGER_POLL_S = 0.0002
 _POLL_S = 0.01
@@ -43,7 +43,10 @@ class InjectorOrder(NamedTuple):
 
 
 def carry_out(order: InjectorOrder) -> None:
-    """Raises OSError. The process must end soon after, since that is what lets go of the thread on a failure."""
+    """Makes the job queue the source, or raises OSError.
+
+    The injector must exit soon afterwards, since after a failure only its exit releases the job's thread.
+    """
     unwinder = None
     if order.wake and system_calls.asleep_in(order.pid) in (system_calls.FUTEX, system_calls.RESTART_SYSCALL):
         from .unwinding import Unwinder
@@ -55,8 +58,10 @@ def carry_out(order: InjectorOrder) -> None:
     for tries_left in reversed(range(_MOST_TRIES)):
         thread, stopped = _stop(order.pid)
         seen.add(stopped.rip)
-        may_hold_it = stopped.orig_rax < 0 and any(low <= stopped.rip < high for low, high in order.runtime)
-        if not (may_hold_it and tries_left and len(seen) < _MOVES):
+        may_hold_the_lock = stopped.orig_rax < 0 and any(
+            low <= stopped.rip < high for low, high in order.runtime
+        )
+        if not (may_hold_the_lock and tries_left and len(seen) < _PLACES_THAT_SHOW_MOVEMENT):
             break
         thread.detach()
         time.sleep(_RETRY_S)
@@ -64,6 +69,7 @@ def carry_out(order: InjectorOrder) -> None:
 
 
 def _stop(pid: int) -> tuple[Tracee, Registers]:
+    """Stops the main thread, and returns it with the registers from which it must go on."""
     thread = _seize(pid)
     thread.interrupt()
     while (stop := thread.next_stop()).signal:  # A signal got there first.
@@ -77,7 +83,7 @@ def _stop(pid: int) -> tuple[Tracee, Registers]:
 
 
 def _seize(pid: int) -> Tracee:
-    for pause_s in _RIVAL_PAUSES_S:  # Another tmon may be holding the thread for a millisecond.
+    for pause_s in _SEIZE_RETRIES_S:  # Another tmon may be holding the thread for a millisecond.
         _await_a_safe_moment(pid)
         with contextlib.suppress(PermissionError):
             return Tracee(pid)
@@ -86,7 +92,10 @@ def _seize(pid: int) -> Tracee:
 
 
 def _await_a_safe_moment(pid: int) -> None:
-    """The wait costs nothing: the source could not run before the thread's system call returns anyway."""
+    """Waits until stopping the thread would disturb no system call.
+
+    This delays nothing, since the source could not run before such a call returns.
+    """
     eager_until = time.monotonic() + _EAGER_S
     while not system_calls.may_stop(pid):
         if select.select([0], [], [], _EAGER_POLL_S if time.monotonic() < eager_until else _POLL_S)[0]:
@@ -94,12 +103,13 @@ def _await_a_safe_moment(pid: int) -> None:
 
 
 def _woken(thread: Tracee, stopped: Registers, unwinder: Unwinder | None) -> Registers:
+    """Returns registers that interrupt the thread's wait if it is on one of Python's locks, or else `stopped`."""
     if unwinder and system_calls.waits_on_a_futex(stopped) and unwinder.called_by_python(thread, stopped):
         return system_calls.interrupted(stopped)
     return stopped
 
 
-def _place(thread: Tracee, order: InjectorOrder) -> int:
+def _write_detour(thread: Tracee, order: InjectorOrder) -> int:
     """Writes the detour, unless it is there already. Another tmon's is left alone, as it may yet be run."""
     image = detour.image(order.source)
     for address in order.places:
@@ -115,7 +125,7 @@ def _place(thread: Tracee, order: InjectorOrder) -> int:
 def _divert(thread: Tracee, order: InjectorOrder, stopped: Registers) -> None:
     """Sends the thread through the detour, and lets it go on from `stopped`."""
     vector_state = thread.vector_state()
-    address = _place(thread, order)
+    address = _write_detour(thread, order)
     resumed = system_calls.restarted(stopped)
     entering, frame = detour.entering(address, order.functions, thread.signal_mask(), resumed)
     thread.write(entering.rsp, frame)
@@ -131,7 +141,7 @@ def _divert(thread: Tracee, order: InjectorOrder, stopped: Registers) -> None:
             stop = thread.next_stop()
         except TimeoutError:
             if latest.orig_rax == system_calls.FUTEX:
-                _call_off(thread, entering.changed(rip=address + detour.LEAVE_AT), vector_state)
+                _abandon_call(thread, entering.changed(rip=address + detour.LEAVE_AT), vector_state)
             raise
         if not stop.at_system_call:
             thread.detach(stop.signal)
@@ -145,7 +155,7 @@ def _divert(thread: Tracee, order: InjectorOrder, stopped: Registers) -> None:
     thread.detach(stop.signal)
 
 
-def _call_off(thread: Tracee, leaving: Registers, vector_state: bytes) -> None:
+def _abandon_call(thread: Tracee, leaving: Registers, vector_state: bytes) -> None:
     """Abandons the injected call, when the thread has deadlocked on the lock of the pending calls."""
     thread.interrupt()
     thread.next_stop()

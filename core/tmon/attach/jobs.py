@@ -15,7 +15,7 @@ from ..common.masking import masked_command
 from ..common.wording import listed
 from ..feed.channel import feed_path
 from . import process as proc
-from .refusal import for_lack_of_room, foreseen_refusal
+from .refusal import foreseen_refusal, refusal_for_limits
 
 # The start of a launcher's command. The `deepspeed` command starts a second launcher on each host.
 _LAUNCHER = re.compile(
@@ -41,7 +41,7 @@ class Job:
 
 
 def examine(pid: int, may_be_stopped: bool = False) -> psutil.Process:
-    """Returns the process, if it is one that tmon can say anything about."""
+    """Returns the process of this pid. Raises TmonError, with a hint, if it is not a torch job."""
     see_ps = "`tmon ps` lists the torch jobs on this host."
     try:
         process = psutil.Process(pid)
@@ -60,11 +60,11 @@ def examine(pid: int, may_be_stopped: bool = False) -> psutil.Process:
         if torch or proc.started_by_tmon(process):
             return process
         below = [child.pid for child in descendants(process)]
-        hint = f"Processes below it have: try {listed(below)}." if below else see_ps
         if not proc.looks_like_python(process):
             hint = f"Torch jobs run below it: try {listed(below)}." if below else see_ps
             raise TmonError(f"Process {pid} ({name}) is not Python.", hint)
         if torch is False:
+            hint = f"Processes below it have: try {listed(below)}." if below else see_ps
             raise TmonError(f"Process {pid} is Python, but has not imported torch.", hint)
     except (psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError, ValueError, OverflowError):
         hint = f"For the file of that name, write ./{pid}." if os.path.exists(str(pid)) else see_ps
@@ -121,7 +121,8 @@ def find_jobs() -> list[Job]:
         with contextlib.suppress(psutil.Error, OSError):
             if process.pid != os.getpid() and proc.is_alive(process):
                 torch = proc.has_torch(process.pid)
-                if _looks_like_training(process) if torch is None else torch and not _is_helper(process):
+                is_job = _looks_like_training(process) if torch is None else torch and not _is_helper(process)
+                if is_job:
                     jobs.append(_describe(process))
     return jobs
 
@@ -142,7 +143,7 @@ def _describe(process: psutil.Process) -> Job:
     with contextlib.suppress(PermissionError):
         if feed_path(process.pid) is not None:
             attach = "sleeping probe"
-    refusal = foreseen_refusal(process) if attach == "injection" else for_lack_of_room(process)
+    refusal = foreseen_refusal(process) if attach == "injection" else refusal_for_limits(process)
     if refusal is not None:
         attach = "logs only"
         reason = str(refusal)

@@ -1,4 +1,4 @@
-"""What /proc says of one process."""
+"""Reads facts about one process from /proc."""
 
 from __future__ import annotations
 

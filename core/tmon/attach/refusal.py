@@ -24,7 +24,8 @@ INJECTOR_NAME = "tmon-injector"
 
 _YAMA = Path("/proc/sys/kernel/yama/ptrace_scope")
 _CAP_SYS_PTRACE = 1 << 19
-_VERSIONS = (3, 10), (3, 14)
+_OLDEST_PYTHON = (3, 10)
+_NEWEST_PYTHON = (3, 14)
 
 
 class Refusal(TmonError):
@@ -35,7 +36,7 @@ def _sudo(pid: int) -> str:
     return f"Try: sudo {shlex.quote(sys.executable)} -m tmon attach {pid}"
 
 
-def of_another_user(process: psutil.Process) -> Refusal:
+def refusal_for_user(process: psutil.Process) -> Refusal:
     if os.geteuid() == 0:
         return forbidden(process.pid)
     if process.uids().real == os.geteuid():
@@ -57,14 +58,14 @@ def forbidden(pid: int) -> Refusal:
 
 
 def foreseen_refusal(process: psutil.Process) -> Refusal | None:
-    """What can be told without touching the process."""
+    """Returns why injection would fail or do harm, as far as can be told without touching the process."""
     pid = process.pid
     try:
         version = proc.python_version(pid)
     except PermissionError:
-        return of_another_user(process)
-    if version is not None and not _VERSIONS[0] <= version <= _VERSIONS[1]:
-        hint = RUN_HINT if version > _VERSIONS[1] else "The probe needs Python 3.10 or later."
+        return refusal_for_user(process)
+    if version is not None and not _OLDEST_PYTHON <= version <= _NEWEST_PYTHON:
+        hint = RUN_HINT if version > _NEWEST_PYTHON else "The probe needs Python 3.10 or later."
         return Refusal(
             f"Process {pid} runs Python {version[0]}.{version[1]}; tmon injects into 3.10 to 3.14.", hint
         )
@@ -72,23 +73,30 @@ def foreseen_refusal(process: psutil.Process) -> Refusal | None:
         return Refusal(f"tmon injects only on x86-64, and this processor is {platform.machine()}.", RUN_HINT)
     if proc.has_shadow_stack(pid) and not can_remote_exec(pid):
         return Refusal(f"Process {pid} has a shadow stack, which injection would upset.", RUN_HINT)
-    return _by_yama(process) or _by_a_debugger(pid) or _by_files(process) or for_lack_of_room(process)
+    return (
+        _refusal_for_yama(process)
+        or _refusal_for_debugger(pid)
+        or _refusal_for_files(process)
+        or refusal_for_limits(process)
+    )
 
 
 def ptrace_refusal(process: psutil.Process) -> Refusal | None:
-    """Why we may not read the process's memory, which takes the same right as ptrace."""
+    """Returns why we may not read the process's memory, which takes the same right as ptrace, or None."""
     try:
         os.close(os.open(f"/proc/{process.pid}/mem", os.O_RDONLY))
     except PermissionError:
         ours = proc.has_torch(process.pid) is not None
-        refusal = (_by_yama(process) or forbidden(process.pid)) if ours else of_another_user(process)
+        refusal = (
+            (_refusal_for_yama(process) or forbidden(process.pid)) if ours else refusal_for_user(process)
+        )
         return Refusal(refusal.message, refusal.hint.replace(" -m tmon attach ", " -m tmon stack "))
     except OSError:
         pass  # It has ended.
     return None
 
 
-def for_lack_of_room(process: psutil.Process) -> Refusal | None:
+def refusal_for_limits(process: psutil.Process) -> Refusal | None:
     """Refuses a process whose limits leave no room for the probe. A sleeping one needs it too, once it is woken."""
     largest_file = file_size_limit(process.pid)
     if largest_file is not None and largest_file < LEAST_BYTES:
@@ -111,7 +119,7 @@ def can_remote_exec(pid: int) -> bool:
     return hasattr(sys, "remote_exec") and proc.python_version(pid) == sys.version_info[:2]
 
 
-def _by_yama(process: psutil.Process) -> Refusal | None:
+def _refusal_for_yama(process: psutil.Process) -> Refusal | None:
     scope = _YAMA.read_text().strip() if _YAMA.exists() else "0"
     capable = int(proc.status_field("self", "CapEff"), 16) & _CAP_SYS_PTRACE
     if scope == "0" or (capable and scope != "3"):
@@ -122,7 +130,7 @@ def _by_yama(process: psutil.Process) -> Refusal | None:
     return forbidden(process.pid) if os.geteuid() == 0 else Refusal(cause, f"{RUN_HINT} {_sudo(process.pid)}")
 
 
-def _by_a_debugger(pid: int) -> Refusal | None:
+def _refusal_for_debugger(pid: int) -> Refusal | None:
     tracer = int(proc.status_field(pid, "TracerPid") or 0)
     with contextlib.suppress(psutil.Error):
         if tracer and INJECTOR_NAME not in psutil.Process(tracer).cmdline():
@@ -131,8 +139,8 @@ def _by_a_debugger(pid: int) -> Refusal | None:
     return None
 
 
-def _by_files(process: psutil.Process) -> Refusal | None:
-    """The job loads the probe from tmon's own files."""
+def _refusal_for_files(process: psutil.Process) -> Refusal | None:
+    """Refuses a process that cannot read tmon's files, from which it would load the probe."""
     entry = PROBE_FOLDER / "entry.py"
     pid = process.pid
     try:

@@ -45,7 +45,8 @@ def job_stacks(pid: int) -> tuple[list[Stack], list[TmonError]]:
                 read[process] = future.result()
             except TmonError as error:
                 read[process] = ()
-                failures += [error] if proc.is_alive(process) else []
+                if proc.is_alive(process):
+                    failures.append(error)
     stacks = [stack for stack in roles.as_stacks(read) if stack.threads]
     if not stacks:
         raise next(iter(failures), TmonError(f"Process {pid} has no rank running.", "Try again."))
@@ -66,7 +67,7 @@ def read_threads(process: psutil.Process) -> Threads:
 
 @cache
 def py_spy() -> str | None:
-    """The one that was installed with tmon, whose folder need not be on the PATH."""
+    """Returns the path of py-spy. It prefers the one installed with tmon, which need not be on the PATH."""
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         for file in importlib.metadata.files("py-spy") or ():
             if file.name == "py-spy" and (found := shutil.which(str(file.locate()))):

@@ -51,7 +51,7 @@ def padding(pid: int, size: int) -> list[int]:
 
 
 def code_of(pid: int, names: re.Pattern[str], executable: bool = False) -> list[tuple[int, int]]:
-    """Where the code of such libraries, and of the executable if that is asked for, begins and ends."""
+    """Returns the address ranges of the code of the libraries whose names match, and perhaps of the executable."""
     own = executable and os.readlink(f"/proc/{pid}/exe")
     return [
         (mapping.start, mapping.end)
@@ -61,13 +61,16 @@ def code_of(pid: int, names: re.Pattern[str], executable: bool = False) -> list[
 
 
 def loaded(pid: int, names: re.Pattern[str], executable: bool = False) -> Iterator[tuple[ELFFile, int]]:
-    """Each such library, after the executable if that is asked for, and what is added to its addresses."""
+    """Yields each library whose name matches, with the base that is added to its addresses.
+
+    With `executable`, the process's executable comes first.
+    """
     own = os.readlink(f"/proc/{pid}/exe")
     starts = [mapping for mapping in mappings(pid) if mapping.offset == 0]
     chosen = [mapping for mapping in starts if executable and mapping.path == own][:1]
     chosen += [mapping for mapping in starts if names.match(os.path.basename(mapping.path))]
     for mapping in chosen:
-        for path in _ways_to(pid, mapping, own):
+        for path in _paths_of(pid, mapping, own):
             try:
                 with open(path, "rb") as file:
                     elf = ELFFile(file)
@@ -79,7 +82,7 @@ def loaded(pid: int, names: re.Pattern[str], executable: bool = False) -> Iterat
                 continue
 
 
-def _ways_to(pid: int, mapping: Mapping, executable: str) -> Iterator[str]:
+def _paths_of(pid: int, mapping: Mapping, executable: str) -> Iterator[str]:
     """Paths that open a mapped file. None leads to a file that has replaced it, whose addresses would be wrong."""
     if mapping.path == executable:
         yield f"/proc/{pid}/exe"

@@ -130,6 +130,6 @@ class Tracee:
             return os.pread(memory.fileno(), count, address)
 
     def write(self, address: int, data: bytes) -> None:
-        """Writes whole words, also into code. The first word goes last, so it can vouch for the rest."""
+        """Writes whole words, also into code. The first goes last, so its presence shows that the write is whole."""
         for at in reversed(range(0, len(data), 8)):
             self._ptrace(_POKETEXT, address + at, int.from_bytes(data[at : at + 8], "little"))

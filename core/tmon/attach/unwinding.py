@@ -66,11 +66,12 @@ class Unwinder:
 
 
 def _functions(elf: ELFFile, base: int) -> list[tuple[range, int, FDE]]:
+    """Returns the addresses of each function of a library, with the library's base and the unwind entry."""
     tables = elf.get_dwarf_info(relocate_dwarf_sections=False, follow_links=False)
     entries = tables.EH_CFI_entries() if tables.has_EH_CFI() else ()
-    return [
-        (range(start, start + entry["address_range"]), base, entry)
-        for entry in entries
-        if isinstance(entry, FDE)
-        for start in [base + entry["initial_location"]]
-    ]
+    functions = []
+    for entry in entries:
+        if isinstance(entry, FDE):
+            start = base + entry["initial_location"]
+            functions.append((range(start, start + entry["address_range"]), base, entry))
+    return functions

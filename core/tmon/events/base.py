@@ -27,6 +27,7 @@ class RankState(ProbeEvent):
 
     @property
     def part(self) -> Hashable:
+        """What it describes, for a class of which a rank has several at once."""
         return None
 
 

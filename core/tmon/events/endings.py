@@ -22,7 +22,7 @@ class Ending(str, enum.Enum):
     KILLED = "killed"  # By a signal.
     VANISHED = "vanished"  # It had no chance to say how, as under SIGKILL.
     SILENT = "silent"  # Its recording has stopped, and it ran where we cannot look for it.
-    # It may well go on, unwatched.
+    # The process may go on, unwatched.
     RELEASED = "released"  # The probe had done all that it was asked.
     PROBE_FAULT = "probe_fault"
     PROBE_LOST = "probe_lost"
@@ -120,7 +120,10 @@ class Ended(ProbeEvent):
         return _DETACHED[self.cause]
 
     def after(self, earlier: Ended | None) -> Ended:
-        """All that is known once this has followed `earlier`, which has the details but not the outcome."""
+        """Merges this ending with an earlier one of the same process.
+
+        Python's exit handler sends the earlier one, which has any exception. This one has the exit code or the signal.
+        """
         if earlier is None or earlier.cause not in (Ending.EXITED, Ending.RAISED):
             return self
         if self.cause is Ending.EXITED and self.code is not None:

@@ -80,9 +80,8 @@ class LoggedEnding:
     source: str  # `file:line`
     text: str
     reason: str = ""  # The scheduler's, the collective that timed out, or the error before an exit.
-    uncaught: bool = (
-        True  # False for a traceback that stops short of the top, which a handler may have printed.
-    )
+    # False for a traceback that stops short of the top, which a handler may have printed.
+    uncaught: bool = True
     handled: JobError | None = None  # The first exception of its chain.
 
     @property

@@ -26,8 +26,8 @@ Place = tuple[float, float]
 
 
 def place_of(epoch: int | None, step: int | None, fraction: float | None = None) -> Place:
-    within = step if step is not None else math.inf if fraction is None else fraction
-    return -math.inf if epoch is None else epoch, within
+    within = fraction if step is None else step
+    return -math.inf if epoch is None else epoch, math.inf if within is None else within
 
 
 # What a value covers, which says how its epoch's value is found.
@@ -66,7 +66,7 @@ def place_in_words(metric: Metric) -> str:
 
 
 class MetricUpdate(Event):
-    """Anything else that `MetricStore.apply` takes."""
+    """An event other than a Metric that changes a run's metrics, through `MetricStore.apply`."""
 
     run: str
 

@@ -16,7 +16,7 @@ RECORDING = "recording"  # A recording could not be written.
 
 @dataclass(frozen=True)
 class Finding(ProbeEvent):
-    """Something out of bounds. A later finding with the same `key` replaces this one."""
+    """A fault that a rule has found. A later finding with the same `key` replaces this one."""
 
     rule: str
     severity: str
@@ -63,9 +63,8 @@ class Finding(ProbeEvent):
     effect: str = ""  # What that does to the run, or what it means.
     fix: str = ""  # What to do about it.
     names_rank: bool = False  # Its words open with its rank, so that need not be put before them.
-    stored: bool = (
-        False  # A listener judged it earlier. It stands only where the facts behind it are missing.
-    )
+    # A listener judged it earlier. It stands only where the facts behind it are missing.
+    stored: bool = False
 
     @property
     def key(self) -> tuple[str, str, str | None, str, int]:
@@ -91,9 +90,8 @@ class Check(RankState):
 
     rank: int
     kind: str  # In words, as the headline lists it: `NaN`, `tensors`, `loop`, `loss`, `data`, `memory`...
-    state: (
-        str  # `done`: it has run, whatever it found. `pending`: it needs more steps. `blind`: it cannot run.
-    )
+    # `done`: it has run, whatever it found. `pending`: it needs more steps. `blind`: it cannot run.
+    state: str
     remark: str = ""  # A sentence: why it is pending or blind, or how it is limited.
 
     @property

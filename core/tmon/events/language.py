@@ -74,9 +74,8 @@ class TokenCounts(TokenFact):
     trained_ends: int = 0
     untrained_ends: int = 0  # End tokens that come just after a target, and are none.
     end_is_padding: bool = False  # One token serves as both.
-    fresh_tokens: int = (
-        0  # Distinct targets whose rows of the vocabulary are frozen as they were initialised.
-    )
+    # Distinct targets whose rows of the vocabulary are frozen as they were initialised.
+    fresh_tokens: int = 0
     embedding: str | None = None  # The module that has those rows.
 
 

@@ -182,9 +182,8 @@ class NanChecks(RankState):
     weight_period: int
     hidden_gradients: str  # Why only the trainer's own norm shows them, if that is so.
     waits_for_loss: bool  # So a forward fault's graph can be searched, although the loss is on a GPU.
-    last_unread: int = (
-        0  # At the exit: so many last updates, whose weights were gone before they could be read.
-    )
+    # At the exit, the number of final updates whose weights were gone before they could be read.
+    last_unread: int = 0
 
 
 class InputSummary(NamedTuple):

@@ -45,9 +45,8 @@ class WeightMovement(RankFact):
     # the nearest value, none of them can move.
     coarse: int
     coarse_moved: int
-    rounds_to_nearest: (
-        bool  # True for torch's own optimizers. Another may round stochastically or compensate.
-    )
+    # True for torch's own optimizers. Another may round stochastically or compensate.
+    rounds_to_nearest: bool
     source: str | None = None  # The line that steps the optimizer.
 
     @property

@@ -10,7 +10,7 @@ from .base import Event, ProbeEvent, RankState
 
 @dataclass(frozen=True)
 class Hello(ProbeEvent):
-    """A process that trains introduces itself."""
+    """The first event of a process that trains, which says who it is."""
 
     rank: int
     world: int
@@ -97,8 +97,8 @@ class Done(ProbeEvent):
 
 
 @dataclass(frozen=True)
-class Trainee:
-    """A process of a live job that has said hello."""
+class RankProcess:
+    """A process of a live job that has sent its Hello, and what it has answered."""
 
     pid: int
     rank: int
@@ -114,8 +114,8 @@ class JobState(Event):
     """How far a live job has got with the viewer's request. It follows the events that it sums up."""
 
     run: str
-    trainees: tuple[Trainee, ...] = ()  # Of the latest launch, the lowest rank first.
-    awaits_ranks: bool = False  # Those that have spoken know of others, which have yet to.
+    ranks: tuple[RankProcess, ...] = ()  # Of the latest launch, the lowest rank first.
+    awaits_ranks: bool = False  # The job has more ranks, which have yet to send their Hello.
     over: bool = False  # Nothing more will come: the job has ended, or we have left it.
 
 
@@ -124,7 +124,7 @@ class Link(Event):
     """How the viewer is connected to a job."""
 
     pid: int
-    level: str  # `sleeping probe`, `injected` or `logs only`.
+    level: str  # `attaching`, `sleeping probe`, `injected` or `logs only`.
     waiting: str = ""  # What for, until the probe answers.
     refusal: str = ""  # Why there is no probe, and the command that would get one.
 

@@ -32,9 +32,8 @@ class Profile(RankState):
     step: int  # The latest that was profiled.
     steps: int  # How many the means are over.
     modules: list[ModuleCost]
-    provisional: bool = (
-        False  # It is of too few steps to be steady. A viewer who asks soon gets a better one.
-    )
+    # It is of too few steps to be steady. A viewer who asks soon gets a better one.
+    provisional: bool = False
 
 
 @dataclass(frozen=True)

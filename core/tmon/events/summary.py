@@ -83,7 +83,8 @@ def pool(rows: bytes) -> Summary:
     values = array("d", rows)
     columns: list[Sequence[float]] = [values[i::WIDTH] for i in range(WIDTH)]
     counts = [sum(column) for column in columns[:7]]
-    sizes = list(map(add, map(add, columns[1], columns[2]), columns[3]))
+    negatives, zeros, positives = columns[1:4]
+    sizes = list(map(add, map(add, negatives, zeros), positives))  # Of each tensor's finite values.
     if not all(sizes):
         columns = [list(compress(column, sizes)) for column in columns]
         sizes = list(filter(None, sizes))

@@ -20,9 +20,8 @@ class ModelOutline(RankState):
     parameters: int  # Elements, of the whole model and not of this rank's shard.
     trained: int
     dtype: str  # That of most of the elements.
-    modules: list[
-        str
-    ]  # Of all models, in the order in which they run, and then those that only hold tensors.
+    # Of all models, in the order in which they run, and then those that only hold tensors.
+    modules: list[str]
 
 
 class RangeCount(NamedTuple):

@@ -13,7 +13,7 @@ _GPU_DEVICE = re.compile(r" /dev/(nvidia|kfd|dxg)")
 
 
 class Work(NamedTuple):
-    """Running totals. What cannot be read is 0."""
+    """Running totals of a process's I/O and page faults. What cannot be read is 0."""
 
     bytes_moved: int  # Read or written, by any thread.
     bytes_written: int  # By the main thread.
@@ -32,7 +32,8 @@ def work(pid: int) -> Work:
     main = f"{pid}/task/{pid}"
     moved = re.findall(r"[rw]char: (\d+)", _read(f"{pid}/io"))
     written = re.findall(r"wchar: (\d+)", _read(f"{main}/io"))
-    return Work(*(sum(map(int, numbers)) for numbers in (moved, written, _stat(main)[7:10:2])))
+    faults = _stat(main)[7:10:2]  # Minor and major.
+    return Work(sum(map(int, moved)), sum(map(int, written)), sum(map(int, faults)))
 
 
 def cpu_s(pid: int) -> float:
@@ -43,11 +44,12 @@ def cpu_s(pid: int) -> float:
 def main_threads_cpu_s(pid: int) -> float | None:
     """The main thread's CPU time, to the nanosecond, on a kernel that tells."""
     words = _read(f"{pid}/task/{pid}/schedstat").split()
-    return int(words[0]) / 1e9 or None if words else None
+    nanoseconds = int(words[0]) if words else 0
+    return nanoseconds / 1e9 if nanoseconds else None
 
 
 def main_thread_waits_on_a_lock(pid: int) -> bool:
-    """Also on one in C, which its stack does not show."""
+    """This also sees a lock in C code, which a Python stack does not show."""
     return "futex" in _read(f"{pid}/wchan")
 
 
@@ -62,7 +64,7 @@ def uses_a_gpu(pid: int) -> bool:
 
 
 def _stat(task: str) -> list[str]:
-    """The fields after its name, which may hold spaces."""
+    """Returns the fields of a task's `stat` file that follow its name, which may hold spaces."""
     return _read(f"{task}/stat").rpartition(")")[2].split()
 
 

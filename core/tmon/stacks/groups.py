@@ -42,7 +42,10 @@ def named_ranks(ranks: list[int]) -> str:
 
 
 def grouped(stacks: Iterable[Stack]) -> list[StackGroup]:
-    """The odd ranks first, then the other ranks, then workers with those at the user's code first."""
+    """Groups equal stacks. The odd ranks come first, then the other ranks, and then the workers.
+
+    Among the workers, those in the user's code come first.
+    """
     alike: dict[object, list[Stack]] = defaultdict(list)
     for stack in sorted(stacks, key=lambda stack: (stack.rank, stack.pid)):
         alike[stack.worker, stack.stopped, _own_part(stack)].append(stack)
@@ -66,6 +69,7 @@ def _waits_for_others(group: StackGroup) -> bool:
 
 
 def _usualness(group: StackGroup) -> tuple[bool, bool, int, bool]:
+    """Returns a sort key. The group with the lowest is the likeliest to hold up the others."""
     running = not group.stacks[0].stopped
     return (
         running,

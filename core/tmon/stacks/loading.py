@@ -16,7 +16,7 @@ def is_in_loader(frames: Frames) -> bool:
 
 
 class LoadingLines:
-    """Counts the samples of one search."""
+    """Counts how often samples of a stack find each line inside a DataLoader."""
 
     def __init__(self) -> None:
         self.samples = 0  # Those that were inside the loader.

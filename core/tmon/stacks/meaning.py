@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -13,41 +13,47 @@ from ..events import Stack, StackFrame, ThreadStack
 
 Frames = Sequence[StackFrame]  # Innermost first.
 
-# By path alone, since the job may run in another environment than ours.
+# Frames are told apart by their paths alone, since the job may run in another environment than ours.
 _STANDARD_LIBRARY = re.compile(r"/lib(64)?/python3[.\d]*t?/(?!(site|dist)-packages/)|^<frozen ")
+# Code that is never the user's: torch, the probe, generated code and console scripts.
 _MACHINERY = re.compile(
     r"/torch/(nn|optim|autograd|distributed|multiprocessing|utils|cuda|amp|serialization|_\w+)[/.]"
     r"|/tmon/probe/|torchinductor_|^<eval_with_key|/bin/[^/.]+$"
 )
 _INSTALLED = re.compile(r".*/(?:(?:site|dist)-packages|lib(?:64)?/python3[.\d]*t?)/")
-_PASSES_ON = re.compile(r"_call_impl|_wrapped_call_impl|inner|wrapper|wrapped_f(n|unc)|decorate_context")
+_WRAPPER_NAMES = re.compile(r"_call_impl|_wrapped_call_impl|inner|wrapper|wrapped_f(n|unc)|decorate_context")
 WIDEST_NAME = 32
+_DETAILED_FRAMES = 20
 
 _COLLECTIVE = re.compile(
     r"/torch/(distributed/(?!elastic|launch|checkpoint|run\.)|nn/parallel/distributed\.py|autograd/graph\.py)|/deepspeed/comm/"
 )
 _BLOCKING = re.compile(r"/(threading|queue|selectors|multiprocessing/\w+)\.py$")
-_CHILDREN = re.compile(
+_WAITS_FOR_CHILDREN = re.compile(
     r"/(utils/data/dataloader|subprocess|multiprocessing/pool|concurrent/futures/\w+)\.py$"
 )
-_COMPUTES = re.compile(r"/torch/(autograd|optim|nn|distributed)/")
+_COMPUTING = re.compile(r"/torch/(autograd|optim|nn|distributed)/")
 _PROMPT = re.compile(r"/(ipykernel|IPython|_pyrepl|marimo)/|/python3[.\d]*t?/code\.py$")
 _CELL = re.compile(r"/ipykernel_\d+/|^<ipython-input-")
 _RUNS_A_CELL = {"run_code", "runcode", "execute_cell", "execute_cell_async", "safe_execfile"}
 
+_THREAD_STARTS = re.compile(r"/threading\.py$|/tmon/probe/(service|startup)/")
 _COMPILING = re.compile(
     r"/torch/(_dynamo/(convert_frame|backends/common)|_inductor/(compile_fx|async_compile))\.py$"
     r"|/torch/utils/cpp_extension\.py$"
     r"|/triton/(compiler/|runtime/autotuner)|/deepspeed/ops/op_builder/"
 )
-_SAVING = re.compile(r"/torch/(serialization\.py$|distributed/checkpoint/)|/(safetensors|huggingface_hub)/")
-_SAVES = re.compile(
+_SAVING_FILES = re.compile(
+    r"/torch/(serialization\.py$|distributed/checkpoint/)|/(safetensors|huggingface_hub)/"
+)
+_SAVE_NAMES = re.compile(
     r"(^|_)(sav(e|es|ing)|checkpoint(s|ing)?|ckpt|snapshot|upload|export)(_|$)", re.IGNORECASE
 )
-_LOADS = re.compile(r"(^|_)(down)?load(_|$)")
-_VALIDATES = re.compile(r"(^|_)(val|valid\w*|eval|evaluat\w+|metrics?)(_|$)", re.IGNORECASE)
-# These hold the whole loop, only decide whether to save, only log, or recompute activations.
-_NO_CHORE = re.compile(
+_LOAD_NAMES = re.compile(r"(^|_)(down)?load(_|$)")
+_VALIDATION_NAMES = re.compile(r"(^|_)(val|valid\w*|eval|evaluat\w+|metrics?)(_|$)", re.IGNORECASE)
+# Functions with these names hold the whole loop, only decide whether to save, only log,
+# or recompute activations.
+_NAMES_OF_NO_CHORE = re.compile(
     r"^_?(maybe_|train|fit|finetune|main|(log|report|print|send)_metrics?)|forward|backward|gradient|activation"
 )
 
@@ -56,7 +62,7 @@ class Chore(NamedTuple):
     """Healthy work that may keep a thread on one line for long."""
 
     name: str
-    patience: int  # As a multiple of the usual.
+    patience: int  # It counts as stalled only after this many times the usual wait.
 
 
 COMPILATION = Chore("compiling", 60)
@@ -132,7 +138,7 @@ def stall_of_a_lone_job(stack: Stack) -> str:
 
 
 def telling_call(frames: Frames) -> StackFrame | None:
-    """Of the calls below the user's line, the one that says most. The insides of a lock or a queue say little."""
+    """Returns the innermost call that the user's line has led to, without the insides of a lock or a queue."""
     calls = _calls_from_users_line(frames)
     return next((frame for frame in calls if not _BLOCKING.search(frame.file)), calls[-1] if calls else None)
 
@@ -144,7 +150,7 @@ def without_plumbing(frames: Frames) -> Frames:
 
 
 def _is_plumbing(frame: StackFrame) -> bool:
-    passes_on = _PASSES_ON.fullmatch(short_name(frame)) and _INSTALLED.match(frame.file)
+    passes_on = _WRAPPER_NAMES.fullmatch(short_name(frame)) and _INSTALLED.match(frame.file)
     return bool(passes_on) or "/tmon/probe/" in frame.file
 
 
@@ -158,12 +164,21 @@ def _brief(frame: StackFrame) -> str:
     if _CELL.search(frame.file):
         return f"line {frame.line} of a cell"
     parts = frame.file.split("/")
-    return f"{'/'.join(parts[-2 if parts[-1] == '__init__.py' else -1 :])}:{frame.line}"
+    name = "/".join(parts[-2:]) if parts[-1] == "__init__.py" else parts[-1]
+    return f"{name}:{frame.line}"
 
 
 def short_name(frame: StackFrame) -> str:
     """The function without its class, which only some Pythons give."""
     return frame.function.rpartition(".")[2]
+
+
+def frame_lines(frames: Frames) -> Iterator[str]:
+    """Yields a line for each of the innermost calls, and one with a mark for the user's own."""
+    marked = users_frame(frames)
+    for depth, frame in enumerate(frames):
+        if depth < _DETAILED_FRAMES or frame is marked:
+            yield f"{'>' if frame is marked else ' '} {shown_name(frame)}  {place(frame)}"
 
 
 def in_a_collective(frames: Frames) -> bool:
@@ -173,9 +188,12 @@ def in_a_collective(frames: Frames) -> bool:
 
 
 def waits_for_children(frames: Frames) -> bool:
-    """A DataLoader that fetches by itself waits for none, unless its dataset does."""
+    """Returns whether it waits for workers or a subprocess.
+
+    A DataLoader that is fetching a batch by itself does not, unless its dataset does.
+    """
     inner = takewhile(lambda frame: not frame.file.endswith("/utils/data/_utils/fetch.py"), frames)
-    return any(_CHILDREN.search(frame.file) for frame in inner)
+    return any(_WAITS_FOR_CHILDREN.search(frame.file) for frame in inner)
 
 
 def is_blocked(frames: Frames) -> bool:
@@ -188,7 +206,7 @@ def is_main_thread(frames: Frames) -> bool:
 
 
 def computes(frames: Frames) -> bool:
-    return any(_COMPUTES.search(frame.file) for frame in frames)
+    return any(_COMPUTING.search(frame.file) for frame in frames)
 
 
 def training_frames(threads: Sequence[ThreadStack]) -> Frames:
@@ -204,36 +222,41 @@ def awaits_its_user(threads: Sequence[ThreadStack]) -> bool:
 
 
 def chore(frames: Frames, validating: bool = False) -> Chore | None:
-    """`validating` says that the probe has seen a validation begin, and not end."""
+    """Returns the healthy long work that a stack shows, if any.
+
+    `validating` says that the probe has seen a validation begin, and not end.
+    """
     if any(_COMPILING.search(frame.file) for frame in frames):
         return COMPILATION
     names = [
         short_name(frame)
         for frame in frames
-        if not _MACHINERY.search(frame.file) and not _NO_CHORE.search(short_name(frame))
+        if not _MACHINERY.search(frame.file) and not _NAMES_OF_NO_CHORE.search(short_name(frame))
     ]
-    if any(_SAVING.search(frame.file) for frame in frames) or any(map(_SAVES.search, names)):
+    if any(_SAVING_FILES.search(frame.file) for frame in frames) or any(map(_SAVE_NAMES.search, names)):
         return SAVING
     # Validation that waits on a lock or for other ranks is as stuck as training that does.
     waits = is_blocked(frames) or in_a_collective(frames)
-    return VALIDATION if not waits and (validating or any(map(_VALIDATES.search, names))) else None
+    return VALIDATION if not waits and (validating or any(map(_VALIDATION_NAMES.search, names))) else None
 
 
 def is_saving(frames: Frames) -> bool:
-    """Whether the time of this stack is a checkpoint's. The innermost call that tells decides.
+    """Returns whether the thread is saving a checkpoint. The innermost call with a telling name decides.
 
-    So a model's pass inside `evaluate_and_save` is not, and neither is `torch.load`.
+    So a model's pass inside `evaluate_and_save` does not count, and neither does `torch.load`.
     """
-    if any(_LOADS.search(short_name(frame)) for frame in frames if _SAVING.search(frame.file)):
+    if any(_LOAD_NAMES.search(short_name(frame)) for frame in frames if _SAVING_FILES.search(frame.file)):
         return False
     for frame in frames:
         name = short_name(frame)
-        if _SAVING.search(frame.file):
+        if _SAVING_FILES.search(frame.file):
             return True
-        if name == "_call_impl" or _VALIDATES.search(name):
+        if name == "_call_impl" or _VALIDATION_NAMES.search(name):
             return False
-        if _SAVES.search(name) and not (_NO_CHORE.search(name) or _MACHINERY.search(frame.file)):
-            return not _LOADS.search(name)
+        if _SAVE_NAMES.search(name) and not (
+            _NAMES_OF_NO_CHORE.search(name) or _MACHINERY.search(frame.file)
+        ):
+            return not _LOAD_NAMES.search(name)
     return False
 
 
@@ -247,7 +270,7 @@ def with_training_marked(threads: Sequence[ThreadStack]) -> tuple[ThreadStack, .
     frames = training_frames(threads)
     if not frames or not short_name(frames[0]).endswith("run_backward"):
         return tuple(threads)
-    candidates = [thread for thread in threads[1:] if not thread.training and _may_be_autograds(thread)]
+    candidates = [thread for thread in threads[1:] if not thread.training and _is_started_by_c(thread)]
     worker = max(candidates, key=lambda thread: computes(thread.frames), default=None)
     if worker is None:
         return tuple(threads)
@@ -258,12 +281,9 @@ def with_training_marked(threads: Sequence[ThreadStack]) -> tuple[ThreadStack, .
     )
 
 
-def _may_be_autograds(thread: ThreadStack) -> bool:
+def _is_started_by_c(thread: ThreadStack) -> bool:
     """Returns whether C code started the thread. On a GPU, backward's hooks and compilations run on such a one."""
-    outermost = thread.frames[-1].file if thread.frames else None
-    return outermost is not None and not re.search(
-        r"/threading\.py$|/tmon/probe/(service|startup)/", outermost
-    )
+    return bool(thread.frames) and not _THREAD_STARTS.search(thread.frames[-1].file)
 
 
 def _with_training_guessed(threads: Sequence[ThreadStack]) -> tuple[ThreadStack, ...]:

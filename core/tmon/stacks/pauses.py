@@ -7,7 +7,8 @@ from collections.abc import Callable, Hashable
 from ..events import Pause
 from . import activity, meaning
 
-# The other times here are fractions of it, so that a test can shorten them all.
+# A job that has not moved for this long has stalled. The other times here are fractions of it,
+# so that a test can shorten them all.
 PATIENCE_S = 30.0
 _PATIENCE_STEPS = 10
 _ONSET_STEPS = 3
@@ -57,7 +58,8 @@ class PauseWatch:
         self._step_s = step_s
         self._place: object = None
         self._work: activity.Work | None = None
-        self._still_since = self._looked_at = since
+        self._still_since = since
+        self._looked_at = since
         self._own_cpu = _CpuGauge(lambda: activity.cpu_s(pid), _BUSY_PROCESS)
         self._childrens_cpu = _CpuGauge(lambda: activity.childrens_cpu_s(pid), _BUSY_CHILDREN)
         self._on_gpu: bool | None = None
@@ -78,7 +80,10 @@ class PauseWatch:
     def look(
         self, now: float, frames: meaning.Frames, progress: Hashable = None, validating: bool = False
     ) -> Pause | None:
-        """The pause, when a viewer should hear of it again. Any change of `progress` counts as a move."""
+        """Takes in the stack, and returns the Pause if viewers should be sent it now.
+
+        Any change of `progress` counts as a move.
+        """
         work = activity.work(self._pid)
         if self._work is None:
             self._still_since = max(self._since, now - 2 * look_every_s())
@@ -96,7 +101,7 @@ class PauseWatch:
         if self._on_gpu is None:
             self._on_gpu = activity.uses_a_gpu(self._pid)
         if self._stuck_since != self._still_since:  # A stall is not excused by the work that ends it.
-            self._chore = meaning.chore(frames, validating) or self._unseen_work(now, frames)
+            self._chore = meaning.chore(frames, validating) or self._chore_by_cpu_time(now, frames)
             if self._chore is meaning.VALIDATION and self._is_locked(now, frames):
                 self._chore = None
         chore = self._chore
@@ -107,7 +112,7 @@ class PauseWatch:
             self._stuck_since = self._still_since
         name = chore.name if chore else ""
         pause = Pause(self._since, self._still_since, patience_s, self._step, name, self._on_gpu)
-        return pause if self._is_news(now, pause) else None
+        return pause if self._should_report(now, pause) else None
 
     def _is_locked(self, now: float, frames: meaning.Frames) -> bool:
         """Whether it waits on a lock while no thread or child works."""
@@ -115,8 +120,8 @@ class PauseWatch:
             return False
         return not any([self._own_cpu.is_busy(now), self._childrens_cpu.is_busy(now)])
 
-    def _unseen_work(self, now: float, frames: meaning.Frames) -> meaning.Chore | None:
-        """Work that shows only as CPU time: of workers that fill a buffer, or of a long first step."""
+    def _chore_by_cpu_time(self, now: float, frames: meaning.Frames) -> meaning.Chore | None:
+        """Finds work that shows only as CPU time: that of workers that fill a buffer, or of a long first step."""
         if meaning.waits_for_children(frames) and self._childrens_cpu.is_busy(now):
             return meaning.HELPED
         # A wait for a GPU spins, so there CPU time says nothing.
@@ -124,10 +129,12 @@ class PauseWatch:
             return meaning.COMPUTING if self._own_cpu.is_busy(now) else None
         return None
 
-    def _is_news(self, now: float, pause: Pause) -> bool:
+    def _should_report(self, now: float, pause: Pause) -> bool:
         still_s = now - pause.still_since
-        state = still_s >= onset_s() and (pause.still_since, pause.chore, still_s >= pause.patience_s)
-        # Ever more rarely, so that a night's hang does not fill a recording.
+        state = None
+        if still_s >= onset_s():
+            state = pause.still_since, pause.chore, still_s >= pause.patience_s
+        # An unchanged state is sent ever more rarely, so that a night's hang does not fill a recording.
         every_s = min(max(onset_s(), (now - pause.since) / 10), 2 * PATIENCE_S)
         if self._told is not None and self._told[1] == state and now - self._told[0] < every_s:
             return False

@@ -29,7 +29,7 @@ class Work(NamedTuple):
 
 
 def work_in(frames: Frames, loop: Collection[tuple[str, str]], outside_model: bool) -> Work:
-    """Reads one stack.
+    """Returns the kind of work and the line that one stack shows.
 
     `loop` has the file and the name of each function that the training passes run inside. Their names say nothing
     of this sample. With `outside_model`, the line is the one that calls the model, and not one of its own.

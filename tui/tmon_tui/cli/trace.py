@@ -87,14 +87,14 @@ def _record(args: Namespace) -> dict[int, bytes]:
 
     def take_traces() -> None:
         raise_if_failed(run, "Profiler")
-        for trainee in (each for job in run.jobs.values() for each in job.trainees):
-            done = trainee.answer(task.id)
+        for process in (each for job in run.jobs.values() for each in job.ranks):
+            done = process.answer(task.id)
             if done is None or done.rank in packed:
                 continue
             which = f"Rank {done.rank}: " if done.rank or len(run.ranks) > 1 else ""
             if done.path is None:
                 raise TmonError(f"{which}{done.error}", "No trace was written, and the job goes on.")
-            packed[done.rank] = zlib.compress(take_file(trainee.pid, done.path, remove=True), 1)
+            packed[done.rank] = zlib.compress(take_file(process.pid, done.path, remove=True), 1)
             if done.error:
                 say(f"{which}{done.error} So the trace is cut short.")
 

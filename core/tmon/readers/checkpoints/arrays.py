@@ -49,7 +49,7 @@ def _float8_values(dtype: str) -> Array:
     bits, bias, nans = _FLOAT8[dtype]
     exponent = (codes & 0x7F) >> bits
     fraction = (codes & (2**bits - 1)) / 2**bits
-    values = (
-        np.where(codes & 0x80, -1, 1) * (fraction + (exponent > 0)) * 2.0 ** (np.maximum(exponent, 1) - bias)
-    )
+    sign = np.where(codes & 0x80, -1, 1)
+    significand = np.where(exponent > 0, 1 + fraction, fraction)
+    values = sign * significand * 2.0 ** (np.maximum(exponent, 1) - bias)
     return np.where(np.isin(codes, nans), np.nan, values).astype(np.float32)

@@ -25,34 +25,34 @@ def compare(
 
     Most changed first, and weights before buffers; then the tensors that only one has; then the equal ones.
     """
-    ours, theirs = ({each.name: each.stored for each in side} for side in (a, b))
+    ours = {each.name: each.stored for each in a}
+    theirs = {each.name: each.stored for each in b}
     total = sum(tensor.byte_count for name, tensor in ours.items() if name in theirs)
     done = 0
     changes = [TensorChange(name, "only_b") for name in theirs if name not in ours]
     for name, tensor in ours.items():
-        changes.append(
-            _compare(name, tensor, theirs[name], eps) if name in theirs else TensorChange(name, "only_a")
-        )
         if name in theirs:
+            changes.append(_compare(name, tensor, theirs[name], eps))
             done += tensor.byte_count
+        else:
+            changes.append(TensorChange(name, "only_a"))
         on_progress(done / max(total, 1))
-    ties = _ties(ours, theirs), _ties(theirs, ours)
-    changes = [
-        _with_tie(change, ties[0].get(change.tensor), ties[1].get(change.tensor)) for change in changes
-    ]
+    ties_a = _ties(ours, theirs)
+    ties_b = _ties(theirs, ours)
+    changes = [_with_tie(each, ties_a.get(each.tensor), ties_b.get(each.tensor)) for each in changes]
+    return sorted(changes, key=lambda change: _sort_key(change, ours))
 
-    def standing(change: TensorChange) -> tuple[int, int, float]:
-        if change.status != "differs":
-            return _STATUSES.index(change.status), 0, 0.0
-        size = math.inf if change.change is None else change.change
-        # BatchNorm's statistics and counters move far more than any weight, and would bury them all.
-        is_buffer = change.tensor.endswith(".buffer") and size < math.inf
-        is_counter = not ours[change.tensor].is_floating and "param" not in change.tensor
-        if is_counter:
-            return 0, 2, -size
-        return 0, 1 if is_buffer else 0, -size
 
-    return sorted(changes, key=standing)
+def _sort_key(change: TensorChange, tensors: dict[str, StoredTensor]) -> tuple[int, int, float]:
+    if change.status != "differs":
+        return _STATUSES.index(change.status), 0, 0.0
+    size = math.inf if change.change is None else change.change
+    # BatchNorm's statistics and counters move far more than any weight, and would bury them all.
+    if not tensors[change.tensor].is_floating and "param" not in change.tensor:
+        return 0, 2, -size
+    if change.tensor.endswith(".buffer") and size < math.inf:
+        return 0, 1, -size
+    return 0, 0, -size
 
 
 def _ties(own: dict[str, StoredTensor], other: dict[str, StoredTensor]) -> dict[str, str]:
@@ -92,14 +92,15 @@ def _with_tie(change: TensorChange, in_a: str | None, in_b: str | None) -> Tenso
     original = in_a or in_b
     if original is None:
         return change
-    is_plain = bool(in_a and in_b) or change.status in ("only_a", "only_b")
-    tie = f"a tied copy of {original}{'' if is_plain else ' in A' if in_a else ' in B'}"
+    tie = f"a tied copy of {original}"
+    if not (in_a and in_b) and change.status not in ("only_a", "only_b"):
+        tie += " in A" if in_a else " in B"
     return replace(change, tied_to=original, remark=", ".join(filter(None, (change.remark, tie))))
 
 
 @dataclass
 class _Totals:
-    """Over the elements so far. Each norm is of the finite ones."""
+    """Running totals over the elements of two tensors. Each norm is of the finite ones."""
 
     norm_a: float = 0.0
     norm_b: float = 0.0
@@ -117,8 +118,8 @@ class _Totals:
             finite_y = np.isfinite(y)
             both = finite_x & finite_y
             spoilt = np.count_nonzero(unequal & ~both & ~(np.isnan(x) & np.isnan(y)))
-            self.spoilt = self.spoilt + int(spoilt)
-            self.different = self.different + int(spoilt)
+            self.spoilt += int(spoilt)
+            self.different += int(spoilt)
             self.norm_a = math.hypot(self.norm_a, _norm(x[finite_x & ~both]))
             self.norm_b = math.hypot(self.norm_b, _norm(y[finite_y & ~both]))
             x = x[both]
@@ -128,13 +129,15 @@ class _Totals:
         self.norm_b = math.hypot(self.norm_b, _norm(y))
         if unequal.any():
             gaps = np.abs(y - x)
-            unequal = gaps > eps * np.maximum(np.maximum(np.abs(x), np.abs(y)), 1) if eps else unequal
+            if eps:
+                unequal = gaps > eps * np.maximum(np.maximum(np.abs(x), np.abs(y)), 1)
             self.different += int(np.count_nonzero(unequal))
             self.largest_gap = max(self.largest_gap, float(gaps.max()))
             self.norm_gap = math.hypot(self.norm_gap, _norm(gaps))
 
 
 def _norm(values: Array) -> float:
+    """Returns the Euclidean norm, also where the sum of squares overflows."""
     squares = float(np.einsum("i,i", values, values))
     if squares < math.inf:
         return math.sqrt(squares)
@@ -157,7 +160,8 @@ def _compare(name: str, a: StoredTensor, b: StoredTensor, eps: float) -> TensorC
     with np.errstate(all="ignore"):
         for x, y in zip(arrays_of(a), arrays_of(b)):
             totals.add(x, y, eps if a.is_floating or b.is_floating else 0.0)
-    rms_a, rms_b = (norm / math.sqrt(max(a.count, 1)) for norm in (totals.norm_a, totals.norm_b))
+    rms_a = totals.norm_a / math.sqrt(max(a.count, 1))
+    rms_b = totals.norm_b / math.sqrt(max(b.count, 1))
     remarks = []
     if a.dtype != b.dtype:
         remarks.append(f"{a.dtype} against {b.dtype}")

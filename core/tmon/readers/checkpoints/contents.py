@@ -12,7 +12,7 @@ from .stored import StoredTensor
 if TYPE_CHECKING:
     from .saved_object import Path, SavedTensor
 
-_HOLDER = re.compile(
+_GENERIC_KEY = re.compile(
     r"(?:model|module|net|network)?_?(?:state_?dict|state|dict|weights|params)?", re.IGNORECASE
 )
 _OPTIMIZER = re.compile(r"optim|(?:^|_)opt(?:_|$)", re.IGNORECASE)
@@ -63,7 +63,9 @@ def of_saved_object(saved: Sequence[SavedTensor]) -> list[NamedTensor]:
     models = [holder for holder, role in holders if role is Role.WEIGHTS]
     found: dict[str, NamedTensor] = {}
     for (holder, role), tensors in holders.items():
-        prefix = holder if role is not Role.WEIGHTS else () if len(models) == 1 else _telling(holder)
+        prefix = holder
+        if role is Role.WEIGHTS:
+            prefix = () if len(models) == 1 else _without_generic_keys(holder)
         names = [".".join((*prefix, key)) for key in _without_wrappers([each.key for each in tensors])]
         for each, name in zip(tensors, names):
             name = _with_kind(name, each.stored, each.is_buffer or role is not Role.WEIGHTS)
@@ -102,13 +104,12 @@ def _role(saved: SavedTensor) -> Role:
         return Role.OTHER
     sizeable = saved.stored.count > 1 and saved.stored.is_floating
     in_state_dict = saved.among_tensors and not saved.key.isdigit()
-    return (
-        Role.WEIGHTS if named_as_parameter or sizeable or in_state_dict or saved.stored.unread else Role.OTHER
-    )
+    is_weight = named_as_parameter or sizeable or in_state_dict or saved.stored.unread
+    return Role.WEIGHTS if is_weight else Role.OTHER
 
 
-def _telling(holder: Path) -> Path:
-    return tuple(key for key in holder if not _HOLDER.fullmatch(key))
+def _without_generic_keys(holder: Path) -> Path:
+    return tuple(key for key in holder if not _GENERIC_KEY.fullmatch(key))
 
 
 def _without_wrappers(keys: Iterable[str]) -> list[str]:

@@ -15,7 +15,7 @@ _MOST_CHANNELS = 16_384
 
 
 class Distribution(NamedTuple):
-    """What does not depend on which of the values are shown. The channels are those of dim 0."""
+    """A tensor's histogram of magnitudes, and the statistics of its channels along dim 0."""
 
     histogram: list[int]
     channels: dict[str, list[float]]
@@ -48,6 +48,7 @@ def _channel_stats(rows: Array) -> Array:
     finite = np.isfinite(rows)
     kept = np.where(finite, rows, 0.0)
     count = finite.sum(1)
-    means = [part.sum(1) / count for part in (kept > 0, np.abs(kept), kept, kept * kept)]
+    means = [part.sum(1) / count for part in (kept > 0, np.abs(kept), kept)]
+    rms = np.sqrt((kept * kept).sum(1) / count)
     blanked = np.where(finite, rows, np.nan)
-    return np.stack([*means[:3], np.sqrt(means[3]), np.fmin.reduce(blanked, 1), np.fmax.reduce(blanked, 1)])
+    return np.stack([*means, rms, np.fmin.reduce(blanked, 1), np.fmax.reduce(blanked, 1)])

@@ -42,17 +42,14 @@ def _tensors(folder: str, metadata: dict[Any, Any]) -> list[SavedTensor]:
                 file, range(place["offset"], place["offset"] + place["length"])
             )
             pieces[index["fqn"]].append((checked_shape(index["offset"].arguments[0]), saved.stored))
-    return [
-        SavedTensor(
-            paths[name][:-1],
-            paths[name][-1] + suffix,
-            stored,
-            True,
-            any(paths[name][: len(o)] == o for o in optimizers),
-        )
-        for name, own in pieces.items()
-        for suffix, stored in _joined(checked_shape(described[name]["size"].arguments[0]), own).items()
-    ]
+    tensors = []
+    for name, own in pieces.items():
+        path = paths[name]
+        in_optimizer = any(path[: len(optimizer)] == optimizer for optimizer in optimizers)
+        shape = checked_shape(described[name]["size"].arguments[0])
+        for suffix, stored in _joined(shape, own).items():
+            tensors.append(SavedTensor(path[:-1], path[-1] + suffix, stored, True, in_optimizer))
+    return tensors
 
 
 def _joined(shape: tuple[int, ...], pieces: list[_Piece]) -> dict[str, StoredTensor]:
@@ -62,9 +59,8 @@ def _joined(shape: tuple[int, ...], pieces: list[_Piece]) -> dict[str, StoredTen
     whole = replace(parts[0], shape=shape, strides=None, parts=parts)
     if len(parts) == 1:
         return {"": parts[0]}
-    if (
-        all(part.shape[1:] == shape[1:] and part.dtype == whole.dtype and not part.unread for part in parts)
-        and sum(part.count for part in parts) == whole.count
-    ):
+    are_alike = all(part.shape[1:] == shape[1:] and part.dtype == whole.dtype for part in parts)
+    are_readable = not any(part.unread for part in parts)
+    if are_alike and are_readable and sum(part.count for part in parts) == whole.count:
         return {"": whole}
     return {str(list(start)).replace(" ", ""): replace(part, remark="shard") for start, part in pieces}

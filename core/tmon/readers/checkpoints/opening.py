@@ -97,7 +97,7 @@ def _read_contents(path: str, whole: bool) -> list[NamedTensor]:
         from . import distributed
 
         try:
-            return _some(path, contents.of_saved_object(distributed.read_tensors(path)))
+            return _non_empty(path, contents.of_saved_object(distributed.read_tensors(path)))
         except OSError as error:
             raise text.cannot_read(error.filename or path, error) from None
     flat: dict[str, StoredTensor] = {}
@@ -110,21 +110,21 @@ def _read_contents(path: str, whole: bool) -> list[NamedTensor]:
             from . import torch_file
 
             if not torch_file.recognises(head) or file.endswith(DISTRIBUTED_SUFFIX):
-                raise _unknown(file, head)
+                raise _unknown_format(file, head)
             saved = torch_file.read_tensors(file)
         except OSError as error:
             raise text.cannot_read(file, error) from None
         if files == [path]:
-            return _some(path, contents.of_saved_object(saved))
+            return _non_empty(path, contents.of_saved_object(saved))
         flat |= {".".join((*each.holder, each.key)): each.stored for each in saved}
     if path.endswith(INDEX_SUFFIX) and (absent := [name for name in _weight_map(path) if name not in flat]):
         raise TmonError(
             f"{path} lists {listed(absent)}, which no shard holds.", "The shards may be of another save."
         )
-    return _some(path, contents.of_state_dict(flat))
+    return _non_empty(path, contents.of_state_dict(flat))
 
 
-def _some(path: str, tensors: list[NamedTensor]) -> list[NamedTensor]:
+def _non_empty(path: str, tensors: list[NamedTensor]) -> list[NamedTensor]:
     if not tensors:
         raise TmonError(f"{path} holds no tensors.", "Give the file that holds the model's weights.")
     return tensors
@@ -146,7 +146,7 @@ def _weight_map(path: str) -> dict[str, str]:
     )
 
 
-def _unknown(path: str, head: bytes) -> TmonError:
+def _unknown_format(path: str, head: bytes) -> TmonError:
     if not head:
         return text.empty(path)
     if path.endswith(DISTRIBUTED_SUFFIX):

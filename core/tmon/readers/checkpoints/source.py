@@ -99,7 +99,7 @@ class CheckpointSource(Source):
 
     def poll(self) -> list[Event]:
         if self.caught_up:
-            return self._again_if_saved() or self._look_closer()
+            return self._restart_if_saved_again() or self._detail_selected_tensor()
         self._summarise_more()
         self.caught_up = not self._waiting
         events: list[Event] = [self._listing(), Progress(self.name, self._done_bytes, self._total_bytes)]
@@ -107,7 +107,7 @@ class CheckpointSource(Source):
             raise TmonError(
                 f"{self.name} was written to while it was read.", "Try again when it has been saved."
             )
-        return events + self._verdict() if self.caught_up else events
+        return events + self._scan_results() if self.caught_up else events
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -118,7 +118,7 @@ class CheckpointSource(Source):
             return status.st_mtime, status.st_size
         return None
 
-    def _again_if_saved(self) -> list[Event]:
+    def _restart_if_saved_again(self) -> list[Event]:
         status = self._status()
         if status is None or status == self._version or abs(time.time() - status[0]) < _SAVED_S:
             return []
@@ -133,9 +133,12 @@ class CheckpointSource(Source):
         parts = []
         limit = self._done_bytes + _POLL_BYTES
         while self._waiting and self._done_bytes < limit:
-            parts.append(part := self._waiting.popleft())
+            part = self._waiting.popleft()
+            parts.append(part)
             self._done_bytes += (part.stop - part.first) * ITEM_BYTES[part.tensor.stored.dtype]
-        results = self._threads.map(lambda part: packed_summaries(part.tensor.stored, *part[1:]), parts)
+        results = self._threads.map(
+            lambda part: packed_summaries(part.tensor.stored, part.first, part.stop), parts
+        )
         for (tensor, _, stop), rows in zip(parts, results):
             self._rows[tensor.name] = self._rows.get(tensor.name, b"") + rows
             if stop == tensor.stored.count:
@@ -148,16 +151,13 @@ class CheckpointSource(Source):
         unread = {name: each.stored.unread for name, each in self._contents.items() if each.stored.unread}
         return TensorsRead(self.name, CheckpointTensors(self, dict(self._tensors), unread))
 
-    def _verdict(self) -> list[Event]:
+    def _scan_results(self) -> list[Event]:
         unlisted = Counter(each.role for name, each in self._contents.items() if name not in self._tensors)
         unread = [each for each in self._contents.values() if each.stored.unread]
         notes = {
             "unlisted": _unlisted_note(unlisted) if unlisted else "",
             "shard": "" if self._whole else shard_note(self.name),
-            LEFT_OUT: f"{counted(len(unread), 'tensor')} could not be checked, such as {unread[0].name}: "
-            f"{unread[0].stored.unread}."
-            if unread
-            else "",
+            LEFT_OUT: _unread_note(unread) if unread else "",
         }
         non_finite = [
             StoredNonFinite(name, role, summary)
@@ -167,7 +167,7 @@ class CheckpointSource(Source):
         scanned = CheckpointScanned(self.name, len(self._summaries), non_finite)
         return [scanned, *(Note(self.name, topic, text) for topic, text in notes.items() if text)]
 
-    def _look_closer(self) -> list[Event]:
+    def _detail_selected_tensor(self) -> list[Event]:
         selected = self.selected
         if selected is None or selected == self._detailed or selected[0] not in self._summaries:
             return []
@@ -199,13 +199,19 @@ def _parts(tensor: NamedTensor) -> list[_ElementRange]:
 
 
 def _unlisted_note(roles: Counter[Role]) -> str:
-    kinds = {Role.OPTIMIZER: "tensor{} of optimizer state", Role.OTHER: "other tensor{}"}
-    parts = [
-        f"{roles[role]:,} {kind.format('s' * (roles[role] > 1))}"
-        for role, kind in kinds.items()
-        if roles[role]
-    ]
+    parts = []
+    if roles[Role.OPTIMIZER]:
+        parts.append(f"{counted(roles[Role.OPTIMIZER], 'tensor')} of optimizer state")
+    if roles[Role.OTHER]:
+        parts.append(counted(roles[Role.OTHER], "other tensor"))
     return f"Checked for NaN and Inf, and not listed: {' and '.join(parts)}."
+
+
+def _unread_note(unread: list[NamedTensor]) -> str:
+    first = unread[0]
+    return (
+        f"{counted(len(unread), 'tensor')} could not be checked, such as {first.name}: {first.stored.unread}."
+    )
 
 
 def _unread(tensor: NamedTensor) -> Tensor:

@@ -72,9 +72,8 @@ class StoredTensor:
         """The bytes from its first element to the end of its last."""
         if self.strides is None or not self.byte_count:
             return self.byte_count
-        return (1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides))) * ITEM_BYTES[
-            self.dtype
-        ]
+        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides))
+        return (last + 1) * ITEM_BYTES[self.dtype]
 
     def pieces(
         self, first: int = 0, stop: int | None = None, most: int | None = None
@@ -107,8 +106,8 @@ class StoredTensor:
                 while len(held) >= piece_bytes:
                     yield memoryview(held[:piece_bytes])
                     del held[:piece_bytes]
-            first = first - part.count
-            stop = stop - part.count
+            first -= part.count
+            stop -= part.count
         if held:
             yield memoryview(held)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import pickle
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -20,45 +21,36 @@ _FILE_NAME = re.compile(r"[\d-]+\.pt")
 
 
 def compare(pair: Pair, folders: tuple[Path, Path], eps: float, rank: int) -> Difference | None:
-    """Returns how one op differs between two dumps, or None for an op without a defined output, such as
-    `empty`.
-    """
+    """Returns how one op differs between two dumps. It is None for an op with no defined output, as `empty`."""
     step, a, b = pair
     op = a or b
     assert op is not None
-    place = {"phase": op.phase, "source": op.source, "rank": rank}
+    difference = Difference(
+        step, op.number, op.op, op.module, "equal", phase=op.phase, source=op.source, rank=rank
+    )
     if a is None or b is None:
-        return Difference(step, op.number, op.op, op.module, "only_a" if a else "only_b", **place)  # type: ignore[arg-type]
+        return replace(difference, status="only_a" if a else "only_b")
     names = [(x, y) for x, y in zip(a.files, b.files) if x and y]
     if not names and len(a.files) == len(b.files):
         return None
     remark = "" if len(a.files) == len(b.files) else f"{len(a.files)} outputs against {len(b.files)}"
-    largest: float | None = None
+    gaps = []
     count = 0
-    files = None
     for name_a, name_b in names:
-        paths = _path(folders[0], name_a), _path(folders[1], name_b)
-        gap, different, why = _compare_files(*paths, eps)
-        if gap is not None and (largest is None or not gap <= largest) and not math.isnan(largest or 0):
-            largest = gap
-        if files is None or ((different or why) and not (count or remark)):
-            files = str(paths[0]), str(paths[1])
-        count = count + different
+        path_a = _path(folders[0], name_a)
+        path_b = _path(folders[1], name_b)
+        gap, different, why = _compare_files(path_a, path_b, eps)
+        if gap is not None:
+            gaps.append(gap)
+        # The files that are named are those of the first output that differs, or else of the first output.
+        is_first_to_differ = (different or why) and not (count or remark)
+        if difference.file_a is None or is_first_to_differ:
+            difference = replace(difference, file_a=str(path_a), file_b=str(path_b))
+        count += different
         remark = remark or why
     status = "differs" if count or remark else "equal"
-    file_a, file_b = files or (None, None)
-    return Difference(
-        step,
-        op.number,
-        op.op,
-        op.module,
-        status,
-        largest,
-        count,
-        remark=remark,
-        file_a=file_a,
-        file_b=file_b,
-        **place,  # type: ignore[arg-type]
+    return replace(
+        difference, status=status, max_diff=max(gaps, default=None), num_different=count, remark=remark
     )
 
 
@@ -98,7 +90,8 @@ def _compare_files(path_a: Path, path_b: Path, eps: float) -> tuple[float | None
     if a.shape != b.shape:
         return None, 0, f"shape {list(a.shape)} against {list(b.shape)}"
     if a.is_complex() or b.is_complex():
-        a, b = (torch.view_as_real(t.to(torch.complex128)) for t in (a, b))
+        a = torch.view_as_real(a.to(torch.complex128))
+        b = torch.view_as_real(b.to(torch.complex128))
     exact = not (a.is_floating_point() or b.is_floating_point())
     largest = 0.0
     count = 0

@@ -15,7 +15,7 @@ from ...feed.recording import has_format, payload_of
 
 @dataclass
 class Dump:
-    """One rank's."""
+    """The dump of one rank."""
 
     directory: Path
     traces: list[Trace] = field(default_factory=list)
@@ -25,10 +25,10 @@ class Dump:
 def dump_folders(path: str) -> list[Path]:
     """Returns the folders of a dump, one for each rank, or nothing for a path that is not a dump."""
     root = Path(path)
+    if not root.is_dir():
+        return []
     folders = [root, *sorted(root.glob("rank-*"), key=lambda folder: natural_key(folder.name))]
-    return (
-        [folder for folder in folders if has_format(folder / INDEX, FORMAT, VERSION)] if root.is_dir() else []
-    )
+    return [folder for folder in folders if has_format(folder / INDEX, FORMAT, VERSION)]
 
 
 def read_dump(directory: Path) -> Dump:

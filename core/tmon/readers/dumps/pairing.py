@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
@@ -66,14 +66,15 @@ def _match(a: list[Op], b: list[Op]) -> Iterator[tuple[Op, Op]]:
     if len(a) == len(b):
         yield from zip(a, b)
         return
-    for signature in (_results, _shapes):
-        matcher = SequenceMatcher(None, list(map(signature, a)), list(map(signature, b)), autojunk=False)
-        if signature is _shapes or sum(block.size for block in matcher.get_matching_blocks()) == min(
-            len(a), len(b)
-        ):
-            for _, a_start, a_end, b_start, b_end in matcher.get_opcodes():
-                yield from zip(a[a_start:a_end], b[b_start:b_end])
-            return
+    matcher = _matcher(a, b, _results)
+    if sum(block.size for block in matcher.get_matching_blocks()) < min(len(a), len(b)):
+        matcher = _matcher(a, b, _shapes)  # Some results differ, so they cannot align the ops.
+    for _, a_start, a_end, b_start, b_end in matcher.get_opcodes():
+        yield from zip(a[a_start:a_end], b[b_start:b_end])
+
+
+def _matcher(a: list[Op], b: list[Op], signature: Callable[[Op], str]) -> SequenceMatcher[str]:
+    return SequenceMatcher(None, list(map(signature, a)), list(map(signature, b)), autojunk=False)
 
 
 def _shapes(op: Op) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from ...events.diagnostics import FileTensor, StatLine
 from ...run.stat_lines import OLD_STATS, STAT, parse_vector, stat_lines
@@ -30,14 +30,15 @@ LOOKS_LIKE_DATA = re.compile(
 )
 
 
-# A line's fields as text: dim, size, stat, "percentiles: " or "", values, norm, mean, rms.
+# A line's fields as text, at these positions. They are plain tuples, since a file may have millions.
 Fields = tuple[str, ...]
+_DIM, _SIZE, _STAT, _PERCENTILES, _VALUES, _NORM, _MEAN, _RMS = range(8)
 Block = tuple[str, str, int]  # The text that BLOCK matched, its file, and the number of its first line.
 Rows = dict[tuple[str, str], Fields]  # By dim and stat.
 
 
 def rows_of(block: str) -> Rows:
-    return {(row[0], OLD_STATS.get(row[2], row[2])): row for row in STAT.findall(block)}
+    return {(row[_DIM], OLD_STATS.get(row[_STAT], row[_STAT])): row for row in STAT.findall(block)}
 
 
 def find_line(blocks: Sequence[Block], tensor: FileTensor, dim: int, stat: str) -> StatLine | None:
@@ -51,7 +52,8 @@ def find_line(blocks: Sequence[Block], tensor: FileTensor, dim: int, stat: str) 
 
 
 def describe(name: str, type_: str | None, rows: Rows) -> FileTensor:
-    sizes = {int(dim): row[1] for (dim, stat), row in rows.items() if stat != "rms-sort"}
+    """Works out a tensor's shape, channel dim and overall statistics from its lines."""
+    sizes = {int(dim): row[_SIZE] for (dim, stat), row in rows.items() if stat != "rms-sort"}
     shape = tuple(sizes.get(dim, "?") for dim in range(max(sizes, default=-1) + 1))
     fixed = [dim for dim, size in enumerate(shape) if size.isdigit()]
     if len(shape) == 4 and 1 in fixed:
@@ -68,15 +70,16 @@ def describe(name: str, type_: str | None, rows: Rows) -> FileTensor:
     # A dim of varying size weighs its sizes alike, however often each came, so its mean is not the tensor's.
     mean, abs_mean, positive = (_mean(along(stat, fixed)) for stat in ("value", "abs", "positive"))
     rms_row = along("rms", fixed)
-    rms = float(rms_row[7]) if rms_row and rms_row[7] else None
-    low = _extreme(along("min", list(sizes)), -1)
-    high = _extreme(along("max", list(sizes)), 1)
+    rms = float(rms_row[_RMS]) if rms_row and rms_row[_RMS] else None
+    low = _extreme(along("min", list(sizes)), min)
+    high = _extreme(along("max", list(sizes)), max)
     if low is not None and high is not None:
         # Only these two are proof: sums overflow, and stddev takes the root of a rounding error.
         non_finite = not (math.isfinite(low) and math.isfinite(high))
     else:
+        # Only "nan" and "inf" have an "n".
         non_finite = any(
-            "n" in row[4] for (_, stat), row in rows.items() if stat in ("value", "abs", "min", "max")
+            "n" in row[_VALUES] for (_, stat), row in rows.items() if stat in ("value", "abs", "min", "max")
         )
     guessed = channel_dim is not None and (len(fixed) > 1 or "?" in shape)
     return FileTensor(
@@ -99,16 +102,16 @@ def describe(name: str, type_: str | None, rows: Rows) -> FileTensor:
 def _mean(row: Fields | None) -> float | None:
     if row is None:
         return None
-    if row[6]:
-        return float(row[6])
-    values = parse_vector(row[4])
-    return None if row[3] else sum(values) / len(values)
+    if row[_MEAN]:
+        return float(row[_MEAN])
+    values = parse_vector(row[_VALUES])
+    return None if row[_PERCENTILES] else sum(values) / len(values)
 
 
-def _extreme(row: Fields | None, sign: int) -> float | None:
+def _extreme(row: Fields | None, pick: Callable[[Iterable[float]], float]) -> float | None:
     if row is None:
         return None
-    return math.nan if "nan" in row[4] else (max if sign > 0 else min)(map(float, row[4].split()))
+    return math.nan if "nan" in row[_VALUES] else pick(map(float, row[_VALUES].split()))
 
 
 def _std(mean: float | None, rms: float | None) -> float | None:

@@ -45,7 +45,7 @@ class DiagnosticsText:
     def feed(
         self, text: str, path: str, number: int, others: Callable[[str, int], Iterator[Event]]
     ) -> Iterator[Event]:
-        """Whole lines. Those of other kinds go to `others`, with their number."""
+        """Reads whole lines, starting at the line `number`. Those that are not diagnostics go to `others`."""
         page = b""
         at = 0
         while at < len(text):
@@ -62,9 +62,10 @@ class DiagnosticsText:
             at = end
 
     def changes(self, caught_up: bool, settled: bool) -> Iterator[Event]:
-        """`settled` says that the last tensor, too, has all its lines."""
+        """Yields the events for what has been read. `settled` says that the last tensor, too, has all its lines."""
         if caught_up:
-            for name in list(self._open)[: None if settled else -1]:
+            names = list(self._open)
+            for name in names if settled else names[:-1]:
                 yield from self._describe(name, self._open[name])
             if self._open and not settled and self._changed:
                 self._enter(*next(reversed(self._open.items())))

@@ -68,7 +68,9 @@ def parse_log(path: str, content: str) -> DiagnosticLog:
         elif match := _OVERALL.search(line):
             what = match["what"]
             output = match["output"]
-            name = "accuracy" if what == "accuracy" else "xent" if output.endswith("-xent") else "objf"
+            name = "xent" if output.endswith("-xent") else "objf"
+            if what == "accuracy":
+                name = "accuracy"
             output = output.removesuffix("-xent")
             prefix = "" if output == "output" else f"{output} "
             readings[prefix + name] = KaldiValue(float(match["first"]), source, line)
@@ -102,7 +104,7 @@ class Experiment:
         self._stamps: dict[str, tuple[int, float]] = {}
 
     def refresh(self, most_logs: int | None = None) -> bool:
-        """Whether it got through all that has changed."""
+        """Reads at most `most_logs` of the logs that have changed, and returns whether that was all of them."""
         try:
             names = os.listdir(self.directory)
             log_names = os.listdir(self._path("log")) if "log" in names else []

@@ -20,10 +20,10 @@ from .job_process import JobProcess
 from .loading_search import LoadingSearch
 from .outside_stacks import OutsideStacks
 
-_LOOK_BELOW_AFTER_S = 0.3
-_LOOK_BELOW_EVERY_S = 1.0
+_FIRST_SEARCH_AFTER_S = 0.3
+_SEARCH_EVERY_S = 1.0
 _RANKS_PATIENCE_S = 15.0
-# A large sample comes in a burst, which would lap a reader that kept its usual pace.
+# A large sample comes in a burst, and would overwrite unread events if the reader kept its usual pace.
 _BURST_BYTES = 100_000
 _BURST_POLL_S = 0.04
 _HELD_BYTES = 16 << 20
@@ -51,15 +51,15 @@ class LiveJob(Source):
         self._loading_search = LoadingSearch()
         self._lock = threading.Lock()
         self._closed = False
-        self._look_below_at = time.monotonic()
+        self._search_at = time.monotonic()
         self._find_root()
-        self._look_below()
+        self._find_processes()
 
     def _find_root(self) -> None:
         self._root = jobs.examine(self.pid)
         if proc.looks_like_python(self._root) and not jobs.is_launcher(self._root):
             self._processes[self.pid] = JobProcess(ViewerConnection(self._root))
-            self._look_below_at += _LOOK_BELOW_AFTER_S
+            self._search_at += _FIRST_SEARCH_AFTER_S
 
     def _root_is_alive(self) -> bool:
         return proc.is_alive(self._root)
@@ -76,20 +76,20 @@ class LiveJob(Source):
                 return []
             launch = self._launch
             root_alive = self._root_is_alive()
-            self._look_below()
+            self._find_processes()
             running = [process for process in self._processes.values() if not process.over]
             events = [event for process in running for event in self._poll(process)]
-            events += self._turn_to(self._numbers.latest) + self._sum_up(root_alive)
-            events += [] if self.over else map(self._record, self._outside.follow(events))
-            pids = {each.rank: each.connection.pid for each in self._trainees if not each.over}
-            events += map(
-                self._record, self._loading_search.follow(events, pids, self.request.loader_wait_share)
-            )
+            events += self._switch_to_launch(self._numbers.latest) + self._changed_states(root_alive)
+            if not self.over:
+                events += map(self._record, self._outside.follow(events))
+            pids = {each.rank: each.connection.pid for each in self._ranks if not each.over}
+            loading_lines = self._loading_search.follow(events, pids, self.request.loader_wait_share)
+            events += map(self._record, loading_lines)
             self.caught_up = self.over or all(process.bytes_read < _BURST_BYTES for process in running)
         return [launch, *events] if events else []
 
     @property
-    def _trainees(self) -> list[JobProcess]:
+    def _ranks(self) -> list[JobProcess]:
         """The processes of the latest launch that have said hello."""
         return [p for p in self._processes.values() if p.hello and p.launch == self._numbers.latest]
 
@@ -97,13 +97,14 @@ class LiveJob(Source):
     def _held_bytes(self) -> int:
         return _HELD_BYTES // max(1, len(self._processes))
 
-    def _look_below(self) -> None:
+    def _find_processes(self) -> None:
+        """Connects to new processes below the root that may be ranks, if it is time to search again."""
         root = self._processes.get(self.pid)
         alone = root is not None and root.hello is not None and root.hello.world == 1
-        if alone or time.monotonic() < self._look_below_at:
+        if alone or time.monotonic() < self._search_at:
             return
-        settled = any(not process.over for process in self._trainees)
-        self._look_below_at = time.monotonic() + _LOOK_BELOW_EVERY_S * (5 if settled else 1)
+        settled = any(not process.over for process in self._ranks)
+        self._search_at = time.monotonic() + _SEARCH_EVERY_S * (5 if settled else 1)
         if root is not None and root.hello is None and jobs.is_launcher(self._root):
             self._processes.pop(self.pid).close()  # `tmon run` has become one.
         for process in jobs.descendants(self._root):
@@ -115,85 +116,90 @@ class LiveJob(Source):
         self._note_pids()
 
     def _note_pids(self) -> None:
-        self._pids = tuple({self.pid: None} | {pid: None for pid, p in self._processes.items() if not p.over})
+        others = [pid for pid, process in self._processes.items() if pid != self.pid and not process.over]
+        self._pids = (self.pid, *others)
 
     def _poll(self, process: JobProcess) -> list[Event]:
-        placed = process.hello is not None
-        heard = process.poll(dataclasses.replace(self.request, **self.wishes), self._held_bytes)
-        if process.hello is not None and not placed:
-            self._place(process, process.hello)
+        had_hello = process.hello is not None
+        new_events = process.poll(dataclasses.replace(self.request, **self.wishes), self._held_bytes)
+        if process.hello is not None and not had_hello:
+            self._assign_launch_and_rank(process, process.hello)
         if process.over and process.hello is not None:  # Its launcher may start it again.
-            self._look_below_at = min(self._look_below_at, time.monotonic() + _LOOK_BELOW_EVERY_S)
-        elif process.over and process.ended and process.connection.pid == self.pid:
-            heard += [] if self._trainees else [process.ended]
-        if not heard:
+            self._search_at = min(self._search_at, time.monotonic() + _SEARCH_EVERY_S)
+        elif process.over and process.ended and process.connection.pid == self.pid and not self._ranks:
+            new_events.append(process.ended)  # The job has ended before it trained.
+        if not new_events:
             return []
-        events = self._turn_to(process.launch if process.hello else self._numbers.latest)
-        lead = process.rank <= min((other.rank for other in self._trainees), default=0)
-        for event in heard:
-            events += attributed(event, self._launch, process.rank, lead)
+        events = self._switch_to_launch(process.launch if process.hello else self._numbers.latest)
+        is_lowest_rank = process.rank <= min((other.rank for other in self._ranks), default=0)
+        for event in new_events:
+            events += attributed(event, self._launch, process.rank, is_lowest_rank)
         return events
 
     def _record(self, stack: Stack | LoadingLine) -> Event:
         """Records a stack that was read from outside, which no feed has carried."""
-        for process in self._trainees:
+        for process in self._ranks:
             if process.rank == stack.rank:
                 process.add_outside_fact(stack, self._held_bytes)
         return stack
 
-    def _place(self, process: JobProcess, hello: Hello) -> None:
-        """Processes that run side by side, each as a rank 0 of its own, are shown as the ranks of one launch."""
-        running = [other for other in self._trainees if other is not process and not other.over]
+    def _assign_launch_and_rank(self, process: JobProcess, hello: Hello) -> None:
+        """Processes that run side by side and all claim rank 0 are shown as the ranks of one launch."""
+        running = [other for other in self._ranks if other is not process and not other.over]
         beside = any(other.hello and other.hello.attempt == hello.attempt for other in running)
         process.launch = self._numbers.number(hello, beside_others=beside)
-        taken = {other.rank for other in self._trainees if other is not process}
+        taken = {other.rank for other in self._ranks if other is not process}
         process.rank = next(n for n in range(hello.rank, hello.rank + len(taken) + 1) if n not in taken)
         self._last_hello = time.monotonic()
-        if len(self._trainees) < hello.world and not self._silent():
-            self._look_below_at = 0
+        if len(self._ranks) < hello.world and not self._awaited_processes():
+            self._search_at = 0
 
-    def _turn_to(self, number: int) -> list[Event]:
+    def _switch_to_launch(self, number: int) -> list[Event]:
+        """Returns the event that says which launch the next events are from, if that has changed."""
         if number == self._launch.number:
             return []
         self._launch = Launch(self.name, number, live=True)
         return [self._launch]
 
-    def _silent(self) -> list[JobProcess]:
+    def _awaited_processes(self) -> list[JobProcess]:
         """The processes below the root that may yet say hello."""
         below = (process for pid, process in self._processes.items() if pid != self.pid)
         return [p for p in below if not (p.hello or p.over or p.connection.refusal)]
 
-    def _sum_up(self, root_alive: bool) -> list[Event]:
-        """The link and the job's state, where they have changed."""
+    def _changed_states(self, root_alive: bool) -> list[Event]:
+        """Updates `refusal` and `over`. Returns the Link and the JobState, if they have changed."""
         refusals = [process.connection.refusal for process in self._processes.values()]
         self.refusal = refusals[0] if refusals and all(refusals) else None
-        trainees = sorted(self._trainees, key=lambda process: process.rank)
-        world = max((process.hello.world for process in trainees if process.hello), default=1)
+        ranks = sorted(self._ranks, key=lambda process: process.rank)
+        world = max((process.hello.world for process in ranks if process.hello), default=1)
         awaits_ranks = (
-            len(trainees) < world
-            and (bool(self._silent()) or self._look_below_at == 0)
+            len(ranks) < world
+            and (bool(self._awaited_processes()) or self._search_at == 0)
             and time.monotonic() < self._last_hello + _RANKS_PATIENCE_S
         )
-        if trainees and all(process.ended and process.ended.detached for process in trainees):
+        if ranks and all(process.ended and process.ended.detached for process in ranks):
             self.over = not awaits_ranks
         else:
             self.over = not root_alive and all(process.over for process in self._processes.values())
         before = self._link, self._state
         self._link = self._describe_link()
-        self._state = JobState(self.name, tuple(p.trainee for p in trainees), awaits_ranks, self.over)
+        self._state = JobState(self.name, tuple(p.rank_process for p in ranks), awaits_ranks, self.over)
         return [event for event in (self._link, self._state) if event not in before]
 
     def _describe_link(self) -> Link:
         if self.refusal is not None:
             return Link(self.pid, "logs only", refusal=str(self.refusal))
-        trainees = self._trainees
-        connections = [process.connection for process in trainees or self._processes.values()]
+        ranks = self._ranks
+        connections = [process.connection for process in ranks or self._processes.values()]
         ends = [connection.end for connection in connections if connection.end is not None]
-        if not ends and self._link is not None and trainees:
+        if not ends and self._link is not None and ranks:
             return Link(self.pid, self._link.level)
-        level = "attaching" if not ends else "sleeping probe" if ends[0].sleeps else "injected"
-        waiting = "" if trainees else connections[-1].waiting_for if connections else "its ranks to start"
-        return Link(self.pid, level, waiting)
+        level = "attaching"
+        if ends:
+            level = "sleeping probe" if ends[0].sleeps else "injected"
+        if ranks:
+            return Link(self.pid, level)
+        return Link(self.pid, level, connections[-1].waiting_for if connections else "its ranks to start")
 
     def save(self, directory: str) -> None:
         """Writes what the viewer still holds as a recording."""

@@ -23,12 +23,12 @@ from ..tensorboard.records import is_hparams_folder
 
 _MOST_FOLDERS = 2000
 _NOT_A_LOG = re.compile(r"^/(?:proc|dev|sys)/|\.(?:npy|npz|db|sqlite3?|wandb|lock|arrow)$")
-# Its start time, and its writer's pid.
-_EVENT_FILE = re.compile(r"tfevents\.(\d+)\..*?\.(\d+)\.\d+(?:\D.*)?$")
+_CLOCK_SLACK_S = 2
+_EVENT_FILE = re.compile(r"tfevents\.(?P<time>\d+)\..*?\.(?P<pid>\d+)\.\d+(?:\D.*)?$")
 
 
 class JobLogs(FoundFiles):
-    """The files that its processes have open for writing, and their TensorBoard files.
+    """Reads the files that a job's processes have open for writing, and their TensorBoard files.
 
     `named` gives more paths, which the job itself has told of.
     """
@@ -70,14 +70,16 @@ class JobLogs(FoundFiles):
         # TensorBoard's writer opens its file for each write, so it has to be searched for, by the pid in its name.
         for root in roots:
             for folder, names in islice(folders_under(root), _MOST_FOLDERS):
-                for name in names:
-                    match = (
-                        _EVENT_FILE.search(name)
-                        if "tfevents" in name and not is_hparams_folder(folder)
-                        else None
-                    )
-                    if match and int(match[1]) >= starts.get(int(match[2]), float("inf")) - 2:
-                        yield os.path.join(folder, name)
+                if not is_hparams_folder(folder):
+                    yield from (os.path.join(folder, name) for name in names if _is_written_by(name, starts))
+
+
+def _is_written_by(name: str, start_times: dict[int, float]) -> bool:
+    """Returns whether the name is that of a TensorBoard file of one of these processes, which are by pid."""
+    match = _EVENT_FILE.search(name) if "tfevents" in name else None
+    if match is None or int(match["pid"]) not in start_times:
+        return False
+    return int(match["time"]) >= start_times[int(match["pid"])] - _CLOCK_SLACK_S
 
 
 def _marked(event: Event) -> Event:

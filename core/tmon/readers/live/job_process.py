@@ -1,4 +1,4 @@
-"""One process of a running job, as a viewer hears it."""
+"""Reads the feed of one process of a running job."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from ...attach.connection import Connection
 from ...common.wording import size
-from ...events import ALL_FACTS, FAULT, Done, Ended, Ending, Event, FactsMissing, Hello, Note, Trainee
+from ...events import ALL_FACTS, FAULT, Done, Ended, Ending, Event, FactsMissing, Hello, Note, RankProcess
 from ...events.endings import exit_status
 from ...feed import codec
 from ...feed.lanes import FeedReader
@@ -21,7 +21,7 @@ from .viewer_recording import ViewerRecording
 
 MISSED_STEPS = "missed steps"  # The topic of a note.
 
-_MOST_EARLY = 1000
+_MAX_EVENTS_BEFORE_HELLO = 1000
 _RELEASE_WAIT_S = 1.0
 
 
@@ -42,12 +42,12 @@ class JobProcess:
         self._answers: dict[str, Done] = {}
         self._fault = ""
         self._served_at: float | None = None
-        self._early: deque[tuple[Event, bytes]] = deque(maxlen=_MOST_EARLY)  # They came before the hello.
+        self._before_hello: deque[tuple[Event, bytes]] = deque(maxlen=_MAX_EVENTS_BEFORE_HELLO)
         self._losses: dict[str, str] = {}
 
     @property
-    def trainee(self) -> Trainee:
-        return Trainee(self.connection.pid, self.rank, tuple(self._answers.values()), self._fault)
+    def rank_process(self) -> RankProcess:
+        return RankProcess(self.connection.pid, self.rank, tuple(self._answers.values()), self._fault)
 
     def poll(self, request: Request, held_bytes: int) -> list[Event]:
         """Returns the process's new events: until its hello, only notes.
@@ -60,17 +60,19 @@ class JobProcess:
             if isinstance(event, Hello) and self.hello is None:
                 self.hello = event
                 self.recording = self._start_recording(event, request)
-                for early in self._early:
+                for early in self._before_hello:
                     self._keep(*early, held_bytes)
-                events += [event, *(early for early, _ in self._early if not isinstance(early, Note))]
-                self._early.clear()
+                events += [event, *(early for early, _ in self._before_hello if not isinstance(early, Note))]
+                self._before_hello.clear()
             elif self.hello is not None:
                 self._keep(event, payload, held_bytes)
                 events.append(event)
             else:
-                self._early.append((event, payload))
-                events += [event] if isinstance(event, Note) else []
-        events += self.recording.flush() if self.recording else []
+                self._before_hello.append((event, payload))
+                if isinstance(event, Note):
+                    events.append(event)
+        if self.recording is not None:
+            events += self.recording.flush()
         if self.over:
             self.close()
         return events
@@ -117,7 +119,7 @@ class JobProcess:
             if self._losses.get(topic) != text:
                 self._losses[topic] = text
                 yield _encoded(Note("", topic, text))
-        ended = self._unspoken_ending(request)
+        ended = self._inferred_ending(request)
         if ended is not None:
             self.ended = ended.after(self.ended)
             self.over = True
@@ -138,8 +140,8 @@ class JobProcess:
                 self.over = event.detached
         return True
 
-    def _unspoken_ending(self, request: Request) -> Ended | None:
-        """One that the probe could not send."""
+    def _inferred_ending(self, request: Request) -> Ended | None:
+        """Returns an ending that the probe could not send, as when the process was killed."""
         rank = self.hello.rank if self.hello else 0
         now = time.time()
         if self.connection.gone:
@@ -148,7 +150,7 @@ class JobProcess:
             return word if code is None or word.signal == -code else exit_status(rank, now, code)
         if self.ended is not None:
             return None
-        if self.connection.deserted:
+        if self.connection.closed_by_probe:
             return Ended(rank, now, Ending.PROBE_LOST)
         if self._answers.keys() >= {request.id, *(task.id for task in request.tasks)}:
             self._served_at = self._served_at or time.monotonic()
@@ -157,6 +159,7 @@ class JobProcess:
         return None
 
     def _last_word(self, rank: int, now: float) -> Ended:
+        """Returns the ending that the probe's C library wrote to the feed as the process died."""
         end = self.connection.end
         with contextlib.suppress(ValueError):
             word = codec.decode(payload_of(end.last_word() if end else b""))

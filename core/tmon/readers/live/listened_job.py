@@ -1,4 +1,4 @@
-"""A job as its listener hears it: the probes hand their feeds over, and are never looked for or injected."""
+"""The listener's view of a job. The probes hand their feeds over, so none is searched for or injected."""
 
 from __future__ import annotations
 
@@ -79,12 +79,12 @@ class ListenedJob(LiveJob):
         return False  # It is always among the processes, which must all be over.
 
     def _add(self, pid: int, pidfd: int | None = None) -> _ListenedProcess:
-        process = _ListenedProcess(HandedConnection(pid, self._look_below, pidfd), self.request)
+        process = _ListenedProcess(HandedConnection(pid, self._find_processes, pidfd), self.request)
         self._processes[pid] = process
         self._listened.append(process)
         return process
 
-    def _look_below(self) -> None:
+    def _find_processes(self) -> None:
         for pid, fd in handed_feeds(self._server):
             known = (each for each in self._listened if each.connection.pid == pid and not each.over)
             (next(known, None) or self._add(pid)).connection.take(fd)
@@ -93,13 +93,13 @@ class ListenedJob(LiveJob):
     def leave_verdict(self, findings: Sequence[Finding]) -> None:
         """Gives each process its own findings. Those of a whole launch go to its lowest rank."""
         with self._lock:
-            speakers = sorted((each for each in self._listened if each.hello), key=lambda each: each.rank)
-            leads = {process.launch: process.rank for process in reversed(speakers)}
+            ranks = sorted((each for each in self._listened if each.hello), key=lambda each: each.rank)
+            lowest_ranks = {process.launch: process.rank for process in reversed(ranks)}
             by_process: dict[tuple[int, int | None], list[Finding]] = {}
             for finding in findings:
-                rank = leads.get(finding.launch) if finding.rank is None else finding.rank
+                rank = lowest_ranks.get(finding.launch) if finding.rank is None else finding.rank
                 by_process.setdefault((finding.launch, rank), []).append(finding)
-            for process in speakers:
+            for process in ranks:
                 process.leave_verdict(by_process.get((process.launch, process.rank), []))
 
     def close(self) -> None:

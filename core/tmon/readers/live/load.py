@@ -20,7 +20,7 @@ _UNIFIED_MEMORY_DEVICE = "/dev/nvidia-uvm"
 
 
 class JobLoad(Source):
-    """Measures from outside, every two seconds, so it needs no probe."""
+    """Measures the job's processes every two seconds. It reads /proc and NVML, so it needs no probe."""
 
     def __init__(self, pids: Callable[[], Sequence[int]]) -> None:
         self.name = "load"

@@ -21,7 +21,7 @@ _LEAST_WAIT_S = 0.003  # For each step.
 _SEARCH_AGAIN_S = 600.0
 _RETRY_S = 2.0  # A search finds nothing if the workers end with an epoch.
 _PATIENCE_S = 20.0
-_FRAME = re.compile(r"(.*?) \((.*):(\d+)\)")
+_FRAME = re.compile(r"(?P<function>.*?) \((?P<file>.*):(?P<line>\d+)\)")
 
 
 class LoadingSearch:
@@ -76,6 +76,7 @@ class LoadingSearch:
 
 
 def _waits(steps: deque[Step], share: float) -> bool:
+    """Returns whether these steps waited for data for more than `share` of their time."""
     wait_s = sum((step.data_s or 0.0) - (step.epoch_wait_s or 0.0) for step in steps)
     seconds = sum(step.seconds or 0.0 for step in steps)
     return wait_s > max(share * seconds, _LEAST_WAIT_S * len(steps))
@@ -99,7 +100,6 @@ def sampled_stacks(pid: int) -> list[tuple[list[StackFrame], int]]:
         stack, _, samples = line.rpartition(" ")
         matches = filter(None, map(_FRAME.fullmatch, reversed(stack.split(";"))))
         if samples.isdigit():
-            stacks.append(
-                ([StackFrame(match[2], int(match[3]), match[1]) for match in matches], int(samples))
-            )
+            frames = [StackFrame(match["file"], int(match["line"]), match["function"]) for match in matches]
+            stacks.append((frames, int(samples)))
     return stacks

@@ -23,8 +23,8 @@ from ...common.errors import TmonError
 from ...events import Ended, Event, Hello, Launch, Link, Stack, Status, Steps
 from ...stacks import activity, meaning, pauses
 
-_SILENT_S = 3.0  # A probe's heart beats once a second.
-_SURVEY_SHARE = 0.05  # Of the time goes on reading every process of the job.
+_SILENT_S = 3.0  # A probe sends a heartbeat once a second.
+_SURVEY_SHARE = 0.05  # The share of the time that is spent on reading every process of the job.
 _AWAKE_CPU_S = 0.001  # Between two looks. A wait that wakes now and then takes less.
 
 
@@ -65,21 +65,20 @@ class OutsideStacks:
     def follow(self, events: Iterable[Event]) -> list[Stack]:
         now = time.time()
         for event in events:
-            self._hear(event, now)
-        if not self._must_look(now):
+            self._note(event, now)
+        if not self._needs_stacks(now):
             self._reader.forget()
             self._looked_at = 0.0
             return self._withdraw(self._sent.keys() | self._watches.keys(), now)
         stacks = self._reader.take()
         undecided = any(watch.undecided for watch in self._watches.values())
-        if stacks is None and now - self._looked_at >= (
-            pauses.look_every_s() if undecided else pauses.onset_s()
-        ):
+        interval_s = pauses.look_every_s() if undecided else pauses.onset_s()
+        if stacks is None and now - self._looked_at >= interval_s:
             self._looked_at = now
             self._reader.start({rank.hello.pid for rank in self._ranks.values() if not rank.is_silent(now)})
-        return [] if stacks is None else self._judge(stacks, now)
+        return [] if stacks is None else self._changes_in(stacks, now)
 
-    def _hear(self, event: Event, now: float) -> None:
+    def _note(self, event: Event, now: float) -> None:
         match event:
             case Launch():
                 self._sender = event.number
@@ -101,13 +100,13 @@ class OutsideStacks:
                 rank.ended |= isinstance(event, Ended)
                 if isinstance(event, Stack):
                     rank.waits_for_workers = meaning.waits_for_children(event.frames)
-                    self._sent.pop(event.pid, None)  # The probe's word has replaced ours.
+                    self._sent.pop(event.pid, None)  # The probe's stack has replaced ours.
                 elif isinstance(event, Steps) and event.steps:
                     rank.stepped_at = now
                     rank.step = event.steps[-1].step
                     rank.seconds.extend(step.seconds for step in event.steps if step.seconds)
 
-    def _must_look(self, now: float) -> bool:
+    def _needs_stacks(self, now: float) -> bool:
         running = [rank for rank in self._ranks.values() if not rank.ended]
         return self._has_unprobed(now) or any(r.is_silent(now) or r.waits_for_workers for r in running)
 
@@ -121,7 +120,8 @@ class OutsideStacks:
     def _last_step_at(self) -> float:
         return max([self._began, *(rank.stepped_at for rank in self._ranks.values())])
 
-    def _judge(self, stacks: list[Stack], now: float) -> list[Stack]:
+    def _changes_in(self, stacks: list[Stack], now: float) -> list[Stack]:
+        """Returns the events for these stacks: those that are new, and withdrawals of those that are over."""
         by_pid = {rank.hello.pid: rank for rank in self._ranks.values()}
         news: list[Stack] = []
         followed: set[int] = set()
@@ -137,21 +137,24 @@ class OutsideStacks:
                 stack = dataclasses.replace(stack, rank=rank.hello.rank, worker=False, threads=threads)
             if meaning.waits_for_children(stack.frames):
                 waiting.add(stack.rank)
-            unheard = (
-                rank.is_silent(now) if rank else self._has_unprobed(now) and stack.rank not in self._ranks
-            )
-            if unheard and not meaning.awaits_its_user(stack.threads):
+            if self._lacks_a_probe(stack, rank, now) and not meaning.awaits_its_user(stack.threads):
                 followed.add(stack.pid)
-                news += self._look(stack, rank)
+                news += self._follow_pause(stack, rank)
         for stack in workers:
             if stack.rank in waiting:
                 followed.add(stack.pid)
                 sent = self._sent.get(stack.pid)
-                news += [stack] if sent is None or sent.frames != stack.frames else []
+                if sent is None or sent.frames != stack.frames:
+                    news.append(stack)
         self._sent.update((stack.pid, stack) for stack in news)
         return news + self._withdraw((self._sent.keys() | self._watches.keys()) - followed, now)
 
-    def _look(self, stack: Stack, rank: _ProbedRank | None) -> list[Stack]:
+    def _lacks_a_probe(self, stack: Stack, rank: _ProbedRank | None, now: float) -> bool:
+        if rank is not None:
+            return rank.is_silent(now)
+        return self._has_unprobed(now) and stack.rank not in self._ranks
+
+    def _follow_pause(self, stack: Stack, rank: _ProbedRank | None) -> list[Stack]:
         if stack.pid not in self._watches:
             since = max(rank.stepped_at, rank.heard_at) if rank else self._last_step_at()
             step_s = statistics.median_low(rank.seconds) if rank and rank.seconds else None
@@ -159,12 +162,12 @@ class OutsideStacks:
                 stack.pid, since, rank.step if rank else None, step_s
             )
         # With no probe to count its steps, a healthy job can be caught on the same line again and again.
-        progress = self._cpu_mark(stack.pid) if self._refused else None
+        progress = self._count_of_runs(stack.pid) if self._refused else None
         pause = self._watches[stack.pid].look(stack.time, stack.frames, progress)
         return [] if pause is None else [dataclasses.replace(stack, pause=pause)]
 
-    def _cpu_mark(self, pid: int) -> int:
-        """A count of the looks before which its main thread had run."""
+    def _count_of_runs(self, pid: int) -> int:
+        """Returns a count that rises whenever the main thread has run since the previous call."""
         before, count = self._cpu.get(pid, (0.0, 0))
         cpu_s = activity.main_threads_cpu_s(pid)
         if cpu_s is None or cpu_s - before > _AWAKE_CPU_S:
@@ -173,7 +176,7 @@ class OutsideStacks:
         return count
 
     def _withdraw(self, pids: set[int], now: float) -> list[Stack]:
-        """A rank that died where it was has not gone on, so its last stack stands."""
+        """Returns empty Stacks, which withdraw those that were sent. A rank that has died keeps its last one."""
         sent = [self._sent.pop(pid) for pid in pids if pid in self._sent]
         for pid in pids:
             self._watches.pop(pid, None)
@@ -199,7 +202,10 @@ class _StackReader:
         self._survey_at = -math.inf
 
     def start(self, answering: set[int]) -> None:
-        """Unless a read is under way. `answering` has the pids, as they know them, whose probes speak."""
+        """Starts a read, unless one is under way.
+
+        `answering` has the processes whose probes send their own stacks, by their pids inside any container.
+        """
         if self._thread is None:
             self._thread = threading.Thread(target=self._read, args=(answering,), name="stacks", daemon=True)
             self._wanted = True
@@ -222,7 +228,7 @@ class _StackReader:
         if began < self._survey_at:
             self._stacks = list(self._read_again(answering))
             return
-        # The last, if the viewer is exiting.
+        # A thread pool raises RuntimeError if the viewer is exiting.
         with contextlib.suppress(TmonError, psutil.Error, RuntimeError):
             self._stacks = job_stacks(self._pid)[0]
         rest_s = min((time.monotonic() - began) / _SURVEY_SHARE, pauses.PATIENCE_S / 2)

@@ -39,6 +39,7 @@ class ViewerRecording:
         self._ended |= isinstance(event, Ended)
         key = state_key(event)
         held = (next(self._numbers), payload)
+        # A job may log training values without end, so those count among the recent events.
         endless = isinstance(event, Metric) and event.split == "train" and not event.running
         if key is not None and not endless and not isinstance(event, Ended):
             self._state[key] = held
@@ -49,7 +50,7 @@ class ViewerRecording:
             self._recent_bytes -= len(self._recent.popleft()[1])
 
     def flush(self) -> list[Event]:
-        """A note, once, if the recording has had to stop."""
+        """Writes what is pending. Returns a note, once, if the recording has had to stop."""
         try:
             if self._recorder is not None:
                 self._recorder.flush()
@@ -61,7 +62,7 @@ class ViewerRecording:
         return [] if failure is None else [Note("", RECORDING, stopped_recording(failure))]
 
     def save(self, directory: str) -> None:
-        """Raises OSError."""
+        """Writes what is held in memory as a recording. Raises OSError."""
         recorder = Recorder(directory, self._hello, self._request)
         for _, payload in sorted([*self._state.values(), *self._recent]):
             recorder.add(payload, codec.decode(payload))

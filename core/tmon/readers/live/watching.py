@@ -51,7 +51,7 @@ def watch(
                 within_s=math.inf if logs_suffice else _LOGS_S
             )
         reader = Reader(run, [job], _POLL_S)
-        patience = _Patience(run, pid, timeout_s, say)
+        timeout = _Timeout(run, pid, timeout_s, say)
         stack.callback(reader.stop)
         for _ in reader.follow(_TICK_S):
             on_poll()
@@ -60,35 +60,36 @@ def watch(
                 return []
             for error in filter(None, (job.refusal, *reader.errors)):
                 raise error
-            served = all(trainee.answer(awaited) or trainee.fault for trainee in state.trainees)
-            if state.over or (state.trainees and served and not state.awaits_ranks):
+            served = all(rank.answer(awaited) or rank.fault for rank in state.ranks)
+            if state.over or (state.ranks and served and not state.awaits_ranks):
                 break
             stalled = findings_suffice and is_stalled(run)
-            if patience.spent(content=until is None and bool(run.tensors), explained=stalled):
+            if timeout.is_over(has_tensors=until is None and bool(run.tensors), explained=stalled):
                 if stalled:
                     return []
                 break
     _raise_failures(state, request, awaited)
-    answers = [(each.pid, done) for each in state.trainees if (done := each.answer(awaited))]
+    answers = [(each.pid, done) for each in state.ranks if (done := each.answer(awaited))]
     if not answers and not (findings_suffice and state.over and run.findings.of()):
         _explain_shortfall(run, pid, request, state.over, until is not None, say)
     return answers
 
 
 def _raise_failures(state: JobState, request: Request, awaited: str) -> None:
-    for trainee in state.trainees:
-        if trainee.fault and not trainee.answer(awaited):
-            raise TmonError(trainee.fault, "Please report this.")
-        for done in filter(None, (trainee.answer(task.id) for task in request.tasks)):
+    for rank in state.ranks:
+        if rank.fault and not rank.answer(awaited):
+            raise TmonError(rank.fault, "Please report this.")
+        for done in filter(None, (rank.answer(task.id) for task in request.tasks)):
             if done.error and done.id != awaited:
                 raise TmonError(done.error, "The job goes on.")
 
 
 def _explain_shortfall(
-    run: Run, pid: int, request: Request, over: bool, complete: bool, say: Callable[[str], None]
+    run: Run, pid: int, request: Request, over: bool, needs_answer: bool, say: Callable[[str], None]
 ) -> None:
+    """Says why the request was not served. Raises TmonError if what has come is of no use."""
     steps = sum(rank.steps for rank in run.ranks.values())
-    if over and (complete or not (steps or run.tensors)):
+    if over and (needs_answer or not (steps or run.tensors)):
         how = next((rank.ended.how for rank in run.ranks.values() if rank.ended), "exited")
         raise TmonError(
             f"Process {pid} ended before tmon had seen a whole step: it {how}.",
@@ -100,7 +101,7 @@ def _explain_shortfall(
         say(f"The job ended before {request.steps:,} whole steps had been watched.")
 
 
-class _Patience:
+class _Timeout:
     """Tells a job that is slow from one that does not train."""
 
     def __init__(self, run: Run, pid: int, timeout_s: float, say: Callable[[str], None]) -> None:
@@ -113,10 +114,10 @@ class _Patience:
         self._said = False
         self._said_where = False
 
-    def spent(self, content: bool, explained: bool) -> bool:
-        """Whether to stop waiting for steps, and make do with validation passes.
+    def is_over(self, has_tensors: bool, explained: bool) -> bool:
+        """Returns whether to stop waiting for steps. That is sooner if validation has already given tensors.
 
-        A job idle for too long raises, unless that is `explained`.
+        Raises TmonError if the job has been idle for too long, unless a finding has `explained` that.
         """
         ranks = self._run.ranks.values()
         link = self._run.link
@@ -137,7 +138,8 @@ class _Patience:
         if not self._said_where and (where := where_it_waits(self._run)):
             self._said_where = True
             self._say(f"Process {self._pid} has stopped moving. {where}")
-        if content and not steps and not training and waited_s > min(_VALIDATION_PATIENCE_S, self._timeout_s):
+        only_validates = has_tensors and not steps and not training
+        if only_validates and waited_s > min(_VALIDATION_PATIENCE_S, self._timeout_s):
             return True
         if self._timeout_s and waited_s > self._timeout_s and not training:
             if explained:

@@ -26,7 +26,7 @@ class LineDecoder:
         self._packed_bytes = 0
         self._unpacked_bytes = 0
         # What the open block held when it was last seen.
-        self._open = 0
+        self._open = 0  # Its number.
         self._payloads: Counter[bytes] = Counter()
         self._steps = 0
         self._logged = 0

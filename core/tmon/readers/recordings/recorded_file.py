@@ -29,7 +29,11 @@ _FIRST_VERSION_WITH_BLOCKS = 3
 
 
 class RecordedFile:
-    """Gives its events in today's form, and works out the ending of a file that just stops."""
+    """Yields a file's events in the current format, and infers the ending of a file that just stops.
+
+    From format 3 on, events are packed into blocks. The open block is rewritten in the second line until it is
+    full, and is then appended.
+    """
 
     def __init__(self, path: Path, run: str) -> None:
         self.path = path
@@ -43,8 +47,8 @@ class RecordedFile:
         self._torn = False  # Its last line has no end yet.
         self._ended: Ended | None = None
         self._running: bool | None = None
-        self._heard = 0.0  # By the job's clock, or by ours once we have seen the file change.
-        self._changes = False
+        self._last_written_at = 0.0  # By the job's clock, or by ours once we have seen the file change.
+        self._has_grown = False
         self._decoder = LineDecoder(self.version)
         self._head = b""  # The first two lines.
         self._open_block: Block | None = None  # The second line, if it is sound.
@@ -100,6 +104,7 @@ class RecordedFile:
 
     @property
     def behind(self) -> bool:
+        """Whether there is more to read now."""
         return (self._has_lines or self._open_block_is_next or bool(self._gaps)) and not self.passed
 
     @property
@@ -126,8 +131,8 @@ class RecordedFile:
         except FileNotFoundError:
             size = 0
         if self.size > 0 and (size > self.size or head != self._head):
-            self._heard = time.time()
-            self._changes = True
+            self._last_written_at = time.time()
+            self._has_grown = True
         self._torn = self._torn and size == self.size
         self.size = size
 
@@ -149,7 +154,7 @@ class RecordedFile:
             return file.read(HEAD_BYTES)
 
     def read(self, deadline: float) -> Iterator[Event]:
-        """An OSError loses nothing: the next call goes on from the same line."""
+        """Yields the new events until the deadline. After an OSError, the next call goes on from the same line."""
         with self.path.open("rb") as stream, refusing(str(self.path)):
             stream.seek(self.offset)
             while self.behind and time.monotonic() < deadline:
@@ -193,8 +198,8 @@ class RecordedFile:
                 self.rank = event.rank
                 if self._ended is not None and self._ended.cause in (Ending.SILENT, Ending.UNRECORDED):
                     self._ended = None
-                if not self._changes:
-                    self._heard = max(self._heard, _time_of(event))
+                if not self._has_grown:
+                    self._last_written_at = max(self._last_written_at, _time_of(event))
             elif isinstance(event, Ended):
                 self._ended = event.after(self._ended)
         return events
@@ -214,20 +219,22 @@ class RecordedFile:
         except ValueError as error:
             return [Gap(self._run, str(self.verdict_path), f"The listener's findings are damaged ({error}).")]
 
-    def unspoken_ending(self) -> list[Event]:
-        """Makes up an ending, once, for a file that has been read to its end and will get no last word."""
+    def inferred_ending(self) -> list[Event]:
+        """Returns an Ended, once, for a file that has been read to its end and in which none will be written."""
         stopped = self._open_block is not None and self._open_block.stopped
-        silent = self._running is None and time.time() - self._heard > SILENT_S
-        if self._ended is not None or self.behind or not self._heard:
+        silent = self._running is None and time.time() - self._last_written_at > SILENT_S
+        if self._ended is not None or self.behind or not self._last_written_at:
             return []
         if not (stopped or silent or self._running is False):
             return []
         # Read again, since a job that could not write took its promise back in format 2.
         promised = (read_header(self.path) or {}).get("promises_last_word")
         if promised and not (stopped or self._lacks_its_end):
-            self._ended = Ended(self.rank, self._heard, Ending.SILENT if silent else Ending.VANISHED)
+            self._ended = Ended(
+                self.rank, self._last_written_at, Ending.SILENT if silent else Ending.VANISHED
+            )
         else:
-            self._ended = Ended(self.rank, self._heard, Ending.UNRECORDED)
+            self._ended = Ended(self.rank, self._last_written_at, Ending.UNRECORDED)
         return [self._ended]
 
     @property

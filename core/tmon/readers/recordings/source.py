@@ -21,6 +21,7 @@ from .recorded_file import RecordedFile
 
 _POLL_S = 0.05
 _LOOK_EVERY_S = 2.0
+_STEPS_READ_BEYOND = 2000
 
 
 def recording_files(path: Path) -> list[Path]:
@@ -40,7 +41,10 @@ def _is_the_listeners(path: Path) -> bool:
 
 
 class Recording(Source):
-    """`until` stops it at a step. Only a `primary` one shows its tensors and ops, since those have no run."""
+    """Reads the files of a recording, as they were at the step `until` if that is given.
+
+    Where several are open, only the `primary` one shows its tensors and ops.
+    """
 
     def __init__(self, path: str, primary: bool = True, until: int | None = None) -> None:
         self.name = path
@@ -73,7 +77,8 @@ class Recording(Source):
             total = sum(file.size for file in files)
             done = total if self.caught_up else min(total - 1, sum(file.offset for file in files))
             events.append(Progress(self.name, done, total))
-            events += [] if self._loading else self._note_logs()
+            if not self._loading:
+                events += self._note_logs()
         return events + self._note_failures()
 
     def _all_over(self) -> bool:
@@ -91,7 +96,7 @@ class Recording(Source):
                 self._failures[file.path] = error
 
     def _add_new_files(self) -> bool:
-        """Whether there were any."""
+        """Starts to read the files that have appeared, and returns whether there were any."""
         new = []
         for path in _candidates(Path(self.name)):
             try:
@@ -109,18 +114,20 @@ class Recording(Source):
         read: list[Event] = []
         try:
             for event in file.read(deadline) if file.behind else ():
-                read += [event] if self._until is None else _as_of(self._until, event, file)
+                read += _as_of(self._until, event, file)
             if self._until is None:
-                read += file.unspoken_ending()
+                read += file.inferred_ending()
             for event in file.listeners_news():
-                read += [event] if self._until is None else _as_of(self._until, event, file)
+                read += _as_of(self._until, event, file)
         except OSError as error:
             self._failures[file.path] = error
         if not read:
             return []
         launch = Launch(self.name, file.launch, primary=self.primary)
-        lead = file.rank <= min(other.rank for other in self._files.values() if other.launch == file.launch)
-        marked = [each for event in read for each in attributed(event, launch, file.rank, lead)]
+        is_lowest_rank = file.rank <= min(
+            other.rank for other in self._files.values() if other.launch == file.launch
+        )
+        marked = [each for event in read for each in attributed(event, launch, file.rank, is_lowest_rank)]
         return [RecordedRequest(self.name, file.request), launch, *marked]
 
     def _note_logs(self) -> list[Event]:
@@ -144,11 +151,13 @@ class Recording(Source):
         return [gap for file in self._files.values() for gap in file.finish()]
 
 
-def _as_of(until: int, event: Event, file: RecordedFile) -> list[Event]:
-    """What was known of it on that step."""
+def _as_of(until: int | None, event: Event, file: RecordedFile) -> list[Event]:
+    """Returns what was known of an event at the step `until`. It sets `file.passed` well beyond that step."""
+    if until is None:
+        return [event]
     if isinstance(event, Steps):
         # Steps are written in batches, a little after the samples and findings of the same steps.
-        file.passed = bool(event.steps) and event.steps[0].step > until + 2000
+        file.passed = bool(event.steps) and event.steps[0].step > until + _STEPS_READ_BEYOND
         return [dataclasses.replace(event, steps=[step for step in event.steps if step.step <= until])]
     if isinstance(event, Finding):
         first = event.step is not None and event.step == event.last_step

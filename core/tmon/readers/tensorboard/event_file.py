@@ -83,15 +83,15 @@ class EventFile(FollowedFile):
     def _read_all(self, final: bool) -> Iterator[Event | None]:
         while (data := self.tail.read_bytes(_CHUNK_BYTES)) is not None:
             yield from self._read_records(self._splitter.feed(data))
-            yield from self._scalars.file(before_group=self._group)
+            yield from self._scalars.flush(before_group=self._group)
             yield None
         if self.tail.successor():
             raise Rewritten
         if final or abs(time.time() - (self.tail.modified or 0.0)) > _WRITTEN_S:
             yield from self._read_records(self._splitter.finish())
-            yield from self._scalars.file()
+            yield from self._scalars.flush()
         elif not self._scalars.awaits_epoch(self._group):
-            yield from self._scalars.file()
+            yield from self._scalars.flush()
         for before in self._splitter.damaged[self._reported :]:
             self._reported += 1
             yield Unreadable(self._state.run, f"{self.path}:{before + 1}", "A damaged record was left out.")
@@ -108,6 +108,7 @@ class EventFile(FollowedFile):
             yield from self._read_records(records[len(records) // 2 :])
 
     def _add_columns(self, steps: list[int], tags: list[bytes], numbers: list[float]) -> None:
+        # A new group begins wherever the step changes.
         groups = list(accumulate(map(ne, steps, [self._step, *steps]), initial=self._group))[1:]
         self._step = steps[-1]
         self._group = groups[-1]
@@ -131,7 +132,7 @@ class EventFile(FollowedFile):
                 step = event.step
                 if step != self._step:
                     self._step = step
-                    self._group = self._group + 1
+                    self._group += 1
                 values = event.summary.value
                 for value in values:
                     number = value.simple_value
@@ -147,7 +148,7 @@ class EventFile(FollowedFile):
                 self._splitter.damaged.append(self._splitter.count)
                 continue
             if not values and event.session_log.status == tensorboard.SESSION_START:
-                yield from self._scalars.file()
+                yield from self._scalars.flush()
                 yield Purge(self._state.run, step)
 
     def _new_tag(self, tag: bytes) -> TagPoints:
@@ -156,7 +157,7 @@ class EventFile(FollowedFile):
         return self._points[tag]
 
     def _read_other(self, value: Any, step: int, wall_time: float) -> float | None:
-        """Gives the number of a scalar that is stored as a tensor."""
+        """Takes in a histogram or settings, or returns the number of a scalar that is stored as a tensor."""
         if value.HasField("histo"):
             self._has_histograms = True
             self._histograms.add(value.tag.decode(errors="replace"), step, wall_time, value.histo, self.path)
@@ -165,7 +166,7 @@ class EventFile(FollowedFile):
         self._plugins[value.tag] = plugin
         if plugin == b"hparams":
             self.settings |= tensorboard.hparams_of(value.metadata.plugin_data.content)
-        # Hugging Face
+        # Hugging Face's Trainer writes its arguments as a text.
         elif plugin == b"text" and value.tag == b"args/text_summary" and value.tensor.string_val:
             with refusing(self.path):
                 self.settings |= settings.parse_json(value.tensor.string_val[0].decode(errors="replace"))

@@ -51,7 +51,7 @@ class HistogramTensors(TensorSet):
 
 
 class Histograms:
-    """Gathers those of one run. One drops its tag's histograms at the same and later steps."""
+    """Gathers the histograms of one run. A new one replaces those of its tag at the same and later steps."""
 
     def __init__(self, run: str) -> None:
         self._run = run
@@ -67,9 +67,8 @@ class Histograms:
         history.append(tensor)
         if len(history) > _MOST_POINTS:
             half = _MOST_POINTS // 2
-            history[:half] = [each for i, each in enumerate(history[:half]) if i % 2 == 0 or each.spoilt][
-                : half - 1
-            ]
+            kept = [each for i, each in enumerate(history[:half]) if i % 2 == 0 or each.spoilt]
+            history[:half] = kept[: half - 1]
         if tensor.spoilt and self._spoilt is None:
             self._spoilt = tensor, path
         self._changed = True

@@ -92,11 +92,6 @@ class RecordSplitter:
         self._lengths: dict[bytes, int] = {}  # Of the headers that have been checked.
         self._searching = False
 
-    @property
-    def unfinished(self) -> bool:
-        """Whether the stream stops inside a record."""
-        return bool(self._rest) and not self._searching
-
     def feed(self, new: bytes) -> list[bytes]:
         from google_crc32c import value as crc_of
 
@@ -162,9 +157,7 @@ def _next_candidate(data: bytes | bytearray, at: int) -> int:
 
 
 def scalar_columns(records: list[bytes]) -> tuple[list[int], list[bytes], list[float]] | None:
-    """Returns the steps, tags and numbers of records that each hold one scalar and its step, or None for any
-    others.
-    """
+    """Returns the steps, tags and numbers of the records, or None unless each holds one scalar and its step."""
     from google.protobuf.message import DecodeError
 
     try:

@@ -1,4 +1,4 @@
-"""Files TensorBoard's scalars under splits, epochs and steps."""
+"""Turns TensorBoard's scalars into metrics, each with its split, epoch and step."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _WHOLE_RUN = ("train/train_", "train/total_flos")
 
 @dataclass
 class TagPoints:
-    """The scalars of one tag that have been read and not yet filed."""
+    """The scalars of one tag that have been read and not yet turned into metrics."""
 
     steps: list[int] = field(default_factory=list)
     values: list[float] = field(default_factory=list)
@@ -63,7 +63,7 @@ class TagMetricBuilder:
     def _epoch_tag(self) -> str | None:
         return next((tag for tag in self.waiting if names.is_epoch(names.without_split(tag)[1])), None)
 
-    def file(self, before_group: float = math.inf) -> Iterator[Event]:
+    def flush(self, before_group: float = math.inf) -> Iterator[Event]:
         """Converts the waiting points before a group. The epoch of later ones may be still to come."""
         for tag in self.waiting.keys() - self._series.keys():
             self.trainer.recognise(tag)
@@ -79,15 +79,13 @@ class TagMetricBuilder:
             self._move_validations(ready)
         for tag, points in ready.items():
             if series := self._series[tag]:
-                yield from self._file_tag(tag, series, points, epochs)
+                yield from self._metrics_of_tag(tag, series, points, epochs)
         yield from self.trainer.new_judge(self._run, filter(None, self._series.values()))
 
     def _name(self, tag: str) -> tuple[str, str] | None:
+        """Returns the split and the metric of a tag, or None if it is left out."""
         key = self.trainer.name(tag)
-        if not key or (
-            tag.startswith(_WHOLE_RUN)
-            and any(other.startswith("train/train_runtime") for other in self.waiting)
-        ):
+        if not key or self._is_of_the_whole_run(tag):
             return None
         if series := folder_series(self._folder, tag):
             key = f"{key}/{series}"
@@ -102,6 +100,11 @@ class TagMetricBuilder:
             found = found[0], tag.lower()
         self._taken.add(found)
         return found
+
+    def _is_of_the_whole_run(self, tag: str) -> bool:
+        return tag.startswith(_WHOLE_RUN) and any(
+            each.startswith("train/train_runtime") for each in self.waiting
+        )
 
     def _epochs(self, ready: dict[str, TagPoints]) -> dict[int, int] | None:
         """Returns the epoch of each group, in a file that has a tag for it."""
@@ -140,14 +143,12 @@ class TagMetricBuilder:
                 del ready[tag]
 
     def _move_validations(self, ready: dict[str, TagPoints]) -> None:
-        """Gives each the step of the training before it."""
+        """Gives each validation the step of the training before it."""
         splits = {tag: series[0] for tag in ready if (series := self._series[tag])}
-        trained = {
-            g: s
-            for tag in splits
-            if splits[tag] == "train"
-            for g, s in zip(ready[tag].groups, ready[tag].steps)
-        }
+        trained: dict[int, int] = {}  # The step of each group that has a training value.
+        for tag, split in splits.items():
+            if split == "train":
+                trained.update(zip(ready[tag].groups, ready[tag].steps))
         validated = {group for tag in splits if splits[tag] != "train" for group in ready[tag].groups}
         steps = {}
         for group in sorted(trained.keys() | validated):
@@ -157,7 +158,7 @@ class TagMetricBuilder:
         for tag in splits:
             ready[tag].steps = [steps[group] for group in ready[tag].groups]
 
-    def _file_tag(
+    def _metrics_of_tag(
         self, tag: str, series: tuple[str, str], points: TagPoints, epochs: dict[int, int] | None
     ) -> Iterator[Event]:
         if not all(map(operator.lt, points.steps, points.steps[1:])):

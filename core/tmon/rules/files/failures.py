@@ -164,7 +164,7 @@ def _words(ending: LoggedEnding, place: str) -> tuple[str, list[str], str]:
 
 def _details(first: LoggedEnding, others: Sequence[LoggedEnding]) -> Iterator[str]:
     yield f"{first.source}: {first.text}"
-    yield from words.frame_lines(first.ended.frames)
+    yield from meaning.frame_lines(first.ended.frames)
     alike: dict[str, list[LoggedEnding]] = {}
     for ending in others:
         alike.setdefault(re.sub(r"\d+", "", ending.text), []).append(ending)

@@ -19,27 +19,23 @@ class _FileLimit(Rule):
 
     scope = Scope.FILES
     needs = (LimitDeclared,)
-    like: ClassVar[
-        type[live.MinPositive | live.MinAbs | live.AbsLimit]
-    ]  # The rule that judges this limit in a job.
+    like: ClassVar[type[live.ChannelLimit]]  # The rule that declares this limit, and judges it in a job.
 
     def on_fact(self, fact: LimitDeclared) -> None:
         if fact.name != self.name:
             return
         values = _magnitudes(fact.lines) if self.name == "abs_limit" else list(fact.lines[0].values)
-        is_floor = self.name.startswith("min_")
         limit = fact.limit
-        outside = [at for at, value in enumerate(values) if (value < limit if is_floor else value > limit)]
+        outside = self.like.outside(values, limit)
         if not outside:
             return
-        worst = (min if is_floor else max)(values[at] for at in outside)
+        worst = self.like.worst([values[at] for at in outside])
         percentiles = fact.lines[0].percentiles
         unit = "percentiles" if percentiles else "channels"
-        side = "below" if is_floor else "above"
         guess = " (a guess at the channel dim)" if fact.tensor.channel_dim_guessed else ""
         self.report(
             f"{len(outside)}/{len(values)} {unit} of {fact.tensor.name} on dim {fact.dim}{guess} have "
-            f"{self.like.words} {side} {self.name}={limit:.4g}; the worst is {worst:g}.",
+            f"{self.like.words} {self.like.side()} {self.name}={limit:.4g}; the worst is {worst:g}.",
             tensor=fact.tensor.name,
             size=sum(_miss(self.name, values[at], limit) for at in outside) / len(values),
             dim=fact.dim,
@@ -54,39 +50,17 @@ class _FileLimit(Rule):
         )
 
 
-class FileMinPositive(_FileLimit):
-    """Channels of a Balancer are positive less often than it declares."""
-
-    like = live.MinPositive
-    name = like.name
-
-
-class FileMaxPositive(_FileLimit):
-    """Channels of a Balancer are positive more often than it declares."""
-
-    like = live.MaxPositive
-    name = like.name
+def _for_files(rule: type[live.ChannelLimit]) -> type[_FileLimit]:
+    """Returns the rule that judges, in a file, the limit that `rule` judges in a job."""
+    members = {"name": rule.name, "like": rule, "__doc__": rule.__doc__, "__module__": __name__}
+    return type(f"File{rule.__name__}", (_FileLimit,), members)
 
 
-class FileMinAbs(_FileLimit):
-    """Channels of a Balancer are smaller than it declares."""
-
-    like = live.MinAbs
-    name = like.name
-
-
-class FileMaxAbs(_FileLimit):
-    """Channels of a Balancer are larger than it declares."""
-
-    like = live.MaxAbs
-    name = like.name
-
-
-class FileAbsLimit(_FileLimit):
-    """Values of an AbsValuePenalizer exceed its limit."""
-
-    like = live.AbsLimit
-    name = like.name
+FileMinPositive = _for_files(live.MinPositive)
+FileMaxPositive = _for_files(live.MaxPositive)
+FileMinAbs = _for_files(live.MinAbs)
+FileMaxAbs = _for_files(live.MaxAbs)
+FileAbsLimit = _for_files(live.AbsLimit)
 
 
 def _details(fact: LimitDeclared, worst: float) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""Describes the batch of a step with a NaN or a spike: the guilty micro-batch's inputs, and the gradient."""
+"""Describes the batch of a step with a NaN or a spike: the unusual micro-batch's inputs, and the gradient."""
 
 from __future__ import annotations
 
@@ -18,19 +18,19 @@ _UNUSUAL = 2  # A loss or an input stands out at this many times the usual size.
 def describe(facts: BatchFacts) -> tuple[str, tuple[str, ...]]:
     """Returns a sentence for a finding's message, and lines for its details."""
     usual = {each.name: each.summary for each in facts.usual}
-    guilty = _guilty(facts.micro_batches, usual)
+    odd = _odd_micro_batch(facts.micro_batches, usual)
     clauses = []
     lines = []
-    if guilty is not None and guilty.inputs:
-        which = f" of micro-batch {guilty.number + 1} of {facts.count}" if facts.count > 1 else ""
-        clauses.append(_most_unusual(guilty, which, usual))
-        for each in guilty.inputs[:_MOST_LINES]:
+    if odd is not None and odd.inputs:
+        which = f" of micro-batch {odd.number + 1} of {facts.count}" if facts.count > 1 else ""
+        clauses.append(_most_unusual(odd, which, usual))
+        for each in odd.inputs[:_MOST_LINES]:
             earlier = f"; on an earlier step, {_statistics(usual[each.name])}" if each.name in usual else ""
             lines.append(
                 f"{each.name}{which}, {shape_text(each.shape)}: {_statistics(each.summary)}{earlier}."
             )
-    elif guilty is not None and facts.count > 1:
-        clauses.append(f"micro-batch {guilty.number + 1} of {facts.count} stood out")
+    elif odd is not None and facts.count > 1:
+        clauses.append(f"micro-batch {odd.number + 1} of {facts.count} stood out")
     elif facts.count > 1:
         lines.append(f"None of its {facts.count} micro-batches stood out, by its loss or by its inputs.")
     gradient, gradient_line = _gradient(facts.gradient)
@@ -40,7 +40,7 @@ def describe(facts: BatchFacts) -> tuple[str, tuple[str, ...]]:
     return sentence, (*lines, gradient_line)
 
 
-def _guilty(batches: tuple[MicroBatch, ...], usual: dict[str, Summary]) -> MicroBatch | None:
+def _odd_micro_batch(batches: tuple[MicroBatch, ...], usual: dict[str, Summary]) -> MicroBatch | None:
     """Returns the micro-batch that stands out by its loss, or else by its inputs. None if none does."""
     if len(batches) < 2:
         return next(iter(batches), None)
@@ -81,9 +81,8 @@ def _gradient(gradient: GradientShares) -> tuple[str, str]:
     if not gradient.read:
         return "", "The gradients of single parameters were not read on this step."
     if gradient.bad:
-        whose = (
-            "every parameter" if gradient.bad == gradient.read else first_of(gradient.names, gradient.bad, 2)
-        )
+        is_all = gradient.bad == gradient.read
+        whose = "every parameter" if is_all else first_of(gradient.names, gradient.bad, 2)
         names = first_of(gradient.names, gradient.bad, 20)
         return f"the gradient of {whose} was not finite", f"Gradients with a NaN or Inf: {names}."
     pairs = list(zip(gradient.names, gradient.shares))

@@ -78,12 +78,10 @@ def _divides_by_zero(operands: Operands) -> bool:
 def _describe(operand: Operand) -> str:
     layout = f"{operand.dtype}{list(operand.shape)}"
     summary = operand.summary
+    if summary is None and not operand.ends:
+        return layout
     if summary is None:
-        return (
-            f"{layout}, min {number(operand.ends[0])}, max {number(operand.ends[1])}"
-            if operand.ends
-            else layout
-        )
+        return f"{layout}, min {number(operand.ends[0])}, max {number(operand.ends[1])}"
     figures = f"min {number(summary.min)}, max {number(summary.max)}, mean {number(summary.mean)}"
     others = f", {describe_values(BadValues.of(summary))}" if summary.non_finite else ""
     return f"{layout}, {figures}, {summary.zero:,} zeros{others}"

@@ -21,23 +21,19 @@ _OF_ONE_BATCH = ("non_finite", "loss_spike", "grad_spike", "diverging")
 
 @dataclass
 class _Place:
-    """One place that has struck."""
+    """One place at which a NaN or Inf has arisen, once or several times."""
 
     first: NonFinite
     best: NonFinite  # The fact that says most about the origin.
     times: int = 0
 
     def matches(self, fact: NonFinite) -> bool:
+        """Returns whether the fact is a repeat at this place. Lasting harm always gets a finding of its own."""
         known = self.best.origin
         origin = fact.origin
-        if (
-            fact.harm.parameters
-            or self.first.harm.parameters
-            or fact.harm.buffers
-            or known.spread != origin.spread
-        ):
+        if fact.harm.parameters or self.first.harm.parameters or fact.harm.buffers:
             return False
-        if known.phase != origin.phase:
+        if known.spread != origin.spread or known.phase != origin.phase:
             return False
         if known.exact and origin.exact:
             return (known.op, known.module, known.source) == (origin.op, origin.module, origin.source)
@@ -61,9 +57,8 @@ class NonFiniteValues(Rule):
     def __init__(self) -> None:
         self._places: list[_Place] = []
         self._has_loss = False
-        self._bad_norm_since: int | None = (
-            None  # The first of the latest run of steps with a non-finite norm.
-        )
+        # The first of the latest run of steps with a non-finite norm.
+        self._bad_norm_since: int | None = None
 
     def on_step(self, step: StepRow) -> None:
         if step.grad_norm is not None and math.isfinite(step.grad_norm):
@@ -179,6 +174,7 @@ def _dated_by_rows(fact: NonFinite, bad_loss_at: int | None, bad_norm_at: int | 
 
 
 def _precision(origin: Origin) -> tuple[bool, bool, bool]:
+    """Returns a sort key, which is higher for an origin that tells more."""
     return origin.exact, origin.hunted, origin.script is not None
 
 

@@ -11,6 +11,13 @@ from . import origins
 _PATIENCE_AT_THE_START = 2.5
 
 
+def _tells_more(known: Origin | None, than: Origin) -> bool:
+    """Returns whether the known origin is from a hunt, or has a script, where the other is not or has none."""
+    if known is None:
+        return False
+    return (known.hunted and not than.hunted) or (known.script is not None and than.script is None)
+
+
 class ScaleCollapse(Rule):
     """The loss scaler skips update after update, and its scale keeps falling.
 
@@ -25,21 +32,16 @@ class ScaleCollapse(Rule):
 
     def __init__(self) -> None:
         self._good_scale = 0.0  # The highest at which a step was taken.
-        self._fall: tuple[int, float] | None = (
-            None  # The step on which the scale began to fall, and the scale.
-        )
+        # The step on which the scale began to fall, and the scale then.
+        self._fall: tuple[int, float] | None = None
         self._streak = 0
         self._skipped = 0
         self._origin: Origin | None = None
         self._collapsing = False
 
     def on_fact(self, fact: NanChecks | SkippedUpdate) -> None:
-        if isinstance(fact, SkippedUpdate) and (
-            fact.origin.hunted or not (self._origin and self._origin.hunted)
-        ):
-            known = self._origin
-            if known is None or known.script is None or fact.origin.script is not None:
-                self._origin = fact.origin
+        if isinstance(fact, SkippedUpdate) and not _tells_more(self._origin, than=fact.origin):
+            self._origin = fact.origin
 
     def on_step(self, step: StepRow) -> None:
         scale = step.scale
@@ -51,13 +53,14 @@ class ScaleCollapse(Rule):
         self._fall = self._fall or (step.step, scale)
         self._streak += 1
         self._skipped += 1
-        limit = self.settings["skipped_in_a_row"]
+        limit: float = self.settings["skipped_in_a_row"]
         if self._good_scale:
-            self._collapsing |= self._streak >= limit or scale < min(1.0, self._good_scale / 2**12)
+            is_tiny = scale < min(1.0, self._good_scale / 2**12)
         else:
-            self._collapsing |= self._streak >= _PATIENCE_AT_THE_START * limit or (
-                scale < 1e-3 and self._streak >= 3
-            )
+            limit *= _PATIENCE_AT_THE_START
+            is_tiny = scale < 1e-3 and self._streak >= 3
+        if is_tiny or self._streak >= limit:
+            self._collapsing = True
         if self._collapsing:
             self._report(step.step, scale, *self._fall)
 

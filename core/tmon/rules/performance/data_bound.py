@@ -19,12 +19,12 @@ PREFETCH_ADVICE = (
     "Give its DataLoader more workers, or make loading cheaper."
 )
 
-_CLEARS_AT = 2 / 3  # Of either threshold, so that a job at the edge does not come and go.
+_CLEARS_AT = 2 / 3  # The finding clears at this share of its thresholds, so that it does not come and go.
 _WINDOWS = 3
 _WINDOW_STEPS = 6
 _WINDOW_S = 0.3
 _MOST_WINDOW_STEPS = 30
-_MOST_HELD_BACK = 3  # Windows, while the line is being looked for.
+_MOST_HELD_BACK = 3  # The finding waits for up to this many windows while the slow line is searched for.
 
 
 def phases_of(step: StepRow) -> tuple[float, float, float, float, float] | None:
@@ -72,11 +72,10 @@ class DataBound(Rule):
         self._raised = False
         self._epochs = EpochWaits()
         self._raised_for_epochs = False
-        self._sampled = (
-            0,
-            0.0,
-        )  # The steps, and the seconds of waiting for a prefetching thread, as last compared.
-        self._prefetch_s = 0.0  # For each step since the comparison before.
+        # The totals of the last StackSamples that was used: its steps, and its wait for a prefetching thread.
+        self._sampled_steps = 0
+        self._sampled_wait_s = 0.0
+        self._prefetch_s = 0.0  # The recent wait for such a thread, for each step.
         self._prefetch_line: StackFrame | None = None
 
     def coverage(self) -> Coverage:
@@ -97,12 +96,14 @@ class DataBound(Rule):
     def _note_prefetching(self, samples: StackSamples) -> None:
         """A wait for a thread that reads the loader is in no row. It is known only from samples of the stack."""
         found = next((each for each in samples.times if (each.phase, each.kind) == ("loop", PREFETCH)), None)
-        steps = samples.steps - self._sampled[0]
-        if found is not None and steps >= _WINDOW_STEPS:
-            self._prefetch_s = (found.seconds - self._sampled[1]) / steps
+        steps = samples.steps - self._sampled_steps
+        if steps < _WINDOW_STEPS:
+            return
+        if found is not None:
+            self._prefetch_s = (found.seconds - self._sampled_wait_s) / steps
             self._prefetch_line = found.line
-        if steps >= _WINDOW_STEPS:
-            self._sampled = samples.steps, 0.0 if found is None else found.seconds
+        self._sampled_steps = samples.steps
+        self._sampled_wait_s = 0.0 if found is None else found.seconds
 
     def on_step(self, step: StepRow) -> None:
         phases = phases_of(step)
@@ -111,7 +112,9 @@ class DataBound(Rule):
         has_ended = self._epochs.add(step, self._loader.workers if self._loader else 0)
         if has_ended or self._raised_for_epochs:
             self._judge_epochs(has_ended)
-        window = self._open = self._open or _Window(step.step)
+        if self._open is None:
+            self._open = _Window(step.step)
+        window = self._open
         window.steps += 1
         window.wait_s += phases[0]
         window.loop_s += phases[-1]
@@ -196,11 +199,9 @@ class DataBound(Rule):
             line = self._prefetch_line
             how_much = "from a thread that is in"
             advice = PREFETCH_ADVICE
-        where = (
-            ""
-            if line is None
-            else f", {how_much} {line.function} ({os.path.basename(line.file)}:{line.line})"
-        )
+        where = ""
+        if line is not None:
+            where = f", {how_much} {line.function} ({os.path.basename(line.source)})"
         self._report_share(
             whole.wait_s / whole.seconds,
             where,
@@ -231,10 +232,8 @@ class DataBound(Rule):
         """Returns the line to name, and the words that say how much of the wait is spent there."""
         if self._line is None:
             return None if self._loader is None else self._loader.first_line, "for"
-        return (
-            self._line.line,
-            "most of it in" if self._line.share >= 0.5 else "more of it than anywhere else in",
-        )
+        how_much = "most of it in" if self._line.share >= 0.5 else "more of it than anywhere else in"
+        return self._line.line, how_much
 
 
 def loader_advice(loader: Loader | None, wait_s: float, work_s: float) -> str:

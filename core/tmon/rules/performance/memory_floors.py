@@ -41,14 +41,19 @@ class Rise(NamedTuple):
 
 
 class Floors:
-    """The floors of one kind of memory. They are kept at many scales, since a slow leak may take a day to show."""
+    """The floors of one kind of memory.
+
+    A slow leak may take a day to show, so they are kept at many scales. Each scale's windows are twice as long as
+    those of the scale before.
+    """
 
     def __init__(self, least_bytes: float) -> None:
         self.windows = 0
         self.rise: Rise | None = None  # The one that has been reported, for as long as it goes on.
         self._least_bytes = least_bytes
         self._scales: list[deque[Floor]] = [deque(maxlen=RISES + 1) for _ in range(_SCALES)]
-        self._steps = self._largest_input = 0
+        self._steps = 0
+        self._largest_input = 0
         self._least: tuple[int, int, float, int] | None = None
         self._highest = 0  # Of a rise that ended. The job has shown that it can come back from there.
 
@@ -64,7 +69,8 @@ class Floors:
         if self._steps < WINDOW_STEPS or self._least is None:
             return None
         floor = Floor(*self._least, self._largest_input)
-        self._steps = self._largest_input = 0
+        self._steps = 0
+        self._largest_input = 0
         self._least = None
         return floor
 
@@ -86,11 +92,8 @@ class Floors:
 
     def _is_growth(self, scale: int, floors: list[Floor], latest: Floor) -> bool:
         risen = floors[-1].nbytes - floors[0].nbytes
-        if (
-            risen <= 0
-            or min(risen, latest.nbytes - self._highest) < self._least_bytes
-            or not _is_steady(floors)
-        ):
+        is_large = risen > 0 and min(risen, latest.nbytes - self._highest) >= self._least_bytes
+        if not is_large or not _is_steady(floors):
             return False
         # A long window's floor is from its start. The rise may have ended since, unless it always goes in jumps.
         flat_bytes = risen / RISES / 4
@@ -98,6 +101,7 @@ class Floors:
             finer = pairwise(list(self._scales[scale - 1])[: -RISES // 2 + 1])
             if len([later for earlier, later in finer if later.nbytes - earlier.nbytes < flat_bytes / 2]) < 2:
                 return False
+        # Memory that rises along with the inputs is no leak.
         early_input = max(floor.input_size for floor in floors[:3])
         return max(floor.input_size for floor in floors[-3:]) <= _LARGER_INPUT * early_input
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import deque
 from typing import NamedTuple
 
@@ -119,17 +118,13 @@ class MemoryGrowth(Rule):
 
     def _will_fit(self, holder: Holder, place: str, rise: Rise, room: _Room | None) -> bool:
         """Returns whether the holder is a bounded cache, which is still filling and will fit when it is full."""
-        if (
-            holder.capacity is None
-            or holder.items is None
-            or _growth(holder, place) < rise.bytes_per_step / 2
-        ):
+        growth = _growth(holder, place)
+        if holder.capacity is None or holder.items is None or growth < rise.bytes_per_step / 2:
             return False
         steps_to_fill = (holder.capacity - holder.items) / holder.items_per_step
-        grew_on = rise.first.step > self._surveys[-1].step + steps_to_fill
-        return not grew_on and steps_to_fill * _growth(holder, place) < (
-            math.inf if room is None else room.nbytes
-        )
+        if rise.first.step > self._surveys[-1].step + steps_to_fill:  # It is full, and memory still rises.
+            return False
+        return room is None or steps_to_fill * growth < room.nbytes
 
     def _report(self, place: str, rise: Rise, room: _Room | None, holder: Holder | None) -> None:
         start = self._starts.setdefault(place, rise.first)

@@ -54,7 +54,9 @@ class PauseHistory:
         periods = self._periods[stack.rank]
         pause = stack.pause
         last = periods[-1] if periods and periods[-1].end == math.inf else None
-        latest = last.stack.time if last else periods[-1].end if periods else 0.0
+        latest = 0.0
+        if periods:
+            latest = last.stack.time if last else periods[-1].end
         if stack.time < latest:  # Sent again, for a viewer that came later.
             return
         if last is not None and pause is not None:
@@ -76,12 +78,9 @@ class PauseHistory:
         current = [
             periods[-1] for periods in self._periods.values() if periods and periods[-1].end == math.inf
         ]
-        stall = self.latest_stall(ranks) if any(period.stack.stuck for period in current) else None
-        if (
-            stall
-            and any(period in current for period in stall)
-            and not self.may_wait_for_another_host(stall, ranks)
-        ):
+        stall = self.latest_stall(ranks) if any(period.stack.stuck for period in current) else []
+        stall_lasts = any(period in current for period in stall)
+        if stall_lasts and not self.may_wait_for_another_host(stall, ranks):
             return True
         lately = max(rank.heard for rank in ranks.values()) - _HEARTBEAT_LAG_S
         if any(lately < period.end < math.inf for periods in self._periods.values() for period in periods):
@@ -94,8 +93,8 @@ class PauseHistory:
         is_brief = max(period.stack.still_s for period in stall) < _ELSEWHERE_PATIENCE * pauses.PATIENCE_S
         return unseen and is_brief and all(period.may_wait_for_ranks for period in stall)
 
-    def latest_stall(self, ranks: Mapping[int, Rank]) -> list[Period] | None:
-        """Returns the periods of the ranks that were last stuck while no rank was busy with anything else."""
+    def latest_stall(self, ranks: Mapping[int, Rank]) -> list[Period]:
+        """Returns the periods of the ranks that were last stuck while no rank was busy with anything else, if any."""
         forgotten = [periods[0].start for periods in self._periods.values() if len(periods) == _MOST_PERIODS]
         times = {
             period.stack.time
@@ -105,17 +104,21 @@ class PauseHistory:
         }
         for time in sorted(times, reverse=True):
             if time < max(forgotten, default=0.0):
-                return None
-            stuck: list[Period] = []
-            for number, periods in self._periods.items():
-                ended = ranks[number].ended if number in ranks else None
-                # Ranks that wait for a busy one go on a moment after it does.
-                since = time - pauses.onset_s()
-                current = [period for period in periods if period.start <= time and period.end >= since]
-                if any(period.stack.stuck for period in current):
-                    stuck.append([period for period in current if period.stack.stuck][-1])
-                elif current and (ended is None or ended.time >= since):
-                    break
-            else:
+                break
+            if stuck := self._stall_at(time, ranks):
                 return stuck
-        return None
+        return []
+
+    def _stall_at(self, time: float, ranks: Mapping[int, Rank]) -> list[Period]:
+        """Returns the period of each rank that was stuck at this time, or none if another rank was busy."""
+        since = time - pauses.onset_s()  # Ranks that wait for a busy one go on a moment after it does.
+        stall = []
+        for number, periods in self._periods.items():
+            ended = ranks[number].ended if number in ranks else None
+            current = [period for period in periods if period.start <= time and period.end >= since]
+            stuck = [period for period in current if period.stack.stuck]
+            if stuck:
+                stall.append(stuck[-1])
+            elif current and (ended is None or ended.time >= since):
+                return []
+        return stall

@@ -41,9 +41,8 @@ class Recompiling(Rule):
     judges_logs = False
 
     def __init__(self) -> None:
-        self._ends: deque[tuple[float, int]] = deque(
-            maxlen=_RECENT_STEPS
-        )  # The time and number of each step.
+        # The time at which each recent step ended, and its number.
+        self._ends: deque[tuple[float, int]] = deque(maxlen=_RECENT_STEPS)
         self._waiting: list[Compiled] = []  # Those that may be of steps whose rows have not come.
         self._functions: dict[tuple[str, int], _History] = {}
         self._blamed: _History | None = None

@@ -28,7 +28,7 @@ _GROWN = 1.15  # The factor from which a step's work counts as larger.
 _BUSY_SHARE = 0.75
 _OTHERS_RISE = 0.2
 
-_WORDS = ("Waiting for data", "Forward", "Backward", "The optimizer", "The time outside the phases")
+_PHASE_NAMES = ("Waiting for data", "Forward", "Backward", "The optimizer", "The time outside the phases")
 _ON_THE_DEVICE = "Look for a throttled or shared device, and for work that grows from step to step."
 _HINTS = (
     "Look at the storage, and at the DataLoader's workers.",
@@ -68,7 +68,8 @@ class Slowdown(Rule):
         self._first = 0
         self._lasted_s = 0.0
         self._early: list[Pace] = []  # All that were not slow, thinned as they grow.
-        self._stride = self._windows = 1
+        self._stride = 1  # One window in this many joins `_early`.
+        self._windows = 1
         self._recent: deque[Pace] = deque(maxlen=_RECENT_BASE)
         self._base: Pace | None = None  # What the slow ones are slower than.
         self._slow: deque[Pace] = deque(maxlen=_RECENT_BASE)
@@ -111,9 +112,8 @@ class Slowdown(Rule):
         return Pace(self._first, last, seconds * len(steps), seconds, size, phases)
 
     def _is_slower(self, seconds: float, base: Pace, factor: float) -> bool:
-        return (
-            seconds >= max(factor * base.seconds, base.seconds + self.settings["rise_s"]) and base.seconds > 0
-        )
+        limit_s = max(factor * base.seconds, base.seconds + self.settings["rise_s"])
+        return base.seconds > 0 and seconds >= limit_s
 
     def _judge(self, pace: Pace) -> None:
         self._windows += 1
@@ -126,7 +126,7 @@ class Slowdown(Rule):
             self._slow.append(pace)
             self._slow_s += pace.lasted_s
             self._recovered = 0
-            self._weigh(base)
+            self._report_if_lasting(base)
             return
         self._recovered += 1
         if self._raised and self._recovered < _LASTING_WINDOWS:
@@ -153,21 +153,22 @@ class Slowdown(Rule):
             self._stride *= 2
 
     def _base_for(self, pace: Pace) -> Pace | None:
-        """Finds what a pace is slower than. The run's first half shows a creep, and its latest steps a relapse."""
+        """Returns an earlier, usual pace that this one is much slower than, if there is one.
+
+        A gradual slowdown shows against the run's first half, and a sudden one against its latest windows.
+        """
         if len(self._recent) < _LEAST_BASE or pace.seconds < self.settings["rise_s"]:
             return None
         for history in (self._recent, self._early[: max(_LEAST_BASE, len(self._early) // 2)]):
             ordered = sorted(history, key=lambda each: each.seconds)
             usual = ordered[(len(ordered) - 1) // 2]
             high = ordered[(len(ordered) - 1) * 4 // 5]
-            if (
-                self._is_slower(pace.seconds, usual, self.settings["factor"])
-                and pace.seconds > 1.1 * high.seconds
-            ):
+            is_unusual = pace.seconds > 1.1 * high.seconds
+            if is_unusual and self._is_slower(pace.seconds, usual, self.settings["factor"]):
                 return usual
         return None
 
-    def _weigh(self, base: Pace) -> None:
+    def _report_if_lasting(self, base: Pace) -> None:
         if len(self._slow) < _LASTING_WINDOWS or self._slow_s < self.settings["lasting_s"]:
             return
         latest = list(self._slow)[-_LASTING_WINDOWS:]
@@ -182,15 +183,16 @@ class Slowdown(Rule):
             if is_sure or before is None:  # Otherwise the facts on the slow steps are still to come.
                 self._report(base, now)
             return
-        if _asks_more(after.conditions, before.conditions):  # A viewer has slowed the job.
+        if _viewers_ask_more(after.conditions, before.conditions):  # A viewer has slowed the job.
             return
         # Other processes can take a core from the job, or halve that core's speed, for a while.
-        hosts_s = max(0.0, after.queued_s - before.queued_s)
-        hosts_s += min(max(0.0, after.running_s - before.running_s), before.running_s)
-        if is_sure or self._is_slower(now.seconds - hosts_s, base, self._clears_at):
+        lost_to_others_s = max(0.0, after.queued_s - before.queued_s)
+        lost_to_others_s += min(max(0.0, after.running_s - before.running_s), before.running_s)
+        if is_sure or self._is_slower(now.seconds - lost_to_others_s, base, self._clears_at):
             self._report(base, now, self._more_work(before, after), _busy_host(before, after, now, base))
 
     def _more_work(self, before: Usage, after: Usage) -> str:
+        """Returns a sentence if the steps are slower because they do more, and otherwise ""."""
         if self.latest(ReinforcementLearning) is not None and after.nodes > _GROWN * before.nodes > 0:
             return f"The episodes have grown too: a step has {number(after.nodes / before.nodes, 2)} times as many ops."
         trained = after.conditions.trained
@@ -200,7 +202,7 @@ class Slowdown(Rule):
         return ""
 
     def _report(self, base: Pace, now: Pace, more_work: str = "", busy_host: str = "") -> None:
-        grown = max(range(len(_WORDS)), key=lambda phase: now.phases[phase] - base.phases[phase])
+        grown = max(range(len(_PHASE_NAMES)), key=lambda phase: now.phases[phase] - base.phases[phase])
         if now.input_size > _GROWN * base.input_size > 0:
             times = number(now.input_size / base.input_size, 2)
             more_work = f"The batches have grown too, to {times} times their size."
@@ -208,7 +210,7 @@ class Slowdown(Rule):
         self.report(
             f"Steps have slowed from {short_time(base.seconds)} to {short_time(now.seconds)} since step "
             f"{self._slow_since:,}.",
-            f"{_WORDS[grown]} has grown most, from {short_time(base.phases[grown])} to "
+            f"{_PHASE_NAMES[grown]} has grown most, from {short_time(base.phases[grown])} to "
             f"{short_time(now.phases[grown])}.",
             more_work or busy_host or _HINTS[grown],
             severity="info" if more_work else "warning",
@@ -226,7 +228,7 @@ class Slowdown(Rule):
             self._forget_slowness()
 
 
-def _asks_more(now: Workload, then: Workload) -> bool:
+def _viewers_ask_more(now: Workload, then: Workload) -> bool:
     return (now.forced, now.budget) > (then.forced, then.budget)
 
 

@@ -13,8 +13,6 @@ from ...stacks.groups import StackGroup, grouped, is_at_work, named_ranks
 from ..base import Rule, Scope
 from .pause_history import PauseHistory, Period
 
-_DETAILED_FRAMES = 20
-
 
 class Stalled(Rule):
     """The job has taken no step, and has not moved, for a long time."""
@@ -55,7 +53,8 @@ class Stalled(Rule):
             if world == 1:
                 seen = meaning.stall_of_a_lone_job(period.stack)
             else:
-                seen = f"No progress for {meaning.how_long(period.stack)}. {_of_ranks(groups, sorted(known - numbers))}"
+                places = _of_ranks(groups, absent=sorted(known - numbers))
+                seen = f"No progress for {meaning.how_long(period.stack)}. {places}"
             if blocker is not None:
                 where = meaning.whereabouts(blocker.frames)
                 seen += f" It waits for a worker (pid {blocker.stacks[0].pid}), which is {where}."
@@ -100,6 +99,7 @@ def _blocking_workers(culprit: StackGroup, groups: list[StackGroup]) -> StackGro
 
 
 def _of_ranks(groups: list[StackGroup], absent: list[int]) -> str:
+    """Says where the first two groups of ranks are, and the last."""
     ranks = [group for group in groups if not group.workers]
     sentences = []
     if absent and all(meaning.in_a_collective(group.frames) for group in ranks):
@@ -125,8 +125,5 @@ def _advice(culprit: StackGroup, groups: list[StackGroup], seen: int, world: int
 
 def _details(groups: list[StackGroup]) -> Iterator[str]:
     for group in groups:
-        marked = meaning.users_frame(group.frames)
         yield f"{group.name.capitalize()}:"
-        for depth, frame in enumerate(meaning.without_plumbing(group.frames)):
-            if depth < _DETAILED_FRAMES or frame is marked:
-                yield f"{'>' if frame is marked else ' '} {meaning.shown_name(frame)}  {meaning.place(frame)}"
+        yield from meaning.frame_lines(meaning.without_plumbing(group.frames))

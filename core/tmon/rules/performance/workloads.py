@@ -1,4 +1,4 @@
-"""What the training thread did on a mean step, between two of its running totals."""
+"""Turns the running totals of Workload facts into the CPU time and the work of a mean step."""
 
 from __future__ import annotations
 

@@ -71,12 +71,12 @@ class RanksDiffer(Rule):
         since = self._first_step.setdefault("", fact.step)
         is_doubtful = drift.evidence is Evidence.PERHAPS_IGNORED
         reason, fix = _REASONS[drift.evidence]
+        if not is_doubtful:
+            reason += " The ranks train different models, and a checkpoint keeps only one."
         self.report(
             f"Rank {drift.ranks[0]} and rank {drift.ranks[1]} have different values of {listed(drift.names, 2)} "
             f"at their update{at(fact.source)}, first seen at step {since:,}.",
-            reason
-            if is_doubtful
-            else f"{reason} The ranks train different models, and a checkpoint keeps only one.",
+            reason,
             fix,
             severity="info" if is_doubtful else "error",
             step=fact.step,
@@ -89,6 +89,7 @@ class RanksDiffer(Rule):
         )
 
     def _compare_wrapped(self, fact: Fingerprint) -> None:
+        """Compares parameters that a wrapper, such as DistributedDataParallel, declares to be replicas."""
         first, hashes = self._seen.setdefault((fact.group, fact.clock), (fact, {}))
         if len(self._seen) > _MOST_CLOCKS:
             # Recordings are read a rank at a time, so every other clock is dropped, and not the oldest.

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import re
 import signal
-from collections.abc import Iterator, Sequence
 
-from ...events import Ended, StackFrame
-from ...stacks import meaning
+from ...events import Ended
 
 LAUNCH_BLOCKING = "CUDA_LAUNCH_BLOCKING=1 shows which call caused it."
 _STOPS = {signal.SIGINT: "Ctrl-C", signal.SIGTERM: "SIGTERM"}
@@ -24,7 +22,6 @@ BY_SIGNAL: dict[int | None, str] = {
     signal.SIGBUS: "That is often a full /dev/shm, or a mapped file that has been cut short.",
     signal.SIGHUP: "Its terminal was closed. Start it under tmux or nohup.",
 }
-_DETAILED_FRAMES = 20
 
 
 def describe(ended: Ended, place: str) -> tuple[str, str]:
@@ -48,14 +45,8 @@ def sentence(text: str) -> str:
 
 
 def stop(ended: Ended) -> str | None:
-    """The request to stop that it has obeyed. Shells, and jobs that copy them, exit with 128 and the signal."""
-    numbers = ended.signal, ended.error and _STOPPING_ERRORS.get(ended.error.type), (ended.code or 0) - 128
+    """Returns `Ctrl-C` or `SIGTERM` if the job was stopped on request, and otherwise None."""
+    from_error = _STOPPING_ERRORS.get(ended.error.type) if ended.error else None
+    from_code = (ended.code or 0) - 128  # Shells, and jobs that copy them, exit with 128 plus the signal.
+    numbers = ended.signal, from_error, from_code
     return next((name for number, name in _STOPS.items() if number in numbers), None)
-
-
-def frame_lines(frames: Sequence[StackFrame]) -> Iterator[str]:
-    """Yields the innermost calls, with a mark on the user's own."""
-    marked = meaning.users_frame(frames)
-    for depth, frame in enumerate(frames):
-        if depth < _DETAILED_FRAMES or frame is marked:
-            yield f"{'>' if frame is marked else ' '} {frame.function}  {meaning.place(frame)}"

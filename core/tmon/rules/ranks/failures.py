@@ -79,12 +79,16 @@ class JobFailed(Rule):
 
 
 def _is_untimely(ended: Ended) -> bool:
+    """Returns whether the process failed or was stopped, and so did not finish its work."""
     clean = ended.cause is Ending.EXITED and not ended.code
     return not ended.detached and (not clean or words.stop(ended) is not None)
 
 
 def _blame(ended: Ended) -> tuple[int, float, int]:
-    """The likeliest cause first. A rank that only lost its peer is none, even where the peer was told to stop."""
+    """Returns a sort key that puts the likeliest cause first.
+
+    A rank that only lost its peer comes last, even if that peer was told to stop.
+    """
     if ended.error is not None and ended.error.lost_a_peer:
         order = 3
     elif words.stop(ended):
@@ -123,7 +127,7 @@ def _what_held_it(error: JobError, rank: Rank, split: MemorySplit | None) -> str
 
 
 def _details(first: Ended, others: list[Ended]) -> Iterator[str]:
-    yield from words.frame_lines(first.frames)
+    yield from meaning.frame_lines(first.frames)
     if first.error is not None:
         yield from (f"{size(each.size_bytes)}: {each.what}" for each in first.error.holdings)
     ranks: dict[str, list[int]] = {}

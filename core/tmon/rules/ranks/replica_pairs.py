@@ -15,7 +15,8 @@ from ...events import ParameterPrints
 
 _MAX_STEPS = 512
 _MAX_RANKS = 8  # Each rank is compared with so many others.
-# Distances between glimpses, relative to their size. That of unrelated values is about 1.4.
+# Distances between two ranks' first few values of a matrix, relative to their size.
+# That of unrelated values is about 1.4.
 _NEAR = 0.2
 _RELATED = 0.7
 _PARALLEL = 1e-4

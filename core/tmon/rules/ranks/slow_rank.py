@@ -16,7 +16,10 @@ _LEAST_S = 0.02
 
 
 def _lasting_mean(seconds: Sequence[float]) -> float:
-    """A loader's workers deliver together, so most steps may not wait at all."""
+    """Returns the lowest of the means of three thirds, which one long wait does not raise.
+
+    A median would not do: a loader's workers deliver together, so most steps may not wait at all.
+    """
     third = len(seconds) // 3
     return min(statistics.fmean(seconds[start : start + third]) for start in (0, third, 2 * third))
 
@@ -36,7 +39,7 @@ class _UnsyncedPart(NamedTuple):
     cause: str = ""
 
 
-# Shortest first: sharded models, and those with buffers, already meet in forward.
+# The shortest comes first, since the ranks of a sharded model, or of one with buffers, already wait in forward.
 _PARTS = (
     _UnsyncedPart(
         lambda step: step.data_s, _lasting_mean, "load its batches", "its data and its host", SLOW_LOADING

@@ -51,7 +51,7 @@ class DeadUnits(TensorRule):
                 self._judge(output, bits, extras.channel_count, tensors.step)
 
     def _judge(self, output: Measurement, bits: int, total: int, step: int) -> None:
-        # An output that grows sparse in training is no less dead for it.
+        # Only an output that was sparse on its first sample is excused, and not one that training has made so.
         is_sparse = _is_sparse(output, bits.bit_count(), total)
         if self._began_sparse.setdefault(output.name, is_sparse) and bits.bit_count() < _ALL_BUT_DEAD * total:
             self._zeros.pop(output.name, None)
@@ -59,7 +59,8 @@ class DeadUnits(TensorRule):
             return
         dead = self._zeros.get(output.name)
         if dead is None or dead.total != total or bits.bit_count() > 1.25 * dead.bits.bit_count():
-            dead = self._zeros[output.name] = _ZeroChannels(step, bits, total)
+            dead = _ZeroChannels(step, bits, total)
+            self._zeros[output.name] = dead
         dead.bits &= bits
         dead.samples += 1
         dead.values += output.summary.total // total
@@ -73,7 +74,7 @@ class DeadUnits(TensorRule):
         channels = [channel for channel in range(dead.bits.bit_length()) if dead.bits >> channel & 1]
         share = len(channels) / dead.total
         cause = "A large negative bias or too high a learning rate does this."
-        severity, advice = self.verdict_on_wear(dead.first, cause, total=share >= _ALL_BUT_DEAD)
+        severity, advice = self.severity_and_advice(dead.first, cause, total=share >= _ALL_BUT_DEAD)
         self.report(
             f"{len(channels)} of {dead.total} channels of {output.name} have been zero on every batch sampled "
             f"since step {dead.first:,},",
@@ -94,9 +95,8 @@ class DeadUnits(TensorRule):
 def _is_sparse(output: Measurement, zero_channels: int, total: int) -> bool:
     """Whether the output is wide, and even its channels that do fire are nearly always zero."""
     live_values = output.summary.total * (total - zero_channels) / total
-    return (
-        total >= _WIDE_CHANNELS and output.summary.total - output.summary.zero < _SPARSE_SHARE * live_values
-    )
+    non_zero = output.summary.total - output.summary.zero
+    return total >= _WIDE_CHANNELS and non_zero < _SPARSE_SHARE * live_values
 
 
 class Saturated(TensorRule):
@@ -108,19 +108,16 @@ class Saturated(TensorRule):
     def on_sample(self, tensors: SampledTensors) -> None:
         for output in tensors.outputs:
             # A model that ends in a sigmoid is meant to grow sure of its answers.
-            if (
-                output.extras.unsaturated is not None
-                and not output.extras.ends_model
-                and output.summary.finite
-            ):
-                self._judge(output, 1 - output.extras.unsaturated / output.summary.finite, tensors.step)
+            extras = output.extras
+            if extras.unsaturated is not None and not extras.ends_model and output.summary.finite:
+                self._judge(output, 1 - extras.unsaturated / output.summary.finite, tensors.step)
 
     def _judge(self, output: Measurement, share: float, step: int) -> None:
         first, samples = self.streak(output.name, step, share >= self.settings["share"])
         if not samples or samples < self.settings["samples"]:
             return
         cause = "Its input is too large: check the scale of the weights and data before it."
-        severity, advice = self.verdict_on_wear(first, cause)
+        severity, advice = self.severity_and_advice(first, cause)
         self.stop_suspecting(output.name)
         self.report(
             f"{share:.0%} of {output.name} sits at the ends of its {output.type.lower()}, where almost no gradient "
@@ -145,12 +142,8 @@ class NearOverflow(TensorRule):
     def on_sample(self, tensors: SampledTensors) -> None:
         for output in tensors.outputs:
             summary = output.summary
-            if (
-                summary.min is None
-                or summary.max is None
-                or summary.spoilt
-                or output.dtype not in FLOAT_RANGES
-            ):
+            is_checkable = output.dtype in FLOAT_RANGES and not summary.spoilt
+            if not is_checkable or summary.min is None or summary.max is None:
                 continue
             largest = FLOAT_RANGES[output.dtype].largest
             limit = self.settings["share"] * largest

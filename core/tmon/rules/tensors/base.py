@@ -10,7 +10,7 @@ from ...events.measurements import Measurement, measurements_of
 from ..base import DONE, Coverage, Rule
 
 _ROUNDS_TO_JUDGE = 5  # The rules on what stays the same need about this many samples of each tensor.
-# Two samples of each clear a model in which none shows a first sign, once the first steps are past.
+# If no tensor shows a first sign of a fault, two samples of each are enough, once the first steps are past.
 _ROUNDS_TO_CLEAR = 2
 _STEPS_TO_CLEAR = 16
 _MOST_SUSPECTS = 16
@@ -41,11 +41,8 @@ class SampledTensors:
         for value in by_name.values():
             name, _, kind = value.name.rpartition(".")
             grad = by_name.get(f"{name}.param_grad")
-            if (
-                kind == "param_value"
-                and not value.summary.non_finite
-                and not (grad and grad.summary.non_finite)
-            ):
+            is_finite = not value.summary.non_finite and not (grad and grad.summary.non_finite)
+            if kind == "param_value" and is_finite:
                 self.parameters.append(Parameter(name, value, grad))
 
 
@@ -80,7 +77,8 @@ class TensorRule(Rule):
             return
         tensors = TensorRule._unpacked
         if tensors is None or tensors.sample is not fact:
-            tensors = TensorRule._unpacked = SampledTensors(fact)
+            tensors = SampledTensors(fact)
+            TensorRule._unpacked = tensors
         self.on_sample(tensors)
         if self._first_step is None:
             self._first_step = fact.step
@@ -89,9 +87,8 @@ class TensorRule(Rule):
             self._rounds += 1
 
     def coverage(self) -> Coverage:
-        is_clear = (
-            self._rounds >= _ROUNDS_TO_CLEAR and self._steps >= _STEPS_TO_CLEAR and not self.has_doubts()
-        )
+        has_seen_enough = self._rounds >= _ROUNDS_TO_CLEAR and self._steps >= _STEPS_TO_CLEAR
+        is_clear = has_seen_enough and not self.has_doubts()
         return DONE if is_clear or self._rounds >= _ROUNDS_TO_JUDGE else Coverage("pending", self.waiting)
 
     def has_doubts(self) -> bool:
@@ -109,9 +106,8 @@ class TensorRule(Rule):
             return Streak(step, 0)
         if known is None and tensor is not None:
             self.suspect(tensor)
-        streak = self._streaks[tensor] = (
-            Streak(step, 1) if known is None else Streak(known.first, known.samples + 1)
-        )
+        streak = Streak(step, 1) if known is None else Streak(known.first, known.samples + 1)
+        self._streaks[tensor] = streak
         return streak
 
     def first_step(self, tensor: str, step: int) -> int:
@@ -130,7 +126,7 @@ class TensorRule(Rule):
             del self._suspects[tensor]
             self.ask(suspects=tuple(self._suspects) or None)
 
-    def verdict_on_wear(self, first: int, advice: str, total: bool = False) -> tuple[str, str]:
+    def severity_and_advice(self, first: int, advice: str, total: bool = False) -> tuple[str, str]:
         """Returns the severity and the advice for a fault that healthy reinforcement learning also shows.
 
         One that is `total`, or there from the start, is never usual.

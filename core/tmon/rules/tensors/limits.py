@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from array import array
 from collections.abc import Sequence
 from typing import ClassVar
@@ -33,8 +34,13 @@ def _channels(output: Measurement, statistic: str) -> Sequence[float]:
     return array("f", (output.extras.channels or {}).get(statistic, b""))
 
 
-class _ChannelLimit(TensorRule):
-    """A limit on a statistic of each channel."""
+def _as_float32(limit: float) -> float:
+    """Rounds a limit as the channels' values were rounded, so that a value at the limit is not beyond it."""
+    return array("f", [limit])[0]
+
+
+class ChannelLimit(TensorRule):
+    """A limit on a statistic of each channel. rules/files/limits.py applies each to diagnostics files too."""
 
     statistic: ClassVar[str]
     words: ClassVar[str]  # That statistic, as a message names it.
@@ -48,28 +54,36 @@ class _ChannelLimit(TensorRule):
     def values(self, output: Measurement) -> Sequence[float]:
         return _channels(output, self.statistic)
 
-    @property
-    def _is_floor(self) -> bool:
-        return self.name.startswith("min_")
+    @classmethod
+    def is_floor(cls) -> bool:
+        return cls.name.startswith("min_")
 
-    def _outside(self, values: Sequence[float], limit: float) -> list[int]:
-        limit = array("f", [limit])[
-            0
-        ]  # Rounded as the values were, so that one at the limit is not beyond it.
-        return [at for at, value in enumerate(values) if (value < limit if self._is_floor else value > limit)]
+    @classmethod
+    def side(cls) -> str:
+        return "below" if cls.is_floor() else "above"
+
+    @classmethod
+    def outside(cls, values: Sequence[float], limit: float) -> list[int]:
+        """Returns the positions of the values that break the limit."""
+        is_beyond = operator.lt if cls.is_floor() else operator.gt
+        return [at for at, value in enumerate(values) if is_beyond(value, limit)]
+
+    @classmethod
+    def worst(cls, values: Sequence[float]) -> float:
+        return min(values) if cls.is_floor() else max(values)
 
     def _judge(self, output: Measurement, limit: float, step: int) -> None:
         values = self.values(output)
-        outside = self._outside(values, limit)
+        outside = self.outside(values, _as_float32(limit))
         if not outside:
             if output.summary.finite:  # With no finite values nothing was checked, so nothing is cleared.
                 self.clear(output.name)
             return
-        worst = (min if self._is_floor else max)(values[at] for at in outside)
+        worst = self.worst([values[at] for at in outside])
         share = len(outside) / len(values)
         self.report(
             f"{len(outside)} of {len(values)} channels of {output.name} have {self.words} "
-            f"{'below' if self._is_floor else 'above'} its {self.name} of {number(limit)}, the worst {number(worst)}, "
+            f"{self.side()} its {self.name} of {number(limit)}, the worst {number(worst)}, "
             f"since step {self.first_step(output.name, step):,}.",
             tensor=output.name,
             dim=output.extras.channel_dim,
@@ -93,12 +107,12 @@ class _ChannelLimit(TensorRule):
             pairs = zip(_channels(output, "mean"), values)
             values = [mean / math.sqrt(max(rms * rms - mean * mean, 1e-20)) for mean, rms in pairs]
         return (
-            f"Zipformer's Balancer enforces this as {statistic} {'>=' if self._is_floor else '<='} {number(bound)}, "
-            f"which {len(self._outside(values, bound))} of {len(values)} channels miss.",
+            f"Zipformer's Balancer enforces this as {statistic} {'>=' if self.is_floor() else '<='} {number(bound)}, "
+            f"which {len(self.outside(values, _as_float32(bound)))} of {len(values)} channels miss.",
         )
 
 
-class MinPositive(_ChannelLimit):
+class MinPositive(ChannelLimit):
     """Channels of a Balancer are positive less often than it declares."""
 
     name = "min_positive"
@@ -112,7 +126,7 @@ class MaxPositive(MinPositive):
     name = "max_positive"
 
 
-class MinAbs(_ChannelLimit):
+class MinAbs(ChannelLimit):
     """Channels of a Balancer are smaller than it declares."""
 
     name = "min_abs"
@@ -126,7 +140,7 @@ class MaxAbs(MinAbs):
     name = "max_abs"
 
 
-class AbsLimit(_ChannelLimit):
+class AbsLimit(ChannelLimit):
     """Values of an AbsValuePenalizer exceed its limit."""
 
     name = "abs_limit"

@@ -69,9 +69,8 @@ class WeightStuck(TensorRule):
 
     def __init__(self) -> None:
         super().__init__()
-        self._earlier: dict[
-            str, Measurement
-        ] = {}  # When each last had a gradient, so that an update followed.
+        # Each weight as it was when it last had a gradient, so that an update followed.
+        self._earlier: dict[str, Measurement] = {}
         self._peak_lrs: dict[str, float] = {}
         self._grads: dict[str, float | None] = {}  # The latest mean absolute gradients.
         self._typical_grad = 0.0
@@ -106,13 +105,13 @@ class WeightStuck(TensorRule):
 
     def _judge(self, name: str, value: Measurement, earlier: Measurement, lr: float, step: int) -> None:
         still = value.summary == earlier.summary
-        if not still and not _is_a_norms(value):
+        if not still and not _is_norm_weight(value):
             self._others_move = True
         grad = self._grads[name] or 0.0
         warming_up = earlier.lr is not None and lr > earlier.lr
-        if still and (
-            warming_up or lr <= self._peak_lrs[name] / 100 or grad <= self._typical_grad * _NOISE_RATIO
-        ):
+        has_decayed = lr <= self._peak_lrs[name] / 100
+        is_noise = grad <= self._typical_grad * _NOISE_RATIO
+        if still and (warming_up or has_decayed or is_noise):
             return
         first, samples = self.streak(value.name, step, still and lr > 0)
         if not samples or samples < self.settings["samples"] or step - first < self.settings["steps"]:
@@ -121,7 +120,7 @@ class WeightStuck(TensorRule):
         if self._is_explained:
             return
         fix = _cause_of_stillness(value, lr, grad)
-        is_usual = self._others_move and _is_a_norms(value) and _rounds_away(value, lr, grad)
+        is_usual = self._others_move and _is_norm_weight(value) and _rounds_away(value, lr, grad)
         if not is_usual and self._may_yet_move(value, lr, grad, step - first):
             self.withdraw(value.name)
             return
@@ -145,7 +144,7 @@ class WeightStuck(TensorRule):
         return not movement.rounds_to_nearest and small_updates_add_up(movement)
 
 
-def _is_a_norms(value: Measurement) -> bool:
+def _is_norm_weight(value: Measurement) -> bool:
     """Whether it is a vector of a normalisation layer, or one of gains near 1, as in a norm written by hand."""
     is_vector = len([size for size in value.shape if size > 1]) <= 1
     return is_vector and ("norm" in value.type.lower() or 0.5 <= (value.summary.mean or 0.0) <= 2)
@@ -181,9 +180,8 @@ class VanishingGrad(TensorRule):
         self._grads: dict[str, float | None] = {}  # The latest mean absolute gradients.
         self._peak_ratios: dict[str, float] = {}
         self._vanished: set[str] = set()  # At the latest comparison.
-        self._gated_blocks: dict[
-            str, str
-        ] = {}  # The prefix of the block around each gain that is still tiny.
+        # For each gain that is still tiny, the prefix of the block around it.
+        self._gated_blocks: dict[str, str] = {}
         self._reported: str | None = None  # The tensor that the finding is under.
 
     def on_sample(self, tensors: SampledTensors) -> None:
@@ -192,7 +190,7 @@ class VanishingGrad(TensorRule):
                 self._grads[name] = None if grad is None else grad.summary.abs_mean
             elif grad is not None:
                 self._follow_gain(name, value, grad)
-        # A round of a big model is long, so a new look at a vanished gradient counts too.
+        # Sampling all of a big model takes long, so a new sample of a vanished gradient counts too.
         has_new_look = any(each.name in self._vanished for each in tensors.parameters)
         if (tensors.sample.completes or has_new_look) and not tensors.sample.skipped:
             self._compare_layers({name: grad for name, grad in self._grads.items() if grad}, tensors.step)
@@ -215,7 +213,8 @@ class VanishingGrad(TensorRule):
         vanished = {}
         for name, grad in grads.items():
             ratio = grad / largest
-            peak = self._peak_ratios[name] = max(self._peak_ratios.get(name, 0.0), ratio)
+            peak = max(self._peak_ratios.get(name, 0.0), ratio)
+            self._peak_ratios[name] = peak
             limit = max(self.settings["ratio"], peak * self.settings["fall"])
             if grad < _TINY_GRADIENT and ratio < limit and not name.startswith(gated):
                 vanished[name] = grad
@@ -229,7 +228,9 @@ class VanishingGrad(TensorRule):
         worst = min(vanished, key=vanished.__getitem__)
         if self._reported is None or self.finding(self._reported) is None:
             self._reported = f"{worst}.param_grad"
-        severity, advice = self.verdict_on_wear(first, "Look for saturation or a tiny scale between them.")
+        severity, advice = self.severity_and_advice(
+            first, "Look for saturation or a tiny scale between them."
+        )
         self.report(
             f"The gradient of {listed(vanished)} had all but vanished on each sample since step {first:,}: "
             f"{number(vanished[worst], 2)} at {worst}, against {number(largest, 2)} in the strongest layer.",

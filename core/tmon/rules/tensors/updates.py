@@ -16,7 +16,7 @@ _LEAST_SAMPLES = 3
 # Weights that start at zero, as LoRA's B does, take a while to outgrow their updates.
 _STEPS_FROM_ZERO = 150
 _FIRST_STEPS = 10
-_WORSE = 1.25  # Times the first loss, on three of the first steps.
+_WORSE = 1.25  # The first update did harm if three of the first losses are this many times the very first.
 
 
 class UpdateTooLarge(TensorRule):

@@ -39,9 +39,9 @@ class Unmatched:
         self._reported: dict[Hashable, Finding] = {}
 
     def report(self, run: Run, watches: WatchList) -> None:
-        findings = {finding.key: finding for finding in self._findings(watches)}
+        findings: dict[Hashable, Finding] = {finding.key: finding for finding in self._findings(watches)}
         gone = [finding for key, finding in self._reported.items() if key not in findings]
-        self._reported = dict(findings.items())
+        self._reported = findings
         run.report([*(dataclasses.replace(finding, message="") for finding in gone), *findings.values()])
 
     def _findings(self, watches: WatchList) -> Iterator[Finding]:

@@ -115,7 +115,9 @@ class _MetricWatches(WatchRule):
         return found
 
     def _judge_metric(self, metric: Metric) -> None:
-        if metric.value is not None and metric.source != WATCHED:  # That one is a mean of the steps.
+        if (
+            metric.value is not None and metric.source != WATCHED
+        ):  # The probe's own loss is judged by its steps.
             for watch, condition in self._conditions_on(metric.split, metric.metric):
                 self.judge_figure(watch, condition, metric.value, metric.step, metric)
 
@@ -129,6 +131,7 @@ class _MetricWatches(WatchRule):
         super().review()
 
     def _is_own(self, metric: Metric) -> bool:
+        """Returns whether this instance judges the metric. A job's launch and its logs each have one."""
         is_of_a_job = any(store.launch.run == metric.run and store.ranks for store in self.run.launches)
         return self.context.of_files == (metric.from_file or not is_of_a_job)
 
@@ -160,7 +163,8 @@ class FileWatches(_MetricWatches):
 
     def on_fact(self, fact: Event) -> None:
         if isinstance(fact, DiagnosticsRead | TensorsRead):
-            self._has_tensors = self.matches.has_tensors = True
+            self._has_tensors = True
+            self.matches.has_tensors = True
             self._judged_tensors = None
         else:
             super().on_fact(fact)
