@@ -51,7 +51,7 @@ class _JournalBounds(NamedTuple):
     start: int = 0
     end: int = 0
     published: int = 0  # The feed is whole up to the record of this number, in the rings as here.
-    floor: int = 0  # Records up to this one are of an earlier spell of watching.
+    floor: int = 0  # Records up to this one are of an earlier watcher.
     evicted: int = 0  # The newest record that a full pool has dropped.
 
 

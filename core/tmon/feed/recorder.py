@@ -100,9 +100,9 @@ class Recorder:
         elif isinstance(event, Done | EpochsWithdrawn):  # They speak of the steps that came before.
             self._append_block()
             self._block.add(payload)
-        elif self._thinning.is_news(event):
+        elif self._thinning.is_first_of_its_kind(event):
             self._keep(event, payload)
-            self._block.has_news = True
+            self._block.has_firsts = True
         elif self._thinning.keeps(event, payload):
             self._keep(event, payload)
 
@@ -135,8 +135,8 @@ class Recorder:
             self._block.add(payload, state_key(event) if running else None)
 
     def _keep_tensors(self, payload: bytes) -> None:
-        """Tensors do not wait for the open block, so they overtake its steps, but never its news."""
-        if self._block.has_news:
+        """Tensors do not wait for the open block, so they overtake its steps, but never the first event of a kind."""
+        if self._block.has_firsts:
             self._append_block()
         plain = len(payload) > _MAX_BLOCK_BYTES or not self._compression.has_room()
         if plain or self._tensors_bytes > _MAX_BLOCK_BYTES:
@@ -251,7 +251,7 @@ class _OpenBlock:
         self.number = number
         self.bytes = 0
         self.changed = False  # Since the latest flush.
-        self.has_news = False
+        self.has_firsts = False  # It holds an event that is the first of its kind.
         self.steps: list[Step] = []
         self._logged: list[logged_values.LoggedValue] = []
         self._rank = 0

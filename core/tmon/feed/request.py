@@ -85,9 +85,8 @@ class Request:
     visible: tuple[str, ...] = ()  # The tensors whose rows are on screen, which are sampled first.
     suspects: tuple[str, ...] = ()  # The tensors of which a rule needs a few more samples soon.
     loader_wait_share: float = 0.15  # While the job waits this much for data, the loader's stack is sampled.
-    survey_bytes: int = (
-        16_000_000  # Each time memory has risen by this much, the job's variables may be surveyed.
-    )
+    # Each time memory has risen by this much, the job's variables may be surveyed.
+    survey_bytes: int = 16_000_000
     alerts: bool = False  # Under `tmon run --on-finding`, a process outside the job waits for findings.
     listener: Listener | None = None
     stack: bool = False  # Asks only where the threads are, and installs no hook.

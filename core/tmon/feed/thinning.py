@@ -73,7 +73,7 @@ class Thinning:
         self._allowances = {kind: Allowance(*limits) for kind, limits in TENSOR_ALLOWANCES.items()}
         self._bytes_by_class: Counter[type] = Counter()
         self._seen: set[Hashable] = set()
-        self._verdicts: dict[type, tuple[int, bool]] = {}  # The latest step of each kind, and if it is kept.
+        self._decisions: dict[type, tuple[int, bool]] = {}  # The latest step of each kind, and if it is kept.
         self._held_back: dict[Hashable, tuple[Event, bytes]] = {}
 
     def earn(self, first_step: int, count: int) -> None:
@@ -86,9 +86,9 @@ class Thinning:
         """Counts the bytes of a block that holds no tensors."""
         self._left -= size
 
-    def is_news(self, event: Event) -> bool:
+    def is_first_of_its_kind(self, event: Event) -> bool:
         """Whether it is the first of its key, which is always kept. Call it once for each event."""
-        key = _news_key(event)
+        key = _kind_key(event)
         if key is None or key in self._seen:
             return False
         self._seen.add(key)
@@ -96,7 +96,7 @@ class Thinning:
         return True
 
     def keeps(self, event: Event, payload: bytes) -> bool:
-        """Whether to write an event that is no news."""
+        """Whether to write an event that is not the first of its kind."""
         if type(event) in self._allowances:
             kept = self._keeps_tensors(event, len(payload))
         else:
@@ -132,15 +132,15 @@ class Thinning:
         """The parts of one step are kept or dropped together."""
         allowance = self._allowances[type(event)]
         step = getattr(event, "step", 0)
-        if self._verdicts.get(type(event), (None,))[0] != step:
-            self._verdicts[type(event)] = step, allowance.has_room()
-        kept = self._verdicts[type(event)][1] and (isinstance(event, Sample | Trace) or allowance.has_room())
+        if self._decisions.get(type(event), (None,))[0] != step:
+            self._decisions[type(event)] = step, allowance.has_room()
+        kept = self._decisions[type(event)][1] and (isinstance(event, Sample | Trace) or allowance.has_room())
         if kept:
             allowance.spend(size)
         return kept
 
 
-def _news_key(event: Event) -> Hashable | None:
+def _kind_key(event: Event) -> Hashable | None:
     if isinstance(event, Finding):
         return event.key, event.severity, event.exact, bool(event.message)
     if isinstance(event, Metric):

@@ -42,7 +42,8 @@ def count_of(code: CodeType) -> int:
     count = 0
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        count += frame.f_code is code
+        if frame.f_code is code:
+            count += 1
         frame = frame.f_back
     return count
 

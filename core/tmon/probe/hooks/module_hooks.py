@@ -81,7 +81,7 @@ class ModuleHooks:
             if is_compiling():
                 return False
             for table in tables:  # noqa: SIM110 (Dynamo would take up a generator's frame)
-                if len(table) > (ours in table):
+                if len(table) > (1 if ours in table else 0):
                     return True
             return False
 

@@ -95,7 +95,7 @@ class Watcher:
         self._updates = UpdateCalls(self._lifecycle)
         self._backward = BackwardCalls(self._lifecycle, self._modules, self._updates)
         context.pending.absorbs = self._schedule.absorbs
-        tracker.rests_after = self._starts_logging
+        tracker.starts_logging_after = self._starts_logging
         tracker.is_running = lambda thread: thread in running_threads()
         self.log = guard(lambda *arguments: self._schedule.tell(Task.on_log, *arguments))
         self._seen_calls = 0

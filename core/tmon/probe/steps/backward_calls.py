@@ -32,6 +32,7 @@ Args = tuple[Any, ...]
 Keywords = dict[str, Any]
 
 _FORWARD = Phase.FORWARD  # Looking up a member of an enum is slow in some versions of Python.
+_TURNS_BY_VALUE = 2
 _FREED = "The loss is unknown, since the job frees what it passes to backward, as Megatron's pipeline does."
 
 
@@ -55,7 +56,7 @@ class BackwardCalls:
         # By a logged step's hook, for the attended one that follows it.
         self._described: Backward | None = None
         self._loss = 0.0  # Of the logged step's micro-batches so far.
-        self._by_value = 2  # For how many more turns the parameter watch looks at values.
+        self._by_value = _TURNS_BY_VALUE  # For how many more turns the parameter watch looks at values.
         self._may_rescale = False  # The job may yet change this turn's gradients before it clips them.
 
     def start(self) -> None:
@@ -206,10 +207,8 @@ class BackwardCalls:
             self._through_engine = self._step is not None
             if self._step is not None:
                 self._step.irregular = True
-        elif self._lifecycle.ours() and not (
-            capturing() or internals.in_function_forward()
-        ):  # `torch.autograd.grad`
-            self._context.tracker.other_pass()
+        elif self._lifecycle.ours() and not (capturing() or internals.in_function_forward()):
+            self._context.tracker.other_pass()  # It is a call of `torch.autograd.grad`.
 
     def _stands_for_backward(self, args: Args) -> bool:
         context = self._context
@@ -241,14 +240,7 @@ class BackwardCalls:
         tracker = context.tracker
         context.optimizers.before_backward()
         tracker.has_optimizer = context.optimizers.any_in_sight
-        since = SinceBackward.GRADS_ACCUMULATING
-        if tracker.step is not None and tracker.step.turn.backwards and not tracker.step.turn.updates:
-            since = (
-                lifecycle.parameter_watch.since_backward()
-                if lifecycle.parameter_watch or not tracker.by_hand
-                else SinceBackward.GRADS_CLEARED
-            )
-        step = self._begin(since)
+        step = self._begin(self._since_backward())
         lifecycle.parameter_watch.before_backward()
         if step.turn.backwards == 1:
             self._updates.look_at_loop(step)
@@ -260,6 +252,15 @@ class BackwardCalls:
         if lifecycle.schedule.is_quiet and not self._is_usual(step, backward):
             lifecycle.schedule.join(step)
         lifecycle.schedule.tell(Task.before_backward, step, backward)
+
+    def _since_backward(self) -> SinceBackward:
+        """Returns what the job has done with the gradients of this turn's last backward, if it has had one."""
+        tracker = self._context.tracker
+        if tracker.step is None or not tracker.step.turn.backwards or tracker.step.turn.updates:
+            return SinceBackward.GRADS_ACCUMULATING
+        if tracker.by_hand and not self._lifecycle.parameter_watch:
+            return SinceBackward.GRADS_CLEARED
+        return self._lifecycle.parameter_watch.since_backward()
 
     def _is_usual(self, step: LoopStep, backward: Backward) -> bool:
         turn = step.turn
@@ -305,7 +306,10 @@ class BackwardCalls:
         turn = step.turn
         tracker.backward_done()
         self._context.optimizers.after_backward()
-        self._by_value = 2 if turn.evaluation else self._by_value - (turn.backwards == 1)
+        if turn.evaluation:
+            self._by_value = _TURNS_BY_VALUE
+        elif turn.backwards == 1:
+            self._by_value -= 1
         lifecycle.parameter_watch.after_backward(by_value=tracker.by_hand or self._by_value >= 0)
         lifecycle.schedule.tell(Task.after_backward, step)
         lifecycle.gradients_told = self._context.trainers.driver is not None
@@ -336,7 +340,7 @@ class BackwardCalls:
         if self._may_rescale and step.turn.counts and not self._lifecycle.parameter_watch.untouched():
             self._lifecycle.tell_of_gradients(step)
         self._may_rescale = False
-        self._lifecycle.tell_of_gradients_at_last()
+        self._lifecycle.tell_of_gradients_before_change()
         if isinstance(norm, Tensor) and (args[1] if len(args) > 1 else keywords.get("norm_type", 2)) == 2:
             if not self._is_below(norm, self._context.requests.grad_norm_limit):
                 self._lifecycle.schedule.join(step)

@@ -78,7 +78,7 @@ class Lifecycle:
         self.gradients_told = True
         self.schedule.tell(Task.on_gradients, step, only)
 
-    def tell_of_gradients_at_last(self) -> None:
+    def tell_of_gradients_before_change(self) -> None:
         """Tells of the gradients just before they are changed, if the turn had fewer micro-batches than expected."""
         step = self.context.tracker.step
         if (

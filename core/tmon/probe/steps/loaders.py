@@ -46,20 +46,18 @@ class Loaders:
     ) -> None:
         self.waiting: LoaderWait | None = None  # Any thread may read it.
         self.worker_pids: set[int] = set()  # Of every loader. Whoever finds one gone discards it.
-        self.other_thread: int | None = (
-            None  # The latest that has taken a batch, besides the one that trains.
-        )
+        # The latest that has taken a batch, besides the one that trains.
+        self.other_thread: int | None = None
         self._context = context
         self._on_begin = on_begin
         self._on_end = on_end
-        self.schedule: Schedule | None = None  # They are told of each batch.
+        self.schedule: Schedule | None = None  # Its tasks are told of each batch.
         self._depth = 0
         self._regular: dict[int, LoaderWait] = {}  # By the iterator's id.
         self._latest: weakref.ref[Any] | None = None
         self._single_batches: dict[int, int] = {}  # By dataset: passes in a row left after one batch.
-        self._origins: dict[
-            int, tuple[weakref.ref[Any], str | None]
-        ] = {}  # By dataset: a loader, and its line.
+        # By dataset: a loader, and the line that made it.
+        self._origins: dict[int, tuple[weakref.ref[Any], str | None]] = {}
 
     def start(self) -> None:
         hooks = self._context.hooks

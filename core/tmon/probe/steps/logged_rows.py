@@ -18,7 +18,7 @@ from .figures import AT_PEAK_S, utilization
 from .interruptions import Interruptions
 from .job_clock import have_passed, spans_of
 from .losses import unscaled
-from .phases import input_figures, time_figures
+from .phase_figures import input_figures, time_figures
 from .records import StepSize
 from .routine import LoggedStep, Point, Routine
 from .schedule import Schedule

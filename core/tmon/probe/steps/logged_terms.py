@@ -59,10 +59,13 @@ class LoggedTerms(Task):
         step = tracker.step if in_step else None
         # A logged step has no record yet, but its number is certain.
         is_logged = in_step and bool(context.log.entries)
-        last = max(0, (tracker.next_number or 0) - (0 if is_logged else 1))
-        terms = (
-            context.log.terms if is_logged else None if step is None else step.turn.attached(TurnTerms).terms
-        )
+        number_under_way = tracker.next_number or 0
+        last = number_under_way if is_logged else max(0, number_under_way - 1)
+        terms = None
+        if is_logged:
+            terms = context.log.terms
+        elif step is not None:
+            terms = step.turn.attached(TurnTerms).terms
         if terms is not None and term.split == "train" and len(terms) < _MOST_TERMS:
             terms.append((term.metric, number))
 

@@ -37,6 +37,7 @@ from .task import ModelCall, Passes, Task
 _FORWARD_ONLY_S = 5.0
 _LOOK_AT_VALIDATION_S = 1.0
 _MAX_REGULAR_MODULES = 64
+_FEW_MODULES = 64  # Hooks on so few cost too little to be taken off for a validation.
 _MAX_KEPT_PASSES = 64
 _MAX_COPIED_INPUTS = 8
 _UNKNOWN = None, False, False
@@ -138,6 +139,7 @@ class ModuleCalls:
             self._context.hooks.modules.set(self.first, None)
 
     def _serve(self, passes: Passes, validating: bool) -> None:
+        """Has the hooks report to these passes from now on."""
         self._passes = passes
         self._validating = validating
         self._timeline = passes.timeline or self._no_timeline
@@ -145,8 +147,10 @@ class ModuleCalls:
         self._inputs_watched = bool(watches) and any(watch.on_input for watch in watches)
         if not watches:
             self._watched = ()
-        elif len(watches) == 1 or any(watch.names is None for watch in watches):
-            self._watched = watches[0].names if len(watches) == 1 else None
+        elif len(watches) == 1:
+            self._watched = watches[0].names
+        elif any(watch.names is None for watch in watches):
+            self._watched = None
         else:
             self._watched = {name for watch in watches for name in watch.names or ()}
 
@@ -236,7 +240,7 @@ class ModuleCalls:
 
     def _on_first_call(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         site = self._outermost(module) if self._lifecycle.ours() else None
-        if site is None or site.model is None or not site.model.parameters:  # A transform, as like as not.
+        if site is None or site.model is None or not site.model.parameters:  # It is probably a transform.
             return
         if self._begin_pass(site, module, args):
             self._enter_module(site, module, args)
@@ -325,7 +329,8 @@ class ModuleCalls:
         if passes.began_nr is None:
             passes.began_nr = next_sequence_nr()
             self._cost.begin_pass()
-        self._first_pass_at = perf_counter() if passes.seen == 1 else self._first_pass_at
+        if passes.seen == 1:
+            self._first_pass_at = perf_counter()
         idle = passes.seen > 3 and not step.turn.backwards and not self._context.models.optimizers
         if idle and perf_counter() - self._first_pass_at > _FORWARD_ONLY_S:
             self._forward_only = True
@@ -354,7 +359,11 @@ class ModuleCalls:
         training.validated = True
         self._looked_at = perf_counter()
         needed = training.timeline is not None and (self._stays_hooked or training.seen > 0)
-        if passes.watches or needed or (self._always_hooked and len(self._context.models.sites) < 64):
+        if (
+            passes.watches
+            or needed
+            or (self._always_hooked and len(self._context.models.sites) < _FEW_MODULES)
+        ):
             passes.timeline = Timeline()
         elif not training.seen:
             training.missed = True

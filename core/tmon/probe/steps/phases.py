@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
-import operator
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,20 +15,26 @@ from ..job.updates import Update
 from ..kernels import Skipped
 from ..kernels.marker import Marker
 from .batches import input_sizes
-from .column import Seconds, at_least_zero
 from .generation import Generation
 from .job_clock import JobClock
 from .job_device import JobDevice
 from .loaders import Loaders, LoaderWait
-from .records import DIMENSIONS, ELEMENTS, ROWS, InputSizes, LoopStep, Phase, StepSize
+from .phase_figures import (
+    BACKWARD,
+    DATA,
+    FORWARD,
+    GENERATE,
+    OPTIMIZER,
+    OTHER,
+    VALIDATION,
+    input_figures,
+    time_figures,
+)
+from .records import InputSizes, LoopStep, Phase, StepSize
 from .routine import Entry, PhaseLabels, Point
 from .schedule import Schedule
 from .task import Backward, Context, Figures, ModelCall, Passes, Task
 
-DATA, GENERATE, FORWARD, BACKWARD, OPTIMIZER, OTHER, VALIDATION = range(7)
-PHASE_NAMES = ("data", "generate", "forward", "backward", "optimizer", "loop", "validation")
-_ROWS_OF = operator.itemgetter(ROWS)
-_ELEMENTS_OF = operator.itemgetter(ELEMENTS)
 _MOST_MARKS = 8192  # A job may run through a whole loader between two steps.
 _MOST_MARKS_OF_GENERATION = 4096  # A job may turn grad mode off and on for each token.
 
@@ -64,6 +69,14 @@ class StepMarks:
     inputs: list[InputSizes] = field(default_factory=list)  # Of the first call of each micro-batch.
 
 
+class Course(NamedTuple):
+    """The first fields of a Routine: the hooks that a step has passed, and what its row is made with."""
+
+    points: tuple[Point, ...]
+    labels: PhaseLabels
+    batch_first: bool
+
+
 class Phases(Task):
     """Marks each change of phase. A step runs from the end of the one before.
 
@@ -77,8 +90,7 @@ class Phases(Task):
         super().__init__(context)
         self.device = JobDevice(context.models)
         self.loaders = Loaders(context, self._before_loader, self._after_loader)
-        # The points of the latest step, their phases, and whether inputs have the batch first; if it was regular.
-        self.course: tuple[tuple[Point, ...], PhaseLabels, bool] | None = None
+        self.course: Course | None = None  # That of the latest step, if it was regular.
         self.replayed: Entry | None = None  # The entry of a logged step whose time is to stand for now.
         self.watch_next_pass: Callable[[], None] = lambda: None  # Puts a hook on modules, if there is none.
         self._generation = Generation(context, self._after_generation)
@@ -122,6 +134,7 @@ class Phases(Task):
         self._marks.clock.marks = [boundary]
 
     def _switch(self, phase: int, point: Point | None = None) -> StepMarks:
+        """Begins a span of this phase, unless one is under way, and notes the point that the step has reached."""
         marks = self._marks
         if marks is None:
             self.context.log.take_node_count()  # Those so far are of no step that we follow.
@@ -146,8 +159,8 @@ class Phases(Task):
             marks.complete = len(marks.points) < _MOST_MARKS
         return marks
 
-    def _rename(self, marks: StepMarks, phase: int) -> None:
-        """The span under way turns out to be of this phase."""
+    def _relabel(self, marks: StepMarks, phase: int) -> None:
+        """Gives the span under way another phase."""
         if marks.complete:
             self._phase = marks.phases[-1] = phase
 
@@ -162,7 +175,7 @@ class Phases(Task):
             return
         marks.complete = len(marks.phases) < _MOST_MARKS
         if phase == VALIDATION:
-            self._disown_waits(marks)
+            self._count_waits_as_validation(marks)
         no_grad = self.context.tracker.phase is Phase.VALIDATION and not torch.is_grad_enabled()
         if phase == VALIDATION and (no_grad or wait.dataset == marks.validation_dataset):
             return
@@ -175,8 +188,8 @@ class Phases(Task):
         if self._phase == DATA:
             self._switch(self._resumes, Point.LOADED)
 
-    def _disown_waits(self, marks: StepMarks) -> None:
-        """The latest batch went into a pass without gradients, and into no other. So its loader is validation's."""
+    def _count_waits_as_validation(self, marks: StepMarks) -> None:
+        """Counts the latest waits as validation, since their batches went only into passes without gradients."""
         if not marks.untrained_waits:
             return
         marks.validation_dataset = marks.waits[-1].dataset
@@ -227,7 +240,7 @@ class Phases(Task):
 
     def begin_forward(self, sizes: InputSizes) -> None:
         if self._marks is not None and (self._marks.untrained_waits or self._marks.generated):
-            self._claim_teacher(self._marks)
+            self._count_teacher_as_forward(self._marks)
         # A logged step sees only the first call of each pass.
         first = self._marks is None or self._marks.awaits_input
         marks = self._switch(FORWARD, Point.FORWARD if first else None)
@@ -235,14 +248,18 @@ class Phases(Task):
         marks.untrained_waits = 0
         if marks.awaits_input and marks.complete:
             marks.awaits_input = False
-            marks.inputs += [sizes] if sizes else []
+            if sizes:
+                marks.inputs.append(sizes)
 
-    def _claim_teacher(self, marks: StepMarks) -> None:
-        """A pass without gradients that leads into training, on every step or after generation, is part of forward."""
+    def _count_teacher_as_forward(self, marks: StepMarks) -> None:
+        """Counts a pass without gradients as forward, if it leads into training on every step or after generation.
+
+        A teacher's pass in distillation and a reference model's in DPO are examples.
+        """
         if self._phase != VALIDATION or (marks.complete and marks.phases[-1] != VALIDATION):
             return
         if self._last_validated or marks.generated:
-            self._rename(marks, FORWARD)
+            self._relabel(marks, FORWARD)
 
     def before_backward(self, step: LoopStep, backward: Backward) -> None:
         if not backward.replayed:
@@ -254,9 +271,9 @@ class Phases(Task):
             self.loaders.forget_calls()
         marks = self._marks
         if marks is not None and self._phase != FORWARD:  # Compiled code, or a big model after validation.
-            self._claim_teacher(marks)
+            self._count_teacher_as_forward(marks)
             if marks.untrained_waits and self._phase == OTHER:
-                self._rename(marks, FORWARD)
+                self._relabel(marks, FORWARD)
         seen = self._phase == FORWARD
         marks = self._switch(BACKWARD, Point.BACKWARD)
         marks.traced |= bool(self.context.requests.tracing)
@@ -312,12 +329,13 @@ class Phases(Task):
         late = () if marks.clock.marker is None else (marks.clock,)
         self.context.pending.add(step, late, functools.partial(_read, step, marks, values))
 
-    def _course_of(self, marks: StepMarks) -> tuple[tuple[Point, ...], PhaseLabels, bool] | None:
+    def _course_of(self, marks: StepMarks) -> Course | None:
+        """Returns None if the step cannot be a routine."""
         points = tuple(point for point, _ in marks.points)
         if marks.validated or points[-1:] != (Point.UPDATED,) or any(wait.expected for wait in marks.waits):
             return None
         labels = _labels_of(marks, [marks.phases[0], *(marks.phases[span] for _, span in marks.points)])
-        return points, labels, not self._last_batches and self._is_batch_first()
+        return Course(points, labels, not self._last_batches and self._is_batch_first())
 
     def _count_inputs(self, step: LoopStep, marks: StepMarks, values: dict[str, Any]) -> None:
         inputs = marks.inputs
@@ -326,7 +344,8 @@ class Phases(Task):
             # A loader that reads ahead takes an extra batch as a pass begins.
             ahead = len(batches) > self._last_batches and any(wait.iterator is None for wait in marks.waits)
             self._last_batches = len(batches)
-            batches = [None] if ahead or not batches else batches
+            if ahead or not batches:
+                batches = [None]
         plain = len(step.turns) == 1 and not step.turn.evaluation and len(inputs) == step.turn.backwards
         batch_first = plain and not (batches or self._last_batches) and self._is_batch_first()
         values["samples"], values["input_size"] = input_figures(batches, inputs, batch_first)
@@ -340,7 +359,9 @@ class Phases(Task):
         return self._batch_first[1]
 
     def stop(self) -> bool:
-        self._marks = self._like = self.device.like = None
+        self._marks = None
+        self._like = None
+        self.device.like = None
         return True
 
 
@@ -355,50 +376,6 @@ def _mark(clock: JobClock) -> bool:
 def _labels_of(marks: StepMarks, phases: list[int]) -> PhaseLabels:
     forward_known = marks.forward_known and marks.forward_seen
     return PhaseLabels(phases, marks.from_start, forward_known, marks.updated, marks.generates)
-
-
-def input_figures(
-    batches: list[int | None], inputs: list[InputSizes], batch_first: bool
-) -> tuple[int | None, int | None]:
-    """Returns a step's samples, and the elements of its inputs.
-
-    `batches` has the samples that each call of a loader gave, and `inputs` the sizes of each pass.
-    """
-    size = sum(map(_ELEMENTS_OF, inputs)) or None
-    if batches:
-        return None if None in batches else sum(filter(None, batches)) or None, size
-    return sum(map(_ROWS_OF, inputs)) if batch_first and inputs and inputs[0][DIMENSIONS] > 1 else None, size
-
-
-def time_figures(labels: PhaseLabels, seconds: Seconds, spans: list[Seconds]) -> dict[str, Any]:
-    """Returns the fields of a step's row that give its time, or their columns for many steps."""
-    totals = [0.0] * (VALIDATION + 1)
-    starts: dict[int, float] = {}  # When each phase first began.
-    elapsed_s = 0.0
-    for phase, span in zip(labels.phases, spans):
-        if phase not in starts:
-            starts[phase] = elapsed_s
-        totals[phase] += span
-        elapsed_s += span
-    figures: dict[str, Any] = {
-        "forward_s": totals[FORWARD] if labels.forward_known else None,
-        "backward_s": totals[BACKWARD] if BACKWARD in starts else None,
-        "optimizer_s": totals[OPTIMIZER] if labels.updated else None,
-    }
-    if not labels.from_start:
-        return figures
-    figures["seconds"] = seconds
-    figures["data_s"] = totals[DATA]
-    if labels.generates:
-        figures["generate_s"] = totals[GENERATE]
-    figures["loop_s"] = totals[OTHER]
-    if VALIDATION in starts:
-        figures["validation_s"] = totals[VALIDATION]
-    figures["before_backward_s"] = starts.get(BACKWARD)
-    if labels.forward_known:
-        figures["other_s"] = at_least_zero(seconds - sum(totals[:OTHER]))
-        figures["before_forward_s"] = starts.get(FORWARD)
-    return figures
 
 
 def _read(step: LoopStep, marks: StepMarks, values: dict[str, Any]) -> None:

@@ -13,6 +13,7 @@ from ...feed.request import DEFAULT_BUDGET_PCT, Ignore, Request, Task, Watchpoin
 from ..budget.accounts import Account
 
 _ID = attrgetter("id")
+_COSTLY_FIELDS = attrgetter("budget", "budgeted", "every", "hunt", "tasks")
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,8 @@ class Orders:
         return min([account.due_in(clock), *(-clock % every for every in self.every)])
 
     def costs_as(self, other: Orders) -> bool:
-        mine, theirs = ((o.budget, o.budgeted, o.every, o.hunt, o.tasks) for o in (self, other))
-        return mine == theirs
+        """Whether the two ask for the same amount of work."""
+        return bool(_COSTLY_FIELDS(self) == _COSTLY_FIELDS(other))
 
     def covers(self, module: str | None) -> bool:
         """Whether `--only` takes in a module: a glob matches it, or one that holds it."""

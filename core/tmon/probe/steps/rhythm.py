@@ -118,8 +118,9 @@ class Rhythms:
         """Places the turns that were seen after a late attach, given the step of the primary optimizer's latest."""
         latest = self._all[primary].order
         for key, rhythm in sorted(self._all.items(), key=lambda item: item[1].order):
-            took_part = step - (rhythm.order < latest)
-            self._first_step = took_part - (key in rarer)  # So that it is not awaited on the next step.
+            took_part = step - 1 if rhythm.order < latest else step
+            # One that seems not to have stepped from the first step is not awaited on the next.
+            self._first_step = took_part - 1 if key in rarer else took_part
             self.note_step(key, took_part)
             rhythm.streak = int(rhythm.order > latest)
 
@@ -140,10 +141,10 @@ class Rhythms:
     def outpaces(self, key: Hashable, primary: Hashable) -> bool:
         """Whether it has stepped more often than the primary optimizer, or the primary optimizer has stopped."""
         own = self._all[key]
-        leads = self._all.get(primary)
-        return (
-            leads is None or own.turns > leads.turns + 1 or (own.step or 0) - (leads.step or 0) > _LONG_STREAK
-        )
+        other = self._all.get(primary)
+        if other is None:
+            return True
+        return own.turns > other.turns + 1 or (own.step or 0) - (other.step or 0) > _LONG_STREAK
 
     def takes_over(self, key: Hashable, primary: Hashable) -> bool:
         """Whether a familiar optimizer that has just taken a turn should be primary from now on."""

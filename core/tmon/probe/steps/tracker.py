@@ -47,7 +47,7 @@ class StepTracker:
         self.has_optimizer = False  # One has been found, though it may not have stepped.
         self.in_closure = False
         # Is asked after a regular step. True says that the next steps will be counted elsewhere, until `open`.
-        self.rests_after: Callable[[LoopStep], bool] = lambda step: False
+        self.starts_logging_after: Callable[[LoopStep], bool] = lambda step: False
         self.is_running: Callable[[int], bool] = lambda thread: True
         self._listener = listener
         self._resume = resume
@@ -106,7 +106,8 @@ class StepTracker:
             turn.evaluation += 1
             turn.backwards = 0
         turn.backwards += 1
-        turn.first_backwards += not turn.evaluation
+        if not turn.evaluation:
+            turn.first_backwards += 1
         self.phase = Phase.BACKWARD
         return step
 
@@ -122,11 +123,11 @@ class StepTracker:
         """An optimizer's step begins. With a `closure`, its passes are still to come."""
         self.phase = Phase.OPTIMIZER
         self.in_closure = closure
-        return self._open()
+        return self.open()
 
     def updated(self, update: Update) -> None:
         self.in_closure = False
-        step = self._open()
+        step = self.open()
         if self._repeats_unseen_passes(step, update):
             step = self._new_turn(step)
         elif not (step.turn.passes or step.turn.updates) and self._last is not None:
@@ -142,23 +143,19 @@ class StepTracker:
         if update.number is not None:
             step = self._number_by_trainer(step, update.key, update.number)
         elif self.next_number is None:
-            self._listen(step, update, again)
+            self._resume_numbering(step, update, again)
         elif not again:
             step = self._number_by_turns(step, update.key)
         elif step.number is None:
             self._join_last(step)
         if step.number is None or not self._rhythms.awaited(step.number, turn.source):
-            self._end(step, may_rest=True)
+            self._end(step, may_log=True)
 
     def skip(self, key: Hashable, steps: int) -> None:
         """Takes in steps like the last, which were only logged. `next_number` has already been raised for them."""
         self._rhythms.skip(key, steps)
         if self._last is not None:
             self._last = dataclasses.replace(self._last, number=(self.next_number or 1) - 1)
-
-    def open(self) -> LoopStep:
-        """Returns the step under way, which it begins if there is none."""
-        return self._open()
 
     def finish(self) -> None:
         """The job is ending, perhaps in the middle of a step."""
@@ -189,7 +186,8 @@ class StepTracker:
 
     # ---- Where steps and turns begin and end ----
 
-    def _open(self, turn: Turn | None = None) -> LoopStep:
+    def open(self, turn: Turn | None = None) -> LoopStep:
+        """Returns the step under way. If there is none, it begins one, with this turn if one is given."""
         if self.step is None:
             turn = turn or self._turn(self._at_boundary)
             self.step = LoopStep(self.next_number or 0, self._at_boundary, [turn], turn)
@@ -200,7 +198,7 @@ class StepTracker:
         return Turn(whole, expected_backwards=self._backwards_after.get(self._last_key, 1))
 
     def _count_pass(self) -> LoopStep:
-        step = self._open()
+        step = self.open()
         if step.turn.updates:
             step = self._new_turn(step)
         step.turn.passes += 1
@@ -212,9 +210,9 @@ class StepTracker:
             step.turns.append(step.turn)
         elif step.turn.updates:
             self._end(step)
-        return self._open()
+        return self.open()
 
-    def _end(self, step: LoopStep, carried: Turn | None = None, may_rest: bool = False) -> None:
+    def _end(self, step: LoopStep, carried: Turn | None = None, may_log: bool = False) -> None:
         step.primary = self._primary
         self.step = None
         self._last = step
@@ -224,10 +222,10 @@ class StepTracker:
             self._undecided.append(step)
         self._listener.end_step(step)
         steady = (
-            may_rest and not self._undecided and self._rhythms.is_alone(self._primary, self.next_number or 0)
+            may_log and not self._undecided and self._rhythms.is_alone(self._primary, self.next_number or 0)
         )
-        if not (steady and self.rests_after(step)):
-            self._open(carried)
+        if not (steady and self.starts_logging_after(step)):
+            self.open(carried)
 
     def _split(self, step: LoopStep) -> LoopStep:
         """An optimizer that was awaited has not come, so the latest turn is already the next step's."""
@@ -235,11 +233,12 @@ class StepTracker:
         step.mixed = True
         step.turn = step.turns[-1]
         self._end(step, carried)
-        following = self._open()
+        following = self.open()
         following.mixed = True
         return following
 
     def _repeats_unseen_passes(self, step: LoopStep, update: Update) -> bool:
+        """Whether an update has come so often with no pass before it that the passes must be hidden from us."""
         turn = step.turn
         if turn.passes and not turn.updates:
             return False
@@ -257,6 +256,7 @@ class StepTracker:
         self._backwards_after[self._last_key] = max(1, counted) if turn.whole else 1
 
     def _end_by_hand(self, since: SinceBackward, before_forward: bool) -> None:
+        """Ends the turn under way if the job has updated its weights without an optimizer."""
         step = self.step
         if step is None or not step.turn.backwards or step.turn.updates or self.in_closure:
             return
@@ -283,6 +283,7 @@ class StepTracker:
             step.continues = True
 
     def _number_by_trainer(self, step: LoopStep, key: Hashable, number: int) -> LoopStep:
+        """Gives the step the number that a trainer, such as Lightning, has for it."""
         goes_first = self.next_number != number + 1
         self.next_number = self.next_number or number
         self._decide(None)
@@ -299,6 +300,7 @@ class StepTracker:
         return step
 
     def _number_by_turns(self, step: LoopStep, key: Hashable) -> LoopStep:
+        """Gives the step the next number if this optimizer is the primary one, or has become it."""
         rhythms = self._rhythms
         if self._undecided and self._stays_undecided(step, key):
             return step
@@ -326,26 +328,27 @@ class StepTracker:
         A few turns in a row may only make up for a delay, as an actor's do in SAC. Then the primary optimizer
         comes back, and takes as many.
         """
-        rival, burst, leads = self._contest()
+        rival, rival_turns, primary_turns = self._strongest_rival()
         if key == self._primary:
-            return leads + 1 < burst
+            return primary_turns + 1 < rival_turns
         turns = self._rhythms.turns_of(key)
-        if key == rival and (leads or self._has_phases or turns >= _MOST_UNDECIDED):
+        if key == rival and (primary_turns or self._has_phases or turns >= _MOST_UNDECIDED):
             self._decide(key)
-        elif turns == 1 and step.turn.passes and burst > 1 and not leads:  # Its short phase is over.
-            self._decide(rival)
-        elif len(self._undecided_turns()) >= _MOST_UNDECIDED and burst == 1:
+        elif turns == 1 and step.turn.passes and rival_turns > 1 and not primary_turns:
+            self._decide(rival)  # Its short phase is over.
+        elif len(self._undecided_turns()) >= _MOST_UNDECIDED and rival_turns == 1:
             self._decide(key)
         return False
 
     def _undecided_turns(self) -> list[Hashable]:
         return [step.turn.updates[0].key for step in self._undecided if step.turn.shares is None]
 
-    def _contest(self) -> tuple[Hashable, int, int]:
+    def _strongest_rival(self) -> tuple[Hashable, int, int]:
         """Returns the other optimizer with the most undecided turns, their number, and that of the primary one."""
         turns = Counter(self._undecided_turns())
-        leads = turns.pop(self._primary, 0)
-        return *(turns.most_common(1) or [(None, 0)])[0], leads
+        primary_turns = turns.pop(self._primary, 0)
+        rival, rival_turns = turns.most_common(1)[0] if turns else (None, 0)
+        return rival, rival_turns, primary_turns
 
     def _decide(self, successor: Hashable) -> None:
         """Numbers the turns of new optimizers: as steps if one has taken over, or else as parts of one."""
@@ -374,11 +377,11 @@ class StepTracker:
 
     def _successor(self) -> Hashable:
         """For the job's end: a new optimizer that has stepped twice, or that came after many steps."""
-        rival, burst, leads = self._contest()
-        likely = burst > 1 or self._rhythms.turns_of(self._primary) > 2 * _MOST_REPEATS
-        return rival if likely and not leads else None
+        rival, rival_turns, primary_turns = self._strongest_rival()
+        likely = rival_turns > 1 or self._rhythms.turns_of(self._primary) > 2 * _MOST_REPEATS
+        return rival if likely and not primary_turns else None
 
-    def _listen(self, step: LoopStep, update: Update, again: bool) -> None:
+    def _resume_numbering(self, step: LoopStep, update: Update, again: bool) -> None:
         """After a late attach, waits until it can tell which optimizer leads and how far it has got."""
         assert self._resume is not None
         seen_all = not again and self._rhythms.turns_of(update.key) > 1
@@ -392,8 +395,9 @@ class StepTracker:
             return
         self._primary, taken, rarer = found
         self.counted = taken is not None
-        skipped = update.skipped and update.key == self._primary
-        self.next_number = 0 if taken is None else taken + skipped
+        if taken is not None and update.skipped and update.key == self._primary:
+            taken += 1  # The optimizer has not counted this step.
+        self.next_number = taken or 0
         step.number = self.next_number - 1
         self._rhythms.resume(self._primary, step.number, rarer)
         for earlier in self._undecided:

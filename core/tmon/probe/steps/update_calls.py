@@ -114,7 +114,7 @@ class UpdateCalls:
         if update.skipped or not (closure or step.turn.backwards or step.turn.updates):
             self._lifecycle.schedule.join(step)
         if not closure:
-            self._lifecycle.tell_of_gradients_at_last()
+            self._lifecycle.tell_of_gradients_before_change()
         self._lifecycle.schedule.tell(Task.before_update, step, update)
 
     def _end(self, update: Update) -> None:
@@ -202,7 +202,7 @@ class UpdateCalls:
     def before_unscaling(self, optimizer: Optimizer) -> None:
         if not self._lifecycle.ours():
             return
-        self._lifecycle.tell_of_gradients_at_last()
+        self._lifecycle.tell_of_gradients_before_change()
         if self._context.tracker.step is not None:
             self._lifecycle.schedule.tell(Task.before_unscaling, self._context.tracker.step, optimizer)
 

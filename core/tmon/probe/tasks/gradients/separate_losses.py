@@ -22,31 +22,31 @@ from .gradient_norm import GradientReadings
 
 _MOST_OPTIMIZERS = 8
 
-_Stamp = list[tuple[int, int]]  # Each of a few gradients' id, and its count of changes in place.
+_Versions = list[tuple[int, int]]  # Each of a few gradients' id, and its count of changes in place.
 
 
 @dataclass(slots=True)
-class _Intake:
-    """What one optimizer's gradients have taken in on one turn."""
+class _Sources:
+    """The backward calls of one turn that have written one optimizer's gradients."""
 
-    stamp: _Stamp
+    versions: _Versions
     backwards: set[int] = field(default_factory=set)  # Counted from 0.
     changed: bool = False  # By the job, since the last of those. It has cleared them, or clipped them.
 
 
 @dataclass(slots=True)
-class Intakes:
-    """Each optimizer's intake by its id, as `turn.source.find(Intakes)`. Only a job with several has them."""
+class GradientSources:
+    """Each optimizer's sources by its id, as `turn.source.find(GradientSources)`. Only a job with several has them."""
 
-    by_optimizer: dict[int, _Intake] = field(default_factory=dict)
+    by_optimizer: dict[int, _Sources] = field(default_factory=dict)
 
-    def own_of(self, update: Update, turn: Turn) -> _Intake | None:
+    def own_of(self, update: Update, turn: Turn) -> _Sources | None:
         """None unless the optimizers divide the turn's backward calls among them, with none left over."""
         groups = {frozenset(each.backwards) for each in self.by_optimizer.values() if each.backwards}
         if len(groups) < 2 or turn.evaluation or sorted(chain(*groups)) != list(range(turn.backwards)):
             return None
-        intake = self.by_optimizer.get(id(update.optimizers[0])) if update.optimizers else None
-        return intake if intake and intake.backwards else None
+        sources = self.by_optimizer.get(id(update.optimizers[0])) if update.optimizers else None
+        return sources if sources and sources.backwards else None
 
 
 class SeparateLosses(Task):
@@ -60,8 +60,8 @@ class SeparateLosses(Task):
             weakref.WeakKeyDictionary()
         )
 
-    def _stamps(self) -> list[tuple[int, _Stamp]]:
-        stamps = []
+    def _gradient_versions(self) -> list[tuple[int, _Versions]]:
+        found = []
         for optimizer in self.context.models.optimizers:
             if optimizer not in self._representatives:
                 trained = [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
@@ -69,8 +69,8 @@ class SeparateLosses(Task):
                 slots = slots_of(optimizer, without=parameter_ids(optimizer) - chosen)
                 self._representatives[optimizer] = list(slots)
             grads = [gradient_of(slot()) for slot in self._representatives[optimizer]]
-            stamps.append((id(optimizer), [(id(grad), grad._version) for grad in grads if grad is not None]))
-        return stamps
+            found.append((id(optimizer), [(id(grad), grad._version) for grad in grads if grad is not None]))
+        return found
 
     def due_in(self, clock: int) -> None:
         return None
@@ -78,32 +78,32 @@ class SeparateLosses(Task):
     def before_backward(self, step: LoopStep, backward: Backward) -> None:
         if not 1 < len(self.context.models.optimizers) <= _MOST_OPTIMIZERS:
             return
-        intakes = step.turn.attached(Intakes).by_optimizer
-        for key, stamp in self._stamps():
-            intake = intakes.setdefault(key, _Intake(stamp))
-            intake.changed = intake.changed or stamp != intake.stamp
-            intake.stamp = stamp
+        all_sources = step.turn.attached(GradientSources).by_optimizer
+        for key, versions in self._gradient_versions():
+            sources = all_sources.setdefault(key, _Sources(versions))
+            sources.changed = sources.changed or versions != sources.versions
+            sources.versions = versions
 
     def after_backward(self, step: LoopStep) -> None:
-        intakes = step.turn.find(Intakes)
-        if intakes is None:
+        all_sources = step.turn.find(GradientSources)
+        if all_sources is None:
             return
-        for key, stamp in self._stamps():
-            intake = intakes.by_optimizer.get(key)
-            if intake and stamp != intake.stamp:
-                earlier = set() if intake.changed else intake.backwards
-                intake.backwards = earlier | {step.turn.backwards - 1}
-                intake.stamp = stamp
-                intake.changed = False
+        for key, versions in self._gradient_versions():
+            sources = all_sources.by_optimizer.get(key)
+            if sources and versions != sources.versions:
+                earlier = set() if sources.changed else sources.backwards
+                sources.backwards = earlier | {step.turn.backwards - 1}
+                sources.versions = versions
+                sources.changed = False
 
     def end_step(self, step: LoopStep) -> None:
         for turn in step.turns:
-            intakes = turn.source.find(Intakes)
-            if intakes is None:
+            all_sources = turn.source.find(GradientSources)
+            if all_sources is None:
                 continue
             for update in turn.updates:
-                if intake := intakes.own_of(update, turn.source):
-                    read = functools.partial(_read, turn.source, update.key, intake, update.parameter_ids)
+                if sources := all_sources.own_of(update, turn.source):
+                    read = functools.partial(_read, turn.source, update.key, sources, update.parameter_ids)
                     self.context.pending.add(step, (), read)
 
     def stop(self) -> bool:
@@ -111,14 +111,13 @@ class SeparateLosses(Task):
         return True
 
 
-def _read(turn: Turn, key: object, intake: _Intake, held: frozenset[int]) -> None:
+def _read(turn: Turn, key: object, sources: _Sources, held: frozenset[int]) -> None:
     """Comes after the turn's losses and gradients have been read."""
     figures = turn.attached(TurnFigures)
     gradients = turn.attached(GradientReadings)
-    squares = [
-        s for each in gradients.squares for k, s in zip(each.keys, each.values()) if k in held and s != -1
-    ]
+    pairs = (pair for each in gradients.squares for pair in zip(each.keys, each.values()))
+    squares = [square for parameter, square in pairs if parameter in held and square != -1]
     # Gradients that the job changed before the last backward were read too late.
-    known = squares and not (intake.changed or gradients.shards) and figures.grad_norm is not None
+    known = squares and not (sources.changed or gradients.shards) and figures.grad_norm is not None
     norm = math.sqrt(sum(squares)) / (figures.scale or 1.0) if known else None
-    figures.own[key] = OwnFigures(turn.attached(LossReadings).loss(intake.backwards), norm)
+    figures.own[key] = OwnFigures(turn.attached(LossReadings).loss(sources.backwards), norm)

@@ -23,7 +23,7 @@ from ...job.loss_graph import (
 from ...job.updates import Update
 from ...steps.records import LoopStep
 from ...steps.task import Backward, Context, ModelCall, Passes
-from ..gradients.separate_losses import Intakes
+from ..gradients.separate_losses import GradientSources
 from .inspection import Inspection, curve_name
 from .rechecks import Rechecks
 
@@ -104,11 +104,11 @@ class LossKinds(Inspection):
         for turn in step.turns:
             source = turn.source
             kinds = source.attached(_TurnKinds).by_backward
-            intakes = source.find(Intakes)
+            sources = source.find(GradientSources)
             if not kinds:
                 continue
             for update in turn.updates:
-                own = intakes.own_of(update, source) if intakes else None
+                own = sources.own_of(update, source) if sources else None
                 calls = own.backwards if own else range(max(1, source.backwards))
                 self._competing.add(update.key if own else source.updates[0].key)
                 if seen := [kind for number, kind in kinds.items() if number in calls]:

@@ -26,7 +26,7 @@ _SHARE = 0.03  # Of the budget.
 _WARM_UP_STEPS = 2
 _FIRST_RUNS = 4  # They are not held to the budget.
 _LEAST_PERIOD = 4
-_MOST_GIVING_WAY = 2
+_MAX_POSTPONEMENTS = 2
 _KEPT_STEPS = 16
 _MAX_WATCHED_MODULES = 64
 _MAX_MARKS = 1024
@@ -81,7 +81,7 @@ class Waits(Task):
         self._clock: JobClock | None = None  # While a step is being measured.
         self._handle: Any = None
         self._first_clock: int | None = None
-        self._given_way = 0
+        self._postponements = 0
         self._runs = 0
 
     def due_in(self, clock: int) -> int | None:
@@ -89,17 +89,17 @@ class Waits(Task):
             return None
         if self._first_clock is None:
             self._first_clock = clock + _WARM_UP_STEPS
-        if self._given_way or self._runs < _FIRST_RUNS:
+        if self._postponements or self._runs < _FIRST_RUNS:
             return max(0, self._first_clock - clock)
         return -clock % max(_LEAST_PERIOD, self._account.period)
 
     def begin_step(self, step: LoopStep) -> None:
         passes = step.attached(Passes)
         # Another task's hooks on modules would slow the host. But some jobs have them on every step.
-        if (passes.watches and self._given_way < _MOST_GIVING_WAY) or not step.whole:
-            self._given_way += 1
+        if (passes.watches and self._postponements < _MAX_POSTPONEMENTS) or not step.whole:
+            self._postponements += 1
             return
-        self._given_way = 0
+        self._postponements = 0
         self._runs += 1
         if self.context.requests.tracing:
             return
@@ -192,9 +192,12 @@ class Waits(Task):
         data_s = figures.get("data_s") or 0.0
         on_gpu = clock.marker is not None
         totals = _totals(spans_with_idle_time(clock.marks, spans))
-        forward, backward, loop = totals[Part.FORWARD], totals[Part.BACKWARD], totals[Part.LOOP]
+        forward = totals[Part.FORWARD]
+        backward = totals[Part.BACKWARD]
+        loop = totals[Part.LOOP]
         # Otherwise the spans between the passes hold work that is not the loop's own.
         has_plain_loop = bool(forward.seconds) and not step.attached(Passes).validated
+        loop_idle = _share(loop.idle_s - data_s, loop.seconds - data_s) if has_plain_loop else None
         fact = PassWaits(
             self.context.publisher.rank,
             max(0, step.number or 0),
@@ -202,9 +205,7 @@ class Waits(Task):
             exchange_s=round(totals[Part.EXCHANGE].seconds, 6),
             forward_idle=_share(forward.idle_s, forward.seconds) if on_gpu else None,
             backward_idle=_share(backward.idle_s, backward.seconds) if on_gpu else None,
-            loop_idle=_share(loop.idle_s - data_s, loop.seconds - data_s)
-            if on_gpu and has_plain_loop
-            else None,
+            loop_idle=loop_idle if on_gpu else None,
         )
         self.context.publisher.put(fact)
 

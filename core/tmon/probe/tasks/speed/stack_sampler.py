@@ -16,7 +16,8 @@ from ....stacks import work
 from ...budget.accounts import CREDIT_EXPIRES_S
 from ...hooks.calls import Calls, calls_of, frames_of
 from ...steps.interruptions import Interruptions
-from ...steps.phases import BACKWARD, FORWARD, GENERATE, PHASE_NAMES, VALIDATION, Phases
+from ...steps.phase_figures import BACKWARD, FORWARD, GENERATE, PHASE_NAMES, VALIDATION
+from ...steps.phases import Phases
 from ...steps.task import Context, Task
 
 _SHORTEST_GAP_S = 0.01
@@ -66,9 +67,8 @@ class StackSampler(Task):
             is_expected = self.context.tracker.thread is not None and self._early_looks < _MAX_EARLY_LOOKS
             return _EARLY_GAP_S if is_expected else math.inf
         watched_s = time.time() - self._began
-        if (
-            watched_s > CREDIT_EXPIRES_S
-        ):  # The thread then wakes only for its ticks, and takes a sample at each.
+        # Later, the thread wakes only for its ticks, and takes a sample at each.
+        if watched_s > CREDIT_EXPIRES_S:
             return math.inf
         return max(_SHORTEST_GAP_S, _GAP_SHARE * watched_s) * self._jitter.uniform(0.5, 1.5)
 

@@ -123,10 +123,10 @@ class _Formula:
 
 
 class Estimates:
-    """Gives estimates only from a formula that has foretold a count, and that no count has contradicted since."""
+    """Gives estimates only from a formula that has predicted a count, and that no count has contradicted since."""
 
     def __init__(self) -> None:
-        self.is_settled = False  # The latest count was foretold.
+        self.is_settled = False  # The latest count was predicted.
         self._samples: deque[_Sample] = deque(maxlen=_MAX_SAMPLES)
         self._latest: _Formula | None = None
         self._trusted: _Formula | None = None
@@ -139,10 +139,10 @@ class Estimates:
         return None if formula is None else formula.estimate(size)
 
     def learn(self, size: StepSize, flops: Flops) -> None:
-        foretold = None if self._latest is None else self._latest.estimate(size)
-        if foretold is None:
+        predicted = None if self._latest is None else self._latest.estimate(size)
+        if predicted is None:
             self._confirmations = 0
-        elif abs(foretold.total - flops.total) <= _TOLERANCE * flops.total:
+        elif abs(predicted.total - flops.total) <= _TOLERANCE * flops.total:
             self._confirmations += 1
         else:
             self._confirmations = 0

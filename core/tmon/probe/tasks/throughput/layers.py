@@ -26,9 +26,8 @@ _ATTENTION = re.compile(r"attention|attn", re.IGNORECASE)
 # A layer with one of these attributes is linear, whatever its class. `nf` is that of Transformers' Conv1D.
 _LINEAR_ATTRIBUTES = frozenset({"in_features", "infeatures", "nf"})
 _LAYERS = (nn.Linear, _ConvNd, nn.RNNBase, nn.MultiheadAttention)
-_MAX_CALLS = (
-    100_000  # Before one backward. A job may call its model with gradients for hours, and never train.
-)
+# Before one backward. A job may call its model with gradients for hours, and never train.
+_MAX_CALLS = 100_000
 _ADAPTER_RATIO = 4  # A projection that is this many times narrower than another is an adapter.
 
 
