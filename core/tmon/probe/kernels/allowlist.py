@@ -15,7 +15,7 @@ from torch.nn import Parameter
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
 from .errors import pass_on_if_from_a_signal
-from .native import address_of
+from .native import LARGE, address_of
 
 _DTYPE_NAMES = (
     "float64 float32 bfloat16 float16 bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
@@ -43,10 +43,9 @@ def readable(value: object) -> Tensor | None:
     try:
         if value.is_neg():
             return value.as_strided(value.shape, value.stride()).detach().resolve_neg()
-        if (value.requires_grad or type(value) is Parameter) and value.is_contiguous():
-            end = value.storage_offset() * value.itemsize + value.nbytes
-            if end <= value.untyped_storage().nbytes():
-                return value
+        may_ask_storage = value.requires_grad or type(value) is Parameter
+        if may_ask_storage and value.is_contiguous() and _fits_its_storage(value):
+            return value
         # A slower check of the same bounds. untyped_storage() leaves a reference behind, and if this is a
         # gradient on its way through the graph, autograd would then stop adding to it in place.
         value.as_strided(value.shape, value.stride())
@@ -64,13 +63,17 @@ def readable_weights(values: Sequence[Any]) -> list[Tensor | None]:
 def readable_output(t: Any) -> Tensor | None:
     """`readable` for a module's output. Call it with grad mode off.
 
-    It does not ask for the storage. That would make a Python object that lives until backward, and thousands of
-    those set off full garbage collections in the job.
+    Asking for the storage makes a Python object that lives until backward, and thousands of those set off full
+    garbage collections in the job. So it asks only for a large CPU tensor, beside which that costs less than a
+    torch op does with the caches emptied.
     """
     if not plain_address(t) or t.is_neg():
         return readable(t)
+    count = t.numel()
+    if count >= LARGE and t.is_cpu and t.requires_grad:
+        return cast(Tensor, t) if _fits_its_storage(t) else None
     try:
-        t.as_strided((t.numel(),), (1,))  # It raises if the storage is too small.
+        t.as_strided((count,), (1,))  # It raises if the storage is too small.
     except RuntimeError as error:
         pass_on_if_from_a_signal(error)
         return None
@@ -109,9 +112,12 @@ def plain_address(t: Any) -> int:
 def stored_address(t: Any) -> int:
     """Returns `plain_address`, or 0 if the tensor is empty or its storage is too small for it."""
     address = plain_address(t)
-    if address and 0 < t.nbytes <= t.untyped_storage().nbytes() - t.storage_offset() * t.itemsize:
-        return address
-    return 0
+    return address if address and t.nbytes and _fits_its_storage(t) else 0
+
+
+def _fits_its_storage(t: Tensor) -> bool:
+    """Whether all of a contiguous tensor lies within its storage, which the job may have shrunk."""
+    return t.storage_offset() * t.itemsize + t.nbytes <= t.untyped_storage().nbytes()
 
 
 def summed_values(value: object) -> object:
