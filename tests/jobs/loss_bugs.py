@@ -229,7 +229,7 @@ def wide():
 
 def noisy_loss(model):
     x, y = batch()
-    return F.cross_entropy(model(x + torch.randn_like(x)), y)
+    return F.cross_entropy(model(x + torch.randn(x.shape)), y)
 
 
 def rate_far_too_high():
@@ -253,7 +253,9 @@ def rate_100_times_too_high():
 
 def far_above_chance():
     model = nn.Linear(16, 4)
-    return train(model, lambda model: loss_of(lambda x: model(x + 3 * torch.randn_like(x))), adam(model, 1.0))
+    return train(
+        model, lambda model: loss_of(lambda x: model(x + 3 * torch.randn(x.shape))), adam(model, 1.0)
+    )
 
 
 def regression_diverges():

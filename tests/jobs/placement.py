@@ -2,6 +2,7 @@
 
 `torch.set_default_device` will not do. It is a function mode, which a real job lacks, and it breaks DataLoader.
 Random values are still drawn on the CPU, so that a job has the same data and first weights on every device.
+Functions such as `randn_like` are not covered, and draw other values on a GPU.
 """
 
 import functools

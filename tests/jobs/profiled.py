@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import torch
@@ -104,6 +105,7 @@ def own_profiler(training):
 
 
 def fork_and_wait(leave):
+    warnings.filterwarnings("ignore", "This process .* is multi-threaded")  # Any second thread causes it.
     child = os.fork()
     if not child:
         signal.alarm(60)

@@ -1,6 +1,8 @@
+import re
+
 import pytest
 
-from harness import rows, serious
+from harness import DEVICE, rows, serious, tmon
 from tmon.feed.request import Ignore
 
 SILENT = {
@@ -21,8 +23,19 @@ HEALTHY += ("cross_validation", "confident_sigmoid", "wasserstein")
 @pytest.mark.parametrize("case", SILENT)
 def test_a_fault_that_keeps_every_value_finite_is_found(jobs, case, every):
     rule, tensor = SILENT[case]
-    found = serious(jobs.recorded("faults.py", case, 100 if every else 300, every=every).recording)
-    assert any(row["rule"] == rule and tensor in (None, row["tensor"]) for row in found), found
+
+    def has_fault(found):
+        return any(row["rule"] == rule and tensor in (None, row["tensor"]) for row in found)
+
+    job = jobs.recorded("faults.py", case, 100 if every else 300, every=every)
+    if DEVICE == "cuda" and not every and not has_fault(serious(job.recording)):
+        # A sample takes as long as several of these steps there, so the default budget may pay for too few.
+        # tmon must then give no all-clear, and find the fault with a larger one.
+        said = tmon("violations", job.recording).stdout
+        assert serious(job.recording) or re.search("Too early for: [^.]*dead or stuck layers", said)
+        job = jobs.recorded("faults.py", case, 300, budget_pct=30)
+    found = serious(job.recording)
+    assert has_fault(found), found
     assert {row["severity"] for row in found} == {"warning"}
 
 

@@ -69,6 +69,8 @@ def outcome_of(job, timeout_s, meanwhile=lambda: None):
     # Frames differ by the script that ran the job, and torch's log lines begin with a time and a pid.
     stderr = [re.sub(r"^\[rank\d+\]: ?", "", line) for line in job.stderr.read_text().splitlines()]
     stderr = [line for line in stderr if not line.startswith((" ", "tmon: "))]
+    # The profiler of a CUDA build of torch prints this once, with the time, on a host that has no GPU.
+    stderr = [line for line in stderr if "gpuGetDeviceCount failed" not in line]
     stderr = [re.sub(r"^(\[?[WEI]\d+|USDT:\S+) [\d:.]+ ([\d:]+ )?", "", line) for line in stderr]
     stderr = [re.sub(r"\b\d{14,15}\b", "ID", line) for line in stderr]  # Dynamo's guards name objects by id.
     return Outcome(code, job.stdout.read_text().splitlines(), stderr, probe_faults(job))

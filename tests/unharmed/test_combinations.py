@@ -1,6 +1,7 @@
 """Generated combinations of ordinary features run as they do alone. `make sweep` tries thousands."""
 
 import pytest
+import torch
 
 from jobs.combination import FEATURES, features_of
 from unharmed.comparison import WAYS, differences, run_combination
@@ -40,6 +41,8 @@ KNOWN += [
 
 
 def assert_unharmed(jobs, features, way, seed=0):
+    if {"in-backward", "compiled-autograd"} <= set(features) and torch.__version__ < "2.12":
+        pytest.skip("torch 2.11 crashes on this by itself, at a later garbage collection")
     alone = run_combination(jobs, features)
     assert alone.code != "it hangs"
     assert differences(alone, run_combination(jobs, features, WAYS[way], seed), WAYS[way].traces) == []

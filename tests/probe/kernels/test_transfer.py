@@ -99,6 +99,24 @@ def test_the_time_that_an_idle_device_waits_for_the_host_is_not_the_devices(cuda
     assert sent.seconds() == pytest.approx(2 * (0.002 - 0.0015))
 
 
+def test_results_keep_their_places_after_an_exception_has_struck_while_one_was_added(cuda):
+    class Interrupted(DeviceValues):
+        strikes = [KeyboardInterrupt]
+
+        @property
+        def length(self):
+            if self.strikes:
+                raise self.strikes.pop()
+            return super().length
+
+    work = devices.DeviceWork(set(), None)
+    with pytest.raises(KeyboardInterrupt):
+        work.queue(GPU, lambda: Interrupted([torch.ones(2, dtype=torch.float64)], unchanged))
+    later = queue(work, 3, 4)
+    work.wait()
+    assert list(later()) == [3, 4]
+
+
 def test_few_short_kernels_are_timed_and_they_stand_for_the_rest(cuda):
     sent = transfer.transfer_for(GPU)
     for _ in range(26):

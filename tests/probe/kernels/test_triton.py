@@ -13,6 +13,7 @@ from probe.kernels.reference import FLOATS, LAYOUTS, arrange, make
 from tmon.probe.kernels import compiler, fused, gpu, trial
 from tmon.probe.kernels.fused import Variant
 from tmon.probe.kernels.runs import sort_tensors
+from tmon.probe.kernels.summary_block import SummaryBlock
 
 COMPILED = {
     80: [
@@ -94,6 +95,26 @@ def test_triton_summaries_of_separate_tensors_share_their_merges(interpreter):
     ts = [make((8 + seed,), FLOATS[seed % 2], seed=seed) for seed in range(33)] + [make((20_000,))]
     for values, t in zip(interpreter.call(interpreted.measure, "each summary", ts)[0], ts, strict=True):
         reference.check_summary(values, t)
+
+
+def test_a_block_of_summaries_keeps_their_partial_results_apart_and_is_merged_once():
+    launches = []
+    kernels = [lambda *arguments: launches.append(arguments)] * 2
+    block = SummaryBlock(torch.device("cpu"), 2)
+    for key, programs in enumerate((2, 1000)):
+        assert block.has_room_for(programs)
+        block.add(key, kernels, programs, ())
+    assert (block.has_room_for(22), block.has_room_for(23)) == (True, False)
+    block.merge()
+    block.merge()
+    rows, partials = block.rows.data_ptr(), launches[0][3]
+    assert launches == [(2, 1, rows, partials), (1000, 1, rows + 96, partials + 2 * 88), (2, 1, rows)]
+    assert not block.has_room_for(1)
+
+
+def test_a_view_that_is_not_aligned_does_not_get_the_plan_of_one_that_is():
+    t = torch.ones(68)
+    assert [fused.summary_plan(t[start : start + 64]).variant.vec for start in (0, 1, 4)] == [4, 1, 4]
 
 
 def test_triton_merges_more_partial_results_than_fit_one_tile(interpreter):
