@@ -2,7 +2,7 @@
 
 import pytest
 
-from fixtures.file_runs import read_text
+from fixtures.file_runs import read, read_text
 
 EPOCHS = (1, 2, 3, 4)
 
@@ -122,6 +122,7 @@ DOUBTFUL = {
     "One of the two names no split": ("Epoch {e} loss {v}", "Epoch {e} train loss {t}"),
     "may be of the epoch below it": ("Val loss: {v}", "Epoch {e} train loss {t}"),
     "each heading may end its epoch": ("batch {b} loss {tb}", "Val loss: {v}", "Epoch {e}/4"),
+    "names no split for loss": ("Epoch {e} eval_accuracy={v}, loss={v}",),
     "names no split for accuracy": ("Epoch {e} train loss {t}", "Accuracy: {v}"),
 }
 
@@ -177,6 +178,40 @@ def test_a_keras_epoch_without_its_heading_does_not_replace_the_one_before(tmp_p
 def test_an_exit_code_comes_with_the_error_before_it(tmp_path, text, words):
     (finding,) = read_text(tmp_path, text + "\n").findings("job_failed")
     assert words in finding.message
+
+
+def test_scores_by_class_all_stay_in_their_evaluation(tmp_path):
+    found = read_text(tmp_path, log("Epoch {e} loss {t}") + "Validation\nCats: IoU=0.25\nDogs: IoU=0.75\n")
+    assert found.values("iou") == {(4, "valid"): 0.75}
+    assert "Several lines give the valid iou" in found.notes["hidden"]
+
+
+def test_a_closing_score_without_a_split_gets_a_note_even_beside_validations(tmp_path):
+    found = read_text(tmp_path, log("Epoch {e} val acc {v} train loss {t}") + "Loss: 0.25, Acc: 0.75\n")
+    assert "names no split for acc" in found.notes["unmarked"]
+
+
+def test_a_relaunch_that_only_headings_show_gets_a_note(tmp_path):
+    text = log("Epoch {e}/4", "Val loss: {v}") + "Epoch 1/4\nVal loss: 1.5\n"
+    assert "The epochs start over" in read_text(tmp_path, text).notes["order"]
+
+
+@pytest.mark.parametrize(("name", "topics"), [("valid.log", ["unmarked"]), ("train_val.log", [])])
+def test_a_file_that_is_named_for_validation_gets_a_note(tmp_path, name, topics):
+    (tmp_path / name).write_text(log("Epoch {e} loss {v}"))
+    assert list(read(tmp_path / name).notes) == topics
+
+
+def test_a_first_epoch_that_begins_twice_gets_a_note(tmp_path):
+    text = "Epoch 1 begin\nloss: 2.5\nloss: 1.5\n" + log("Epoch {e} begin", "loss: {t}", "loss: {t}")
+    assert "Epoch 1 begins again" in read_text(tmp_path, text).notes["order"]
+    assert not read_text(tmp_path, log("Epoch {e}\nloss: {tb} of 1{b}s")).notes
+
+
+def test_yolos_scores_keep_their_names_under_a_header_that_is_cut(tmp_path):
+    text = "  Epoch  GPU_mem  box_loss  Instances  Size\n  1/2  4.1G  5.944  123  640: 1\n"
+    text += "  Class  Images  Instances  Box(P  R  mAP50  m\n  all  100  578  0.5  0.375  0.25  0.125\n"
+    assert read_text(tmp_path, text).values("map50-95(b)") == {(1, "valid"): 0.125}
 
 
 def test_a_relaunch_is_seen_between_steps_that_have_no_epoch(tmp_path):

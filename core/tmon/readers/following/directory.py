@@ -142,7 +142,8 @@ class Directory(Source):
         return f"The settings in {counted(len(refused), 'file')} were not read. {refused[0].message}"
 
     def _recordings_note(self) -> str:
-        folders = self._surveyor.recordings
+        own = os.path.normpath(self.name)
+        folders = [folder for folder in self._surveyor.recordings if os.path.normpath(folder) != own]
         return (
             f"A recording is read only where its own folder is given: {listed(folders)}." if folders else ""
         )

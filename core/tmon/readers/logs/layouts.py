@@ -107,6 +107,8 @@ def _named(titles: list[str], numbers: str) -> list[tuple[str, object]]:
 
 def _score_names(titles: list[str]) -> list[str]:
     """`Box(P R mAP50)` gives `precision(b)`, `recall(b)` and `map50(b)`, as in results.csv."""
+    if any(title.startswith("Box(") for title in titles) and ")" not in "".join(titles):
+        titles = [*titles[:2], "Box(P", "R", "mAP50", "mAP50-95)"]  # A narrow terminal has cut the header.
     found = []
     group = ""
     for title in titles:

@@ -57,7 +57,9 @@ class MetricBuilder:
         self._latest: dict[tuple[str, str], _Latest] = {}
         self._fractional = False  # Epochs come as 0.5, 1.0, 1.5.
         self._whole_run_losses: list[float] = []
-        self._unmarked: dict[str, None] = {}
+        # The names whose split is in doubt, and whether they are even if the log marks that name as validation's too.
+        self._unmarked: dict[str, bool] = {}
+        self._first_epoch: int | None = None
         self._hidden: Metric | None = None  # The first value that another took the place of.
         # The first evaluation value that may be one batch's, and whether a progress bar gave it. None once another
         # line has given that metric.
@@ -79,6 +81,8 @@ class MetricBuilder:
         if self.relaunches.is_finished and self._repeats_the_whole_run(record):
             return []
         epoch, fraction, remark = self._place(record)
+        if self._first_epoch is None:
+            self._first_epoch = epoch
         text = f"{line}\n{remark}" if remark else line
         trains = any(
             split in (None, "train") and names.is_main_objective(name) for split, name, _ in record.values
@@ -128,7 +132,9 @@ class MetricBuilder:
                 metric, authority, earlier.lines + 1 if earlier else 1, once, record, named is not None
             )
             if named is None and (follows_training or self._may_be_validation(name, record)):
-                self._unmarked[name] = None
+                self._unmarked.setdefault(name, False)
+            if named is None and last is None and self._comes_late(name, record, epoch):
+                self._unmarked[name] = True
             filed.append((i, metric))
         self._filed = filed if whole else None
         metrics = [metric for _, metric in filed]
@@ -178,13 +184,18 @@ class MetricBuilder:
         if not names.is_objective(name) or names.is_reward(name):
             return False
         if names.is_loss(name):
-            return name.startswith("v_")
+            return name.startswith("v_") or _follows_validation(name, record)
         splits = {split for split, _, _ in record.values}
         if name.startswith("v_") or {"train", "valid"} <= splits:
             return True
         if any(split in (None, "train") and names.is_loss(other) for split, other, _ in record.values):
             return False
         return "valid" in splits or ("train", "loss") in self._latest
+
+    def _comes_late(self, name: str, record: LogRecord, epoch: int | None) -> bool:
+        """Whether a new score comes after the first epoch, with no place of its own, as a closing test's does."""
+        is_score = names.is_objective(name) and not (names.is_loss(name) or names.is_reward(name))
+        return is_score and record.placed_by_context and epoch not in (None, self._first_epoch)
 
     def _repeats_the_whole_run(self, record: LogRecord) -> bool:
         """Whether it is the closing `train_loss` again, as the Trainer's `log_metrics` prints it."""
@@ -240,8 +251,8 @@ class MetricBuilder:
     @property
     def unmarked_note(self) -> str:
         """A note on the metrics that are shown as train, but may be validation."""
-        splits = ("valid", "test")
-        doubtful = [name for name in self._unmarked if not any((s, name) in self._latest for s in splits)]
+        evaluated = {name for split, name in self._latest if split != "train"}
+        doubtful = [name for name, is_late in self._unmarked.items() if is_late or name not in evaluated]
         return unmarked_note(doubtful)
 
     @property
@@ -328,6 +339,14 @@ def _authority(record: LogRecord, names_split: bool) -> int:
     is_summary = record.step is None and not record.placed_by_context
     authority = _SUMMARY_AUTHORITY if is_summary else 1
     return authority + 1 if names_split else authority
+
+
+def _follows_validation(name: str, record: LogRecord) -> bool:
+    """Whether a bare value comes after one of validation's on a printed line that marks nothing as train."""
+    splits = [split for split, _, _ in record.values]
+    if not record.label or "train" in splits or "valid" not in splits:
+        return False
+    return (None, name) in [value[:2] for value in record.values[splits.index("valid") :]]
 
 
 def _is_evaluations_batch(record: LogRecord) -> bool:

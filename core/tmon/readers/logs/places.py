@@ -22,6 +22,11 @@ class Places:
         self._is_open = False  # More of the epoch's batches may follow.
         self._is_old = False  # The place was named in an earlier cell of a notebook.
         self._counted = 0
+        self._begun_epoch: float | None = None  # The last one that a heading has said begins.
+        self._has_unstepped_values = False  # Train values with no step have come since that heading.
+        self._mixed_epoch: float | None = None  # It began again after such values.
+        self._starts_over = False  # A heading has gone back to the first epoch.
+        self._gives_training = False  # Any line has given a train value.
         # The kinds of train line that came before any epoch was named.
         self._early_kinds: set[object] = set()
         self._last_early_step: int | None = None
@@ -41,7 +46,7 @@ class Places:
 
     @property
     def note(self) -> str:
-        """Says when the log may name each epoch after values that have been filed under the epoch before."""
+        """Says when the order of the lines leaves it open which epoch or launch a value is of."""
         if self._heading_may_close:
             return (
                 "Batches come before the first epoch's heading, so each heading may end its epoch. tmon takes it to "
@@ -52,12 +57,17 @@ class Places:
                 "An evaluation comes before the first epoch's line, and none after the last. Each is shown under the "
                 "epoch above it, but may be of the epoch below it."
             )
+        if self._starts_over and not self._gives_training:
+            return "The epochs start over. With no train values to show where, some rows may be an earlier launch's."
+        if self._mixed_epoch is not None:
+            return f"Epoch {self._mixed_epoch:g} begins again, as after a relaunch. Its train values may be mixed."
         return ""
 
     def follow(self, record: LogRecord) -> None:
         """Takes the place of a record that was read in some other way."""
         self._name(record.epoch, record.step, is_open=record.step is not None)
         self.has_trained = True
+        self._gives_training = True
 
     def end_cell(self) -> None:
         """Notes the end of a notebook's cell. Only values that name their split may still take the last place."""
@@ -68,12 +78,18 @@ class Places:
             self._early_evaluations.clear()
             self._last_early_step = None
 
-    def see_heading(self, record: LogRecord, closes: bool) -> None:
-        """Takes a line that names a place and gives no objective. `closes` says that it reports an end."""
+    def see_heading(self, record: LogRecord, closes: bool, begins: bool) -> None:
+        """Takes a line that names a place and gives no objective. It may say that the place `closes` or `begins`."""
         if record.epoch is None:
             self.step = record.step
             self._is_old = False
             return
+        self._starts_over |= self.epoch is not None and record.epoch <= 1 and record.epoch < self.epoch
+        if begins and record.step is None:
+            if record.epoch == self._begun_epoch == self.epoch and self._has_unstepped_values:
+                self._mixed_epoch = record.epoch
+            self._begun_epoch = record.epoch
+            self._has_unstepped_values = False
         is_first = self.epoch is None and record.epoch <= 1
         self._name(record.epoch, record.step, is_open=not closes)
         self._follows_heading = record.step is None and not record.bar
@@ -86,6 +102,8 @@ class Places:
 
     def place(self, record: LogRecord, trains: bool = True) -> bool:
         """Gives a record the epoch and step that it leaves unsaid. Returns False if nothing has said them."""
+        self._gives_training |= trains
+        self._has_unstepped_values |= trains and record.step is None
         if record.placed:
             self._is_old = False
         elif self._is_old and trains and (self.epoch, self.step) != (None, None):

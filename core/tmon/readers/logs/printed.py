@@ -20,10 +20,11 @@ _DUMP = names.word_set(
 # A line with one of these is about some other epoch, or about none.
 _ELSEWHERE = names.word_set(
     "best better lowest highest early stopping stopped loaded loading restored restoring resumed resuming previous "
-    "expected target until pretrained baseline sanity"
+    "expected target until pretrained baseline sanity improving"
 )
 _NO_HEADING = _ELSEWHERE | {"saving", "saved", "checkpoint", "every", "total", "max", "warmup", "will"}
 _CLOSING = frozenset(("done", "finished", "complete", "completed", "end", "ended", "took"))
+_BEGINNING = frozenset(("begin", "begins", "beginning", "start", "starts", "starting", "started"))
 _AVERAGING = frozenset(("avg", "average", "averaged", "mean", "running"))
 _SUMMING_UP = _AVERAGING | {"summary", "results"}
 _LOADING = names.word_set("load loaded loading reloaded reloading restored restoring")
@@ -212,7 +213,11 @@ class PrintedLines:
         rates = [value for value in record.values if names.is_learning_rate(value[1])]
         if len(line.words) > _LONGEST_HEADING and not rates:
             return None
-        self.places.see_heading(record, closes=not words.isdisjoint(_CLOSING))
+        self.places.see_heading(
+            record,
+            closes=not words.isdisjoint(_CLOSING),
+            begins=not words.isdisjoint(_BEGINNING) and not line.split,
+        )
         if record.epoch is not None:
             self._keras_batches = None
             self._keras_is_over = False

@@ -12,7 +12,7 @@ _MOST_FORMS = 100
 
 
 class Sections:
-    """Assigns bare names after "Validating..." or `val loss` to validation, until one of them repeats."""
+    """Assigns bare names after "Validating..." or `val loss` to validation, until training's names come again."""
 
     def __init__(self) -> None:
         self._split: str | None = None
@@ -25,6 +25,7 @@ class Sections:
             set()
         )  # The objectives that were marked as train, since the last batch line.
         self._counted_names: set[str] = set()  # The objectives of that batch line.
+        self._train_names: set[str] = set()
         self._train_step: int | None = None
         self._train_total: int | None = None  # The 300 of training's "12/300".
         # The form, the step and the record of the last line with values, if that was an evaluation's.
@@ -82,12 +83,12 @@ class Sections:
             self._bare_names |= bare
         # A line that only shows a sample of evaluation may pass for a heading, and the batches go on under it.
         batches_go_on = self._heading_has_figures and bare <= self._batch_names
+        # An evaluation may repeat a name for each class. Only one of training's names shows that training goes on.
+        trains_again = bare & self._given and (bare & self._train_names or not self._train_names)
         marks_its_own = any(own in _EVALUATIONS for own, _, _ in record.values)
         if not bare:
             self._see_marked(line, text)
-        elif (
-            record.placed or line.progress is not None or bare & self._given or batches_go_on or marks_its_own
-        ):
+        elif record.placed or line.progress is not None or trains_again or batches_go_on or marks_its_own:
             self._split = None
         elif self._split:
             self._given |= bare
@@ -105,6 +106,7 @@ class Sections:
     def _see_training(self, line: Line) -> None:
         record = line.record
         self._evaluation = None
+        self._train_names.update(metric for own, metric, _ in record.values if own in (None, "train"))
         if _has_counter(line):
             self._train_step = line.progress if record.step is None else record.step
             self._train_total = line.total

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
@@ -117,7 +118,7 @@ class TrainLog:
         )
         return {
             "relaunch": self._builder.relaunches.note,
-            "unmarked": self._builder.unmarked_note,
+            "unmarked": self._builder.unmarked_note or self._named_as_evaluation_note(),
             "long": cut or "",
             "hidden": self._builder.hidden_note,
             "bar": self._builder.bar_note,
@@ -128,6 +129,15 @@ class TrainLog:
             "numbered": self._left_out.numbered_note,
             "only best": self._only_best_note(),
         }
+
+    def _named_as_evaluation_note(self) -> str:
+        """Returns a note for a file such as `valid.log`, whose name is all that says what its values are."""
+        words = re.findall("[a-z]+", os.path.basename(self._path).lower())
+        named = {names.SPLITS[word] for word in words if word in names.SPLITS and word not in ("cv", "dev")}
+        trains = any(names.is_learning_rate(name) or names.is_grad_norm(name) for _, name in self.series)
+        if named != {"valid"} or trains or {split for split, _ in self.series} != {"train"}:
+            return ""
+        return f"{self._path} is named for validation, but its lines name no split, so its values are shown as train."
 
     def _only_best_note(self) -> str:
         splits = {split for split, _ in self.series}

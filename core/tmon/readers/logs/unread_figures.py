@@ -51,7 +51,7 @@ _GAUGES = names.word_set(
 )
 # The figures that follow one of these repeat earlier values.
 _RECALLS = names.word_set(
-    "best better lowest highest improve improved improvement decreased increased saving saved early patience"
+    "best better lowest highest improve improved improving improvement decreased increased saving saved early patience"
 )
 
 
