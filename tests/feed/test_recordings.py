@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import math
+import random
 import shutil
 from collections import Counter
 
@@ -17,6 +18,8 @@ from tmon.events import (
     Fingerprint,
     Gap,
     Metric,
+    ModuleCost,
+    Profile,
     Sample,
     Steps,
     Unread,
@@ -263,6 +266,21 @@ def test_past_its_allowance_a_recording_is_thinned_but_keeps_its_findings_and_it
         finding.message for finding in findings[-50:]
     }
     assert (str(tmp_path), "thinned") in run.notes
+
+
+def test_the_profiles_of_a_large_model_leave_room_for_the_logged_values(tmp_path):
+    numbers = random.Random(0)
+    events = []
+    for number in range(8):
+        costs = [
+            ModuleCost(f"layer{i}", "Linear", 1, numbers.random(), 0, 0, 0, 0, 0, 0) for i in range(1200)
+        ]
+        events += [Profile(0, number, 1, costs), Steps(0, [step(number)])]
+        events += [Metric("", None, number, "train", f"term{i}", 1.5, "", "") for i in range(100)]
+    record(tmp_path, *events, EXITED)
+    found = drain(Recording(str(tmp_path)))
+    assert sum(isinstance(event, Metric) and event.value == 1.5 for event in found) == 800
+    assert [event.step for event in found if isinstance(event, Profile)] == list(range(8))
 
 
 def test_a_recording_can_be_read_as_it_stood_at_an_earlier_step():

@@ -14,7 +14,9 @@ from ..events import (
     Finding,
     Fingerprint,
     Metric,
+    ModelOutline,
     ParameterPrints,
+    Profile,
     RankFact,
     Sample,
     Stack,
@@ -29,7 +31,7 @@ _KEPT_FOR_FACTS_BYTES = 16 << 10  # A flood of metrics leaves this much for othe
 _FREE_BYTES_PER_CLASS = 64 << 10  # Before compression. So frequent facts cannot crowd out rare ones.
 _MAX_HELD_BACK = 10_000
 
-# For each kind of event that describes tensors: the bytes that it may take at once, and then each second.
+# For each kind of event whose size follows the model: the bytes that it may take at once, and then each second.
 TENSOR_ALLOWANCES: dict[type, tuple[int, int]] = {
     Sample: (64 << 20, 2000),
     Trace: (32 << 20, 200),
@@ -37,6 +39,8 @@ TENSOR_ALLOWANCES: dict[type, tuple[int, int]] = {
     Examples: (32 << 20, 200),
     Fingerprint: (16 << 20, 200),
     ParameterPrints: (16 << 20, 200),
+    Profile: (8 << 20, 20),
+    ModelOutline: (4 << 20, 10),
 }
 
 
