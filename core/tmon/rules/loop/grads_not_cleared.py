@@ -30,7 +30,7 @@ class GradsNotCleared(InspectionRule):
             self.report(
                 f"The gradients{whose} that an update had used were still there when the next backward"
                 f"{at(fact.source)} added to them, on {fact.reused:,} of {fact.updates:,} steps.",
-                "Each update so applies the sum of the earlier gradients, and overshoots.",
+                "So each update applies the sum of the earlier gradients, and overshoots.",
                 f"{_how_to_clear(fact)} once after every update.",
                 first=fact.first_step,
                 variant=fact.optimizer,
