@@ -13,6 +13,7 @@ import pytest
 from harness import ENVIRONMENT, ROOT, TMON, rows, tmon, wait_for
 from recordings import record, step
 from tmon import __version__
+from tmon.attach.jobs import Job
 from tmon.events import Ended, Ending, Steps
 from tmon_tui.cli import main
 
@@ -242,3 +243,30 @@ def test_a_long_message_is_wrapped_under_its_column_only_on_a_terminal(tmp_path,
     wrapped = capsys.readouterr().out.splitlines()[1:]
     assert " ".join(wrapped).split() == row.split()
     assert {len(text) - len(text.lstrip()) for text in wrapped[1:]} == {title.index("MESSAGE")}
+
+
+def test_the_all_clear_breaks_between_words_on_a_terminal(tmp_path, capsys, monkeypatch):
+    log = tmp_path / "train.log"
+    log.write_text("step 1 loss 2.0\nstep 2 loss 1.0\n")
+    monkeypatch.setenv("COLUMNS", "30")
+    main(["violations", str(log)])
+    (whole,) = capsys.readouterr().out.splitlines()
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    main(["violations", str(log)])
+    lines = capsys.readouterr().out.splitlines()
+    assert " ".join(lines) == whole
+    assert max(map(len, lines)) <= 30
+
+
+def test_ps_keeps_a_job_to_one_line_that_shows_its_script_on_a_terminal(capsys, monkeypatch):
+    command = f"/opt/conda/envs/research/bin/python train.py{' --flag' * 30}"
+    job = Job(4121, "ann", command, 60.0, 10**9, "", "injection", "")
+    monkeypatch.setattr("tmon_tui.cli.ps.find_jobs", lambda: [job])
+    monkeypatch.setenv("COLUMNS", "80")
+    main(["ps"])
+    assert command in capsys.readouterr().out
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    main(["ps"])
+    _, row = capsys.readouterr().out.splitlines()
+    assert len(row) == 80
+    assert "  python train.py --flag" in row

@@ -12,7 +12,7 @@ class Event:
 class ProbeEvent(Event):
     """An event that a probe sends, and so one that the feed and recordings carry.
 
-    A subclass is a frozen dataclass, and is carried under its own name in lower case. A field that is added
+    A subclass is declared with `@value_class`, and is carried under its own name in lower case. A field that is added
     after a release needs a default, so that older recordings still open.
     """
 

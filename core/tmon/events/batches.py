@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 import enum
 from collections.abc import Hashable
-from dataclasses import dataclass
 
 from .base import RankFact
+from .declaring import value_class
 
 
 class TokenKind(enum.IntFlag):
@@ -27,7 +27,7 @@ class Occasion(str, enum.Enum):
     WORST = "worst"  # The step may have a spike or a NaN, and these are its worst rows.
 
 
-@dataclass(frozen=True)
+@value_class
 class Thumbnail:
     """A small copy of an image, scaled to its own range."""
 
@@ -35,7 +35,7 @@ class Thumbnail:
     pixels: bytes  # Red, green and blue, line by line.
 
 
-@dataclass(frozen=True)
+@value_class
 class RowInput:
     """One row of an input that is not tokens. Its values are private."""
 
@@ -49,7 +49,7 @@ class RowInput:
     thumbnail: Thumbnail | None = None
 
 
-@dataclass(frozen=True)
+@value_class
 class Text:
     """The tokens of one row, decoded or else as ids. It is private."""
 
@@ -60,7 +60,7 @@ class Text:
     losses: tuple[float, ...] = ()  # One for each trained piece, if they are known.
 
 
-@dataclass(frozen=True)
+@value_class
 class Example:
     """One row of a micro-batch. Both count from 0."""
 
@@ -81,7 +81,7 @@ class Example:
         return dataclasses.replace(self, inputs=inputs, text=None, label=None)
 
 
-@dataclass(frozen=True)
+@value_class
 class Examples(RankFact):
     """The examples of one step, or the first of them if there are very many."""
 

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from .base import Event
+from .declaring import value_class
 
 BALANCER_LIMITS = ("min_positive", "max_positive", "min_abs", "max_abs")  # In the order that icefall prints.
 
 
-@dataclass(frozen=True)
+@value_class
 class StatLine:
     """One statistic along one dim. A `.scalar` line gives three, with no dim."""
 
@@ -44,7 +44,7 @@ class FileTensor(NamedTuple):
     positive_share: float | None
 
 
-@dataclass(frozen=True)
+@value_class
 class TensorDescribed(Event):
     """All the lines of a tensor have been read."""
 
@@ -53,7 +53,7 @@ class TensorDescribed(Event):
     source: str  # `file:line`
 
 
-@dataclass(frozen=True)
+@value_class
 class LimitDeclared(Event):
     """A limit that a tensor's module declares, with the lines that show whether it is kept."""
 
@@ -66,14 +66,14 @@ class LimitDeclared(Event):
     source: str  # `file:line`, or only the file while that is being skimmed.
 
 
-@dataclass(frozen=True)
+@value_class
 class NaNSkimmed(Event):
     """A quick search of a large file has turned up a NaN, before its tensors have been read."""
 
     run: str
 
 
-@dataclass(frozen=True)
+@value_class
 class TensorChange:
     """How one tensor differs between two diagnostics files, or two checkpoints."""
 

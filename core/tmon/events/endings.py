@@ -6,9 +6,9 @@ import dataclasses
 import enum
 import re
 import signal
-from dataclasses import dataclass
 
 from .base import ProbeEvent
+from .declaring import value_class
 from .files import Unreadable
 from .stacks import StackFrame
 
@@ -46,7 +46,7 @@ _CALL = re.compile(r'^  File "(.*)", line (\d+) in (.*)\n', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U(000[0-9a-f]{5}))")
 
 
-@dataclass(frozen=True)
+@value_class
 class Holding:
     """A part of the memory that was in use when it ran out."""
 
@@ -54,7 +54,7 @@ class Holding:
     size_bytes: int
 
 
-@dataclass(frozen=True)
+@value_class
 class JobError:
     """The exception that ended a process. For a call of `sys.exit`, the one being handled, or else SystemExit."""
 
@@ -73,7 +73,7 @@ class JobError:
         return f"{self.type}: {self.message}" if self.message else self.type
 
 
-@dataclass(frozen=True)
+@value_class
 class Ended(ProbeEvent):
     """A process has ended, or is no longer watched. A second one may follow, with its exit code or its signal."""
 
@@ -135,7 +135,7 @@ class Ended(ProbeEvent):
         return earlier
 
 
-@dataclass(frozen=True)
+@value_class
 class Gap(Unreadable):
     """A part of a recording is damaged or missing, so what happened there was not checked."""
 

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from .base import Event
+from .declaring import value_class
 from .endings import Ended, JobError
 from .files import Metric
 from .summary import Summary
 
 
-@dataclass(frozen=True)
+@value_class
 class Unsupervised(Event):
     """The run's trainer is known to be one whose loss need not fall, as in reinforcement learning."""
 
     run: str
 
 
-@dataclass(frozen=True)
+@value_class
 class NonFiniteLoss(Event):
     """The first training loss of a run's logs that is NaN or Inf. It replaces the run's last such event."""
 
@@ -29,7 +29,7 @@ class NonFiniteLoss(Event):
     replaced: Metric | None  # The first one that a relaunch has made void.
 
 
-@dataclass(frozen=True)
+@value_class
 class ScalesLogged(Event):
     """Batches have ended under a GradScaler with these scales."""
 
@@ -37,14 +37,14 @@ class ScalesLogged(Event):
     scales: Sequence[float]
 
 
-@dataclass(frozen=True)
+@value_class
 class ErrorFileFound(Event):
     """A Kaldi directory holds the file that its scripts leave when training fails."""
 
     run: str
 
 
-@dataclass(frozen=True)
+@value_class
 class NonFiniteHistogram(Event):
     """The first of a run's TensorBoard histograms that holds NaN or Inf."""
 
@@ -70,7 +70,7 @@ class Reporter(enum.Enum):
     UNKNOWN = "unknown"  # The log only ends in a line that looks like an error.
 
 
-@dataclass(frozen=True)
+@value_class
 class LoggedEnding:
     """One traceback or line that tells of a process's end. Its secrets are masked."""
 
@@ -99,7 +99,7 @@ class LoggedPlace(NamedTuple):
     step: int | None
 
 
-@dataclass(frozen=True)
+@value_class
 class LogEnded(Event):
     """The endings after which one log has no more training, in order. It replaces that log's last such event."""
 
@@ -109,7 +109,7 @@ class LogEnded(Event):
     goes_on: bool = False  # More output follows them than a dying process gives.
 
 
-@dataclass(frozen=True)
+@value_class
 class RunEnded(Event):
     """The logs of a run that have endings. It replaces the run's last such event."""
 
@@ -130,7 +130,7 @@ class LogLine(NamedTuple):
     place: str  # The latest epoch and batch, in words, or empty.
 
 
-@dataclass(frozen=True)
+@value_class
 class WhiteningLogged(Event):
     """A Whiten module has printed its metric."""
 
@@ -143,7 +143,7 @@ class WhiteningLogged(Event):
     limit: float
 
 
-@dataclass(frozen=True)
+@value_class
 class ClippingLogged(Event):
     """The optimizer has printed how many of the recent batches it clipped."""
 
@@ -152,7 +152,7 @@ class ClippingLogged(Event):
     percent: float
 
 
-@dataclass(frozen=True)
+@value_class
 class DominantParameter(Event):
     """The optimizer has named the parameter with the largest share of the gradient norm."""
 
@@ -161,7 +161,7 @@ class DominantParameter(Event):
     share: str  # As it was printed.
 
 
-@dataclass(frozen=True)
+@value_class
 class NonFiniteLogged(Event):
     """A line of --inf-check has named a tensor that is not finite."""
 
@@ -170,7 +170,7 @@ class NonFiniteLogged(Event):
     tensor: str
 
 
-@dataclass(frozen=True)
+@value_class
 class SmallScaleLogged(Event):
     """icefall has warned that the grad scale is small."""
 
@@ -199,7 +199,7 @@ class StoredNonFinite(NamedTuple):
     summary: Summary
 
 
-@dataclass(frozen=True)
+@value_class
 class CheckpointScanned(Event):
     """Every tensor of a checkpoint has been searched for NaN and Inf."""
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from .base import Event, ProbeEvent
+from .declaring import value_class
 
 if TYPE_CHECKING:
     from ..run.diagnostics import DiagnosticsIndex
@@ -36,7 +36,7 @@ BATCH = "batch"  # One batch, or a few. With no summary, their mean is the epoch
 REDRAW = "redraw"  # A progress bar's figure, which may be either.
 
 
-@dataclass(frozen=True)
+@value_class
 class Metric(ProbeEvent):
     """One logged number. A later one for the same run, epoch, step, split and metric replaces it."""
 
@@ -71,7 +71,7 @@ class MetricUpdate(Event):
     run: str
 
 
-@dataclass(frozen=True)
+@value_class
 class MetricColumn(MetricUpdate):
     """Many values of one metric in the order of training, as parallel lists. They cost far less than Metrics."""
 
@@ -95,7 +95,7 @@ class MetricColumn(MetricUpdate):
         return Metric(*names, self.values[i], self.sources[i], self.texts[i], self.covers, fraction, True)
 
 
-@dataclass(frozen=True)
+@value_class
 class Rewind(MetricUpdate):
     """Training was launched again from this place, so a metric's values beyond it are void."""
 
@@ -110,7 +110,7 @@ class Rewind(MetricUpdate):
         return beyond and (metric.split, metric.metric) == (self.split, self.metric)
 
 
-@dataclass(frozen=True)
+@value_class
 class Purge(MetricUpdate):
     """TensorBoard's mark of a restart: every value from this step on is void."""
 
@@ -121,14 +121,14 @@ class Purge(MetricUpdate):
         return metric.step is not None and metric.step >= self.step
 
 
-@dataclass(frozen=True)
+@value_class
 class Rival(MetricUpdate):
     """The run is one of several in a folder, which are listed by their best values."""
 
     run: str
 
 
-@dataclass(frozen=True)
+@value_class
 class JudgedBy(MetricUpdate):
     """The metric by which the run's trainer picks its best checkpoint."""
 
@@ -137,7 +137,7 @@ class JudgedBy(MetricUpdate):
     higher_is_better: bool | None
 
 
-@dataclass(frozen=True)
+@value_class
 class Fact(Event):
     """A setting or property of a run, such as Kaldi's num-jobs."""
 
@@ -146,7 +146,7 @@ class Fact(Event):
     value: str
 
 
-@dataclass(frozen=True)
+@value_class
 class Unreadable(Event):
     """A line that looks like data and could not be read."""
 
@@ -155,7 +155,7 @@ class Unreadable(Event):
     text: str
 
 
-@dataclass(frozen=True)
+@value_class
 class Progress(Event):
     """How much of a run's files has been read."""
 
@@ -164,7 +164,7 @@ class Progress(Event):
     total_bytes: int
 
 
-@dataclass(frozen=True)
+@value_class
 class Reset(Event):
     """The run's files were truncated or replaced: all that came from them is void, and is sent again."""
 
@@ -172,7 +172,7 @@ class Reset(Event):
     beside_job: bool = False  # The run is also a job's, and what its probes have said stands.
 
 
-@dataclass(frozen=True)
+@value_class
 class DiagnosticsRead(Event):
     """The tensors of an icefall diagnostics file, as far as it has been read."""
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from .base import ProbeEvent, RankState
 from .batches import Example
+from .declaring import value_class
 
 SEVERITIES = ("error", "warning", "info")
 
@@ -14,7 +13,7 @@ FAULT = "fault"  # The probe has failed, so what came after was not checked.
 RECORDING = "recording"  # A recording could not be written.
 
 
-@dataclass(frozen=True)
+@value_class
 class Finding(ProbeEvent):
     """A fault that a rule has found. A later finding with the same `key` replaces this one."""
 
@@ -74,7 +73,7 @@ class Finding(ProbeEvent):
 COUNTED_FROM_ATTACH = "steps"  # The topic of the note that the probe's step numbers are not the job's own.
 
 
-@dataclass(frozen=True)
+@value_class
 class Note(ProbeEvent):
     """What a reader must know so as not to be misled. It replaces the note of its topic; no text clears it."""
 
@@ -84,7 +83,7 @@ class Note(ProbeEvent):
     from_file: bool = False  # It is about a running job's log.
 
 
-@dataclass(frozen=True)
+@value_class
 class Check(RankState):
     """How far one kind of check has got, so that an all-clear claims only what was checked."""
 
@@ -102,7 +101,7 @@ class Check(RankState):
 ALL_FACTS = "*"
 
 
-@dataclass(frozen=True)
+@value_class
 class FactsMissing(RankState):
     """Some facts of this rank did not reach this reader, so the listener's findings on them stand."""
 
@@ -114,7 +113,7 @@ class FactsMissing(RankState):
         return self.kinds
 
 
-@dataclass(frozen=True)
+@value_class
 class TaskFailed(RankState):
     """A task of the probe raised an exception and was switched off, so its facts no longer come."""
 

@@ -8,9 +8,9 @@ and rules/data/ judge them.
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
 
 from .base import RankFact
+from .declaring import value_class
 
 
 class Subject(str, enum.Enum):
@@ -48,7 +48,7 @@ class Outcome(str, enum.Enum):
     NO_SHAPES = "no shapes"  # This version of torch hides the shapes in its autograd graph.
 
 
-@dataclass(frozen=True)
+@value_class
 class Inspected(RankFact):
     """An inspection has ended. All that it found has been sent before this."""
 
@@ -65,7 +65,7 @@ class Inspected(RankFact):
 # ---- The loop ----
 
 
-@dataclass(frozen=True)
+@value_class
 class GradientsReused(RankFact):
     """Gradients that an update had used were still there when the next backward added to them."""
 
@@ -84,7 +84,7 @@ class GradientsReused(RankFact):
         return self.optimizer
 
 
-@dataclass(frozen=True)
+@value_class
 class GradientsCleared(RankFact):
     """Backward made gradients, and they were zero or gone when the optimizer stepped."""
 
@@ -100,7 +100,7 @@ class GradientsCleared(RankFact):
         return self.optimizer
 
 
-@dataclass(frozen=True)
+@value_class
 class GradientsDropped(RankFact):
     """Gradients were made and dropped again and again, and the bits of their weights have not changed."""
 
@@ -124,7 +124,7 @@ class GradientsDropped(RankFact):
         return self.optimizer, self.parameters
 
 
-@dataclass(frozen=True)
+@value_class
 class UpdatesWithoutBackward(RankFact):
     """Forward passes and updates took turns with no backward and no gradient, and no weight's bits have changed."""
 
@@ -151,7 +151,7 @@ class Break(str, enum.Enum):
     UNUSED = "unused"
 
 
-@dataclass(frozen=True)
+@value_class
 class GraphCut:
     """One place at which the autograd graph is cut, and what lies behind it."""
 
@@ -161,7 +161,7 @@ class GraphCut:
     parameters: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@value_class
 class GradientsMissing(RankFact):
     """An optimizer holds parameters that have never had a gradient, and whose bits have not changed."""
 
@@ -182,7 +182,7 @@ class GradientsMissing(RankFact):
         return self.optimizer
 
 
-@dataclass(frozen=True)
+@value_class
 class UpdatesInEvalMode(RankFact):
     """A model was trained while all of its layers were in eval mode."""
 
@@ -203,7 +203,7 @@ class UpdatesInEvalMode(RankFact):
         return self.model
 
 
-@dataclass(frozen=True)
+@value_class
 class PassesInTrainMode(RankFact):
     """A module in train mode ran without gradients, before `step`. No batches means that it ran in eval mode."""
 
@@ -228,7 +228,7 @@ class PassesInTrainMode(RankFact):
         return self.module, self.round % 4
 
 
-@dataclass(frozen=True)
+@value_class
 class ClippedWhileScaled(RankFact):
     """One of torch's clipping functions ran before the loss scaler divided the gradients by its scale."""
 
@@ -253,7 +253,7 @@ class Moment(str, enum.Enum):
     NO_PARAMETERS = "no parameters"  # At any time, for an empty list.
 
 
-@dataclass(frozen=True)
+@value_class
 class ClippingIdle(RankFact):
     """One of torch's clipping functions was called at this line, and no update used what it had clipped."""
 
@@ -271,7 +271,7 @@ class ClippingIdle(RankFact):
         return self.source or ""
 
 
-@dataclass(frozen=True)
+@value_class
 class Scheduler:
     """A learning rate scheduler that is stepped on every batch."""
 
@@ -284,7 +284,7 @@ class Scheduler:
     is_a_stage: bool = False  # It is one of several that run in turn, so its count starts in mid-run.
 
 
-@dataclass(frozen=True)
+@value_class
 class LearningRates(RankFact):
     """What the step rows do not show of an optimizer's learning rates. They have only its first group's."""
 
@@ -306,7 +306,7 @@ class LearningRates(RankFact):
 # ---- The loss ----
 
 
-@dataclass(frozen=True)
+@value_class
 class LossKind(RankFact):
     """What the autograd graph shows of the loss that one optimizer minimises."""
 
@@ -324,7 +324,7 @@ class LossKind(RankFact):
         return self.optimizer
 
 
-@dataclass(frozen=True)
+@value_class
 class LossInput(RankFact):
     """A loss function was given something other than the logits or log-probabilities that it takes."""
 
@@ -344,7 +344,7 @@ class LossInput(RankFact):
         return self.function, self.made_by
 
 
-@dataclass(frozen=True)
+@value_class
 class LossBroadcast(RankFact):
     """An element-wise loss function, or an op of a loss written by hand, broadcast both its input and its target."""
 
@@ -362,7 +362,7 @@ class LossBroadcast(RankFact):
         return self.function
 
 
-@dataclass(frozen=True)
+@value_class
 class LossTargets(RankFact):
     """What one inspection has seen of a loss's targets. It is sent if some could not be fitted, or once could not."""
 
@@ -386,7 +386,7 @@ class LossTargets(RankFact):
 # ---- The data ----
 
 
-@dataclass(frozen=True)
+@value_class
 class WorkerBatches(RankFact):
     """How alike the batches of a DataLoader's workers are."""
 
@@ -405,7 +405,7 @@ class WorkerBatches(RankFact):
         return self.dataset
 
 
-@dataclass(frozen=True)
+@value_class
 class SamplerOrder(RankFact):
     """The job trains on a pass that a DistributedSampler has shuffled."""
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from .base import RankFact
+from .declaring import value_class
 
 
-@dataclass(frozen=True)
+@value_class
 class ClassRuns(RankFact):
     """How the classes follow each other in the inspected batches of a DataLoader that does not shuffle.
 

@@ -5,10 +5,11 @@ The rules in rules/language/ judge them.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple
 
 from .base import RankFact
+from .declaring import value_class
 
 KEPT_STEPS = 16  # The facts on single steps replace each other, so that only those of this many are kept.
 
@@ -21,7 +22,7 @@ class RowPlace(NamedTuple):
     row: int
 
 
-@dataclass(frozen=True)
+@value_class
 class TakesTokens(RankFact):
     """The job's model is given token ids, so its next steps will be inspected."""
 
@@ -33,7 +34,7 @@ class TakesTokens(RankFact):
         return "job"
 
 
-@dataclass(frozen=True)
+@value_class
 class TokenFact(RankFact):
     """A fact about the rows that were read on one inspected step."""
 
@@ -49,7 +50,7 @@ class TokenFact(RankFact):
         return self.slot
 
 
-@dataclass(frozen=True)
+@value_class
 class TokenCounts(TokenFact):
     """What the inputs and the targets of a step hold."""
 
@@ -79,7 +80,7 @@ class TokenCounts(TokenFact):
     embedding: str | None = None  # The module that has those rows.
 
 
-@dataclass(frozen=True)
+@value_class
 class AttentionReach(TokenFact):
     """How much gradient reaches the inputs at positions that nothing with a loss should depend on.
 
@@ -99,7 +100,7 @@ class AttentionReach(TokenFact):
     unmasked_rows: int = 0
 
 
-@dataclass(frozen=True)
+@value_class
 class MicroBatchWeights(TokenFact):
     """For each micro-batch of a step, its number of targets and the factor on the loss of one of them."""
 
@@ -114,7 +115,7 @@ class ValidationSet(NamedTuple):
     trained: int  # Those that were also seen in training.
 
 
-@dataclass(frozen=True)
+@value_class
 class ValidationRows(RankFact):
     """Compares the validation rows that have been seen with the training rows that have been seen."""
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from .base import RankFact
+from .declaring import value_class
 
 
-@dataclass(frozen=True)
+@value_class
 class Holder:
     """A variable of the job's that held more at one survey than at the one before."""
 
@@ -23,7 +22,7 @@ class Holder:
     item_objects: int = 0  # How many objects its latest item leads to, up to 1,000.
 
 
-@dataclass(frozen=True)
+@value_class
 class DeviceMemory:
     """One device's memory, in bytes."""
 
@@ -33,7 +32,7 @@ class DeviceMemory:
     total: int
 
 
-@dataclass(frozen=True)
+@value_class
 class MemorySurvey(RankFact):
     """A look at the job's variables, and at the memory that is left. It is taken only while memory rises."""
 

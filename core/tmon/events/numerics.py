@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from .base import RankFact, RankState
+from .declaring import value_class
 from .summary import Summary
 
 
@@ -79,7 +79,7 @@ class Operand(NamedTuple):
     ends: tuple[float, ...]  # The least and the greatest element, if they are known and finite.
 
 
-@dataclass(frozen=True)
+@value_class
 class Operands:
     """What a hunt saw of the op that made a NaN or Inf."""
 
@@ -92,7 +92,7 @@ class Operands:
     leading: tuple[OpPlace, ...]  # The last few ops whose results went into it.
 
 
-@dataclass(frozen=True)
+@value_class
 class Origin:
     """Where a NaN or Inf began, as far as that is known."""
 
@@ -128,7 +128,7 @@ class Origin:
     script_error: str | None = None
 
 
-@dataclass(frozen=True)
+@value_class
 class Harm:
     """What a NaN or Inf reached."""
 
@@ -147,7 +147,7 @@ class Harm:
         return bool(self.loss or self.gradients or self.parameters or self.buffers or self.ended)
 
 
-@dataclass(frozen=True)
+@value_class
 class NonFinite(RankFact):
     """A NaN or Inf has done harm. A place that strikes very often gets one fact for many `times`."""
 
@@ -164,7 +164,7 @@ class NonFinite(RankFact):
         return (self.step, self.origin.cause, self.origin.tensor) if self.is_first else None
 
 
-@dataclass(frozen=True)
+@value_class
 class SkippedUpdate(RankFact):
     """A loss scaler has skipped an update, over a gradient that went bad at this origin."""
 
@@ -173,7 +173,7 @@ class SkippedUpdate(RankFact):
     origin: Origin
 
 
-@dataclass(frozen=True)
+@value_class
 class NanChecks(RankState):
     """How often the probe looks for NaN and Inf beyond the loss. The periods are in steps."""
 
@@ -211,7 +211,7 @@ class GradientShares(NamedTuple):
     shares: tuple[float, ...]  # The largest ones' shares of the squared norm.
 
 
-@dataclass(frozen=True)
+@value_class
 class BatchFacts(RankFact):
     """The batch of a step with a NaN, or with a loss or a gradient norm that stood out."""
 

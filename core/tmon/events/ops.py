@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from .base import Event, ProbeEvent
+from .declaring import value_class
 
 
 class Layout(NamedTuple):
@@ -35,7 +35,7 @@ class Op(NamedTuple):
     new_bytes: int | None = None  # Of the memory that it returned: none for a view or a change in place.
 
 
-@dataclass(frozen=True)
+@value_class
 class Trace(ProbeEvent):
     """Consecutive ops of one step. The step's trace is whole once a part with `last` has come."""
 
@@ -47,7 +47,7 @@ class Trace(ProbeEvent):
     last: bool = True
 
 
-@dataclass(frozen=True)
+@value_class
 class Difference:
     """One op, in two dumps."""
 
@@ -66,7 +66,7 @@ class Difference:
     file_b: str | None = None
 
 
-@dataclass(frozen=True)
+@value_class
 class Compared(Event):
     """More of the comparison of two dumps, in execution order."""
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from .base import RankFact
+from .declaring import value_class
 
 
-@dataclass(frozen=True)
+@value_class
 class OptimizerCount(RankFact):
     """An optimizer's own count of its updates, which Adam keeps for its bias correction."""
 
@@ -31,7 +31,7 @@ class OptimizerCount(RankFact):
         return self.optimizer
 
 
-@dataclass(frozen=True)
+@value_class
 class WeightMovement(RankFact):
     """How many of a sample of 16-bit weights have changed since `first_step`, on which all had a gradient."""
 
@@ -62,7 +62,7 @@ class LayerLoad(NamedTuple):
     counts: list[int]  # A token counts once for each expert that it goes to.
 
 
-@dataclass(frozen=True)
+@value_class
 class ExpertLoad(RankFact):
     """The load on the experts of each layer, on one step."""
 

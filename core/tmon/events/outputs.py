@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from .base import RankFact
+from .declaring import value_class
 
 
-@dataclass(frozen=True)
+@value_class
 class OutputRows(RankFact):
     """The rows of a batch got nearly the same output, while the loss pulled them in different directions.
 
@@ -33,7 +32,7 @@ class OutputRows(RankFact):
         return ""
 
 
-@dataclass(frozen=True)
+@value_class
 class OutputsUnused(RankFact):
     """Some outputs of a last layer have had a gradient of exactly 0 on every inspected step."""
 
@@ -51,7 +50,7 @@ class OutputsUnused(RankFact):
         return self.head
 
 
-@dataclass(frozen=True)
+@value_class
 class BatchGivenFirst(RankFact):
     """A layer with `batch_first=False` got the batch in its first dim, and something else in its second."""
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from .base import RankState
+from .declaring import value_class
 
 # The kinds of part.
 WEIGHTS = "weights"
@@ -30,7 +30,7 @@ class PeakPart(NamedTuple):
     node: str | None
 
 
-@dataclass(frozen=True)
+@value_class
 class PeakMemory(RankState):
     """The highest point of the steps that were measured, on the model's device."""
 

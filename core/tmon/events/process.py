@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple
 
 from .base import Event, ProbeEvent, RankState
+from .declaring import value_class
 
 
-@dataclass(frozen=True)
+@value_class
 class Hello(ProbeEvent):
     """The first event of a process that trains, which says who it is."""
 
@@ -24,7 +25,7 @@ class Hello(ProbeEvent):
     sends_facts: bool = False  # The probes of tmon 0.1 and 0.2 sent findings instead.
 
 
-@dataclass(frozen=True)
+@value_class
 class Launch(Event):
     """The events of probes that follow are from this launch of a job, until a source names another."""
 
@@ -34,7 +35,7 @@ class Launch(Event):
     primary: bool = True  # The screens show the ranks and tensors of the latest primary launch.
 
 
-@dataclass(frozen=True)
+@value_class
 class Fingerprint(ProbeEvent):
     """Checksums of the parameters that must be the same on every rank of `group`."""
 
@@ -53,7 +54,7 @@ class Glimpse(NamedTuple):
     gradient: list[float]
 
 
-@dataclass(frozen=True)
+@value_class
 class ParameterPrints(ProbeEvent):
     """Checksums of the trained parameters that no wrapper keeps equal, before one step's update.
 
@@ -75,7 +76,7 @@ class ParameterPrints(ProbeEvent):
     source: str | None = None  # Of the update.
 
 
-@dataclass(frozen=True)
+@value_class
 class BatchPrints(RankState):
     """Checksums of the model's inputs on some recent steps. They should differ between the ranks of `group`."""
 
@@ -86,7 +87,7 @@ class BatchPrints(RankState):
     source: str | None = None  # The line that calls the model.
 
 
-@dataclass(frozen=True)
+@value_class
 class Done(ProbeEvent):
     """A request or a task has run its course."""
 
@@ -96,7 +97,7 @@ class Done(ProbeEvent):
     error: str | None = None
 
 
-@dataclass(frozen=True)
+@value_class
 class RankProcess:
     """A process of a live job that has sent its Hello, and what it has answered."""
 
@@ -109,7 +110,7 @@ class RankProcess:
         return next((done for done in self.answers if done.id == id), None)
 
 
-@dataclass(frozen=True)
+@value_class
 class JobState(Event):
     """How far a live job has got with the viewer's request. It follows the events that it sums up."""
 
@@ -119,7 +120,7 @@ class JobState(Event):
     over: bool = False  # Nothing more will come: the job has ended, or we have left it.
 
 
-@dataclass(frozen=True)
+@value_class
 class Link(Event):
     """How the viewer is connected to a job."""
 
@@ -129,7 +130,7 @@ class Link(Event):
     refusal: str = ""  # Why there is no probe, and the command that would get one.
 
 
-@dataclass(frozen=True)
+@value_class
 class Load(Event):
     """What a job's processes use."""
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from .base import RankState
+from .declaring import value_class
 
 
 class ModuleCost(NamedTuple):
@@ -24,7 +24,7 @@ class ModuleCost(NamedTuple):
     apart: bool = False  # It is not inside the main model, as a second model or a loss module is not.
 
 
-@dataclass(frozen=True)
+@value_class
 class Profile(RankState):
     """The cost of each module, in the order in which they run."""
 
@@ -36,7 +36,7 @@ class Profile(RankState):
     provisional: bool = False
 
 
-@dataclass(frozen=True)
+@value_class
 class MemorySplit(RankState):
     """What the memory of the model's device holds, in bytes."""
 

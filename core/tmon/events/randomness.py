@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from .base import RankFact
+from .declaring import value_class
 
 
 class Draw(NamedTuple):
@@ -17,7 +17,7 @@ class Draw(NamedTuple):
     source: str | None
 
 
-@dataclass(frozen=True)
+@value_class
 class EvalPasses(RankFact):
     """What the first few passes of a module in eval mode have drawn."""
 
@@ -36,7 +36,7 @@ class EvalPasses(RankFact):
         return self.module
 
 
-@dataclass(frozen=True)
+@value_class
 class WorkerDraws(RankFact):
     """A random generator went through the same states in two of a DataLoader's workers, for different examples."""
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from .base import RankFact, RankState
+from .declaring import value_class
 from .stacks import StackFrame
 
 # The kinds of work that a sample of the training thread's stack can tell from the rest of its phase.
@@ -16,7 +16,7 @@ GC = "gc"
 PREFETCH = "prefetch"  # It waits for another thread, which reads a DataLoader.
 
 
-@dataclass(frozen=True)
+@value_class
 class Loader(RankState):
     """The DataLoader that the job waits for longest."""
 
@@ -29,7 +29,7 @@ class Loader(RankState):
     source: str | None = None  # The `file:line` that made it, if the probe was there by then.
 
 
-@dataclass(frozen=True)
+@value_class
 class LoadingLine(RankState):
     """The line that was seen most often in samples of the stack while batches were being loaded."""
 
@@ -56,7 +56,7 @@ class SampledTime(NamedTuple):
     library_function: str = ""  # The innermost one outside torch that holds over half of that line's time.
 
 
-@dataclass(frozen=True)
+@value_class
 class StackSamples(RankState):
     """Where the training thread has been on all the steps watched so far. The times are the host's."""
 
@@ -65,7 +65,7 @@ class StackSamples(RankState):
     times: tuple[SampledTime, ...]
 
 
-@dataclass(frozen=True)
+@value_class
 class PassWaits(RankFact):
     """What one step has waited for. Each replaces the one of 16 measurements before."""
 
@@ -83,7 +83,7 @@ class PassWaits(RankFact):
         return self.slot
 
 
-@dataclass(frozen=True)
+@value_class
 class Workload(RankFact):
     """The training thread's running totals at the end of a step, and the conditions under which it runs."""
 
@@ -101,7 +101,7 @@ class Workload(RankFact):
     budget: float = 0.0
 
 
-@dataclass(frozen=True)
+@value_class
 class Compiled(RankState):
     """torch.compile has compiled one function, once or more, since the last such event."""
 

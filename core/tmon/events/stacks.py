@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from .base import ProbeEvent, RankState
+from .declaring import value_class
 
 
-@dataclass(frozen=True)
+@value_class
 class StackFrame:
     """One call of a Python function."""
 
@@ -21,7 +20,7 @@ class StackFrame:
         return f"{self.file}:{self.line}"
 
 
-@dataclass(frozen=True)
+@value_class
 class ThreadStack:
     """One thread's calls, innermost first."""
 
@@ -30,7 +29,7 @@ class ThreadStack:
     training: bool = False  # It runs the training loop.
 
 
-@dataclass(frozen=True)
+@value_class
 class Pause:
     """A time without steps. Its moments are by the clock of the job's host."""
 
@@ -42,7 +41,7 @@ class Pause:
     on_gpu: bool = False  # Any line may then be waiting for the device, and through it for other ranks.
 
 
-@dataclass(frozen=True)
+@value_class
 class Stack(RankState):
     """The threads of one process. It is sent while steps have stopped, and with no threads once they go on."""
 
@@ -74,7 +73,7 @@ class Stack(RankState):
         return next((thread.frames for thread in self.threads if thread.training), first)
 
 
-@dataclass(frozen=True)
+@value_class
 class StackAnswer(ProbeEvent):
     """A probe's threads, for the viewer whose request has this id and asks for `stack`."""
 

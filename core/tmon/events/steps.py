@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from .base import Event, ProbeEvent
+from .declaring import value_class
 
 PHASES = ("data", "forward", "backward", "optimizer")
 
 
-@dataclass(frozen=True)
+@value_class
 class Status(ProbeEvent):
     """The probe's heartbeat."""
 
@@ -91,7 +91,7 @@ class Step(NamedTuple):
     mfu: float | None = None  # Their share of the GPU's peak over `seconds`, without recomputation.
 
 
-@dataclass(frozen=True)
+@value_class
 class EpochsWithdrawn(ProbeEvent):
     """The variable that was taken for the epoch has started again, so it counts the rounds of an inner loop.
 
@@ -101,7 +101,7 @@ class EpochsWithdrawn(ProbeEvent):
     rank: int
 
 
-@dataclass(frozen=True)
+@value_class
 class Steps(ProbeEvent):
     """A later Step with the same number replaces the earlier one."""
 
@@ -109,7 +109,7 @@ class Steps(ProbeEvent):
     steps: list[Step]
 
 
-@dataclass(frozen=True)
+@value_class
 class PooledNorms(Event):
     """Steps whose gradient norm has become known, now that every rank has given its share of it."""
 

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from .base import Event, ProbeEvent, RankState
+from .declaring import value_class
 
 if TYPE_CHECKING:
     from ..run.tensor_set import TensorSet
 
 
-@dataclass(frozen=True)
+@value_class
 class ModelOutline(RankState):
     """What is being trained."""
 
@@ -74,7 +75,7 @@ class TensorExtras:
     without_optimizer: bool | None = None
 
 
-@dataclass(frozen=True)
+@value_class
 class Sample(ProbeEvent):
     """Summaries of tensors on one step, in columns. `rows` holds them packed, one after another."""
 
@@ -95,7 +96,7 @@ class Sample(ProbeEvent):
     completes: bool = False  # With these, every tensor has been sampled once more.
 
 
-@dataclass(frozen=True)
+@value_class
 class Unread(RankState):
     """Tensors that exist and that the probe cannot read. No names withdraws the event of this reason."""
 
@@ -108,7 +109,7 @@ class Unread(RankState):
         return self.reason
 
 
-@dataclass(frozen=True)
+@value_class
 class Detail(ProbeEvent):
     """A closer look at the tensor that a viewer has selected."""
 
@@ -122,7 +123,7 @@ class Detail(ProbeEvent):
     values: list[float]
 
 
-@dataclass(frozen=True)
+@value_class
 class TensorsRead(Event):
     """The tensors of a file, such as a checkpoint, as far as it has been read. It replaces the run's last."""
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from .base import RankState
+from .declaring import value_class
 
 # What can keep FLOPs from being counted.
 COMPILED = "compiled"  # torch.compile has fused the products into one node.
@@ -15,7 +14,7 @@ OLD_TORCH = "old_torch"  # Its graph does not give shapes.
 RECOMPUTATION = "recomputation"  # A checkpoint recomputes only some of its ops. `mfu` is still known.
 
 
-@dataclass(frozen=True)
+@value_class
 class Arithmetic(RankState):
     """The precision and the hardware of a rank's matrix products, as of the latest step that was counted."""
 

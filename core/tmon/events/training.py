@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from .base import RankFact, RankState
+from .declaring import value_class
 from .endings import JobError
 
 
-@dataclass(frozen=True)
+@value_class
 class PrimaryOptimizer(RankFact):
     """From this step on, a row's own loss, learning rate and gradient norm are those of this optimizer."""
 
@@ -18,7 +17,7 @@ class PrimaryOptimizer(RankFact):
     serial: int  # Tells it from an earlier optimizer of the same name, such as that of the previous fold.
 
 
-@dataclass(frozen=True)
+@value_class
 class TrainingSetup(RankFact):
     """How the job updates its weights, so that advice can fit it."""
 
@@ -32,7 +31,7 @@ class TrainingSetup(RankFact):
         return "setup"
 
 
-@dataclass(frozen=True)
+@value_class
 class ReinforcementLearning(RankFact):
     """The job does reinforcement learning, so its losses leap and its steps vary in length in a healthy run."""
 
@@ -44,7 +43,7 @@ class ReinforcementLearning(RankFact):
         return "job"
 
 
-@dataclass(frozen=True)
+@value_class
 class ThreadFailed(RankState):
     """An exception has ended the training thread, and the process goes on."""
 
@@ -53,7 +52,7 @@ class ThreadFailed(RankState):
     error: JobError
 
 
-@dataclass(frozen=True)
+@value_class
 class DeviceFailed(RankState):
     """The probe has met an error of the GPU. It is sticky, so the job meets it too, at its next call."""
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from .base import RankFact
+from .declaring import value_class
 
 
-@dataclass(frozen=True)
+@value_class
 class Watchpoint:
     """A user's own rule, as it was typed."""
 
@@ -16,7 +15,7 @@ class Watchpoint:
     severity: str = "warning"
 
 
-@dataclass(frozen=True)
+@value_class
 class WatchedValue(RankFact):
     """The most extreme value that has met a watchpoint's condition.
 

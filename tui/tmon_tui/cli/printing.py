@@ -38,6 +38,13 @@ def show(text: str) -> None:
     print(printable(text))
 
 
+def show_paragraph(text: str) -> None:
+    """Prints sentences on standard output. On a terminal, lines break between words."""
+    width = shutil.get_terminal_size().columns
+    for line in textwrap.wrap(text, width, break_long_words=False) if sys.stdout.isatty() else [text]:
+        show(line)
+
+
 def print_table(table: Table, form: str, cuts_lines: bool = False) -> None:
     """With `cuts_lines`, the last column ends at the edge of a terminal, as it does in `ps`."""
     if form != "table":

@@ -12,8 +12,8 @@ from tmon.common.wording import listed
 from tmon.events import FAULT, Done, TaskFailed
 from tmon.feed.request import Request
 from tmon.report import verdict
+from tmon.rules.base import Rule
 from tmon.rules.engine import judged_run
-from tmon.rules.files.failures import JobFailedInLog
 from tmon.run.reader import Reader
 from tmon.run.run import Run
 from tmon.run.source import Source
@@ -53,8 +53,7 @@ def pids_and_paths(sources: Sequence[str], args: Namespace) -> tuple[list[int], 
 def read(sources: Sequence[str], args: Namespace, logs: bool = False) -> Run:
     """Reads the sources into a Run. With `logs`, a job's own logs are read too."""
     pids, paths = pids_and_paths(sources, args)
-    # `tmon epochs` shows only why a run died, and judging a long log takes longer than reading it.
-    rules = (JobFailedInLog,) if args.command == "epochs" and not pids else None
+    rules = None if pids else _rules_for_files(args.command, paths)
     run = judged_run(rules_from(args), only=args.only if paths else (), rules=rules)
     if paths:
         from tmon.readers.registry import open_sources
@@ -74,6 +73,16 @@ def read(sources: Sequence[str], args: Namespace, logs: bool = False) -> Run:
             say=say,
         )
     return run
+
+
+def _rules_for_files(command: str, paths: Sequence[str]) -> tuple[type[Rule], ...] | None:
+    """Returns the few rules whose findings a command prints, which saves time, or None if it needs all."""
+    from tmon.readers.checkpoints.opening import is_checkpoint
+    from tmon.rules.files.failures import JobFailedInLog
+
+    if command == "epochs":
+        return (JobFailedInLog,)
+    return () if command == "tensors" and all(map(is_checkpoint, paths)) else None
 
 
 def read_all(run: Run, sources: Sequence[Source]) -> None:

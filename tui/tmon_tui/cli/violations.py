@@ -61,7 +61,7 @@ def _findings(args: Namespace) -> int:
     from tmon.report import verdict
     from tmon.report.tables.findings import findings_table, grouped_table
 
-    from .printing import print_table, say, show
+    from .printing import print_table, say, show_paragraph
     from .reading import read, say_caveats
 
     run = read(args.sources, args, logs=True)
@@ -75,7 +75,7 @@ def _findings(args: Namespace) -> int:
     print_table(table, args.format)
     headline = "" if verdict.tally(run) else verdict.nothing_found(run, beside_findings=True)
     if headline and args.format == "table":
-        show(headline)
+        show_paragraph(headline)
     elif headline:
         say(headline)
     for finding in findings if args.format == "table" else ():

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from ...events.declaring import value_class
 from ...events.numerics import Harm, NonFinite, Origin, SkippedUpdate
 from ..job.models import Held
 from ..steps.task import Publisher
@@ -22,7 +23,7 @@ _ALWAYS_SENT = 64
 _INTERVAL_S = 1.0
 
 
-@dataclass(frozen=True)
+@value_class
 class OriginWithScript(Origin):
     """An origin whose op's tensors have been kept. Its script is written only if the value turns out to matter."""
 
