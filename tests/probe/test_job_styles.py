@@ -3,7 +3,7 @@ import sys
 import pytest
 import torch
 
-from harness import JOBS, TMON, drain, rows, serious, tmon
+from harness import JOBS, TMON, drain, reads_real_clocks, rows, serious, tmon
 from tmon.events import ModelOutline
 from tmon.feed.request import Request
 from tmon.readers.recordings.source import Recording
@@ -202,6 +202,7 @@ def test_validation_is_kept_apart_from_training_and_the_epoch_is_the_loops_own(j
     )
 
 
+@reads_real_clocks
 def test_a_job_that_never_trains_still_shows_its_tensors(jobs):
     job = jobs.live("only_inference")
     found = rows("tensors", job.pid, "--timeout", 5)
