@@ -214,6 +214,20 @@ def test_yolos_scores_keep_their_names_under_a_header_that_is_cut(tmp_path):
     assert read_text(tmp_path, text).values("map50-95(b)") == {(1, "valid"): 0.125}
 
 
+def test_an_abbreviated_term_is_not_the_loss(tmp_path):
+    found = read_text(tmp_path, "Epoch 1, Total Loss: 1.75, Rec. Loss: 1.5, Val. Loss: 2.5\n")
+    assert found.values() == {
+        (1, "train", "total loss"): 1.75,
+        (1, "train", "rec loss"): 1.5,
+        (1, "valid", "loss"): 2.5,
+    }
+
+
+def test_a_score_that_is_printed_late_is_no_relaunch(tmp_path):
+    found = read_text(tmp_path, log("step {e} train loss {t} psnr {v}") + "step 2 train psnr 9.5\n")
+    assert found.values("loss") == {(step, "train"): step + 0.25 for step in EPOCHS}
+
+
 def test_a_relaunch_is_seen_between_steps_that_have_no_epoch(tmp_path):
     launch = log("step {g} loss {tb}", "Epoch {e} average loss {t}")
     found = read_text(tmp_path, launch + launch[: launch.index("step 25 ")])

@@ -182,6 +182,9 @@ class Relaunches:
         last = places.get((metric.split, metric.metric))
         if last is None or place >= last or metric.split != "train" or not names.is_averaged(metric.metric):
             return False
+        # A score on the training set may be printed late, so in a log by step only the loss shows a relaunch.
+        if metric.epoch is None and not names.is_loss(metric.metric) and ("train", "loss") in self._places:
+            return False
         if place[0] != last[0]:
             return place[0] != -math.inf
         # A bar that counts from 0 again may be the validation's.

@@ -42,7 +42,7 @@ class LeftOutLines:
     def __init__(self) -> None:
         self.count = 0
         self._forms: dict[Hashable, _Form] = {}
-        self._numbered: HeldLine | None = None  # One that was numbered, and may have a step of its own.
+        self._numbered: HeldLine | None = None  # One that was numbered, if that is in doubt.
 
     def add(self, record: LogRecord, source: str, text: str, follows_training: bool) -> None:
         """Counts a line whose values have no place in training."""
@@ -61,7 +61,8 @@ class LeftOutLines:
         if key is None or not _FEWEST_TO_NUMBER <= len(self._forms[key].held) == self._forms[key].count:
             return []
         held = self._forms.pop(key).held
-        self._numbered = held[-1] if _WHOLE_NUMBER.search(held[-1].text) else None
+        # A whole number may be their step, and other results may be of a pass that the count knows nothing of.
+        self._numbered = held[-1] if _WHOLE_NUMBER.search(held[-1].text) or self.note else None
         for step, line in enumerate(held, 1):
             line.record.count_as(step, "The lines have no epoch or step, so they are counted.")
         return held

@@ -21,6 +21,7 @@ _CALLER = re.compile(r"(?<![\w.])[a-z_][\w.]*:[\w<>]+:\d+ - ")  # As loguru name
 _PATH = re.compile(r"/(?<![\w/]/)[\w.-]+/\S*")
 _EXTENSION = re.compile(r"\.(?:py|pth?|ckpt|log|bin)\b(?::\d+)?")
 _FILE = re.compile(rf"(?<![\w./-])[\w./-]+{_EXTENSION.pattern}")
+_ABBREVIATED = re.compile(r"(?<=[,|;] )([a-z]{2,7})\. (?=loss)")  # As in "total loss: 1.7, rec. loss: 1.5".
 _WRAPPER = re.compile(r"(?:tensor|(?:np\.)?float\d*|array)\(\[?([^,()\[\]]+)\]?(?:,[^()]*)?\)")
 _ONE_ITEM = re.compile(rf"[=:] ?\[ *({NUMBER})\.? *\]")  # As numpy prints an array of one number.
 _TQDM = re.compile(
@@ -124,6 +125,8 @@ def parse_line(text: str) -> Line:
     for noise in (_DATE, _TIME, _RANK, _PATH):
         text = noise.sub("|", text)
     text = text.replace("'", "").replace('"', "").replace(".:", ":")
+    if ". loss" in text:
+        text = _ABBREVIATED.sub(r"\1 ", text)
     if "(" in text:
         text = _WRAPPER.sub(r"\1", text)
     if "[" in text:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from ...common import metric_names as names
 from .numerals import parse_number
 
-_SPLIT_FIELDS = ("split", "phase", "mode", "stage", "set", "subset", "type", "event", "dataset", "prefix")
+_SPLIT_FIELDS = names.word_set("split phase mode stage set subset type _type event dataset prefix")
 _LABEL_FIELDS = frozenset((*_SPLIT_FIELDS, "model", "head", "task", "run", "method", "experiment"))
 _NAME_FIELDS = ("metric", "name", "key", "tag")
 _LARGEST_POSITION = 2**53
