@@ -11,10 +11,11 @@ import sys
 import pytest
 
 from harness import ENVIRONMENT, ROOT, TMON, rows, tmon, wait_for
-from recordings import record, step
+from recordings import HELLO, record, step
 from tmon import __version__
 from tmon.attach.jobs import Job
-from tmon.events import Ended, Ending, Steps
+from tmon.events import Ended, Ending, Status, Steps
+from tmon.run.run import Run
 from tmon_tui.cli import main
 
 EXAMPLE = ROOT / "tui" / "tmon_tui" / "examples" / "diagnostics.out"
@@ -270,3 +271,13 @@ def test_ps_keeps_a_job_to_one_line_that_shows_its_script_on_a_terminal(capsys, 
     _, row = capsys.readouterr().out.splitlines()
     assert len(row) == 80
     assert "  python train.py --flag" in row
+
+
+@pytest.mark.parametrize(("options", "is_said"), [([], False), (["--budget", "0.25"], True)])
+def test_speed_says_that_it_is_over_the_budget_only_if_the_user_set_it(capsys, monkeypatch, options, is_said):
+    run = Run()
+    steps = Steps(0, [step(number, seconds=0.01) for number in range(40)])
+    run.fold([HELLO, steps, Status(0, 40.0, 39, "forward", 0.0, 0.01, 0.01, 0.0025, 1, "c", "", 0.0025)])
+    monkeypatch.setattr("tmon_tui.cli.speed._watch", lambda args: run)
+    assert main(["speed", "4121", *options]) == 0
+    assert ("over the budget" in capsys.readouterr().err) == is_said

@@ -45,8 +45,9 @@ def main(args: Namespace) -> None:
         _show_advice(step)
     if args.rank is None and len(run.ranks) > 1:
         say(f"This is rank {step.rank}. --rank picks another.")
-    # The small budget is this command's own choice, so going over it is no news to the user.
-    say_caveats(run, said="" if args.budget else " ".join(cost_caveat(run)))
+    # Going over a budget that this command chose itself is no news to the user.
+    has_own_budget = is_pid(args.source) and not args.budget
+    say_caveats(run, said=" ".join(cost_caveat(run)) if has_own_budget else "")
 
 
 def _watch(args: Namespace) -> Run:
