@@ -270,14 +270,14 @@ def test_past_its_allowance_a_recording_is_thinned_but_keeps_its_findings_and_it
 
 def test_the_profiles_of_a_large_model_leave_room_for_the_logged_values(tmp_path):
     numbers = random.Random(0)
-    events = []
+    recorder = record(tmp_path)
     for number in range(8):
         costs = [
             ModuleCost(f"layer{i}", "Linear", 1, numbers.random(), 0, 0, 0, 0, 0, 0) for i in range(1200)
         ]
-        events += [Profile(0, number, 1, costs), Steps(0, [step(number)])]
-        events += [Metric("", None, number, "train", f"term{i}", 1.5, "", "") for i in range(100)]
-    record(tmp_path, *events, EXITED)
+        add(recorder, Profile(0, number, 1, costs), Steps(0, [step(number)]))
+        add(recorder, *(Metric("", None, number, "train", f"term{i}", 1.5, "", "") for i in range(100)))
+    add(recorder, EXITED)
     found = drain(Recording(str(tmp_path)))
     assert sum(isinstance(event, Metric) and event.value == 1.5 for event in found) == 800
     assert [event.step for event in found if isinstance(event, Profile)] == list(range(8))
