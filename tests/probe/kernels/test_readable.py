@@ -52,7 +52,7 @@ UNREADABLE = {
     "freed storage of a scalar": lambda: shrunk(torch.tensor(1.0), 0),
     "storage one byte short": lambda: shrunk(torch.ones(8)[2:], 31),
     "parameter one byte short": lambda: shrunk(nn.Parameter(torch.ones(8)[2:]), 31),
-    "large output one byte short": lambda: shrunk(torch.ones(1 << 16, requires_grad=True) * 2, (4 << 16) - 1),
+    "output one byte short": lambda: shrunk(torch.ones(8, requires_grad=True) * 2, 31),
     "storage short of a stride": lambda: shrunk(torch.ones(4, 4)[:, 0], 48),
 }
 

@@ -15,7 +15,7 @@ from torch.nn import Parameter
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
 from .errors import pass_on_if_from_a_signal
-from .native import LARGE, address_of
+from .native import address_of
 
 _DTYPE_NAMES = (
     "float64 float32 bfloat16 float16 bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
@@ -61,23 +61,9 @@ def readable_weights(values: Sequence[Any]) -> list[Tensor | None]:
 
 
 def readable_output(t: Any) -> Tensor | None:
-    """`readable` for a module's output. Call it with grad mode off.
-
-    Asking for the storage makes a Python object that lives until backward, and thousands of those set off full
-    garbage collections in the job. So it asks only for a large CPU tensor, beside which that costs less than a
-    torch op does with the caches emptied.
-    """
-    if not plain_address(t) or t.is_neg():
-        return readable(t)
-    count = t.numel()
-    if count >= LARGE and t.is_cpu and t.requires_grad:
-        return cast(Tensor, t) if _fits_its_storage(t) else None
-    try:
-        t.as_strided((count,), (1,))  # It raises if the storage is too small.
-    except RuntimeError as error:
-        pass_on_if_from_a_signal(error)
-        return None
-    return cast(Tensor, t)
+    """`readable` for a module's output."""
+    is_plain = type(t) is Tensor and t.requires_grad and stored_address(t) and not t.is_neg()
+    return cast(Tensor, t) if is_plain else readable(t)
 
 
 def readable_gradient(t: Any) -> Tensor | None:
