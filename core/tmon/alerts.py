@@ -34,7 +34,7 @@ _MAX_QUICK_RETURNS = 3
 _RETURN_AFTER_S = 600.0
 _TICK_S = 0.25
 _LONGEST_MESSAGE = 8000
-_MOST_OUTPUT_BYTES = 4096
+_MAX_OUTPUT_BYTES = 4096
 
 
 @dataclass
@@ -216,7 +216,7 @@ class Alerts:
                 start_new_session=True,
             )
             problem = self._wait_for(process)
-            printed.seek(max(0, printed.seek(0, os.SEEK_END) - _MOST_OUTPUT_BYTES))
+            printed.seek(max(0, printed.seek(0, os.SEEK_END) - _MAX_OUTPUT_BYTES))
             return problem, printed.read().decode(errors="replace")
 
     def _wait_for(self, process: subprocess.Popen[bytes]) -> str:

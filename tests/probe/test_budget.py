@@ -29,7 +29,7 @@ class Simulation:
         self.step_s, self.check_s, self.module_s = step_s, check_s, module_s
         self.names = [f"layer{i}" for i in range(modules)]
         self.budget = Budget()
-        self.check = self.budget.open(whole=0.45, thinned=0.15)
+        self.check = self.budget.open(every_step_share=0.45, periodic_share=0.15)
         self.planner = Planner(self.budget, lambda: self.names, lambda name: module_s)
         self.costs, self.checked, self.sampled, self.logged = [], [], {}, 0
 

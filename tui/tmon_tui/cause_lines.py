@@ -12,8 +12,8 @@ from tmon.run.run import Run
 from .step_bars import gauge
 from .text import Line, cut, length, line, wrapped
 
-_LEAST_SHARE = 0.01
-_LEAST_SHARE_FOR_ADVICE = 0.1
+_MIN_SHARE = 0.01
+_MIN_SHARE_FOR_ADVICE = 0.1
 _WIDE = 130
 _TALL = 36
 _ROW_WIDTH = 64  # Beside its advice.
@@ -35,7 +35,7 @@ def cause_lines(run: Run, rank: int | None, width: int, height: int) -> list[Lin
     step = mean_step(run, rank)
     if step is None:
         return []
-    causes = [cause for cause in step.causes if cause.share >= _LEAST_SHARE][: 6 if height >= _TALL else 3]
+    causes = [cause for cause in step.causes if cause.share >= _MIN_SHARE][: 6 if height >= _TALL else 3]
     whose = f" of rank {step.rank}" if run.world > 1 else ""
     heading = [
         (f"mean step {short_time(step.seconds)}", "strong"),
@@ -47,7 +47,7 @@ def cause_lines(run: Run, rank: int | None, width: int, height: int) -> list[Lin
             row_width += min(_FUNCTION_WIDTH, width - _WIDE)
         return [heading, *(row for cause in causes for row in _with_advice(cause, row_width, width)), line()]
     wastes = [
-        cause for cause in causes if cause.cause not in _USEFUL and cause.share >= _LEAST_SHARE_FOR_ADVICE
+        cause for cause in causes if cause.cause not in _USEFUL and cause.share >= _MIN_SHARE_FOR_ADVICE
     ]
     chosen = (wastes or causes)[0]
     advice = wrapped(f"{chosen.cause}: {chosen.advice}", width, "faint", most=2)

@@ -12,8 +12,8 @@ from tmon.run.series import NoisySeries
 
 from .charts import MOST_CURVES, Curve, noisy, told_apart
 
-_FEWEST_TO_SMOOTH = 30
-_FEWEST_EPOCHS = 3  # With fewer, as in most fine-tuning, a chart is by step.
+_MIN_TO_SMOOTH = 30
+_MIN_EPOCHS = 3  # With fewer, as in most fine-tuning, a chart is by step.
 
 
 def curves_of(
@@ -27,7 +27,7 @@ def curves_of(
     sheets = {run: sheet for run in runs if (sheet := store.sheet(run, metric, by_step))}
     if not sheets:
         return [], ""
-    few = max(map(len, sheets.values())) < _FEWEST_EPOCHS
+    few = max(map(len, sheets.values())) < _MIN_EPOCHS
     if not by_step and (few or any(None in sheet.epochs for sheet in sheets.values())):
         return curves_of(store, runs, metric, True, split)
     axes = {run: _axis(sheet, by_step) for run, sheet in sheets.items()}
@@ -35,7 +35,7 @@ def curves_of(
     if len(runs) == 1:
         series = {own: _series(xs, values) for own, values in sheets[first].values.items()}
         curves = told_apart([Curve(own, each.points()) for own, each in series.items()])
-        if len(series.get("train", ())) >= _FEWEST_TO_SMOOTH:
+        if len(series.get("train", ())) >= _MIN_TO_SMOOTH:
             curves[:1] = noisy(series["train"], "train")
         return curves, x_name
     if len({name for _, name in axes.values()}) > 1:
@@ -46,7 +46,7 @@ def curves_of(
     for run in runs:  # One that cannot be drawn still takes its colour, so that charts agree.
         if run in sheets and splits[run] in sheets[run].values:
             each = _series(axes[run][0], sheets[run].values[splits[run]])
-            points = (each.smoothed() if len(each) >= _FEWEST_TO_SMOOTH else []) or each.points()
+            points = (each.smoothed() if len(each) >= _MIN_TO_SMOOTH else []) or each.points()
             name = names[run] if len(set(splits.values())) == 1 else f"{names[run]} {splits[run]}"
             curves.append(Curve(name, points))
         else:

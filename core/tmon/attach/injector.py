@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from .unwinding import Unwinder
 
 _SEIZE_RETRIES_S = (0.002, 0.01, 0.05, 0.2, 0.5)
-_MOST_TRIES = 200
+_MAX_TRIES = 200
 _PLACES_THAT_SHOW_MOVEMENT = 5
 _EAGER_S = 10.0
 _EAGER_POLL_S = 0.0002
@@ -55,7 +55,7 @@ def carry_out(order: InjectorOrder) -> None:
     # The thread would wait for itself if we stopped it while it held the lock of the pending calls. It can hold
     # that only in Python's own code or the C library's, and not for long once it has been seen to move.
     seen = set()
-    for tries_left in reversed(range(_MOST_TRIES)):
+    for tries_left in reversed(range(_MAX_TRIES)):
         thread, stopped = _stop(order.pid)
         seen.add(stopped.rip)
         may_hold_the_lock = stopped.orig_rax < 0 and any(

@@ -18,7 +18,7 @@ from .process import Mapping, mappings
 C_LIBRARY = re.compile(r"libc[.-]|libpthread[.-]|ld-musl")
 INTERPRETER = re.compile(r"libpython3\.\d")
 _NEVER_UNLOADED = re.compile(r"lib(c|m|pthread|stdc\+\+|gcc_s|c10|gomp)[.-]|ld-|libpython3|libtorch")
-_MOST_PLACES = 3
+_MAX_PLACES = 3
 
 
 def addresses(pid: int, names: Iterable[str]) -> dict[str, int]:
@@ -47,7 +47,7 @@ def padding(pid: int, size: int) -> list[int]:
         if segment["p_flags"] & P_FLAGS.PF_X
     )
     page_ends = (end + spare for end in ends if (spare := -end % mmap.PAGESIZE) >= size)
-    return [end - size for end in itertools.islice(filter(code.__contains__, page_ends), _MOST_PLACES)]
+    return [end - size for end in itertools.islice(filter(code.__contains__, page_ends), _MAX_PLACES)]
 
 
 def code_of(pid: int, names: re.Pattern[str], executable: bool = False) -> list[tuple[int, int]]:

@@ -28,7 +28,7 @@ LASTING_DAMAGE = ("dead_units", "saturated", "weight_stuck", "zero_gradient")
 # Other views of a model that learns nothing. A bug that explains not_learning explains these too.
 _WITH_NOT_LEARNING = ("vanishing_grad", "constant_output")
 _TREND_POINTS = 16
-_MOST_ANNOTATIONS = 1024
+_MAX_ANNOTATIONS = 1024
 # The fields that are sorted or drawn, where a wrong type from a user's rule would fail far from that rule.
 _TYPES: dict[str, Any] = {
     **dict.fromkeys(("step", "first", "last_step"), int | None),
@@ -178,9 +178,9 @@ class Ledger:
         for key, finding in self.findings.items():
             if finding.step == step and finding.rule in rules:
                 self._changed[key] = None
-        if len(self._annotations) > _MOST_ANNOTATIONS:
+        if len(self._annotations) > _MAX_ANNOTATIONS:
             used = {(finding.rule, finding.step) for finding in self.findings.values()}
-            for old in list(self._annotations)[: _MOST_ANNOTATIONS // 2]:
+            for old in list(self._annotations)[: _MAX_ANNOTATIONS // 2]:
                 if old not in used:
                     del self._annotations[old]
 

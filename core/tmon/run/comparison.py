@@ -34,7 +34,7 @@ _LOGGED_COST = re.compile(
     r"|(?<![a-z])(?:dt|ms|sec|seconds|[fitw]ps|ups|eta|wall|[gm]i?b|data)(?![a-z])"
 )
 _SAMPLED_FOR_DIGITS = 200
-_FEWEST_DISTINCT = 5
+_MIN_DISTINCT = 5
 
 
 class Kind(Enum):
@@ -241,7 +241,7 @@ class _Rounding(NamedTuple):
         """Short numbers show rounding only if they are many: a learning rate of 0.1 is exact."""
         written = [Decimal(repr(value)).normalize().as_tuple() for value in sample]
         digits = max((len(each.digits) for each in written), default=0)
-        if len(set(sample)) < _FEWEST_DISTINCT:
+        if len(set(sample)) < _MIN_DISTINCT:
             return cls(300, max(digits, 4))
         return cls(max(3, *(-int(each.exponent) for each in written)), max(digits, 3))
 

@@ -11,7 +11,7 @@ from .series import NoisySeries
 PHASE_FIELDS = {phase: f"{phase}_s" for phase in (PHASES[0], "generate", *PHASES[1:], "other")}
 _OF_AN_UPDATE = ("loss", "lr", "grad_norm")
 _FIELDS = (*_OF_AN_UPDATE, "scale", "seconds", "memory_bytes", "device_memory_bytes", *PHASE_FIELDS.values())
-_MOST_WAITING = 8192
+_MAX_WAITING = 8192
 
 
 class StepCurves:
@@ -32,7 +32,7 @@ class StepCurves:
         It may come again, with figures that were read late. A newer one with a lower number is a restart.
         """
         latest = self._latest
-        if self._waiting and (step.step <= self._waiting[-1].step or len(self._waiting) >= _MOST_WAITING):
+        if self._waiting and (step.step <= self._waiting[-1].step or len(self._waiting) >= _MAX_WAITING):
             self._add_waiting()
         if latest is not None and step.step < latest.step and step.time > latest.time:
             self._add_waiting()

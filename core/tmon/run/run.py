@@ -18,8 +18,8 @@ from .selection import Selection
 from .tensors import TensorStore
 from .traces import TraceStore
 
-_MOST_UNREADABLE = 1000
-_MOST_DONE = 64
+_MAX_UNREADABLE = 1000
+_MAX_DONE = 64
 _CONTENT = (
     ev.Finding,
     ev.Metric,
@@ -169,7 +169,7 @@ class Run:
             case ev.Launch():
                 self._switch_sender(event)
             case ev.Done():
-                self.done = dict([*self.done.items(), (event.id, event)][-_MOST_DONE:])
+                self.done = dict([*self.done.items(), (event.id, event)][-_MAX_DONE:])
                 self.judge.on_job_event(self._sender, event)
             case ev.JobState():
                 self.jobs[event.run] = event
@@ -277,7 +277,7 @@ class Run:
                 self.notes.pop((event.run, event.topic), None)
             case ev.Unreadable():
                 self.unreadable_counts[event.run] += 1
-                if len(self.unreadable) < _MOST_UNREADABLE:
+                if len(self.unreadable) < _MAX_UNREADABLE:
                     self.unreadable.append(event)
             case ev.Progress():
                 self.progress[event.run] = event

@@ -11,7 +11,7 @@ from operator import mul, ne
 
 Point = tuple[float, float]
 
-_FEWEST_TO_SMOOTH = 16
+_MIN_TO_SMOOTH = 16
 _NOISY = 0.15  # A curve that turns at fewer of its points than this, such as a schedule, is left as it is.
 _OUTLIER = 6  # Median deviations from the median.
 _SMOOTHED_POINTS = 96
@@ -178,7 +178,7 @@ class NoisySeries(Series):
         Each point lies on the straight line that best fits its window, so the ends follow a steep curve.
         """
         rises = [b > a for a, b in pairwise(self.values) if a != b]
-        if len(self) < _FEWEST_TO_SMOOTH or sum(map(ne, rises, rises[1:])) < len(self) * _NOISY:
+        if len(self) < _MIN_TO_SMOOTH or sum(map(ne, rises, rises[1:])) < len(self) * _NOISY:
             return []
         steps = self.steps
         reach = (steps[-1] - steps[0]) / _WINDOWS / 2

@@ -17,8 +17,8 @@ from .tensor_set import Tensor, TensorSet
 _ROW = struct.Struct(f"{WIDTH}d")
 _RANKS_WITH_HISTORY = 4
 _HISTORY_POINTS = 64
-_MOST_LAYOUTS = 512
-_MOST_RANKS_POOLED_FOR_IMPORTANCE = 16
+_MAX_LAYOUTS = 512
+_MAX_RANKS_POOLED_FOR_IMPORTANCE = 16
 _TRENDED = [Summary._fields.index(name) for name in ("nan", "pos_inf", "abs_mean")]
 
 
@@ -109,7 +109,7 @@ class TensorStore:
         names = tuple(sample.names)
         positions = self._layouts.get(names)
         if positions is None:
-            if len(self._layouts) >= _MOST_LAYOUTS:
+            if len(self._layouts) >= _MAX_LAYOUTS:
                 self._layouts.clear()
             positions = {name: i for i, name in enumerate(names)}
             self._layouts[names] = positions
@@ -320,5 +320,5 @@ class JobTensors(TensorSet):
         With many ranks, the first stands for all: pooling every parameter would hold up a key.
         """
         ranks = self._store.ranks()
-        crowded = self._rank is None and len(ranks) > _MOST_RANKS_POOLED_FOR_IMPORTANCE
+        crowded = self._rank is None and len(ranks) > _MAX_RANKS_POOLED_FOR_IMPORTANCE
         return self._store.of_rank(ranks[0]) if crowded else self

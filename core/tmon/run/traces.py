@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ..events import Op, Trace
 from .selection import Selection
 
-_MOST_OPS = 200_000
+_MAX_OPS = 200_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +47,7 @@ class TraceStore:
         self.steps.append(TracedStep(trace.step, trace.epoch, trace.rank, ops))
         if self._most_steps is not None:
             own = [known for known in self.steps if known.rank == trace.rank]
-            has_too_many_ops = len(own) > 1 and sum(len(known.ops) for known in self.steps) > _MOST_OPS
+            has_too_many_ops = len(own) > 1 and sum(len(known.ops) for known in self.steps) > _MAX_OPS
             if len(own) > self._most_steps or has_too_many_ops:
                 self.steps.remove(own[0])
         return True

@@ -7,7 +7,7 @@ from collections import Counter
 from ..events import LoadingLine, StackFrame
 from .meaning import Frames, users_frame
 
-_LEAST_SAMPLES = 10
+_MIN_SAMPLES = 10
 _LOADER_FILES = ("/utils/data/dataloader.py", "/utils/data/_utils/worker.py")
 
 
@@ -34,7 +34,7 @@ class LoadingLines:
 
     def commonest(self, rank: int, from_outside: bool = False) -> LoadingLine | None:
         """Returns the commonest line, once there are enough samples to tell."""
-        if self.samples < _LEAST_SAMPLES:
+        if self.samples < _MIN_SAMPLES:
             return None
         line, count = self._lines.most_common(1)[0]
         return LoadingLine(rank, line, count / self.samples, from_outside)

@@ -21,7 +21,7 @@ from .options import request_from
 from .reading import has_probe_fault
 
 _TRACED_STEPS = 20
-_MOST_STEPS = 20_000
+_MAX_STEPS = 20_000
 
 
 def main(args: Namespace) -> int:
@@ -48,7 +48,7 @@ def run_for(request: Request, only: Sequence[str] = ()) -> Run:
     from tmon.rules.config import RuleConfig
     from tmon.rules.engine import judged_run
 
-    return judged_run(RuleConfig.of(request), _TRACED_STEPS, _MOST_STEPS, only)
+    return judged_run(RuleConfig.of(request), _TRACED_STEPS, _MAX_STEPS, only)
 
 
 def follow(job: LiveJob, ascii_only: bool, on_finding: str | None = None) -> int:

@@ -23,8 +23,8 @@ from tmon.run.run import Run
 from .printing import print_table, say, show
 from .reading import read, say_caveats
 
-_MOST_SIDE_BY_SIDE = 8
-_MOST_FAILURES = 3
+_MAX_SIDE_BY_SIDE = 8
+_MAX_FAILURES = 3
 
 
 def main(args: Namespace) -> int:
@@ -67,9 +67,9 @@ def _say_failures(run: Run) -> None:
         each for each in run.findings.of(None) if (each.rule, each.severity) == ("job_failed", "error")
     ]
     is_one_of_several = len({*run.metrics.runs(), *(each.run for each in failures)}) > 1
-    for finding in failures[:_MOST_FAILURES]:
+    for finding in failures[:_MAX_FAILURES]:
         say(f"{finding.run}: {finding.message}" if is_one_of_several else finding.message)
-    if len(failures) > _MOST_FAILURES:
+    if len(failures) > _MAX_FAILURES:
         say(f"{len(failures):,} runs failed in all. `tmon violations` lists them.")
 
 
@@ -81,11 +81,11 @@ def _print_tables(run: Run, metric: str | None, by_step: bool) -> None:
         print()
     elif facts := [f"{fact}={value}" for (of, fact), value in run.facts.items() if of in runs]:
         show(f"{runs[0]}: {'  '.join(facts)}")
-    if len(runs) > _MOST_SIDE_BY_SIDE:
+    if len(runs) > _MAX_SIDE_BY_SIDE:
         say(
-            f"Of {len(runs):,} runs, the best {_MOST_SIDE_BY_SIDE} are shown by epoch. --format csv has them all."
+            f"Of {len(runs):,} runs, the best {_MAX_SIDE_BY_SIDE} are shown by epoch. --format csv has them all."
         )
-        runs = list(store.ranking(metric))[:_MOST_SIDE_BY_SIDE]
+        runs = list(store.ranking(metric))[:_MAX_SIDE_BY_SIDE]
     # Runs that call their objectives by different names get a table each.
     chosen = [metric] if metric else [store.metrics(name)[0] for name in runs if store.knows_objective(name)]
     for name in dict.fromkeys(chosen):

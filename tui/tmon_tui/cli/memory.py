@@ -17,7 +17,7 @@ from .printing import print_table, say, show
 from .reading import is_pid, not_measured, raise_if_failed, read, say_caveats, watch
 
 _DEFAULT_STEPS = 2
-_MOST_ROWS = 15
+_MAX_ROWS = 15
 
 
 def main(args: Namespace) -> None:
@@ -49,6 +49,6 @@ def _print(peak: PeakMemory) -> None:
     show(peak_text(peak))
     if limit := limit_text(peak):
         show(limit)
-    print_table(peak_table([peak], _MOST_ROWS), "table")
-    if rest := peak.parts[_MOST_ROWS:]:
+    print_table(peak_table([peak], _MAX_ROWS), "table")
+    if rest := peak.parts[_MAX_ROWS:]:
         show(f"and {size(sum(part.nbytes for part in rest))} in {len(rest):,} more, which --format csv lists")

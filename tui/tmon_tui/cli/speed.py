@@ -23,9 +23,9 @@ from .reading import is_pid, not_measured, read, say_caveats, watch
 
 # Without --steps, a job is watched for at least this long and this many steps.
 _WATCH_S = 10.0
-_LEAST_STEPS = 5
+_MIN_STEPS = 5
 _BUDGET_PCT = 0.25
-_LEAST_SHARE_FOR_ADVICE = 0.05
+_MIN_SHARE_FOR_ADVICE = 0.05
 
 
 class _WatchedEnoughError(Exception):
@@ -64,7 +64,7 @@ def _watch(args: Namespace) -> Run:
         if steps and first_step_at is None:
             first_step_at = time.monotonic()
         is_time = first_step_at is not None and time.monotonic() - first_step_at >= _WATCH_S
-        if args.steps is None and steps >= _LEAST_STEPS and is_time:
+        if args.steps is None and steps >= _MIN_STEPS and is_time:
             raise _WatchedEnoughError
 
     with contextlib.suppress(_WatchedEnoughError):
@@ -76,6 +76,6 @@ def _show_advice(step: MeanStep) -> None:
     width = min(shutil.get_terminal_size().columns, 110)
     show("")
     for cause in step.causes:
-        if cause.share >= _LEAST_SHARE_FOR_ADVICE:
+        if cause.share >= _MIN_SHARE_FOR_ADVICE:
             for text in textwrap.wrap(f"{cause.cause}: {cause.advice}", width, subsequent_indent="  "):
                 show(text)

@@ -24,8 +24,8 @@ from .options import writable_folder
 from .printing import print_table, say, show
 from .reading import raise_if_failed, watch
 
-_LEAST_BUDGET_PCT = 0.001  # So that tmon's other checks stay out of the trace.
-_MOST_ROWS = 10
+_MIN_BUDGET_PCT = 0.001  # So that tmon's other checks stay out of the trace.
+_MAX_ROWS = 10
 _TITLES = {"kernel": "KERNEL", "op": "OP", "wait": "CALL"}
 
 
@@ -98,7 +98,7 @@ def _record(args: Namespace) -> dict[int, bytes]:
             if done.error:
                 say(f"{which}{done.error} So the trace is cut short.")
 
-    request = Request(budget_pct=_LEAST_BUDGET_PCT, from_step=args.from_step, tasks=(task,))
+    request = Request(budget_pct=_MIN_BUDGET_PCT, from_step=args.from_step, tasks=(task,))
     watch(run, args.pid, request, args.timeout, task.id, on_poll=take_traces)
     if missing := sorted(run.ranks.keys() - packed.keys()):
         say(f"No trace came from rank {listed(missing, 8)}.")
@@ -128,6 +128,6 @@ def _print(summary: Summary) -> None:
         costs = [cost for cost in summary.costs if cost.kind == kind]
         show("")
         show(heading if costs else f"{heading} none.")
-        print_table(costs_table(costs[:_MOST_ROWS], _TITLES[kind]), "table")
-        if len(costs) > _MOST_ROWS:
-            show(f"and {len(costs) - _MOST_ROWS:,} more, which --format csv lists")
+        print_table(costs_table(costs[:_MAX_ROWS], _TITLES[kind]), "table")
+        if len(costs) > _MAX_ROWS:
+            show(f"and {len(costs) - _MAX_ROWS:,} more, which --format csv lists")

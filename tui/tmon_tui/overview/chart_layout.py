@@ -11,7 +11,7 @@ from .chart_panels import ChartPanel
 TALLEST_CHART = 14
 _SMALL_WIDTH = 32
 _SMALL_HEIGHT = 7
-_LEAST_HEIGHT = 4
+_MIN_HEIGHT = 4
 _TWO_COLUMNS = 120
 
 
@@ -21,9 +21,9 @@ class ChartLayout:
     def __init__(self, charts: Sequence[ChartPanel], width: int, room: int) -> None:
         self._width = width
         self._height = min(room, TALLEST_CHART)
-        charts = charts if room >= _LEAST_HEIGHT + 1 else []
+        charts = charts if room >= _MIN_HEIGHT + 1 else []
         columns = 0 if width < 2 * _SMALL_WIDTH + 10 else 1 if width < _TWO_COLUMNS else 2
-        least = _SMALL_HEIGHT - 2 if any(not panel.figure for panel in charts[:2]) else _LEAST_HEIGHT
+        least = _SMALL_HEIGHT - 2 if any(not panel.figure for panel in charts[:2]) else _MIN_HEIGHT
         self._rows = min(3 if columns == 1 else 2, self._height // least)
         beside = 1 + columns * self._rows
         below = width // (_SMALL_WIDTH + 8) if room >= TALLEST_CHART + _SMALL_HEIGHT else 0

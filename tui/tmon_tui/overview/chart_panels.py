@@ -29,8 +29,8 @@ from .chart_choice import BOOKKEEPING, worth_charting
 from .compared_curves import compared_runs, has_steps, short_keys, step_curves
 from .logged_loss import LoggedLoss, logged_loss
 
-_MOST_METRICS = 9
-_MOST_NAMED = 2  # With more runs than this, their ranking is the key to the charts.
+_MAX_METRICS = 9
+_MAX_NAMED = 2  # With more runs than this, their ranking is the key to the charts.
 _WITH_UNITS = ("memory_bytes", "device_memory_bytes", "seconds")
 _ALSO_WATCHED = ("lr", "learning_rate", "grad_norm", "epoch")
 _REST = 200
@@ -155,7 +155,7 @@ class ChartPanels:
             curves = partial(kept.get, choices, run.version(Metric, Steps), make)
             if any(curve.points for curve in curves()[0]):
                 title = line(f"{optimizer} {facts.CHARTED[field][0]}".lstrip(), "strong")
-                keyed = len(names) <= _MOST_NAMED
+                keyed = len(names) <= _MAX_NAMED
                 panels.append(ChartPanel([title], curves, (optimizer, field), keyed=keyed, compares=True))
         logged = [name for name in self._worth_charting(run) if not BOOKKEEPING.search(name)]
         apart = self._of_logs(run, [name for name in logged if name not in _ALSO_WATCHED])
@@ -175,7 +175,7 @@ class ChartPanels:
             if not compares:
                 return ChartPanel([line(f"logged {metric}" if run.ranks else metric, "strong")], curves)
             title = line(f"{split} {metric}" if split else metric, "strong")
-            return ChartPanel([title], curves, keyed=len(runs) <= _MOST_NAMED, compares=True)
+            return ChartPanel([title], curves, keyed=len(runs) <= _MAX_NAMED, compares=True)
 
         def panels(metric: str) -> list[ChartPanel]:
             """Returns a chart for each split, where several runs are compared and some have validation."""
@@ -191,7 +191,7 @@ class ChartPanels:
             if not run.ranks
             else sorted(metrics, key=_interest)
         )
-        return [each for metric in ordered for each in panels(metric)][:_MOST_METRICS]
+        return [each for metric in ordered for each in panels(metric)][:_MAX_METRICS]
 
 
 def _logs_its_loss(run: Run) -> bool:

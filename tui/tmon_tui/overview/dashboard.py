@@ -22,7 +22,7 @@ from .headline import headline, others
 from .table_panels import TablePanels
 
 _WIDE = 120
-_LEAST_FOR_RUNS = 7
+_MIN_FOR_RUNS = 7
 
 
 class Dashboard:
@@ -60,7 +60,7 @@ class Dashboard:
             process = None
         bars = tables.bars(process, width) if process and width >= _WIDE and room >= 2 * TALLEST_CHART else []
         ranks_runs = process is None and len(session.run.metrics.runs()) > 1
-        runs = tables.runs(width, max(_LEAST_FOR_RUNS, room // 3)) if ranks_runs else []
+        runs = tables.runs(width, max(_MIN_FOR_RUNS, room // 3)) if ranks_runs else []
         # Figures that get no chart go into a line of text, which in turn takes a row from the charts.
         text: list[Line] = []
         for _ in range(3):

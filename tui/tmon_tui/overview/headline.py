@@ -13,8 +13,8 @@ from tmon.run.run import Run
 from ..text import Line, cut, line, plain, without_wrappers, wrapped
 from .compared_curves import compared_runs, shown_run
 
-_MOST_LINES = 4  # Of a finding, which Enter opens in full.
-_MOST_LINES_IF_CLEAR = 8  # The all-clear ends with what was not checked, which must not be cut off.
+_MAX_LINES = 4  # Of a finding, which Enter opens in full.
+_MAX_LINES_IF_CLEAR = 8  # The all-clear ends with what was not checked, which must not be cut off.
 
 
 def headline(
@@ -30,15 +30,15 @@ def headline(
             verdict.interruption(run, rank, now) if group.worst.rule not in ("stalled", "job_failed") else ""
         )
         stressed = opening or group.worst.seen or text
-        lines = _labelled(severity.upper(), severity, text, stressed, width, _MOST_LINES)
+        lines = _labelled(severity.upper(), severity, text, stressed, width, _MAX_LINES)
         return lines + wrapped(stopped, width, "strong", most=2)
     text = verdict.nothing_found(run, rank, now)
     if compared_runs(run):
         text = f"{shown_run(run)}: {text}"
     process = run.rank(rank)
     if process is None or process.latest is None or process.ended or verdict.interruption(run, rank, now):
-        return wrapped(text, width, "strong", most=_MOST_LINES_IF_CLEAR)
-    return _labelled("OK", "best", text, "", width, _MOST_LINES_IF_CLEAR)
+        return wrapped(text, width, "strong", most=_MAX_LINES_IF_CLEAR)
+    return _labelled("OK", "best", text, "", width, _MAX_LINES_IF_CLEAR)
 
 
 def _labelled(label: str, label_tone: str, text: str, stressed: str, width: int, most: int) -> list[Line]:

@@ -10,7 +10,7 @@ from tmon.run.run import Run
 from ..text import in_rows, plain
 from . import facts
 
-_MOST_ROWS = 10
+_MAX_ROWS = 10
 _WIDTH = 1000
 
 
@@ -18,15 +18,15 @@ def overview_lines(run: Run, rank: int | None, now: float) -> list[str]:
     tally = verdict.tally(run, rank)
     groups = grouped(with_run_names(run.findings.of(rank), run.metrics.runs()))
     lines = [f"{tally}." if tally else verdict.nothing_found(run, rank, now, beside_findings=True)]
-    for group in groups[:_MOST_ROWS]:
+    for group in groups[:_MAX_ROWS]:
         worst = group.worst
         several = len(group.findings) > 1
         opening = (
             f"{worst.severity}: {group.title}. The worst" if several else f"{worst.severity} {worst.rule}"
         )
         lines.append(f"{opening}: {worst.message}")
-    if len(groups) > _MOST_ROWS:
-        lines.append(f"And {len(groups) - _MOST_ROWS:,} more: `tmon violations` lists them.")
+    if len(groups) > _MAX_ROWS:
+        lines.append(f"And {len(groups) - _MAX_ROWS:,} more: `tmon violations` lists them.")
     process = run.rank(rank)
     if process is not None and process.latest is not None:
         figures = in_rows(facts.of_steps(run, rank).values(), _WIDTH)

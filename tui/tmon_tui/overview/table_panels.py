@@ -24,7 +24,7 @@ from ..text import Line, fitted, line
 
 _FRAME = 3  # The two edges, and a row of titles.
 _BARS_HEIGHT = 7
-_MOST_TENSORS_MAPPED = 20_000
+_MAX_TENSORS_MAPPED = 20_000
 _REST = 200
 
 
@@ -121,7 +121,7 @@ class TablePanels:
 
     def _heat_map(self) -> HeatMap:
         tensors = self._session.tensors
-        names = tensors.names() if len(tensors.names()) <= _MOST_TENSORS_MAPPED else []
+        names = tensors.names() if len(tensors.names()) <= _MAX_TENSORS_MAPPED else []
         # Biases and norms differ from block to block in any healthy model. Checkpoints hold nothing else.
         flowing = [name for name in names if tensor_kind(name) in ("output", "grad", "param_grad")]
         return against_parts(tensors, flowing or names, default_stat(tensors))

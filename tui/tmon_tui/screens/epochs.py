@@ -29,8 +29,8 @@ from .page import key
 from .table_page import TablePage
 from .text_page import TextPage
 
-_MOST_SIDE_BY_SIDE = 3  # With more runs than this, the screen opens on their ranking.
-_MOST_COLUMNS = 8
+_MAX_SIDE_BY_SIDE = 3  # With more runs than this, the screen opens on their ranking.
+_MAX_COLUMNS = 8
 _DIRECTIONS = {True: ", higher is better", False: ", lower is better", None: ""}
 
 
@@ -88,7 +88,7 @@ class EpochsPage(TablePage):
 
     @property
     def _ranks_runs(self) -> bool:
-        return len(self._runs) > 1 and (len(self._runs) > _MOST_SIDE_BY_SIDE) != self._flipped
+        return len(self._runs) > 1 and (len(self._runs) > _MAX_SIDE_BY_SIDE) != self._flipped
 
     def body(self) -> Iterable[Widget]:
         return self._chart, *super().body()
@@ -107,7 +107,7 @@ class EpochsPage(TablePage):
             return runs_table(self.session.run, self._chosen)
         empty = "There is no loss or metric yet. They come from a job's steps, its logs and tmon.log."
         store = self.session.run.metrics
-        return epochs_table(store, self._metric, self._by_step, empty, self._runs[:_MOST_COLUMNS])
+        return epochs_table(store, self._metric, self._by_step, empty, self._runs[:_MAX_COLUMNS])
 
     def draw_body(self) -> None:
         super().draw_body()
@@ -138,7 +138,7 @@ class EpochsPage(TablePage):
         self._chart.show(chart(curves, *self._chart.size, self.session.log_scale, title, x_name))
 
     def remark(self) -> str:
-        runs = () if self._ranks_runs else self._runs[:_MOST_COLUMNS]
+        runs = () if self._ranks_runs else self._runs[:_MAX_COLUMNS]
         store = self.session.run.metrics
         ended = "" if self._by_step else where_it_ended(store, runs, self._metric)
         return unlike_counts(store, runs, self._metric) or ended

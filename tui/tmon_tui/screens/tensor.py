@@ -26,7 +26,7 @@ from .layers import LayersPage
 from .page import key
 from .table_page import TablePage
 
-_FEWEST_ROWS = 3
+_MIN_ROWS = 3
 _OLD_S = 5
 
 
@@ -52,7 +52,7 @@ class TensorPage(TablePage):
         self._panel = Lines("panel")
         self._stat = "abs"
         self._offset = 0
-        self._value_rows = _FEWEST_ROWS
+        self._value_rows = _MIN_ROWS
 
     def body(self) -> Iterable[Widget]:
         return self._panel, *super().body()
@@ -128,7 +128,7 @@ class TensorPage(TablePage):
     def draw_body(self) -> None:
         height = self.size.height - 3
         self.caption_lines = 4 if self._has_lines else 0
-        lines = self._panel_lines(self.size.width, height)[: height - _FEWEST_ROWS]
+        lines = self._panel_lines(self.size.width, height)[: height - _MIN_ROWS]
         self._panel.show_all(lines)
         self._value_rows = height - len(lines) - 1
         super().draw_body()

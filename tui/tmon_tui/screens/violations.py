@@ -14,8 +14,8 @@ from .finding import FindingPage, finding_lines
 from .table_page import TablePage
 
 _FRAME_LINES = 5  # The status line, the tabs, the titles, a gap and the footer.
-_FEWEST_ROWS = 4
-_FEWEST_FOR_ALL = 7
+_MIN_ROWS = 4
+_MIN_FOR_ALL = 7
 
 
 class ViolationsPage(TablePage):
@@ -40,16 +40,14 @@ class ViolationsPage(TablePage):
     def draw_body(self) -> None:
         """The room that the table does not need goes to the finding under the cursor."""
         super().draw_body()
-        spare = max(
-            self.CAPTION_LINES, self.size.height - _FRAME_LINES - max(_FEWEST_ROWS, self.view.row_count)
-        )
+        spare = max(self.CAPTION_LINES, self.size.height - _FRAME_LINES - max(_MIN_ROWS, self.view.row_count))
         spare = spare if self.session.findings() else self.CAPTION_LINES
         if spare != self.caption_lines:
             self.caption_lines = spare
             super().draw_body()
 
     def caption(self, row: Row) -> list[Line]:
-        if self.caption_lines < _FEWEST_FOR_ALL or "finding" not in row:
+        if self.caption_lines < _MIN_FOR_ALL or "finding" not in row:
             return super().caption(row)
         width = self.size.width
         return [line("─" * width, "faint"), *finding_lines(row["finding"], width)[1:]]

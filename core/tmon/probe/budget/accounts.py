@@ -25,9 +25,9 @@ _ATTENDING = 0.25
 # The accounts' shares assume that this much of the budget is left by the costs that every step has. Where less is,
 # they shrink in proportion, but to no less than the second of these.
 _USUAL_SPARE = 0.75
-_LEAST_SCALE = 0.25
+_MIN_SCALE = 0.25
 # Sampling keeps this share of the budget, whatever else takes.
-_LEAST_LEFT = 0.12
+_MIN_LEFT = 0.12
 # A step as long as this many holds a pause, as between a notebook's cells. Its idle time would hide our cost.
 _PAUSE_STEPS = 4
 _IRREGULAR_STEPS = 32
@@ -50,27 +50,28 @@ NODE_HOOK_S = 80 * _CALL_S  # What autograd takes besides, to call a hook on a n
 class Account:
     """One kind of work that can be done less often. `with account:` charges it for the time inside.
 
-    It runs on every step if that takes at most `whole` of the budget, and otherwise so seldom that it takes
-    `thinned`. Periods are powers of two, so that ranks whose costs differ a little still work on the same steps.
+    It runs on every step if that takes at most `every_step_share` of the budget, and otherwise so seldom that it
+    takes `periodic_share`. Periods are powers of two, so that ranks whose costs differ a little still work on the
+    same steps.
     """
 
     __slots__ = (
         "_began",
         "_costs",
         "estimate_s",
+        "every_step_share",
         "offset",
         "period",
+        "periodic_share",
         "running",
         "spent_s",
-        "thinned",
-        "whole",
     )
 
-    def __init__(self, whole: float, thinned: float) -> None:
-        self.whole = whole
-        self.thinned = thinned
+    def __init__(self, every_step_share: float, periodic_share: float) -> None:
+        self.every_step_share = every_step_share
+        self.periodic_share = periodic_share
         self.period = 1
-        self.running = False  # What `due` last said.
+        self.running = False  # The latest answer of `due`.
         self.estimate_s: float | None = None  # Of one run, from the size of the work.
         self.spent_s = 0.0  # On the step under way.
         self._costs: deque[float] = deque(maxlen=6)
@@ -117,7 +118,7 @@ class CostFigures(NamedTuple):
     """The probe's costs, as shares of the job's own time. Any thread may read them."""
 
     cost: float | None = None  # All of our work.
-    fixed_cost: float | None = None  # The part of that which cannot be thinned.
+    fixed_cost: float | None = None  # The part of that which is spent on every step.
     allowance: float | None = None
 
 
@@ -147,7 +148,7 @@ class Budget:
         self._credit_spent_s = 0.0
         self._credit_expires_at = math.inf
         self._scale = 1.0
-        self.left_s = self.allowance_s * _LEAST_LEFT  # For sampling, on each step.
+        self.left_s = self.allowance_s * _MIN_LEFT  # For sampling, on each step.
 
     @property
     def _credit_s(self) -> float:
@@ -179,9 +180,9 @@ class Budget:
         """The shortest recent step. A job's first may take many times as long as the rest, so alone it says nothing."""
         return min(self._steps) if len(self._steps) > 1 else 0.0
 
-    def open(self, whole: float = 0.0, thinned: float = 0.0) -> Account:
+    def open(self, every_step_share: float = 0.0, periodic_share: float = 0.0) -> Account:
         """Opens an account. With no shares, the account only measures, and its owner decides when it runs."""
-        self._accounts.append(Account(whole, thinned))
+        self._accounts.append(Account(every_step_share, periodic_share))
         return self._accounts[-1]
 
     def add_unseen(self, seconds: float) -> None:
@@ -289,25 +290,25 @@ class Budget:
         every_step_s = 0.0
         planned_s = fixed_s + self._overhead.background_s
         spare = 1.0 if self.has_credit else 1 - planned_s / allowance_s
-        self._scale = min(max(spare / _USUAL_SPARE, _LEAST_SCALE), 1.0)
+        self._scale = min(max(spare / _USUAL_SPARE, _MIN_SCALE), 1.0)
         for index, account in enumerate(self._accounts):
-            if not account.thinned:
+            if not account.periodic_share:
                 continue
             cost_s = account.cost_s
-            # A busy machine must not thin work that is plainly small.
+            # A busy machine must not make work that is plainly small run less often.
             judged_s = min(cost_s, 2 * account.estimate_s) if account.estimate_s else cost_s
-            room_s = min(account.whole * allowance_s, _EVERY_STEP * allowance_s - every_step_s)
+            room_s = min(account.every_step_share * allowance_s, _EVERY_STEP * allowance_s - every_step_s)
             if self.attends_all and judged_s <= room_s:
                 account.period = 1
                 every_step_s += judged_s
             else:
                 # Tasks that share their steps pay for attending them together, and so each at least a part.
                 least_s = 0.0 if self.attends_all else attending_s / 2
-                affordable = max(cost_s, least_s) / (account.thinned * _PLANNED * self.shared_s)
+                affordable = max(cost_s, least_s) / (account.periodic_share * _PLANNED * self.shared_s)
                 account.period = steady_period(account.period, affordable)
             account.offset = index if self.attends_all else 0
             planned_s += cost_s / account.period
-        self.left_s = max(_PLANNED * allowance_s - planned_s, _LEAST_LEFT * self.shared_s)
+        self.left_s = max(_PLANNED * allowance_s - planned_s, _MIN_LEFT * self.shared_s)
         cost = self._overhead.share()
         if cost is not None and self.step_s:
             self.figures = CostFigures(cost, fixed_s / self.step_s, allowance_s / self.step_s)

@@ -12,7 +12,7 @@ _MEMORY_S = 20.0
 _USUAL_SLOWDOWN = 1.2
 _MIN_COMPARISONS = 8
 _MAX_SLOWDOWN = 2.0
-_MOST_UNSEEN = 0.25  # Of the job's time. Once the caches are empty, more work of ours slows it no further.
+_MAX_UNSEEN = 0.25  # Of the job's time. Once the caches are empty, more work of ours slows it no further.
 
 
 class Overhead:
@@ -64,7 +64,7 @@ class Overhead:
         """Returns the probe's time as a share of the job's own."""
         if self._job_s <= 0:
             return None
-        unseen_s = min((self._slowdown() - 1) * self._attended_s, _MOST_UNSEEN * self._job_s)
+        unseen_s = min((self._slowdown() - 1) * self._attended_s, _MAX_UNSEEN * self._job_s)
         ours_s = self._attended_s + self._logged_s + unseen_s + self._background_s
         return ours_s / (self._job_s - unseen_s)
 

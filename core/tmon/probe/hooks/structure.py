@@ -8,20 +8,20 @@ from itertools import islice
 
 from torch import Tensor
 
-_MOST_ITEMS = 64
+_MAX_ITEMS = 64
 _DEEPEST = 4
 
 
 def items_in(value: object) -> list[tuple[object, object]]:
     """The first items of a sequence, a mapping or a dataclass, each with its key. Nothing for any other value."""
     if isinstance(value, (tuple, list)):
-        return list(enumerate(value[:_MOST_ITEMS]))
+        return list(enumerate(value[:_MAX_ITEMS]))
     if isinstance(value, dict):
-        return list(islice(dict.items(value), _MOST_ITEMS))
+        return list(islice(dict.items(value), _MAX_ITEMS))
     if issubclass(type(value), UserDict):  # As a tokenizer returns.
         return items_in(vars(value).get("data"))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = dataclasses.fields(value)[:_MOST_ITEMS]
+        fields = dataclasses.fields(value)[:_MAX_ITEMS]
         return [(field.name, getattr(value, field.name, None)) for field in fields]
     return []
 

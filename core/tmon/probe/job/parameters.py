@@ -17,7 +17,7 @@ from ..kernels import readable
 from .models import Held, Models
 from .updates import Update
 
-_MOST_REPRESENTATIVES = 6
+_MAX_REPRESENTATIVES = 6
 
 
 def trained_parameters(models: Models) -> list[Tensor]:
@@ -79,7 +79,7 @@ def gradients_of(parameters: Sequence[Tensor]) -> list[Tensor | None]:
 
 def representatives_of(parameters: Sequence[Tensor]) -> list[Tensor]:
     """Picks a few small parameters from all along the model, which are cheap to read in place of all of them."""
-    run = -(-len(parameters) // _MOST_REPRESENTATIVES) or 1
+    run = -(-len(parameters) // _MAX_REPRESENTATIVES) or 1
     return [min(parameters[at : at + run], key=Tensor.numel) for at in range(0, len(parameters), run)]
 
 

@@ -20,7 +20,7 @@ from .portable import unit_for, wide_dtype, wide_rows, widened
 # A covariance is symmetric, so only the bands of its lower triangle are computed and kept.
 _BAND = 64
 _MOST_SORTED = 1 << 21
-_MOST_COPIED = 1 << 24
+_MAX_COPIED = 1 << 24
 _EXACT_AS_FLOAT32 = native.DTYPES[: native.CODES[torch.float64]]
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ def axes_of(t: Tensor, wanted: Callable[[], bool] = always) -> Axes:
     """
     t = t.detach()
     library = batch.library
-    if library and t.is_cpu and t.dtype in _EXACT_AS_FLOAT32 and t.numel() <= _MOST_COPIED:
+    if library and t.is_cpu and t.dtype in _EXACT_AS_FLOAT32 and t.numel() <= _MAX_COPIED:
         summary = unpack(library.summary(t))
         largest = summary.abs_max or 0.0
         if not summary.non_finite and (largest == 0 or 1e-14 < largest < 1e14):

@@ -26,7 +26,7 @@ Pending = Callable[[], Sequence[float]]  # gives a result once the work is ready
 
 # Results of more than 8 MB are sent on early, to bound our share of device memory.
 MOST_VALUES = 1 << 20
-_MOST_BRIEF_BYTES = 64 << 20
+_MAX_BRIEF_BYTES = 64 << 20
 _POLL_S = 1e-5
 
 
@@ -100,7 +100,7 @@ class DeviceWork:
             ticket = transfer.carry(DeviceValues([block.rows], unchanged))
             self.summaries.append((block.keys, functools.partial(transfer.result, ticket)))
             transfer.block = block
-        brief = t.nbytes <= _MOST_BRIEF_BYTES
+        brief = t.nbytes <= _MAX_BRIEF_BYTES
         transfer.timed(brief, block.add, slot, kernels, plan.programs, plan.arguments_for(t))
 
     def read(self, op: str, t: Tensor, *arguments: Any) -> Pending:

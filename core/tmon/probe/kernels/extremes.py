@@ -17,7 +17,7 @@ from .forks import parked_at_fork
 from .transfer import has_streams, made_current, refuse_capture
 
 # More tensors than this share a launch, which gives their kinds of non-finite value but not their range.
-_MOST_READ_ALONE = 8
+_MAX_READ_ALONE = 8
 
 # The kinds of non-finite value in a tensor, as bits. A NaN hides any Inf beside it.
 NAN = 1
@@ -58,7 +58,7 @@ class Extremes:
         They must have come from `readable`, not be empty, and need no gradient.
         """
         ranges = [Range() for _ in tensors]
-        if len(tensors) > _MOST_READ_ALONE:
+        if len(tensors) > _MAX_READ_ALONE:
             self._shared.append((self._batch.squares(tensors), ranges))
             return ranges
         device = stream = None

@@ -35,9 +35,9 @@ LIST_OPS = ("summaries", "finite", "squares", "checksums")
 
 _LEVELS = 12  # of the search for a program's tensor
 MOST_TENSORS = 1 << _LEVELS  # in one launch
-_MOST_TABLES = 16
-_MOST_PLANS = 1024
-_MOST_CHANNELS = 1 << 17  # bounds the partial sums' memory
+_MAX_TABLES = 16
+_MAX_PLANS = 1024
+_MAX_CHANNELS = 1 << 17  # bounds the partial sums' memory
 _PROGRAMS = 2048  # several for each multiprocessor of the largest GPUs
 _ACROSS = 64  # channels for each program, where they are adjacent in memory
 _MERGE_COLUMNS = 8
@@ -137,7 +137,7 @@ def summary_plan(t: Tensor) -> SummaryPlan | None:
         segment = _summary_segment(layout.rows, variant)
         programs = _ceil_div(layout.rows, segment)
         plan = SummaryPlan(variant, programs, segment, (layout.rows, *layout.sizes, *layout.strides[0]))
-        if len(_summary_plans) >= _MOST_PLANS:
+        if len(_summary_plans) >= _MAX_PLANS:
             _summary_plans.clear()
         _summary_plans[key] = plan
     return plan
@@ -188,7 +188,7 @@ def _table(runs: Runs, variant: Variant) -> tuple[Tensor, int, int]:
     return _kept_table(runs.table().tobytes(), variant, device, transfer.stream_handle(device))
 
 
-@functools.lru_cache(_MOST_TABLES)
+@functools.lru_cache(_MAX_TABLES)
 def _kept_table(
     packed: bytes, variant: Variant, device: torch.device, stream: int | None
 ) -> tuple[Tensor, int, int]:
@@ -291,7 +291,7 @@ def compare(x: Tensor, previous: Tensor, rtol: float, atol: float) -> KernelLaun
 def channels(t: Tensor, dim: int) -> KernelLaunch | None:
     count = t.shape[dim]
     stride = t.stride(dim)
-    if t.dtype not in FLOATS or not t.numel() or count > _MOST_CHANNELS:
+    if t.dtype not in FLOATS or not t.numel() or count > _MAX_CHANNELS:
         return None
     adjacent = stride == 1 and count > 1
     if not (layout := layout_of(t, without=dim % t.dim(), vectors=not adjacent)):

@@ -10,7 +10,7 @@ from torch import Tensor
 from .native import address_of
 
 VECTOR_BYTES = 16
-_MOST_DIMS = 4
+_MAX_DIMS = 4
 
 
 class RowLayout(NamedTuple):
@@ -45,7 +45,7 @@ def layout_of(*ts: Tensor, without: int | None = None, vectors: bool = True) -> 
         else:
             sizes.append(size)
             steps.append(strides)
-    if len(sizes) > _MOST_DIMS:
+    if len(sizes) > _MAX_DIMS:
         return None
     if not sizes:
         sizes = [1]
@@ -63,5 +63,5 @@ def layout_of(*ts: Tensor, without: int | None = None, vectors: bool = True) -> 
     else:
         vec = 1
     flat = adjacent and len(sizes) == 1
-    steps += [[0] * len(ts)] * (_MOST_DIMS - len(steps))
+    steps += [[0] * len(ts)] * (_MAX_DIMS - len(steps))
     return RowLayout(vec, flat, rows // vec, (*sizes, 1, 1)[:3], list(zip(*steps)))

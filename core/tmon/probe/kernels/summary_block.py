@@ -15,10 +15,10 @@ from .driver import Kernel
 
 PARTIAL_WIDTH = 11  # The values in one program's partial result, as triton_kernels.py writes it.
 
-_MOST_ROWS = 32
+_MAX_ROWS = 32
 # A block has room for this many partial results, unless its first tensor alone needs more.
-_LEAST_PARTIALS = 1 << 10
-_MOST_PARTIALS = 1 << 15
+_MIN_PARTIALS = 1 << 10
+_MAX_PARTIALS = 1 << 15
 
 
 class SummaryBlock:
@@ -31,10 +31,10 @@ class SummaryBlock:
 
     def __init__(self, device: torch.device, programs: int) -> None:
         """`programs` is the number that the first tensor takes. The others are expected to be like it."""
-        capacity = max(programs, _LEAST_PARTIALS, min(_MOST_ROWS * programs, _MOST_PARTIALS))
+        capacity = max(programs, _MIN_PARTIALS, min(_MAX_ROWS * programs, _MAX_PARTIALS))
         partials = torch.empty(capacity * PARTIAL_WIDTH, dtype=torch.float64, device=device)
         self.keys: list[int] = []
-        self.rows = torch.empty(_MOST_ROWS * WIDTH, dtype=torch.float64, device=device)
+        self.rows = torch.empty(_MAX_ROWS * WIDTH, dtype=torch.float64, device=device)
         self._rows_address = self.rows.data_ptr()
         self._partials: torch.Tensor | None = partials
         self._next_partial = partials.data_ptr()
@@ -42,7 +42,7 @@ class SummaryBlock:
         self._merge: Kernel | None = None
 
     def has_room_for(self, programs: int) -> bool:
-        return programs <= self._free_partials and len(self.keys) < _MOST_ROWS
+        return programs <= self._free_partials and len(self.keys) < _MAX_ROWS
 
     def add(self, key: int, kernels: Sequence[Kernel], programs: int, arguments: Sequence[int]) -> None:
         """Launches the kernel that reads a tensor. It notes in the tensor's row where its partial results are."""

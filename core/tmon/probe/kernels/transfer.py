@@ -20,7 +20,7 @@ from .forks import parked_at_fork
 from .summary_block import SummaryBlock
 
 STREAMED_DEVICES = {"cuda"}  # ROCm's devices go by this name too
-_MOST_SPARE_EVENTS = 4096
+_MAX_SPARE_EVENTS = 4096
 _BRIEF_TIMED_EVERY = 13  # A prime, so that it does not keep landing on the same module of each layer.
 _NO_CHANGE = contextlib.nullcontext()
 
@@ -95,7 +95,7 @@ def recorded_event(device: torch.device, stream: Any) -> Any:
 
 def release_events(device: torch.device, events: Iterable[Any]) -> None:
     spare = _spare_events.setdefault(device, [])
-    if len(spare) < _MOST_SPARE_EVENTS:
+    if len(spare) < _MAX_SPARE_EVENTS:
         spare.extend(events)
 
 

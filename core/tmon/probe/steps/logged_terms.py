@@ -14,7 +14,7 @@ from .pending import Number, batches_of, number_of, value_of
 from .records import Phase
 from .task import Context, Task
 
-_MOST_TERMS = 256
+_MAX_TERMS = 256
 
 
 @dataclass(slots=True)
@@ -66,7 +66,7 @@ class LoggedTerms(Task):
             terms = context.log.terms
         elif step is not None:
             terms = step.turn.attached(TurnTerms).terms
-        if terms is not None and term.split == "train" and len(terms) < _MOST_TERMS:
+        if terms is not None and term.split == "train" and len(terms) < _MAX_TERMS:
             terms.append((term.metric, number))
 
         def read() -> None:

@@ -51,7 +51,7 @@ class ModuleCalls:
     def __init__(self, lifecycle: Lifecycle) -> None:
         self._lifecycle = lifecycle
         self._context = context = lifecycle.context
-        self._account = context.budget.open(whole=0.25, thinned=0.02)
+        self._account = context.budget.open(every_step_share=0.25, periodic_share=0.02)
         self._cost = HookCost()
         self._timeline = self._no_timeline = Timeline()  # The latter stays empty.
         self._passes = Passes()  # Those that the hooks are serving: a step's, or a validation pass.

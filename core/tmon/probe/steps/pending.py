@@ -17,7 +17,7 @@ from ..kernels.marker import Copy, Marker
 from .records import LoopStep
 
 # A host that runs far ahead of its device must not pile up our buffers without end.
-_MOST_WAITING = 1024
+_MAX_WAITING = 1024
 # A stream that is stuck behind a dead peer must not keep us waiting.
 PATIENCE_S = 2.0
 
@@ -54,7 +54,7 @@ class PendingResults:
         waiting = self.waiting
         if not waiting:
             return
-        deadline = monotonic() + PATIENCE_S if wait or len(waiting) > _MOST_WAITING else 0.0
+        deadline = monotonic() + PATIENCE_S if wait or len(waiting) > _MAX_WAITING else 0.0
         with quiet():
             while waiting:
                 step, work, read, account = waiting[0]

@@ -35,8 +35,8 @@ from .routine import Entry, PhaseLabels, Point
 from .schedule import Schedule
 from .task import Backward, Context, Figures, ModelCall, Passes, Task
 
-_MOST_MARKS = 8192  # A job may run through a whole loader between two steps.
-_MOST_MARKS_OF_GENERATION = 4096  # A job may turn grad mode off and on for each token.
+_MAX_MARKS = 8192  # A job may run through a whole loader between two steps.
+_MAX_MARKS_OF_GENERATION = 4096  # A job may turn grad mode off and on for each token.
 
 
 @dataclass(slots=True)
@@ -156,7 +156,7 @@ class Phases(Task):
         self._phase = phase
         if point is not None and marks.complete:
             marks.points.append((point, len(marks.phases) - 1))
-            marks.complete = len(marks.points) < _MOST_MARKS
+            marks.complete = len(marks.points) < _MAX_MARKS
         return marks
 
     def _relabel(self, marks: StepMarks, phase: int) -> None:
@@ -173,7 +173,7 @@ class Phases(Task):
         self._generation.forget_calls()
         if marks is None or not marks.complete:
             return
-        marks.complete = len(marks.phases) < _MOST_MARKS
+        marks.complete = len(marks.phases) < _MAX_MARKS
         if phase == VALIDATION:
             self._count_waits_as_validation(marks)
         no_grad = self.context.tracker.phase is Phase.VALIDATION and not torch.is_grad_enabled()
@@ -232,7 +232,7 @@ class Phases(Task):
 
     def _begin_span(self, marks: StepMarks, label: int) -> None:
         """Splits the time without gradients, which `_phase` goes on calling validation."""
-        if len(marks.phases) < _MOST_MARKS_OF_GENERATION and _mark(marks.clock):
+        if len(marks.phases) < _MAX_MARKS_OF_GENERATION and _mark(marks.clock):
             marks.phases.append(label)
 
     def before_forward(self, step: LoopStep, call: ModelCall) -> None:
@@ -281,7 +281,7 @@ class Phases(Task):
         marks.forward_known &= marks.forward_seen
         marks.untrained_waits = 0
         marks.awaits_input = True
-        marks.complete &= len(marks.phases) < _MOST_MARKS
+        marks.complete &= len(marks.phases) < _MAX_MARKS
 
     def after_backward(self, step: LoopStep) -> None:
         self._switch(OPTIMIZER if self.context.tracker.in_closure else OTHER, Point.BACKWARD_DONE)

@@ -10,7 +10,7 @@ from .records import Turn
 
 # This many turns in a row is a phase of training, and not a burst between two of the primary optimizer's turns.
 _LONG_STREAK = 8
-_MOST_OPTIMIZERS = 8192
+_MAX_OPTIMIZERS = 8192
 
 
 @dataclass(slots=True)
@@ -60,7 +60,7 @@ class Rhythms:
         if turn is not self._turn:
             self._turn = turn
             self._updates = []
-        if update.key not in self._all and len(self._all) >= _MOST_OPTIMIZERS:
+        if update.key not in self._all and len(self._all) >= _MAX_OPTIMIZERS:
             del self._all[min(self._all, key=lambda key: self._all[key].order)]
         rhythm = self._all.get(update.key) or self._all.setdefault(update.key, _Rhythm())
         if not again:

@@ -22,7 +22,7 @@ from .routine import MAX_QUEUED_ROWS, LoggedStep, Routine
 from .schedule import Schedule
 from .task import Context, Figures, Passes, Task
 
-_MOST_OTHERS = 8
+_MAX_OTHERS = 8
 
 
 class Rows:
@@ -171,7 +171,7 @@ class Rows:
 
     def _add_to_last(self, turns: list[TurnFigures], values: dict[str, Any]) -> None:
         self._turns += [turn for turn in turns if not any(turn is known for known in self._turns)]
-        del self._turns[_MOST_OTHERS + 1 : -1]
+        del self._turns[_MAX_OTHERS + 1 : -1]
         for name, value in values.items():
             known = self._values.get(name)
             if name == "seconds" or (name.endswith("_s") and not name.startswith("before_")):
@@ -182,7 +182,7 @@ class Rows:
         others = [
             OtherUpdate(name, turn.of(key).loss, lr, turn.of(key).grad_norm)
             for turn in self._turns
-            for key, (name, lr) in list(turn.rates.items())[:_MOST_OTHERS]
+            for key, (name, lr) in list(turn.rates.items())[:_MAX_OTHERS]
             if turn is not main or key != primary
         ]
         own = main.of(primary)
@@ -195,7 +195,7 @@ class Rows:
             grad_square_share=None if main.own else main.grad_square_share,
             scale=main.scale,
             skipped=main.skipped,
-            others=tuple(others[:_MOST_OTHERS]),
+            others=tuple(others[:_MAX_OTHERS]),
         )
 
 

@@ -18,9 +18,9 @@ from .rhythm import Rhythms
 # An optimizer that has never stepped after this many batches is not what updates the weights.
 _PATIENCE_EVALUATIONS = 32
 # The same update this often with no pass between means passes that we cannot see, as in a CUDA graph.
-_MOST_REPEATS = 3
+_MAX_REPEATS = 3
 # So many new optimizers in a row means a new one for each step, and so many turns of one that it has taken over.
-_MOST_UNDECIDED = 4
+_MAX_UNDECIDED = 4
 
 # Is given the optimizers that have stepped since a late attach, and answers None while it is too early to tell.
 # The flag says that one has stepped twice, so that all have been seen.
@@ -247,7 +247,7 @@ class StepTracker:
             return False
         calls = self._rhythms.updates_of(source)
         repeats = sum((other.key, other.part) == (update.key, update.part) for other in calls)
-        return repeats >= (_MOST_REPEATS if source.passes else 1)
+        return repeats >= (_MAX_REPEATS if source.passes else 1)
 
     def _learn_backwards(self, turn: Turn) -> None:
         if len(self._backwards_after) > 1000:
@@ -332,11 +332,11 @@ class StepTracker:
         if key == self._primary:
             return primary_turns + 1 < rival_turns
         turns = self._rhythms.turns_of(key)
-        if key == rival and (primary_turns or self._has_phases or turns >= _MOST_UNDECIDED):
+        if key == rival and (primary_turns or self._has_phases or turns >= _MAX_UNDECIDED):
             self._decide(key)
         elif turns == 1 and step.turn.passes and rival_turns > 1 and not primary_turns:
             self._decide(rival)  # Its short phase is over.
-        elif len(self._undecided_turns()) >= _MOST_UNDECIDED and rival_turns == 1:
+        elif len(self._undecided_turns()) >= _MAX_UNDECIDED and rival_turns == 1:
             self._decide(key)
         return False
 
@@ -378,7 +378,7 @@ class StepTracker:
     def _successor(self) -> Hashable:
         """For the job's end: a new optimizer that has stepped twice, or that came after many steps."""
         rival, rival_turns, primary_turns = self._strongest_rival()
-        likely = rival_turns > 1 or self._rhythms.turns_of(self._primary) > 2 * _MOST_REPEATS
+        likely = rival_turns > 1 or self._rhythms.turns_of(self._primary) > 2 * _MAX_REPEATS
         return rival if likely and not primary_turns else None
 
     def _resume_numbering(self, step: LoopStep, update: Update, again: bool) -> None:
@@ -390,7 +390,7 @@ class StepTracker:
             turns = [each.turn for each in (*self._undecided, step)]
             own = {turn.updates[0].key for turn in turns if turn.passes and turn.updates}
             keys.sort(key=lambda key: key not in own)
-        found = self._resume(keys, seen_all or len(self._undecided) > 2 * _MOST_UNDECIDED)
+        found = self._resume(keys, seen_all or len(self._undecided) > 2 * _MAX_UNDECIDED)
         if found is None:
             return
         self._primary, taken, rarer = found

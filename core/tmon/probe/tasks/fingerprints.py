@@ -42,7 +42,7 @@ class Fingerprints(Task):
     def __init__(self, context: Context, clock: SharedClock) -> None:
         super().__init__(context)
         self._clock = clock
-        self.account = context.budget.open(whole=0.1, thinned=0.1)
+        self.account = context.budget.open(every_step_share=0.1, periodic_share=0.1)
         self._taken = 0
         self._checksums = 0  # In the latest.
 

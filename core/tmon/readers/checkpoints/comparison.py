@@ -15,7 +15,7 @@ from .contents import NamedTensor
 from .stored import StoredTensor
 
 _STATUSES = ("differs", "only_a", "only_b", "unread", "equal")
-_MOST_ALIKE = 8  # A shape that more tensors have is a block's, and no embedding's.
+_MAX_ALIKE = 8  # A shape that more tensors have is a block's, and no embedding's.
 
 
 def compare(
@@ -73,7 +73,7 @@ def _ties(own: dict[str, StoredTensor], other: dict[str, StoredTensor]) -> dict[
             ties[name] = originals[tensor]
         elif name in other:
             alike.append(name)
-        elif len(tensor.shape) > 1 and len(alike) <= _MOST_ALIKE:
+        elif len(tensor.shape) > 1 and len(alike) <= _MAX_ALIKE:
             ties.update((name, each) for each in alike if _is_copy(tensor, own[each]))
     return ties
 

@@ -11,7 +11,7 @@ from .arrays import PIECE_ELEMENTS, Array, arrays_of
 from .stored import StoredTensor
 
 _VALUES = 512
-_MOST_CHANNELS = 16_384
+_MAX_CHANNELS = 16_384
 
 
 class Distribution(NamedTuple):
@@ -32,10 +32,10 @@ def distribution_of(tensor: StoredTensor) -> Distribution:
             values = piece.astype(np.float64)
             exponents = np.frexp(values[np.isfinite(values) & (values != 0)])[1] - 1 - LOWEST_EXPONENT
             bins += np.bincount(exponents.clip(0, HISTOGRAM_BINS - 1), minlength=HISTOGRAM_BINS)
-            if has_channels and seen < _MOST_CHANNELS:
+            if has_channels and seen < _MAX_CHANNELS:
                 rows.append(_channel_stats(values.reshape(-1, width)))
                 seen += len(values) // width
-    channels = np.concatenate(rows, axis=1)[:, :_MOST_CHANNELS].tolist() if rows else []
+    channels = np.concatenate(rows, axis=1)[:, :_MAX_CHANNELS].tolist() if rows else []
     return Distribution(bins.tolist(), dict(zip(CHANNEL_STATS, channels)))
 
 

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 _PART_BYTES = 2**24
 _POLL_BYTES = 2**28
-_MOST_THREADS = 4
+_MAX_THREADS = 4
 _SAVED_S = 2.0  # A file that has been left alone for this long is no longer being written.
 
 
@@ -79,7 +79,7 @@ class CheckpointSource(Source):
         self.selected: tuple[str, int] | None = None
         self.detail: Detail | None = None
         self._whole = whole
-        self._threads = ThreadPoolExecutor(min(_MOST_THREADS, len(os.sched_getaffinity(0))))
+        self._threads = ThreadPoolExecutor(min(_MAX_THREADS, len(os.sched_getaffinity(0))))
         self._begin()
 
     def _begin(self) -> None:

@@ -21,7 +21,7 @@ from ..following.survey import Surveyor
 from ..registry import follow
 from ..tensorboard.records import is_hparams_folder
 
-_MOST_FOLDERS = 2000
+_MAX_FOLDERS = 2000
 _NOT_A_LOG = re.compile(r"^/(?:proc|dev|sys)/|\.(?:npy|npz|db|sqlite3?|wandb|lock|arrow)$")
 _CLOCK_SLACK_S = 2
 _EVENT_FILE = re.compile(r"tfevents\.(?P<time>\d+)\..*?\.(?P<pid>\d+)\.\d+(?:\D.*)?$")
@@ -69,7 +69,7 @@ class JobLogs(FoundFiles):
                 roots.update(dict.fromkeys(_likely_folders(process, files)))
         # TensorBoard's writer opens its file for each write, so it has to be searched for, by the pid in its name.
         for root in roots:
-            for folder, names in islice(folders_under(root), _MOST_FOLDERS):
+            for folder, names in islice(folders_under(root), _MAX_FOLDERS):
                 if not is_hparams_folder(folder):
                     yield from (os.path.join(folder, name) for name in names if _is_written_by(name, starts))
 

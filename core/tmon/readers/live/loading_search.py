@@ -17,7 +17,7 @@ from ...events import Event, LoadingLine, StackFrame, Step, Steps
 from ...stacks.loading import LoadingLines
 
 _RECENT_STEPS = 16
-_LEAST_WAIT_S = 0.003  # For each step.
+_MIN_WAIT_S = 0.003  # For each step.
 _SEARCH_AGAIN_S = 600.0
 _RETRY_S = 2.0  # A search finds nothing if the workers end with an epoch.
 _PATIENCE_S = 20.0
@@ -79,7 +79,7 @@ def _waits(steps: deque[Step], share: float) -> bool:
     """Returns whether these steps waited for data for more than `share` of their time."""
     wait_s = sum((step.data_s or 0.0) - (step.epoch_wait_s or 0.0) for step in steps)
     seconds = sum(step.seconds or 0.0 for step in steps)
-    return wait_s > max(share * seconds, _LEAST_WAIT_S * len(steps))
+    return wait_s > max(share * seconds, _MIN_WAIT_S * len(steps))
 
 
 def sampled_stacks(pid: int) -> list[tuple[list[StackFrame], int]]:

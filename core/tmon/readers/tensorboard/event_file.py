@@ -24,7 +24,7 @@ from .histograms import Histograms
 from .scalars import TagMetricBuilder, TagPoints
 
 _CHUNK_BYTES = 2**19
-_FEWEST_IN_COLUMNS = 16
+_MIN_IN_COLUMNS = 16
 _LONGEST_SCALAR = 400
 _WRITTEN_S = 1.0  # By then, the writer has finished the scalars of a step.
 
@@ -98,7 +98,7 @@ class EventFile(FollowedFile):
 
     def _read_records(self, records: list[bytes]) -> Iterator[Event]:
         """Reads runs of plain scalars in columns, and halves the records until it finds such runs."""
-        if len(records) < _FEWEST_IN_COLUMNS:
+        if len(records) < _MIN_IN_COLUMNS:
             if records:
                 yield from self._read_each(records)
         elif max(map(len, records)) < _LONGEST_SCALAR and (columns := tensorboard.scalar_columns(records)):

@@ -16,7 +16,7 @@ from ...run.tensor_set import Tensor, TensorSet
 _GRAD = re.compile(r"^grad(?:ient)?s?[/_]|[/._]grad(?:ient)?s?$")
 _PREFIX = re.compile(r"^(?:weights?|param(?:eter)?s?)/|[/.]data$")
 _PARAMETER = re.compile(r"(?:^|[._])(?:weight|bias)(?:_\w+)?$")
-_MOST_POINTS = 512
+_MAX_POINTS = 512
 
 
 class HistogramTensors(TensorSet):
@@ -65,8 +65,8 @@ class Histograms:
         while history and (history[-1].step or 0) >= step:
             history.pop()
         history.append(tensor)
-        if len(history) > _MOST_POINTS:
-            half = _MOST_POINTS // 2
+        if len(history) > _MAX_POINTS:
+            half = _MAX_POINTS // 2
             kept = [each for i, each in enumerate(history[:half]) if i % 2 == 0 or each.spoilt]
             history[:half] = kept[: half - 1]
         if tensor.spoilt and self._spoilt is None:

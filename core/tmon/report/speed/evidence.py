@@ -22,7 +22,7 @@ from .totals import Totals, totals_of
 T = TypeVar("T")
 
 PASSES = ("forward", "backward")
-_MOST_ROWS = 200_000  # Of all ranks together, so that a long recording does not hold up the screen.
+_MAX_ROWS = 200_000  # Of all ranks together, so that a long recording does not hold up the screen.
 
 
 class Evidence:
@@ -31,7 +31,7 @@ class Evidence:
     def __init__(self, run: Run, rank: int) -> None:
         self.rank = rank
         self.world = run.world
-        most_steps = _MOST_ROWS // len(run.ranks)
+        most_steps = _MAX_ROWS // len(run.ranks)
         all_ranks = {number: totals_of(each.logs[-1], most_steps) for number, each in run.ranks.items()}
         self.totals = all_ranks[rank]
         self.loader = _first(run.states(Loader, rank))

@@ -20,12 +20,12 @@ from .blocks import BlockPart, places_of
 from .layers import alike, module_class
 
 _NEAREST_PEERS = 7
-_FEWEST_PEERS = 3  # Of two figures, nothing says which is the odd one.
+_MIN_PEERS = 3  # Of two figures, nothing says which is the odd one.
 _ALWAYS_NEAR_STEPS = 10
 # A cell counts as usual within this many times the typical gap between neighbouring blocks, on a log scale.
 _SCATTER_GAPS = 3
 _MAX_SCATTER = 3.0  # A cell that differs by this factor is always marked.
-_FEWEST_GAPS = 5
+_MIN_GAPS = 5
 
 
 class _Figure(NamedTuple):
@@ -129,7 +129,7 @@ def _by_stage(group: dict[str, _Figure], places: dict[str, BlockPart]) -> list[d
     stages: dict[str, dict[str, _Figure]] = {}
     for name, figure in group.items():
         stages.setdefault(places[name].stage, {})[name] = figure
-    if min(map(len, stages.values())) < _FEWEST_PEERS:
+    if min(map(len, stages.values())) < _MIN_PEERS:
         return [group]
     return list(stages.values())
 
@@ -141,7 +141,7 @@ def _scatter(cells: Sequence[HeatCell]) -> float:
     """
     logs = [math.log(cell.ratio) for cell in cells if 0 < cell.ratio < math.inf]
     gaps = [abs(after - before) for before, after in pairwise(logs)]
-    if len(gaps) < _FEWEST_GAPS:
+    if len(gaps) < _MIN_GAPS:
         return 1.0
     return math.exp(min(_SCATTER_GAPS * statistics.median(gaps), math.log(_MAX_SCATTER)))
 
@@ -169,7 +169,7 @@ def _usual(figures: Collection[_Figure], step: float) -> float | None:
     would look like a fault of the blocks that were sampled last.
     """
     near = [figure for figure in figures if _are_near(figure.step, step)]
-    if len(near) < min(_FEWEST_PEERS, len(figures)):
+    if len(near) < min(_MIN_PEERS, len(figures)):
         return None
     finite = [figure for figure in near if math.isfinite(figure.value)]
     reach = max(sorted(abs(figure.step - step) for figure in finite)[:_NEAREST_PEERS], default=0)

@@ -11,7 +11,7 @@ from ..log_facts import ValidationScore
 Figures = StepRow | OtherUpdate  # One optimizer's loss, learning rate and gradient norm on one step.
 H = TypeVar("H")
 
-_MOST_CURVES = 64  # Some jobs make optimizers without end, so those that were used longest ago are dropped.
+_MAX_CURVES = 64  # Some jobs make optimizers without end, so those that were used longest ago are dropped.
 
 
 class CurveRule(Rule, Generic[H]):
@@ -68,7 +68,7 @@ class CurveRule(Rule, Generic[H]):
     def _history_of(self, name: str) -> H:
         history = self._histories.pop(name) if name in self._histories else self.new_history()
         self._histories[name] = history
-        if len(self._histories) > _MOST_CURVES:
+        if len(self._histories) > _MAX_CURVES:
             oldest = next(iter(self._histories))
             del self._histories[oldest]
             self._serials.pop(oldest, None)

@@ -20,8 +20,8 @@ from .base import CurveRule, Figures, named
 from .plateau import is_near
 from .recent_losses import BLOCK_STEPS, FIRST_POINTS, WINDOW, RecentLosses
 
-_LEAST_POINTS = 8
-_LEAST_STEPS = FIRST_POINTS + WINDOW
+_MIN_POINTS = 8
+_MIN_STEPS = FIRST_POINTS + WINDOW
 _STILL_FALLING = 0.8  # The later half of a window over the earlier, below which a spike is on its way back.
 _ENOUGH_FOR_QUARTILES = 10
 _NO_PROGRESS = 0.85  # Times the first loss.
@@ -78,8 +78,8 @@ class Diverging(CurveRule[_History]):
             return Coverage(
                 "blind", "No loss passes through backward here, so it is not checked for divergence."
             )
-        if losses.steps < _LEAST_STEPS:
-            return Coverage("pending", f"Divergence and spikes take {_LEAST_STEPS} steps to judge.")
+        if losses.steps < _MIN_STEPS:
+            return Coverage("pending", f"Divergence and spikes take {_MIN_STEPS} steps to judge.")
         if kind is None or not kind.supervised:
             remark = "The loss is not known to be one that must fall, so only its spikes are judged."
             return Coverage("blind", remark)
@@ -87,7 +87,7 @@ class Diverging(CurveRule[_History]):
 
     def add(self, history: _History, label: str, row: StepRow, figures: Figures) -> None:
         losses = history.losses
-        if not losses.add(row, figures.loss) or losses.steps < _LEAST_STEPS or losses.points < _LEAST_POINTS:
+        if not losses.add(row, figures.loss) or losses.steps < _MIN_STEPS or losses.points < _MIN_POINTS:
             return
         kind = self.kinds.get(label)
         if kind is not None and self._must_fall(losses, kind):

@@ -14,8 +14,8 @@ from ...events import Metric, MetricUpdate, ReinforcementLearning
 from ...run.metric_sheet import Sheet
 from ..base import Rule, Scope
 
-_LEAST_CHANGE = 0.01  # Of the best value.
-_MOST_METRICS = 4
+_MIN_CHANGE = 0.01  # Of the best value.
+_MAX_METRICS = 4
 
 
 class Overfitting(Rule):
@@ -54,7 +54,7 @@ class Overfitting(Rule):
         }
         names = [name for name in store.metrics(run) if name in held_out] if held_out else []
         losses = [name for split, name in histories if split == "train" and is_main_objective(name)]
-        for name, by_step in itertools.product(names[:_MOST_METRICS], (False, True)):
+        for name, by_step in itertools.product(names[:_MAX_METRICS], (False, True)):
             sheet = store.sheet(run, name, by_step)
             rounds = _finite(sheet, sheet.judged)
             if sheet.judged == "train" or sheet.best is None or len(rounds) <= self._rounds:
@@ -107,7 +107,7 @@ def _worsened(rounds: Sequence[tuple[int, float]], best_at: int, least: int) -> 
     noise = statistics.median_low(turns)
     steady = all(a < b for a, b in itertools.pairwise(values[-least - 1 :]))
     worse = after[-1] - best if steady else min(after[-least:]) - best
-    return worse > max(_LEAST_CHANGE * abs(best), noise * (1.5 if steady else 3))
+    return worse > max(_MIN_CHANGE * abs(best), noise * (1.5 if steady else 3))
 
 
 def _improved(training: Sheet, since: tuple[float, ...]) -> bool:
@@ -119,4 +119,4 @@ def _improved(training: Sheet, since: tuple[float, ...]) -> bool:
     count = max(1, len(later) // 3)
     before = statistics.fmean(earlier[-count:])
     now = statistics.fmean(later[-count:])
-    return before - now > _LEAST_CHANGE * abs(before)
+    return before - now > _MIN_CHANGE * abs(before)

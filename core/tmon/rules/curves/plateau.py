@@ -19,8 +19,8 @@ from .recent_losses import BLOCK_STEPS, RecentLosses
 _CLOSE = 0.005
 _DRIFT = 0.0035
 _WELL_BELOW = 0.985
-_LEAST_BLOCKS = 7
-_MOST_BLOCKS = 81
+_MIN_BLOCKS = 7
+_MAX_BLOCKS = 81
 
 
 @dataclass(slots=True)
@@ -32,7 +32,7 @@ class _Plateau:
     peak_lr: float = 0.0
     near_chance: bool = False
     # The blocks since the loss came to chance: their means, their first row, their number and their steps.
-    means: deque[float] = field(default_factory=lambda: deque(maxlen=_MOST_BLOCKS))
+    means: deque[float] = field(default_factory=lambda: deque(maxlen=_MAX_BLOCKS))
     since: StepRow | None = None
     blocks: int = 0
     steps: int = 0
@@ -96,13 +96,13 @@ class NotLearning(CurveRule[_Plateau]):
             plateau.means.append(mean)
             plateau.blocks += 1
             plateau.steps += block_steps
-            if plateau.steps >= self.settings["steps"] and plateau.blocks >= _LEAST_BLOCKS:
+            if plateau.steps >= self.settings["steps"] and plateau.blocks >= _MIN_BLOCKS:
                 self._judge(plateau, label, kind.classes or 1, chance)
 
     def _judge(self, plateau: _Plateau, label: str, classes: int, chance: float) -> None:
         # The fall from a random start to chance is left out, once there are enough steps without it.
         least = math.ceil(self.settings["steps"] * plateau.blocks / plateau.steps)
-        means = list(plateau.means)[-max(_LEAST_BLOCKS, least, len(plateau.means) * 2 // 3) :]
+        means = list(plateau.means)[-max(_MIN_BLOCKS, least, len(plateau.means) * 2 // 3) :]
         is_rounded = all(round(loss, 2) == loss for loss in plateau.losses.values)  # As some logs print it.
         if statistics.fmean(means[len(means) // 2 :]) < _WELL_BELOW * chance:
             self.clear(variant=label)

@@ -16,8 +16,8 @@ from ..log_table import LogTable
 from .base import CurveRule, Figures, named
 
 _WINDOW = 200
-_LEAST_HISTORY = 20
-_LEAST_STEPS = 50
+_MIN_HISTORY = 20
+_MIN_STEPS = 50
 _LONGEST_SPIKE = 20  # A curve that stays high for this many points has a new level.
 _NEW_BOUNDS_EVERY = 16
 _CONVERGED_LOSS = 0.05  # A loss this low jumps a hundredfold on any hard batch, and so does its gradient.
@@ -48,7 +48,7 @@ class _History:
     @property
     def is_long_enough(self) -> bool:
         """Whether bounds can be set. After many steps half the usual points will do, as in a log of every tenth."""
-        return len(self.recent) >= (_LEAST_HISTORY // 2 if self.steps >= _LEAST_STEPS else _LEAST_HISTORY)
+        return len(self.recent) >= (_MIN_HISTORY // 2 if self.steps >= _MIN_STEPS else _MIN_HISTORY)
 
     @property
     def is_steady(self) -> bool:
@@ -178,7 +178,7 @@ class LossSpike(_Spikes):
             history.high = []
         history.recent.append(loss)
         history.points += 1
-        is_due = history.points % _NEW_BOUNDS_EVERY == 0 or len(history.recent) <= _LEAST_HISTORY
+        is_due = history.points % _NEW_BOUNDS_EVERY == 0 or len(history.recent) <= _MIN_HISTORY
         if (is_due or history.bound == math.inf) and history.is_long_enough:
             self._set_bounds(history)
 
@@ -278,7 +278,7 @@ class GradSpike(_Spikes):
         ordered = sorted(history.recent)
         # A norm that has just begun to jump about soon jumps further. The very last value is left out, since a
         # spike may build up over two steps.
-        latest = max(islice(reversed(history.recent), 1, _LEAST_HISTORY), default=0.0)
+        latest = max(islice(reversed(history.recent), 1, _MIN_HISTORY), default=0.0)
         history.level = ordered[len(ordered) // 2]
         history.highest = ordered[-1]
         usual = max(history.level, _OF_HIGHEST * history.highest, _OF_LATEST * latest)

@@ -11,7 +11,7 @@ from ...events.numerics import BatchFacts, GradientShares, InputSummary, MicroBa
 from ...events.summary import Summary
 from .origins import describe_non_finite, first_of
 
-_MOST_LINES = 16
+_MAX_LINES = 16
 _UNUSUAL = 2  # A loss or an input stands out at this many times the usual size.
 
 
@@ -24,7 +24,7 @@ def describe(facts: BatchFacts) -> tuple[str, tuple[str, ...]]:
     if odd is not None and odd.inputs:
         which = f" of micro-batch {odd.number + 1} of {facts.count}" if facts.count > 1 else ""
         clauses.append(_most_unusual(odd, which, usual))
-        for each in odd.inputs[:_MOST_LINES]:
+        for each in odd.inputs[:_MAX_LINES]:
             earlier = f"; on an earlier step, {_statistics(usual[each.name])}" if each.name in usual else ""
             lines.append(
                 f"{each.name}{which}, {shape_text(each.shape)}: {_statistics(each.summary)}{earlier}."

@@ -13,7 +13,7 @@ from ...events.numerics import BatchFacts, Cause, Harm, NanChecks, NonFinite, Or
 from ..base import Coverage, Rule, StepRow
 from . import batches, origins
 
-_MOST_PLACES = 100
+_MAX_PLACES = 100
 _UNEXPLAINED = "loss"  # The variant of the finding for a bad loss of which the probe has said nothing.
 # The findings that are about the batch of their first step.
 _OF_ONE_BATCH = ("non_finite", "loss_spike", "grad_spike", "diverging")
@@ -90,7 +90,7 @@ class NonFiniteValues(Rule):
         if fact.since < fact.step and fact.harm.parameters:
             fact = _dated_by_rows(fact, bad_loss_at, self._bad_norm_since)
         place = next((known for known in self._places if known.matches(fact)), None)
-        if place is None and len(self._places) >= _MOST_PLACES and not fact.harm.parameters:
+        if place is None and len(self._places) >= _MAX_PLACES and not fact.harm.parameters:
             return
         if place is None:
             place = _Place(fact, fact)

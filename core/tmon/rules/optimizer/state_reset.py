@@ -6,8 +6,8 @@ from ...events import LearningRates, OptimizerCount
 from ..base import Rule, StepRow
 from ..loop.inspected import at
 
-_LEAST_LAG = 5  # In steps, behind a trainer.
-_LEAST_LAG_WITH_SKIPS = 30  # A loss scaler skips updates until it has found its scale.
+_MIN_LAG = 5  # In steps, behind a trainer.
+_MIN_LAG_WITH_SKIPS = 30  # A loss scaler skips updates until it has found its scale.
 _FACTS_TO_JUDGE = 3  # By then, any other optimizer has shown itself.
 _RECENT_STEPS = 16
 _RESTORE = "If this is a resume, save and load the state_dict() of the {}."
@@ -79,7 +79,7 @@ class StateReset(Rule):
         A trainer with several optimizers may count the updates of them all, so such a job is left out.
         """
         lag = (fact.trainer_step or 0) - fact.count
-        least = _LEAST_LAG_WITH_SKIPS if self._scales_loss else _LEAST_LAG
+        least = _MIN_LAG_WITH_SKIPS if self._scales_loss else _MIN_LAG
         if self._has_others or fact.optimizer or lag < max(least, fact.count):
             self._lagging = []
             return False
@@ -127,7 +127,7 @@ class StateReset(Rule):
         if fact.optimizer or rates.step - fact.step > _RECENT_STEPS or fact.reset_step is not None:
             return
         scheduled = scheduler.calls_at_step_0 // scheduler.calls_per_step + fact.step
-        least_difference = max(self.settings["steps"], _LEAST_LAG)
+        least_difference = max(self.settings["steps"], _MIN_LAG)
         if self.finding() is not None or abs(fact.count - scheduled) < least_difference:
             return
         seen = (
@@ -136,7 +136,7 @@ class StateReset(Rule):
         if fact.count > scheduled:
             effect = "The warm-up and the decay have started again, which is harmless if a new phase begins."
             self._inform(fact, seen, effect, _RESTORE.format("scheduler"), fact.step)
-        elif scheduled > max(2 * fact.count, _LEAST_LAG_WITH_SKIPS) and not self._lagging:
+        elif scheduled > max(2 * fact.count, _MIN_LAG_WITH_SKIPS) and not self._lagging:
             effect = "The optimizer has started again without its moments."
             self._inform(fact, seen, effect, _RESTORE.format("optimizer"), fact.step)
 

@@ -7,9 +7,9 @@ from ...events import LearningRates, PrimaryOptimizer, WeightMovement
 from ..base import DONE, IDLE, Coverage, Rule, StepRow
 from ..loop.inspected import at
 
-_LEAST_ELEMENTS = 200
+_MIN_ELEMENTS = 200
 # An element is coarse if its spacing is too wide for any single update to move it.
-_LEAST_COARSE = 0.25  # From this share of coarse elements on, rounding explains why the weights do not move.
+_MIN_COARSE = 0.25  # From this share of coarse elements on, rounding explains why the weights do not move.
 _COMPENSATED = 0.0003  # If this share of the coarse elements moves, small updates do add up.
 _DECAYED = 0.3  # Of the peak learning rate. The end of a decay is meant to move little.
 
@@ -58,7 +58,7 @@ class UpdatesLost(Rule):
             self._attached_late = fact.attached_late
             if not fact.optimizer:
                 self._initial_lr = fact.initial_lr or 0.0
-        elif fact.elements >= _LEAST_ELEMENTS:
+        elif fact.elements >= _MIN_ELEMENTS:
             self._judge(fact)
 
     def _judge(self, fact: WeightMovement) -> None:
@@ -97,7 +97,7 @@ class UpdatesLost(Rule):
         """
         if fact.rounds_to_nearest and not self._attached_late:
             return True
-        is_coarse = fact.coarse >= _LEAST_COARSE * fact.elements
+        is_coarse = fact.coarse >= _MIN_COARSE * fact.elements
         return is_coarse and not small_updates_add_up(fact)
 
     def coverage(self) -> Coverage:

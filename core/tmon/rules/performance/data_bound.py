@@ -23,8 +23,8 @@ _CLEARS_AT = 2 / 3  # The finding clears at this share of its thresholds, so tha
 _WINDOWS = 3
 _WINDOW_STEPS = 6
 _WINDOW_S = 0.3
-_MOST_WINDOW_STEPS = 30
-_MOST_HELD_BACK = 3  # The finding waits for up to this many windows while the slow line is searched for.
+_MAX_WINDOW_STEPS = 30
+_MAX_HELD_BACK = 3  # The finding waits for up to this many windows while the slow line is searched for.
 
 
 def phases_of(step: StepRow) -> tuple[float, float, float, float, float] | None:
@@ -119,7 +119,7 @@ class DataBound(Rule):
         window.wait_s += phases[0]
         window.loop_s += phases[-1]
         window.seconds += sum(phases) + (step.generate_s or 0.0)
-        if window.steps < _WINDOW_STEPS or (window.seconds < _WINDOW_S and window.steps < _MOST_WINDOW_STEPS):
+        if window.steps < _WINDOW_STEPS or (window.seconds < _WINDOW_S and window.steps < _MAX_WINDOW_STEPS):
             return
         if self._loader is None or window.steps % max(1, self._loader.workers) == 0:
             window.prefetch_s = min(window.loop_s, self._prefetch_s * window.steps)
@@ -152,7 +152,7 @@ class DataBound(Rule):
         self._held_back += 1
         # An alert is sent once, so it is worth waiting a moment for the line.
         searching = self._loader is not None and self._line is None
-        if self._raised or not searching or self._held_back > _MOST_HELD_BACK:
+        if self._raised or not searching or self._held_back > _MAX_HELD_BACK:
             self._raised = True
             self._report(whole)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ..base import StepRow
 
 _JUDGED_EPOCHS = 3
-_LEAST_RATIO = 3
+_MIN_RATIO = 3
 
 
 @dataclass(slots=True)
@@ -40,7 +40,7 @@ class EpochWaits:
         start_s = sum(epoch.start_s for epoch in self.whole)
         later_s = sum(epoch.later_wait_s for epoch in self.whole)
         later_steps = max(1, sum(epoch.steps - 1 for epoch in self.whole))
-        return start_s > later_s and start_s / len(self.whole) > _LEAST_RATIO * later_s / later_steps
+        return start_s > later_s and start_s / len(self.whole) > _MIN_RATIO * later_s / later_steps
 
     def add(self, step: StepRow, workers: int) -> bool:
         """Returns whether an epoch has ended. Each worker's first batch is part of the start."""

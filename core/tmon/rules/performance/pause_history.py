@@ -12,7 +12,7 @@ from ...run.ranks import Rank
 from ...stacks import meaning, pauses
 
 _HEARTBEAT_LAG_S = 3.0
-_MOST_PERIODS = 100
+_MAX_PERIODS = 100
 _ELSEWHERE_PATIENCE = 10  # As a multiple of the usual, for ranks that may be waiting for another host.
 
 
@@ -39,7 +39,7 @@ class PauseHistory:
     """
 
     def __init__(self) -> None:
-        self._periods: dict[int, deque[Period]] = defaultdict(lambda: deque(maxlen=_MOST_PERIODS))
+        self._periods: dict[int, deque[Period]] = defaultdict(lambda: deque(maxlen=_MAX_PERIODS))
         self.workers: dict[int, Stack] = {}
 
     @property
@@ -95,7 +95,7 @@ class PauseHistory:
 
     def latest_stall(self, ranks: Mapping[int, Rank]) -> list[Period]:
         """Returns the periods of the ranks that were last stuck while no rank was busy with anything else, if any."""
-        forgotten = [periods[0].start for periods in self._periods.values() if len(periods) == _MOST_PERIODS]
+        forgotten = [periods[0].start for periods in self._periods.values() if len(periods) == _MAX_PERIODS]
         times = {
             period.stack.time
             for periods in self._periods.values()

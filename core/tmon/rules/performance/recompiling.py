@@ -13,7 +13,7 @@ from ..base import Rule, StepRow
 
 _SETTLED_STEPS = 100
 _SETTLED_GAPS = 4
-_MOST_FUNCTIONS = 1000
+_MAX_FUNCTIONS = 1000
 _RECENT_STEPS = 4096
 
 
@@ -78,7 +78,7 @@ class Recompiling(Rule):
         return self._ends[-1][1] + 1 if self._ends else self.context.step or 0
 
     def _add(self, compiled: Compiled) -> None:
-        if len(self._functions) > _MOST_FUNCTIONS:
+        if len(self._functions) > _MAX_FUNCTIONS:
             self._functions.clear()
         steps = sorted(set(map(self._step_at, compiled.times)))
         history = self._functions.setdefault(compiled.part, _History(steps[0], steps[0]))

@@ -16,11 +16,11 @@ from .workloads import Usage, Workloads
 _WARM_UP_STEPS = 10
 _WINDOW_STEPS = 10
 _WINDOW_S = 0.25
-_MOST_WINDOW_STEPS = 40
+_MAX_WINDOW_STEPS = 40
 # These four count windows.
-_LEAST_BASE = 2
+_MIN_BASE = 2
 _RECENT_BASE = 16
-_MOST_HISTORY = 256
+_MAX_HISTORY = 256
 _LASTING_WINDOWS = 3
 _LASTING_ON_A_BUSY_HOST_S = 30.0
 _GROWN = 1.15  # The factor from which a step's work counts as larger.
@@ -80,7 +80,7 @@ class Slowdown(Rule):
         self._clears_at = (1 + self.settings["factor"]) / 2
 
     def coverage(self) -> Coverage:
-        if self._windows > _LEAST_BASE + _LASTING_WINDOWS:
+        if self._windows > _MIN_BASE + _LASTING_WINDOWS:
             return DONE
         return Coverage("done", "A slowdown shows only against earlier steps, so it takes 60 or more.")
 
@@ -100,7 +100,7 @@ class Slowdown(Rule):
         self._steps.append((seconds, phases, step.input_size or 0))
         self._lasted_s += seconds
         count = len(self._steps)
-        if count >= _WINDOW_STEPS and (self._lasted_s >= _WINDOW_S or count >= _MOST_WINDOW_STEPS):
+        if count >= _WINDOW_STEPS and (self._lasted_s >= _WINDOW_S or count >= _MAX_WINDOW_STEPS):
             self._judge(self._end_window(step.step))
 
     def _end_window(self, last: int) -> Pace:
@@ -148,7 +148,7 @@ class Slowdown(Rule):
         self._recent.append(pace)
         if self._windows % self._stride == 0:
             self._early.append(pace)
-        if len(self._early) > _MOST_HISTORY:
+        if len(self._early) > _MAX_HISTORY:
             self._early = self._early[::2]
             self._stride *= 2
 
@@ -157,9 +157,9 @@ class Slowdown(Rule):
 
         A gradual slowdown shows against the run's first half, and a sudden one against its latest windows.
         """
-        if len(self._recent) < _LEAST_BASE or pace.seconds < self.settings["rise_s"]:
+        if len(self._recent) < _MIN_BASE or pace.seconds < self.settings["rise_s"]:
             return None
-        for history in (self._recent, self._early[: max(_LEAST_BASE, len(self._early) // 2)]):
+        for history in (self._recent, self._early[: max(_MIN_BASE, len(self._early) // 2)]):
             ordered = sorted(history, key=lambda each: each.seconds)
             usual = ordered[(len(ordered) - 1) // 2]
             high = ordered[(len(ordered) - 1) * 4 // 5]

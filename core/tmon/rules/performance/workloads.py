@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ...events import Workload
 
-_MOST_FACTS = 4096
+_MAX_FACTS = 4096
 _STEP = attrgetter("step")
 
 
@@ -33,8 +33,8 @@ class Workloads:
     def add(self, fact: Workload) -> None:
         del self._facts[bisect_left(self._facts, fact.step, key=_STEP) :]
         self._facts.append(fact)
-        if len(self._facts) > _MOST_FACTS:
-            del self._facts[1 : _MOST_FACTS // 2 : 2]
+        if len(self._facts) > _MAX_FACTS:
+            del self._facts[1 : _MAX_FACTS // 2 : 2]
 
     def around(self, step: int, before: int) -> Usage | None:
         """Returns the usage at about this step, from facts that are no later than `before`."""

@@ -10,7 +10,7 @@ from ..base import DONE, IDLE, Coverage, Rule, Scope
 from ..loop.inspected import at
 from .replica_pairs import Drift, Evidence, ReplicaPairs
 
-_MOST_CLOCKS = 4000
+_MAX_CLOCKS = 4000
 _FSDP_FIX = "Add adapters and new layers before FSDP wraps the model."
 # For each kind of evidence: why the parameters should be equal, and the usual fix.
 _REASONS = {
@@ -91,7 +91,7 @@ class RanksDiffer(Rule):
     def _compare_wrapped(self, fact: Fingerprint) -> None:
         """Compares parameters that a wrapper, such as DistributedDataParallel, declares to be replicas."""
         first, hashes = self._seen.setdefault((fact.group, fact.clock), (fact, {}))
-        if len(self._seen) > _MOST_CLOCKS:
+        if len(self._seen) > _MAX_CLOCKS:
             # Recordings are read a rank at a time, so every other clock is dropped, and not the oldest.
             self._seen = dict(list(self._seen.items())[::2])
         hashes[fact.rank] = hash(tuple(fact.sums))

@@ -13,7 +13,7 @@ from ...stacks import meaning
 from ..base import Rule, Scope
 from . import ending_words as words
 
-_MOST_HOLDINGS = 4
+_MAX_HOLDINGS = 4
 
 
 class JobFailed(Rule):
@@ -123,7 +123,7 @@ def _what_held_it(error: JobError, rank: Rank, split: MemorySplit | None) -> str
     if not held:
         return _memory(rank)
     held = [(what, count) for what, count in held if count >= held[0][1] / 100]
-    return f"It held {listed([f'{size(count)} in {what}' for what, count in held], _MOST_HOLDINGS)}"
+    return f"It held {listed([f'{size(count)} in {what}' for what, count in held], _MAX_HOLDINGS)}"
 
 
 def _details(first: Ended, others: list[Ended]) -> Iterator[str]:

@@ -11,8 +11,8 @@ from ...events import Ended, Status, Step
 from ..base import Rule, Scope
 from ..performance.data_bound import SLOW_LOADING
 
-_LEAST_STEPS = 10
-_LEAST_S = 0.02
+_MIN_STEPS = 10
+_MIN_S = 0.02
 
 
 def _lasting_mean(seconds: Sequence[float]) -> float:
@@ -84,7 +84,7 @@ class RankSlow(Rule):
         times = {}
         for number, own in steps.items():
             known = [seconds for seconds in map(part.seconds, own) if seconds is not None]
-            if len(known) >= _LEAST_STEPS:
+            if len(known) >= _MIN_STEPS:
                 times[number] = part.usual(known)
         typical = statistics.median_low(times.values()) if times else 0.0
         slow = [number for number, seconds in times.items() if seconds > self._limit_s(number, typical)]
@@ -106,5 +106,5 @@ class RankSlow(Rule):
         return bool(slow)
 
     def _limit_s(self, rank: int, typical_s: float) -> float:
-        margin_s = max(self.settings["share_of_step"] * (self.launch.ranks[rank].step_s or 0), _LEAST_S)
+        margin_s = max(self.settings["share_of_step"] * (self.launch.ranks[rank].step_s or 0), _MIN_S)
         return max(self.settings["factor"] * typical_s, typical_s + margin_s)

@@ -9,9 +9,9 @@ from ...events.measurements import FLOAT_RANGES, Measurement
 from .base import SampledTensors, TensorRule
 
 _ALL_BUT_DEAD = 0.95
-_LEAST_CHANNELS = 4
-_LEAST_VALUES_PER_CHANNEL = 256
-_MOST_LISTED_CHANNELS = 1024
+_MIN_CHANNELS = 4
+_MIN_VALUES_PER_CHANNEL = 256
+_MAX_LISTED_CHANNELS = 1024
 # Each unit of a pretrained transformer's wide rectifier fires for few tokens, so narrow data leaves many at zero.
 _WIDE_CHANNELS = 1024
 _SPARSE_SHARE = 0.1
@@ -64,10 +64,10 @@ class DeadUnits(TensorRule):
         dead.bits &= bits
         dead.samples += 1
         dead.values += output.summary.total // total
-        if dead.bits.bit_count() < self.settings["share"] * total or total < _LEAST_CHANNELS:
+        if dead.bits.bit_count() < self.settings["share"] * total or total < _MIN_CHANNELS:
             del self._zeros[output.name]
             self.clear(output.name)
-        elif dead.samples >= self.settings["samples"] and dead.values >= _LEAST_VALUES_PER_CHANNEL:
+        elif dead.samples >= self.settings["samples"] and dead.values >= _MIN_VALUES_PER_CHANNEL:
             self._report(output, dead)
 
     def _report(self, output: Measurement, dead: _ZeroChannels) -> None:
@@ -86,7 +86,7 @@ class DeadUnits(TensorRule):
             dim=output.extras.channel_dim,
             count=len(channels),
             total=dead.total,
-            channels=tuple(channels[:_MOST_LISTED_CHANNELS]),
+            channels=tuple(channels[:_MAX_LISTED_CHANNELS]),
             size=1 + share,
             point=share,
         )

@@ -13,7 +13,7 @@ _ROUNDS_TO_JUDGE = 5  # The rules on what stays the same need about this many sa
 # If no tensor shows a first sign of a fault, two samples of each are enough, once the first steps are past.
 _ROUNDS_TO_CLEAR = 2
 _STEPS_TO_CLEAR = 16
-_MOST_SUSPECTS = 16
+_MAX_SUSPECTS = 16
 _FIRST_STEPS = 10
 _USUAL = "This is common in reinforcement learning, and matters only if the reward has stopped rising."
 
@@ -118,7 +118,7 @@ class TensorRule(Rule):
     def suspect(self, tensor: str) -> None:
         """Asks a live job for a few more samples of a tensor that shows a first sign of a fault."""
         if tensor not in self._suspects:
-            self._suspects = dict.fromkeys([*self._suspects, tensor][-_MOST_SUSPECTS:])
+            self._suspects = dict.fromkeys([*self._suspects, tensor][-_MAX_SUSPECTS:])
             self.ask(suspects=tuple(self._suspects))
 
     def stop_suspecting(self, tensor: str | None) -> None:

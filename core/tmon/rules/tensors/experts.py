@@ -8,9 +8,9 @@ from ...common.wording import listed
 from ...events import ExpertLoad, LayerLoad
 from ..base import DONE, IDLE, Coverage, Rule
 
-_LEAST_READINGS = 3
-_LEAST_TOKENS_PER_EXPERT = 10
-_MOST_DETAILS = 50
+_MIN_READINGS = 3
+_MIN_TOKENS_PER_EXPERT = 10
+_MAX_DETAILS = 50
 
 
 @dataclass(slots=True)
@@ -61,8 +61,8 @@ class ExpertCollapse(Rule):
         return 2 * len(busiest) <= len(load.counts) and _share_of(busiest, load) >= self.settings["share"]
 
     def _has_lasted(self, streak: _Streak, step: int) -> bool:
-        has_enough_tokens = streak.load.tokens >= _LEAST_TOKENS_PER_EXPERT * len(streak.load.counts)
-        is_long = streak.readings >= _LEAST_READINGS and step - streak.first_step >= self.settings["steps"]
+        has_enough_tokens = streak.load.tokens >= _MIN_TOKENS_PER_EXPERT * len(streak.load.counts)
+        is_long = streak.readings >= _MIN_READINGS and step - streak.first_step >= self.settings["steps"]
         return has_enough_tokens and is_long
 
     def _report(self, streaks: list[_Streak], layers: int) -> None:
@@ -82,7 +82,7 @@ class ExpertCollapse(Rule):
             worst=share,
             limit=self.settings["share"],
             size=3.5,
-            details=tuple(_describe(each.load) for each in streaks[:_MOST_DETAILS]),
+            details=tuple(_describe(each.load) for each in streaks[:_MAX_DETAILS]),
         )
 
     def coverage(self) -> Coverage:

@@ -15,7 +15,7 @@ from .base import SampledTensors, TensorRule
 
 RULES = (*BALANCER_LIMITS, "abs_limit", "whitening")
 
-_MOST_LISTED_CHANNELS = 1024
+_MAX_LISTED_CHANNELS = 1024
 
 
 def enforced_bound(rule: str, limit: float) -> tuple[str, float] | None:
@@ -93,7 +93,7 @@ class ChannelLimit(TensorRule):
             limit=limit,
             size=share * _miss(worst, limit),
             point=share,
-            channels=tuple(outside[:_MOST_LISTED_CHANNELS]),
+            channels=tuple(outside[:_MAX_LISTED_CHANNELS]),
             details=self._enforced(output, limit),
         )
 

@@ -15,7 +15,7 @@ from .base import SampledTensors, TensorRule
 _NOISE_RATIO = 1e-3
 _TINY_GRADIENT = 1e-8
 _TINY_GAIN = 1e-3
-_MOST_DETAILS = 50
+_MAX_DETAILS = 50
 _STEPS_TO_MOVEMENT = 32  # About how long the probe takes to send its first WeightMovement.
 _USUAL_FOR_NORMS = "That is usual for the weight of a norm, and the rest of the model learns."
 
@@ -242,5 +242,5 @@ class VanishingGrad(TensorRule):
             total=len(grads),
             worst=vanished[worst],
             size=2,
-            details=tuple(f"{name}: {number(grad)}" for name, grad in list(vanished.items())[:_MOST_DETAILS]),
+            details=tuple(f"{name}: {number(grad)}" for name, grad in list(vanished.items())[:_MAX_DETAILS]),
         )

@@ -12,7 +12,7 @@ from ..base import StepRow
 from ..findings import LASTING_DAMAGE
 from .base import SampledTensors, TensorRule
 
-_LEAST_SAMPLES = 3
+_MIN_SAMPLES = 3
 # Weights that start at zero, as LoRA's B does, take a while to outgrow their updates.
 _STEPS_FROM_ZERO = 150
 _FIRST_STEPS = 10
@@ -55,7 +55,7 @@ class UpdateTooLarge(TensorRule):
         limit = self.settings["ratio"]
         first, samples = self.streak(value.name, step, ratio > limit)
         least_steps = max(self.settings["steps"], _STEPS_FROM_ZERO if from_zero else 0)
-        if samples < _LEAST_SAMPLES or step - first < least_steps:
+        if samples < _MIN_SAMPLES or step - first < least_steps:
             return
         self.stop_suspecting(value.name)
         self.report(

@@ -71,8 +71,8 @@ class StepExamples(Task):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._account = context.budget.open(thinned=_SHARE)
-        self._losses_account = context.budget.open(whole=0.05, thinned=0.01)
+        self._account = context.budget.open(periodic_share=_SHARE)
+        self._losses_account = context.budget.open(every_step_share=0.05, periodic_share=0.01)
         self._hooks = GradientHooks(context.guard, self._losses_account)
         self._sent_clock: int | None = None
         self._sent_at = 0.0
@@ -91,7 +91,7 @@ class StepExamples(Task):
             return None
         if orders.batch != self._in_view:
             self._in_view = orders.batch
-            self._account.thinned = _SHARE_IN_VIEW if orders.batch else _SHARE
+            self._account.periodic_share = _SHARE_IN_VIEW if orders.batch else _SHARE
             if orders.batch:
                 self._sent_clock = None
         if self._sent_clock is None or orders.batch_each_step:

@@ -40,7 +40,7 @@ class Experts(Task):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._account = context.budget.open(thinned=0.05)
+        self._account = context.budget.open(periodic_share=0.05)
         self._searched_version = 0  # Of the models, when they were last searched.
         self._searches = 0
         self._layers: dict[int, ExpertLayer] = {}  # By the id of each one's block.

@@ -81,7 +81,7 @@ class GradientNorm(Task):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.account = context.budget.open(whole=0.45, thinned=0.15)
+        self.account = context.budget.open(every_step_share=0.45, periodic_share=0.15)
         self._version = -1
         self._agreed = context.agreed_clipping
         self._was_zero = False

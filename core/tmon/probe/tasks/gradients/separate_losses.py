@@ -20,7 +20,7 @@ from ...steps.records import LoopStep, Turn
 from ...steps.task import Backward, Context, Task
 from .gradient_norm import GradientReadings
 
-_MOST_OPTIMIZERS = 8
+_MAX_OPTIMIZERS = 8
 
 _Versions = list[tuple[int, int]]  # Each of a few gradients' id, and its count of changes in place.
 
@@ -76,7 +76,7 @@ class SeparateLosses(Task):
         return None
 
     def before_backward(self, step: LoopStep, backward: Backward) -> None:
-        if not 1 < len(self.context.models.optimizers) <= _MOST_OPTIMIZERS:
+        if not 1 < len(self.context.models.optimizers) <= _MAX_OPTIMIZERS:
             return
         all_sources = step.turn.attached(GradientSources).by_optimizer
         for key, versions in self._gradient_versions():

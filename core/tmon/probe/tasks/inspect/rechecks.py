@@ -22,7 +22,7 @@ class Rechecks(Task):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.account = context.budget.open(thinned=_BUDGET_SHARE)
+        self.account = context.budget.open(periodic_share=_BUDGET_SHARE)
         self.attached_late = False
         self._has_seen_a_step = False
         self._began_at: int | None = None  # The clock of the latest recheck's first step.

@@ -48,7 +48,7 @@ class TokenChecks(Task):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._account = context.budget.open(thinned=_BUDGET_SHARE)
+        self._account = context.budget.open(periodic_share=_BUDGET_SHARE)
         self._hooks = GradientHooks(context.guard, self._account)
         self._steps_left = _SEARCH_STEPS
         self._last_clock = 0

@@ -51,7 +51,7 @@ class ValidationOverlap(Task):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._account = context.budget.open(whole=0.05, thinned=0.02)
+        self._account = context.budget.open(every_step_share=0.05, periodic_share=0.02)
         self._site: Site | None = None  # Of the model that is trained on tokens.
         self._steps_left = _FIRST_STEPS  # On which it runs whatever the budget.
         self._is_reading = False

@@ -39,8 +39,8 @@ class UntrainedCheck(Task):
     def __init__(self, context: Context, faults: Faults) -> None:
         super().__init__(context)
         self._faults = faults
-        self._buffers = context.budget.open(whole=0.1, thinned=0.03)
-        self._frozen = context.budget.open(whole=0.05, thinned=0.02)
+        self._buffers = context.budget.open(every_step_share=0.1, periodic_share=0.03)
+        self._frozen = context.budget.open(every_step_share=0.05, periodic_share=0.02)
         self._first_read: weakref.WeakSet[Model] = weakref.WeakSet()
         self._version = -1
         self._float_buffers: list[Held] = []

@@ -21,7 +21,7 @@ class WeightCheck:
     """Reads the trained weights, and knows since when they have not been read."""
 
     def __init__(self, context: Context, faults: Faults, origins: GradientOrigins) -> None:
-        self.account = context.budget.open(whole=0.25, thinned=0.08)
+        self.account = context.budget.open(every_step_share=0.25, periodic_share=0.08)
         self._context = context
         self._faults = faults
         self._origins = origins

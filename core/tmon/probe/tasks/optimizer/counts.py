@@ -63,7 +63,7 @@ class OptimizerCounts(Task):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._account = context.budget.open(thinned=0.02)
+        self._account = context.budget.open(periodic_share=0.02)
         self._histories: dict[Hashable, _History] = {}
         self._steps_wanted = _FIRST_STEPS
         self._extra_steps_left = _MAX_EXTRA_STEPS

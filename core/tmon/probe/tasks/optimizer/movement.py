@@ -62,7 +62,7 @@ class Movement(Task):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._account = context.budget.open(thinned=0.03)
+        self._account = context.budget.open(periodic_share=0.03)
         self._copy: _Copy | None = None
         self._primary: object = None
         self._read_at: int | None = None

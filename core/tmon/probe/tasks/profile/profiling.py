@@ -62,7 +62,7 @@ class Profiling(Task):
     def __init__(self, context: Context, device: JobDevice) -> None:
         super().__init__(context)
         self._device = device
-        self._account = context.budget.open(thinned=_SHARE)
+        self._account = context.budget.open(periodic_share=_SHARE)
         self._tree = ModuleTree(context.models)
         self._asked = _Asked()
         self._urgent = True  # The round under way does not wait for the budget.
@@ -100,7 +100,7 @@ class Profiling(Task):
             return 0
         # The period is worked out only now and then, and may be from before the latest run's cost was known.
         account = self._account
-        least_rest = math.ceil(account.cost_s / 2 / (account.thinned * self.context.budget.shared_s))
+        least_rest = math.ceil(account.cost_s / 2 / (account.periodic_share * self.context.budget.shared_s))
         rest = min(least_rest, max(0, self._profiled_at + least_rest - clock))
         return rest + account.due_in(clock + rest)
 
@@ -123,7 +123,7 @@ class Profiling(Task):
             self._publishing = None
             self._parts.clear()
         self._asked = asked
-        self._account.thinned = _SHARE_IN_VIEW if asked.in_view else _SHARE
+        self._account.periodic_share = _SHARE_IN_VIEW if asked.in_view else _SHARE
 
     def _is_free(self, step: LoopStep) -> bool:
         """Whether to use this step. One that is sampled is slow enough, so a few of those in a row are passed over."""

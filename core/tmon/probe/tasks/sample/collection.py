@@ -23,7 +23,7 @@ MOST_CALLS = 256  # Of one module in one sample.
 _RAW_VALUES = 512  # For a tensor's view.
 _TENSORS_PER_EVENT = 1000
 _FIRST_STATISTIC = Summary._fields.index("min")  # The fields before it are counts.
-_MOST_SHOWN_CHANNELS = 16384
+_MAX_SHOWN_CHANNELS = 16384
 _ZERO = 1e-30  # A channel with a smaller mean absolute value counts as all zeros.
 _SLOT = attrgetter("slot")
 _SCALE = attrgetter("scale")
@@ -223,7 +223,7 @@ class Collection:
                 continue
             histogram, values, offset = entry.extras.detail
             channels = self._channels(entry, entry.extras) if entry.extras.channels else {}
-            shown = {stat: list(vector[:_MOST_SHOWN_CHANNELS]) for stat, vector in channels.items()}
+            shown = {stat: list(vector[:_MAX_SHOWN_CHANNELS]) for stat, vector in channels.items()}
             counts = [int(count) for count in self.batch.values(histogram)]
             raw = list(self.batch.values(values))
             yield Detail(rank, step, name, counts, entry.extras.channel_dim, shown, offset, raw)

@@ -17,7 +17,7 @@ _SCREEN_SHARE = 0.55
 _SUSPECTS_SHARE = 0.15
 _SUSPECTS_AT_ONCE = 3
 _LOOKS_AT_A_SUSPECT = 8
-_LEAST_GAP_STEPS = 4
+_MIN_GAP_STEPS = 4
 
 
 class Screens:
@@ -89,7 +89,7 @@ class Suspects:
             self._sampled_at = None
             return None
         cost_s = self.account.cost_s + self._budget.module_hooks_s
-        gap = max(_LEAST_GAP_STEPS, math.ceil(cost_s / (_SUSPECTS_SHARE * self._budget.allowance_s)))
+        gap = max(_MIN_GAP_STEPS, math.ceil(cost_s / (_SUSPECTS_SHARE * self._budget.allowance_s)))
         self.reserved_s = cost_s / gap
         if self._sampled_at is None or self._sampled_at > clock:
             self._sampled_at = clock - 1

@@ -14,7 +14,7 @@ _STALL_SHARE = 0.06
 _SHORTEST_STEP_S = 0.05
 # The steps that are sampled shift by one this often, so that a job's own period cannot hide something for good.
 _SHIFT_EVERY = 256
-_MOST_WAITING_STEPS = 16  # For an optimizer that did not step on a sample.
+_MAX_WAITING_STEPS = 16  # For an optimizer that did not step on a sample.
 
 
 @dataclass
@@ -108,7 +108,7 @@ class Planner:
     def _owed_share(self, expected: Iterable[Hashable]) -> Share | None:
         owed = [self._owed.pop(key) for key in expected if key in self._owed]
         self._waited += 1
-        if self._waited >= _MOST_WAITING_STEPS:
+        if self._waited >= _MAX_WAITING_STEPS:
             self._owed = {}
         return Share(owed[0].names, owed[0].allowance_s, completes=False) if owed else None
 

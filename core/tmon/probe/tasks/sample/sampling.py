@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from ..icefall.diagnostics import Diagnostics
 
 _VALIDATION_SHARE = 0.25  # Of the budget.
-_MOST_OPTIMIZERS = 64
+_MAX_OPTIMIZERS = 64
 _FORGOTTEN_AFTER_STEPS = 4096  # For an optimizer that has not stepped since.
 
 
@@ -218,7 +218,7 @@ class Sampling(Task):
 
     def _absent(self, step: LoopStep) -> list[Hashable]:
         """Returns the optimizers that step now and then, and did not on this step."""
-        latest = list(self._updated_at.items())[-_MOST_OPTIMIZERS:]
+        latest = list(self._updated_at.items())[-_MAX_OPTIMIZERS:]
         self._updated_at = {key: at for key, at in latest if step.clock - at < _FORGOTTEN_AFTER_STEPS}
         present = {update.key for turn in step.turns for update in turn.updates}
         return [

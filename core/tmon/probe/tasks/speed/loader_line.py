@@ -11,7 +11,7 @@ from ....stacks.meaning import users_frame
 from ...hooks.calls import calls_of, frames_of
 
 _ENOUGH_SAMPLES = 100
-_MOST_BURSTS = 20
+_MAX_BURSTS = 20
 _BURST_S = 0.1
 _GAP_S = 0.004
 
@@ -26,7 +26,7 @@ class LineSearch:
 
     @property
     def done(self) -> bool:
-        return self._lines.samples >= _ENOUGH_SAMPLES or self._bursts >= _MOST_BURSTS
+        return self._lines.samples >= _ENOUGH_SAMPLES or self._bursts >= _MAX_BURSTS
 
     def sample(self, thread: int, rank: int) -> LoadingLine | None:
         """Takes a burst of samples of this thread, and returns the commonest line so far."""

@@ -25,12 +25,12 @@ from ...steps.task import Backward, Context, Figures, ModelCall, ModuleWatch, Pa
 _SHARE = 0.03  # Of the budget.
 _WARM_UP_STEPS = 2
 _FIRST_RUNS = 4  # They are not held to the budget.
-_LEAST_PERIOD = 4
+_MIN_PERIOD = 4
 _MAX_POSTPONEMENTS = 2
 _KEPT_STEPS = 16
 _MAX_WATCHED_MODULES = 64
 _MAX_MARKS = 1024
-_LEAST_SPAN_S = 3e-4  # Marks that were closer would slow the host enough to leave the GPU idle themselves.
+_MIN_SPAN_S = 3e-4  # Marks that were closer would slow the host enough to leave the GPU idle themselves.
 # A GPU that is at most this far behind the host has caught up. The second holds for a long span. Both are
 # less than a full queue of launches takes, behind which the host would be waiting for the GPU.
 _CAUGHT_UP_S = 1e-3
@@ -75,7 +75,7 @@ class Waits(Task):
     def __init__(self, context: Context, device: JobDevice) -> None:
         super().__init__(context)
         self._device = device
-        self._account = context.budget.open(thinned=_SHARE)
+        self._account = context.budget.open(periodic_share=_SHARE)
         self._at_root = context.guard(self._queue_callback)
         self._at_end_of_graph = context.guard(functools.partial(self._mark, Part.EXCHANGE))
         self._clock: JobClock | None = None  # While a step is being measured.
@@ -91,7 +91,7 @@ class Waits(Task):
             self._first_clock = clock + _WARM_UP_STEPS
         if self._postponements or self._runs < _FIRST_RUNS:
             return max(0, self._first_clock - clock)
-        return -clock % max(_LEAST_PERIOD, self._account.period)
+        return -clock % max(_MIN_PERIOD, self._account.period)
 
     def begin_step(self, step: LoopStep) -> None:
         passes = step.attached(Passes)
@@ -141,7 +141,7 @@ class Waits(Task):
         if (
             self._clock
             and self._is_in(Part.FORWARD)
-            and perf_counter() > self._clock.marks[-1][0] + _LEAST_SPAN_S
+            and perf_counter() > self._clock.marks[-1][0] + _MIN_SPAN_S
         ):
             self._mark(Part.FORWARD)
 

@@ -18,13 +18,13 @@ from .cores import HostLoad, thread_times, usable_cores
 from .loader_line import LineSearch, first_line_of
 
 _SHARE = 0.05  # Of the budget.
-_LEAST_PERIOD = 8
+_MIN_PERIOD = 8
 # The time between two runs begins at the first of these, and grows to the second.
 _FIRST_GAP_S = 0.2
 _LAST_GAP_S = 1.5
 _FIRST_SEARCH_GAP_S = 20.0
 _LAST_SEARCH_GAP_S = 600.0
-_LEAST_WAIT_S = 0.003  # For each step.
+_MIN_WAIT_S = 0.003  # For each step.
 _WAITS_OVER_S = 0.1
 
 
@@ -41,7 +41,7 @@ class Speed(Task):
         self._host = HostLoad()
         self._began = monotonic()
         self._runs = 0
-        self._account = context.budget.open(thinned=_SHARE)
+        self._account = context.budget.open(periodic_share=_SHARE)
         self._loader: Loader | None = None
         self._waits = False  # The job has waited much for data on the latest steps.
         self._steps = 0
@@ -53,7 +53,7 @@ class Speed(Task):
     def due_in(self, clock: int) -> int:
         budget = self.context.budget
         gap_s = min(_FIRST_GAP_S + (monotonic() - self._began) / 20, _LAST_GAP_S)
-        steps = max(_LEAST_PERIOD, gap_s / (budget.step_s or gap_s), self._account.period)
+        steps = max(_MIN_PERIOD, gap_s / (budget.step_s or gap_s), self._account.period)
         return -clock % min(power_of_two(steps), 1 << min(self._runs, 30))
 
     def end_step(self, step: LoopStep) -> None:
@@ -98,7 +98,7 @@ class Speed(Task):
         self._seconds += sum([row.seconds or 0.0 for row in rows])
         if self._seconds >= _WAITS_OVER_S:
             share = self.context.requests.orders.loader_wait_share
-            self._waits = self._wait_s >= max(share * self._seconds, _LEAST_WAIT_S * self._steps)
+            self._waits = self._wait_s >= max(share * self._seconds, _MIN_WAIT_S * self._steps)
             self._steps = 0
             self._wait_s = self._seconds = 0.0
 

@@ -42,7 +42,7 @@ class Throughput(Task):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._account = context.budget.open(thinned=_SHARE)
+        self._account = context.budget.open(periodic_share=_SHARE)
         self._estimates = Estimates()
         self._counted: CountedStep | None = None
         self._counts = 0
