@@ -228,6 +228,17 @@ def test_a_score_that_is_printed_late_is_no_relaunch(tmp_path):
     assert found.values("loss") == {(step, "train"): step + 0.25 for step in EPOCHS}
 
 
+def test_finished_bars_with_no_epoch_get_a_note(tmp_path):
+    found = read_text(tmp_path, log("loss {t}: 100%|##| 16/16 [00:52<00:00, 3.27s/it]"))
+    assert "A progress bar starts again" in found.notes["hidden"]
+
+
+@pytest.mark.parametrize(("last", "severities"), [("nan", ["warning"]), ("0.5", [])])
+def test_validation_shows_a_nan_where_there_is_no_train_loss(tmp_path, last, severities):
+    found = read_text(tmp_path, f"epoch 1 val loss 0.75\nepoch 2 val loss {last}\n")
+    assert [finding.severity for finding in found.findings("non_finite")] == severities
+
+
 def test_a_relaunch_is_seen_between_steps_that_have_no_epoch(tmp_path):
     launch = log("step {g} loss {tb}", "Epoch {e} average loss {t}")
     found = read_text(tmp_path, launch + launch[: launch.index("step 25 ")])

@@ -27,6 +27,7 @@ from .mixed_series import MixedSeries
 from .records import LogRecord
 
 _SUMMARY_AUTHORITY = 3
+_MOST_LAST_REDRAWS = 3  # A bar that has reached its end may still change its figure, but not so often.
 _TRAINER_METRICS = {"loss", "learning_rate"}  # On each train line of Hugging Face's Trainer.
 
 
@@ -60,6 +61,7 @@ class MetricBuilder:
         # The names whose split is in doubt, and whether they are even if the log marks that name as validation's too.
         self._unmarked: dict[str, bool] = {}
         self._first_epoch: int | None = None
+        self._replaced_passes = 0
         self._hidden: Metric | None = None  # The first value that another took the place of.
         # The first evaluation value that may be one batch's, and whether a progress bar gave it. None once another
         # line has given that metric.
@@ -158,6 +160,10 @@ class MetricBuilder:
         is_shown = earlier is None or metric.place >= earlier.metric.place
         if is_shown and not is_one_batch and self._from_batches.get(series):
             self._from_batches[series] = None
+        if earlier and record.bar and _ends_another_pass(metric, record, earlier):
+            self._replaced_passes += 1
+            if self._replaced_passes == _MOST_LAST_REDRAWS and self._hidden is None:
+                self._hidden = earlier.metric
         if metric.split != "train" or record.bar:
             return
         if record.is_under_evaluation:
@@ -347,6 +353,14 @@ def _follows_validation(name: str, record: LogRecord) -> bool:
     if not record.label or "train" in splits or "valid" not in splits:
         return False
     return (None, name) in [value[:2] for value in record.values[splits.index("valid") :]]
+
+
+def _ends_another_pass(metric: Metric, bar: LogRecord, earlier: _Latest) -> bool:
+    """Whether a finished bar gives another loss than the finished bar before it, with no epoch to tell them apart."""
+    old = earlier.metric
+    are_finished = earlier.record.bar and not (bar.repeats_old_values or earlier.record.repeats_old_values)
+    is_replaced = metric.epoch is None and metric.place == old.place and metric.value != old.value
+    return are_finished and is_replaced and names.is_main_objective(metric.metric)
 
 
 def _is_evaluations_batch(record: LogRecord) -> bool:

@@ -1,4 +1,4 @@
-"""Finds a NaN loss that Hugging Face's Trainer has logged as 0.0."""
+"""Finds a NaN that the train loss does not show, as where Hugging Face's Trainer has logged it as 0.0."""
 
 from __future__ import annotations
 
@@ -29,7 +29,10 @@ class HiddenNaN(Rule):
         self.withdraw(variant=_VARIANT)
         curves = LoggedCurves(self.run.metrics, self.context.name)
         loss = curves.loss()
-        if loss is None or 0.0 not in loss.values or not math.isfinite(sum(filter(None, loss.values))):
+        if loss is None:
+            self._judge_by_validation(curves.loss("valid"))
+            return
+        if 0.0 not in loss.values or not math.isfinite(sum(filter(None, loss.values))):
             return
         zeros = {
             (loss.epochs[at], loss.withins[at]): at for at, value in enumerate(loss.values) if value == 0.0
@@ -40,6 +43,20 @@ class HiddenNaN(Rule):
             if at is not None:
                 self._report(loss.metric(at), what)
                 return
+
+    def _judge_by_validation(self, valid: Track | None) -> None:
+        """Reports a NaN in the last validation of a log that has no train loss to show it."""
+        last = valid.metric(len(valid.values) - 1) if valid is not None and valid.values else None
+        if last is not None and last.value is not None and math.isnan(last.value):
+            self.report(
+                f"The valid {last.metric} is nan at {place_in_words(last)}.",
+                "The log has no train loss to show whether the weights are NaN too.",
+                severity="warning",
+                step=last.step,
+                variant=_VARIANT,
+                source=last.source,
+                details=(last.text,),
+            )
 
     def _report(self, zero: Metric, what: str) -> None:
         self.report(
