@@ -57,7 +57,8 @@ _SECONDARY = word_set("precision recall top5 acc5 prec5 ap50 ap75 map50 aacc mac
 _LOSS_TERMS = word_set("box_loss cls_loss obj_loss dfl_loss policy_loss")
 _SYNONYMS = ({"ppl", "perplexity"}, {"acc", "accuracy", "accu"}, {"lr", "learning_rate", "learning rate"})
 _REWARD = re.compile(
-    r"(?:(?:rollout|charts|critic|env|objective|ppo)/)?(?:(?:ep|episode|episodic|mean|avg|average|total|rlhf)[ _])*"
+    r"(?:(?:rollout|charts|critic|env|objective|ppo)/)?"
+    r"(?:(?:ep|episode|episodic|mean|avg|average|total|cumm?ulative|rlhf)[ _])*"
     r"(?:rew|rewards?|return)(?:[_/]mean| score)?"
 )
 # These name an objective, and do not say how good a model is: the losses of reinforcement learning, which follow

@@ -196,7 +196,9 @@ def test_a_relaunch_that_only_headings_show_gets_a_note(tmp_path):
     assert "The epochs start over" in read_text(tmp_path, text).notes["order"]
 
 
-@pytest.mark.parametrize(("name", "topics"), [("valid.log", ["unmarked"]), ("train_val.log", [])])
+@pytest.mark.parametrize(
+    ("name", "topics"), [("valid.log", ["unmarked"]), ("train_val.log", []), ("no_val.log", [])]
+)
 def test_a_file_that_is_named_for_validation_gets_a_note(tmp_path, name, topics):
     (tmp_path / name).write_text(log("Epoch {e} loss {v}"))
     assert list(read(tmp_path / name).notes) == topics
@@ -237,6 +239,25 @@ def test_finished_bars_with_no_epoch_get_a_note(tmp_path):
 def test_validation_shows_a_nan_where_there_is_no_train_loss(tmp_path, last, severities):
     found = read_text(tmp_path, f"epoch 1 val loss 0.75\nepoch 2 val loss {last}\n")
     assert [finding.severity for finding in found.findings("non_finite")] == severities
+
+
+def test_a_fold_is_no_step(tmp_path):
+    found = read_text(tmp_path, log("fold[0/5] epoch[{e}/4] loss: {t}"))
+    assert [row.step for row in found.store.rows()] == [None] * len(EPOCHS)
+
+
+def test_a_closing_average_is_not_counted_among_the_lines_that_it_sums_up(tmp_path):
+    found = read_text(tmp_path, log("Loss: {t}") + "Average Loss: 2.75\n")
+    assert found.values("loss") == {(step, "train"): step + 0.25 for step in EPOCHS}
+
+
+def test_validation_that_starts_over_gets_a_note(tmp_path):
+    assert "The epochs start over" in read_text(tmp_path, log("Epoch {e} val psnr {v}") * 2).notes["order"]
+
+
+def test_objects_that_are_listed_beside_a_historys_columns_are_read(tmp_path):
+    found = read_text(tmp_path, '{"train_loss": [0.5, 0.25], "val": [{"f1": 0.125}, {"f1": 0.75}]}\n')
+    assert found.values("f1") == {(1, "valid"): 0.125, (2, "valid"): 0.75}
 
 
 def test_a_relaunch_is_seen_between_steps_that_have_no_epoch(tmp_path):

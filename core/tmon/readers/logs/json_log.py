@@ -148,7 +148,7 @@ def _nested_records(
         map(names.is_loss, listed)
     )
     if not own.placed and not is_by_class and any(map(names.is_objective, listed)):
-        yield from _column_records(columns, split, line)
+        yield from _column_records(columns | _columns_of_objects(value, columns), split, line)
         return
     if own.placed and own.has_objective and "log_history" not in value and not _holds_list_of_objects(value):
         return
@@ -161,6 +161,22 @@ def _nested_records(
                 setattr(record, numbered[1], int(numbered[2]))
             if (record.placed or record.is_misplaced) and record.values:
                 yield record, item_line, part
+
+
+def _columns_of_objects(value: dict[str, Any], columns: dict[str, list[Any]]) -> dict[str, list[Any]]:
+    """Returns a column for each member of the objects that are listed beside the columns, one for each row."""
+    lengths = {len(column) for column in columns.values()}
+    found: dict[str, list[Any]] = {}
+    for key, items in value.items():
+        if (
+            isinstance(items, list)
+            and len(items) in lengths
+            and all(isinstance(item, dict) for item in items)
+        ):
+            found |= {
+                f"{key}/{name}": [item.get(name) for item in items] for name in list(items[0])[:_MOST_MEMBERS]
+            }
+    return found
 
 
 def _column_records(

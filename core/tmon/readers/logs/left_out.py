@@ -48,7 +48,8 @@ class LeftOutLines:
         """Counts a line whose values have no place in training."""
         is_certain = any(own or names.is_main_objective(name) for own, name, _ in record.values)
         is_certain |= follows_training and any(value % 1 for _, _, value in record.values)
-        form = self._count(tuple(value[:2] for value in record.values), source, is_certain)
+        is_average = not {"avg", "average", "mean"}.isdisjoint(record.label)
+        form = self._count((is_average, *(value[:2] for value in record.values)), source, is_certain)
         has_loss = any(
             own in (None, "train") and names.is_main_objective(name) for own, name, _ in record.values
         )

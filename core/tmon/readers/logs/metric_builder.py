@@ -166,7 +166,9 @@ class MetricBuilder:
                 self._hidden = earlier.metric
         if metric.split != "train" or record.bar:
             return
-        if record.is_under_evaluation:
+        if record.is_under_evaluation and not names.is_evaluative(
+            metric.metric
+        ):  # Those have their own note.
             self.mixed.see_under_evaluation(metric)
         if earlier and _are_unlike_summaries(record, named, earlier):
             self.mixed.see_unmarked_rival(metric, earlier.metric.value, earlier.metric.source)

@@ -72,7 +72,7 @@ _ABSURD = r"(?:(?<=[\s:=\[(])-(?!1\b)\d|inf\b|\d(?:\.\d+)?e\+?[1-9]\d)"
 _ABSURD_EPOCH = re.compile(rf"{_ALONE}epoch{_LEAD}(?:{_ABSURD}|\d{{10}})")
 _ABSURD_STEP = re.compile(rf"{_ALONE}(?:global_)?(?:step|iter(?:ation)?){_LEAD}(?:{_ABSURD}|\d{{16}})")
 _PROGRESS = re.compile(
-    rf"(?:^|(?<=[\[|(\0]))[ :,]*{_COUNT} */ *(?P<total>\d+)(?![\d./])(?: batches| *\( *\d+%\))?"
+    rf"(?:^|(?<=[\[|(\0])(?<!fold\[)(?<!fold \[))[ :,]*{_COUNT} */ *(?P<total>\d+)(?![\d./])(?: batches| *\( *\d+%\))?"
 )
 
 _VALUE = rf"(?:{GROUPED}(?![\d,]\d)|{NUMBER})"

@@ -25,7 +25,7 @@ class Places:
         self._begun_epoch: float | None = None  # The last one that a heading has said begins.
         self._has_unstepped_values = False  # Train values with no step have come since that heading.
         self._mixed_epoch: float | None = None  # It began again after such values.
-        self._starts_over = False  # A heading has gone back to the first epoch.
+        self._starts_over = False  # The log has gone back to the first epoch.
         self._gives_training = False  # Any line has given a train value.
         # The kinds of train line that came before any epoch was named.
         self._early_kinds: set[object] = set()
@@ -84,7 +84,6 @@ class Places:
             self.step = record.step
             self._is_old = False
             return
-        self._starts_over |= self.epoch is not None and record.epoch <= 1 and record.epoch < self.epoch
         if begins and record.step is None:
             if record.epoch == self._begun_epoch == self.epoch and self._has_unstepped_values:
                 self._mixed_epoch = record.epoch
@@ -135,6 +134,8 @@ class Places:
         return True
 
     def _name(self, epoch: float | None, step: int | None, is_open: bool) -> None:
+        if epoch is not None and self.epoch is not None:
+            self._starts_over |= epoch <= 1 and epoch < self.epoch
         self.epoch = epoch
         self.step = step
         self.awaits_epoch = False

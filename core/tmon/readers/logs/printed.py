@@ -107,9 +107,9 @@ class PrintedLines:
         trains = any(
             own in (None, "train") and names.is_objective(metric) for own, metric, _ in record.values
         )
+        record.label = tuple(line.words)
         if not (self._place_training(line, words) if trains else self._place_evaluation(line)):
             return None
-        record.label = tuple(line.words)
         record.partial = line.progress is not None
         record.running |= self._sums_up(record, words, trains)
         self._train_label = record.label if trains else self._train_label

@@ -133,6 +133,8 @@ class TrainLog:
     def _named_as_evaluation_note(self) -> str:
         """Returns a note for a file such as `valid.log`, whose name is all that says what its values are."""
         words = re.findall("[a-z]+", os.path.basename(self._path).lower())
+        if self.trainer.profile.name or not {"no", "without"}.isdisjoint(words):
+            return ""
         named = {names.SPLITS[word] for word in words if word in names.SPLITS and word not in ("cv", "dev")}
         trains = any(names.is_learning_rate(name) or names.is_grad_norm(name) for _, name in self.series)
         if named != {"valid"} or trains or {split for split, _ in self.series} != {"train"}:
