@@ -260,6 +260,12 @@ def test_objects_that_are_listed_beside_a_historys_columns_are_read(tmp_path):
     assert found.values("f1") == {(1, "valid"): 0.125, (2, "valid"): 0.75}
 
 
+def test_another_keras_fit_does_not_replace_the_validation(tmp_path):
+    bar = "{0}/{0} [=====] - 4s 9ms/step - loss: 0.5 - val_loss: {1}\n"
+    found = read_text(tmp_path, "Epoch 1/1\n" + bar.format(9, 0.75) + bar.format(20, 9.5))
+    assert by_epoch(found, "valid") == {1: 0.75}
+
+
 def test_a_relaunch_is_seen_between_steps_that_have_no_epoch(tmp_path):
     launch = log("step {g} loss {tb}", "Epoch {e} average loss {t}")
     found = read_text(tmp_path, launch + launch[: launch.index("step 25 ")])

@@ -129,6 +129,8 @@ class PrintedLines:
         record = line.record
         self._keras_batches = self._keras_batches or batches
         if batches != self._keras_batches:
+            if any(split is None and names.is_objective(name) for split, name, _ in record.values):
+                return False  # It is of a test or of another fit.
             record.values = [value for value in record.values if value[0] == "valid"]
             return record.has_objective and not (record.bar or self._lacks_heading)
         self._lacks_heading |= self._keras_is_over and record.bar and self.places.epoch is not None
