@@ -208,6 +208,14 @@ def is_evaluative(metric: str) -> bool:
 
 
 @lru_cache(maxsize=4096)
+def may_abbreviate_validation(metric: str) -> bool:
+    """Whether it is an objective's name after a `v`, as `v_loss` and `vacc` are."""
+    if metric.startswith(("v_", "v ")):
+        return is_objective(metric) and not is_reward(metric)
+    return metric.startswith("v") and metric[1:] in _LOWER | _HIGHER
+
+
+@lru_cache(maxsize=4096)
 def is_in_another_script(metric: str) -> bool:
     """Whether it has a word that may name a split, and is not in Latin letters. One Greek letter is no word."""
     return len([letter for letter in metric if letter.isalpha() and not letter.isascii()]) > 1

@@ -80,7 +80,17 @@ class _RunMetrics:
         if self.judged_by is not None and metric == self.judged_by.metric:
             return False, -1
         validated = ("valid", metric) in self.shown or len(self.shown.get(("test", metric), ())) > 1
-        return names.UNDIRECTED if self.is_policy_loss(metric) else names.prominence(metric, validated)
+        if self.is_policy_loss(metric):
+            return names.UNDIRECTED
+        lacks_validation, rank = names.prominence(metric, validated)
+        return lacks_validation, (rank + 1 if self._is_also_by_epoch(metric) else rank)
+
+    def _is_also_by_epoch(self, metric: str) -> bool:
+        """Whether it samples single batches, as Lightning's `loss_step` does, and several epochs' means are logged."""
+        if not metric.endswith("_step") or not names.is_objective(metric):
+            return False
+        means = f"{metric.removesuffix('_step')}_epoch"
+        return any(len(self.shown.get((split, means), ())) > 1 for split in SPLITS)
 
     def is_logged_loss(self, metric: str) -> bool:
         is_logged = any((split, metric) in self.logged for split in SPLITS)

@@ -362,3 +362,42 @@ def test_a_classification_reports_accuracy_is_not_trainings(tmp_path):
     found = read_text(tmp_path, "Epoch 1 loss 0.5\n    accuracy                           0.93     10000\n")
     assert found.values() == {(1, "train", "loss"): 0.5}
     assert "0.93" in found.notes["unplaced"]
+
+
+def test_batches_after_a_baseline_evaluation_are_not_of_its_epoch(tmp_path):
+    form = "step {0}0 loss 0.{0}\nstep {0}5 loss 0.{0}\nEpoch {0} val_loss 0.{0}5"
+    found = read_text(tmp_path, "Epoch 0 val_loss 2.5\n" + lines(form, (1,), (2,), (3,))).values("loss")
+    assert (0, "train") not in found
+    assert [found[epoch, "valid"] for epoch in range(4)] == [2.5, 0.15, 0.25, 0.35]
+
+
+def test_evaluations_that_start_over_after_the_last_train_value_get_a_note(tmp_path):
+    fits = lines("epoch {0}, validation error 0.{0}5", (1,), (2,), (3,), (1,), (2,))
+    assert "start over" in read_text(tmp_path, "epoch 0, cost 0.5\n" + fits).notes["order"]
+
+
+@pytest.mark.parametrize(("name", "is_doubted"), [("VAcc", True), ("v_loss", True), ("vq_loss", False)])
+def test_a_v_before_an_objective_may_mean_validation(tmp_path, name, is_doubted):
+    found = read_text(tmp_path, lines("E {0}/2 | Loss:0.{0} | " + name + ":0.{0}5", (1,), (2,)))
+    assert found.values("loss") == {(1, "train"): 0.1, (2, "train"): 0.2}
+    assert ("unmarked" in found.notes) == is_doubted
+
+
+def test_a_step_in_a_sentence_before_training_places_nothing(tmp_path):
+    text = "Run another pass over the graph: iter 0\nTest loss: 0.75\nstep 5 loss 0.5\n"
+    assert "could not be placed" in read_text(tmp_path, text).notes["unplaced"]
+
+
+@pytest.mark.parametrize(("epochs", "name"), [(1, "loss_step"), (2, "loss_epoch")])
+def test_the_means_of_several_epochs_come_before_sampled_batches(tmp_path, epochs, name):
+    rows = lines("{0},{0}4,0.{0}5,\n{0},{0}9,,0.{0}7", *((epoch + 1,) for epoch in range(epochs)))
+    result = printed(tmp_path, "epoch,step,train_loss_step,train_loss_epoch\n" + rows)
+    assert result.out.splitlines()[0] == name
+
+
+def test_a_cancellation_by_a_recent_slurm_is_a_stop(tmp_path):
+    text = (
+        "step 1 loss 0.5\n[2026-01-02T03:04:05.678] error: *** JOB 7 ON a CANCELLED AT 2026-01-02T03:04:05 "
+    )
+    (finding,) = read_text(tmp_path, text + "DUE to SIGNAL Terminated ***\n").findings("job_failed")
+    assert finding.severity == "info"

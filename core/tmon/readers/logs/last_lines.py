@@ -34,7 +34,7 @@ _FORMS = (
         "CANCELLED",
         Reporter.SCHEDULER,
         r"(?:slurmstepd\S* )?(?:error: )?\*\*\* (?:JOB|STEP) \S+ (?:ON \S+ )?CANCELLED(?: AT \S+)?"
-        r"(?: DUE TO (?P<reason>[^*,]{1,60}?))?(?:,[^*]{0,80})? \*\*\*",
+        r"(?: DUE (?:TO|to) (?P<reason>[^*,]{1,60}?))?(?:,[^*]{0,80})? \*\*\*",
     ),
     ("PBS", Reporter.SCHEDULER, r"=>> PBS: job killed: (?P<reason>walltime)"),
     ("TERM_", Reporter.SCHEDULER, r"^(?P<reason>TERM_RUNLIMIT): job killed"),

@@ -166,9 +166,8 @@ class MetricBuilder:
                 self._hidden = earlier.metric
         if metric.split != "train" or record.bar:
             return
-        if record.is_under_evaluation and not names.is_evaluative(
-            metric.metric
-        ):  # Those have their own note.
+        has_its_own_note = names.is_evaluative(metric.metric)
+        if record.is_under_evaluation and not has_its_own_note:
             self.mixed.see_under_evaluation(metric)
         if earlier and _are_unlike_summaries(record, named, earlier):
             self.mixed.see_unmarked_rival(metric, earlier.metric.value, earlier.metric.source)
@@ -187,14 +186,18 @@ class MetricBuilder:
 
     def _may_be_validation(self, name: str, record: LogRecord) -> bool:
         """Whether a value that names no split is in doubt. A score is surely training's only beside a train loss."""
-        if names.is_evaluative(name) or names.is_in_another_script(name):
+        if (
+            names.is_evaluative(name)
+            or names.is_in_another_script(name)
+            or names.may_abbreviate_validation(name)
+        ):
             return True
         if not names.is_objective(name) or names.is_reward(name):
             return False
         if names.is_loss(name):
-            return name.startswith("v_") or _follows_validation(name, record)
+            return _follows_validation(name, record)
         splits = {split for split, _, _ in record.values}
-        if name.startswith("v_") or {"train", "valid"} <= splits:
+        if {"train", "valid"} <= splits:
             return True
         if any(split in (None, "train") and names.is_loss(other) for split, other, _ in record.values):
             return False

@@ -22,7 +22,6 @@ class MixedSeries:
         self._labelled = ""
         self._openings: dict[str, list[Metric]] = {}  # By name: the first values with an epoch and no step.
         self._last_epoch: int | None = None
-        self._has_validation = False  # The first of those lines has validation's values too.
 
     def see_rival(self, old: Metric, old_label: tuple[str, ...], new: Metric, label: tuple[str, ...]) -> None:
         """Takes two train values of one name and epoch, from lines of one kind that are labelled differently."""
@@ -59,8 +58,6 @@ class MixedSeries:
         )
         if has_own_place or not names.is_main_objective(metric.metric):
             return
-        if not self._openings:
-            self._has_validation = any(split == "valid" for split, _, _ in record.values)
         self._last_epoch = metric.epoch
         opening = self._openings.setdefault(metric.metric, [])
         if len(opening) < _OPENING_VALUES:
@@ -71,14 +68,14 @@ class MixedSeries:
         return self._labelled or next(filter(None, map(self._repeated_epoch, self._openings.values())), "")
 
     def _repeated_epoch(self, opening: list[Metric]) -> str:
-        """Returns a note if the first epoch has several values, in a log that has one for each epoch.
+        """Returns a note if the first epoch has several values, and no later epoch has.
 
         A log whose only epoch is a late one is as doubtful, since it may give the last epoch of many fits.
         """
         first, *later = Counter(metric.epoch for metric in opening).values()
         repeats = opening[:first]
         are_averaged = all(metric.covers == BATCH for metric in repeats)
-        has_one_each = set(later) == {1} if later else self._has_validation
+        has_one_each = set(later) <= {1}
         differ = len({metric.value for metric in repeats}) > 1
         is_one_late_epoch = opening[0].epoch == self._last_epoch and (self._last_epoch or 0) > 1
         if not (are_averaged and differ and (is_one_late_epoch or (has_one_each and first <= _MOST_FITS))):

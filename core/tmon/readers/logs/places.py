@@ -25,8 +25,10 @@ class Places:
         self._begun_epoch: float | None = None  # The last one that a heading has said begins.
         self._has_unstepped_values = False  # Train values with no step have come since that heading.
         self._mixed_epoch: float | None = None  # It began again after such values.
-        self._starts_over = False  # The log has gone back to the first epoch.
+        self._untrained_epochs: set[float] = set()  # Those that have been named since the last train value.
+        self._starts_over = False  # After several of those, the log has gone back to the first epoch.
         self._gives_training = False  # Any line has given a train value.
+        self._is_baseline = False  # The epoch is 0, and was named by an evaluation before any training.
         # The kinds of train line that came before any epoch was named.
         self._early_kinds: set[object] = set()
         self._last_early_step: int | None = None
@@ -57,7 +59,7 @@ class Places:
                 "An evaluation comes before the first epoch's line, and none after the last. Each is shown under the "
                 "epoch above it, but may be of the epoch below it."
             )
-        if self._starts_over and not self._gives_training:
+        if self._starts_over:
             return "The epochs start over. With no train values to show where, some rows may be an earlier launch's."
         if self._mixed_epoch is not None:
             return f"Epoch {self._mixed_epoch:g} begins again, as after a relaunch. Its train values may be mixed."
@@ -67,7 +69,12 @@ class Places:
         """Takes the place of a record that was read in some other way."""
         self._name(record.epoch, record.step, is_open=record.step is not None)
         self.has_trained = True
+        self._see_train_value()
+
+    def _see_train_value(self) -> None:
         self._gives_training = True
+        self._untrained_epochs.clear()
+        self._starts_over = False
 
     def end_cell(self) -> None:
         """Notes the end of a notebook's cell. Only values that name their split may still take the last place."""
@@ -101,7 +108,8 @@ class Places:
 
     def place(self, record: LogRecord, trains: bool = True) -> bool:
         """Gives a record the epoch and step that it leaves unsaid. Returns False if nothing has said them."""
-        self._gives_training |= trains
+        if trains:
+            self._see_train_value()
         self._has_unstepped_values |= trains and record.step is None
         if record.placed:
             self._is_old = False
@@ -112,7 +120,11 @@ class Places:
             return True
         if record.epoch is not None:
             closes = trains or (bool(self._early_kinds) and record.has_objective)
+            is_first = (self.epoch is None or self._is_baseline) and not self._gives_training
             self._name(record.epoch, record.step, is_open=record.step is not None or not closes)
+            self._is_baseline = (
+                is_first and record.epoch == 0 and record.step is None and record.has_objective
+            )
             self._early_evaluations.difference_update(_series(record))
             if not self._early_evaluations:
                 self._evaluated_epochs.clear()
@@ -135,7 +147,9 @@ class Places:
 
     def _name(self, epoch: float | None, step: int | None, is_open: bool) -> None:
         if epoch is not None and self.epoch is not None:
-            self._starts_over |= epoch <= 1 and epoch < self.epoch
+            self._starts_over |= epoch <= 1 and epoch < self.epoch and len(self._untrained_epochs) > 1
+        if epoch is not None:
+            self._untrained_epochs.add(epoch)
         self.epoch = epoch
         self.step = step
         self.awaits_epoch = False
@@ -143,12 +157,16 @@ class Places:
         self._is_only_summed_up &= not is_open
         self._is_old = False
         self._follows_heading = False
+        self._is_baseline = False
 
     def see_training(self, record: LogRecord) -> None:
         """Learns from a train line without an epoch whether it is of the epoch that was named last."""
         kind = _kind(record)
         follows_heading = self._follows_heading
         self._follows_heading = False
+        if self._is_baseline and record.step is not None:
+            self.epoch = None  # The batches are of the epoch that the next evaluation names.
+        self._is_baseline = False
         if self.epoch is None:
             if record.step is not None or self.step is None:
                 self._early_kinds.add(kind)

@@ -30,7 +30,8 @@ _SUMMING_UP = _AVERAGING | {"summary", "results"}
 _LOADING = names.word_set("load loaded loading reloaded reloading restored restoring")
 _WEIGHTS = names.word_set("best weights checkpoint model")
 _WHOLE_RUN = frozenset(("final", "overall"))
-_LONGEST_HEADING = 8
+_LONGEST_HEADING = 8  # In words.
+_LONGEST_STEP_HEADING = 4
 _FIGURE = re.compile(r"(?<![\w.:/-])-?\d+\.\d{2,}(?:e[-+]\d+)?(?![\w.:/])")
 
 
@@ -49,9 +50,8 @@ class PrintedLines:
         self._lacks_heading = False  # It has then begun again.
         self._train_label: tuple[str, ...] | None = None  # The words of the last train line.
         self._printed_series: set[tuple[str, str]] = set()  # Those that lines other than bars have given.
-        self._loaded: set[str] = (
-            set()
-        )  # The words for the weights that were loaded since the last train line.
+        # The words for the weights that were loaded since the last train line.
+        self._loaded: set[str] = set()
         self._after_loading: LogRecord | None = None  # An evaluation of those weights.
 
     @property
@@ -213,7 +213,9 @@ class PrintedLines:
         if not record.placed or words & _NO_HEADING or line.settings > 1:
             return None
         rates = [value for value in record.values if names.is_learning_rate(value[1])]
-        if len(line.words) > _LONGEST_HEADING and not rates:
+        # Programs count passes of their own, so before training a step's heading must be a short one.
+        is_lone_step = record.epoch is None and not self.places.has_trained
+        if len(line.words) > (_LONGEST_STEP_HEADING if is_lone_step else _LONGEST_HEADING) and not rates:
             return None
         self.places.see_heading(
             record,

@@ -21,9 +21,8 @@ class Sections:
         # The names with no place or split, since the last line that had a place.
         self._bare_names: set[str] = set()
         self._batch_names: set[str] = set()  # Those among them that came again.
-        self._summed_up: set[str] = (
-            set()
-        )  # The objectives that were marked as train, since the last batch line.
+        # The objectives that were marked as train, since the last batch line.
+        self._summed_up: set[str] = set()
         self._counted_names: set[str] = set()  # The objectives of that batch line.
         self._train_names: set[str] = set()
         self._train_step: int | None = None

@@ -12,9 +12,8 @@ class WaitingValues:
 
     def __init__(self) -> None:
         self._unplaced: list[HeldLine] = []
-        self._by_step: dict[
-            object, HeldLine
-        ] = {}  # The last line of each kind that was filed at a step alone.
+        # The last line of each kind that was filed at a step alone.
+        self._by_step: dict[object, HeldLine] = {}
 
     def __len__(self) -> int:
         return len(self._unplaced) + len(self._by_step)

@@ -126,7 +126,7 @@ def _as_its_cause(ending: LoggedEnding) -> LoggedEnding:
 def _is_stop(ending: LoggedEnding) -> bool:
     """Whether somebody asked the job to stop."""
     if ending.reporter is Reporter.SCHEDULER:
-        return ending.reason in ("", "JOB REQUEUE")
+        return ending.reason in ("", "JOB REQUEUE", "SIGNAL Terminated")
     return words.stop(_as_its_cause(ending).ended) is not None
 
 
