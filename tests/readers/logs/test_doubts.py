@@ -401,3 +401,29 @@ def test_a_cancellation_by_a_recent_slurm_is_a_stop(tmp_path):
     )
     (finding,) = read_text(tmp_path, text + "DUE to SIGNAL Terminated ***\n").findings("job_failed")
     assert finding.severity == "info"
+
+
+def test_a_bar_that_the_terminal_has_cut_is_still_a_bar(tmp_path):
+    bar = "Epoch {0}: {1}0%|##| {1}/10 [00:01<00:01, 9.50it/s, train_loss=0.{2}, val_loss=0.{3}, val_acc=0."
+    rows = (1, 5, 8, 9), (1, 10, 6, 9), (1, 0, 6, 7), (2, 0, 6, 7), (2, 5, 4, 7), (2, 10, 2, 7), (2, 0, 2, 5)
+    found = read_text(tmp_path, lines(bar, *rows))
+    assert [found.values("loss")[epoch, "valid"] for epoch in (1, 2)] == [0.7, 0.5]
+    assert {name for _, _, name in found.values()} == {"loss"}
+    assert not found.notes
+
+
+def test_the_length_of_an_epoch_names_no_epoch(tmp_path):
+    result = printed(tmp_path, "1 epoch = 41 batches\nstep 0 | loss: 0.9\nstep 50 | loss: 0.8\n")
+    assert result.out.splitlines()[1].split()[0] == "STEP"
+
+
+@pytest.mark.parametrize(
+    "line", ["epoch 1 testing-metric, acc: 0.5", "Test Set Evaluation: {'eval_acc': 0.5, 'epoch': 1.0}"]
+)
+def test_a_test_may_be_named_before_its_values(tmp_path, line):
+    assert read_text(tmp_path, f"{line}\n").values() == {(1, "test", "acc"): 0.5}
+
+
+def test_a_list_of_scored_examples_is_no_history(tmp_path):
+    result = printed(tmp_path, '[{"text": "a", "score": 2.5}, {"text": "b", "score": 1.5}]\n')
+    assert "names no epoch or step" in result.err

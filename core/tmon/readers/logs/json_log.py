@@ -107,7 +107,7 @@ def records(
     if isinstance(value, list):
         for count, item in enumerate(value, 1):
             for record, item_line, part in records(item, convert, split, line):
-                if not record.placed and part is item and len(value) > 1:
+                if not record.placed and part is item and len(value) > 1 and not _is_only_scored(record):
                     record.count_as(count, "The list has no epoch or step, so its items are counted.")
                 yield record, item_line, part
     elif isinstance(value, dict) and len(value) <= _MOST_MEMBERS:
@@ -118,6 +118,12 @@ def records(
             yield found
         if not nested:  # Otherwise the members beside the history are a summary of it, or settings.
             yield convert(_flatten(value), split), line, value
+
+
+def _is_only_scored(record: LogRecord) -> bool:
+    """Whether an item's objectives are all scores with no split, as those of a search result or an example are."""
+    objectives = [(split, name) for split, name, _ in record.values if names.is_objective(name)]
+    return bool(objectives) and all(not split and names.is_evaluative(name) for split, name in objectives)
 
 
 def best_metric(value: Any) -> tuple[str, bool | None] | None:

@@ -26,7 +26,7 @@ _WRAPPER = re.compile(r"(?:tensor|(?:np\.)?float\d*|array)\(\[?([^,()\[\]]+)\]?(
 _ONE_ITEM = re.compile(rf"[=:] ?\[ *({NUMBER})\.? *\]")  # As numpy prints an array of one number.
 _TQDM = re.compile(
     r"(?:\d{1,3}%\|[^|]*\| *(?P<done>\d+)/(?P<total>\d+)|(?<!\d)(?P<count>\d+)it) "
-    r"\[[\d:]+(?:<[\d:?]+)?, *[\d.?]+ ?[a-z]+/[a-z]+(?:, (?P<postfix>[^\]]*))?\]"
+    r"\[[\d:]+(?:<[\d:?]+)?, *[\d.?]+ ?[a-z]+/[a-z]+(?:, (?P<postfix>[^\]]*))?(?P<end>\]|$)"
 )
 _KERAS = re.compile(r"^\s*(?P<done>\d+)/(?P<total>\d+) +(?:\[[=>.]+\]|━+|- (?=\d+m?s))")
 
@@ -41,11 +41,11 @@ _EPOCHS = (
         "ep",
         re.compile(
             rf"{_ALONE}(?:train/|cur_|current_)?(?:epoch(?: loaded| num(?:ber)?| no\.?| idx| index)?|ep){_LEAD}"
-            rf"(?P<n>\d{{1,9}}(?:\.\d+)?(?:e-\d+)?)(?![\d%a-z]){_OF}\]?"
+            rf"(?P<n>\d{{1,9}}(?:\.\d+)?(?:e-\d+)?)(?![\d%a-z]| (?:batches|steps|iterations)\W*$){_OF}\]?"
         ),
     ),
     ("epoch", re.compile(r"(?<![\w/.])(?P<n>\d{1,9})(?:/\d+)?epoch\b")),  # ESPnet
-    (" epoch", re.compile(r"^[\W\d]*?(?<![\d/.])(?P<n>\d{1,9})(?:/\d+|st|nd|rd|th|-th)? epochs?\b")),
+    (" epoch", re.compile(r"^[\W\d]*?(?<![\d/.])(?P<n>\d{1,9})(?:/\d+|st|nd|rd|th|-th)? epochs?\b(?! ?=)")),
     ("episode", re.compile(rf"{_ALONE}episode{_LEAD}(?P<n>\d{{1,9}})(?![\d%a-z]|\.\d){_OF}\]?")),
     ("/", re.compile(r"^\W*e *(?P<n>\d{1,9})/\d+\b")),
     ("train: ", re.compile(r"^\W*train: (?P<n>\d{1,9})(?= \[)")),  # timm
@@ -96,6 +96,10 @@ _FILLER = names.word_set(
 _UNITS = re.compile(
     r" ?(?:[a-z]{2,7}/s(?:ec)?|ms|s|secs?|seconds?|mins?|minutes?|hours?|[kmg]i?b)(?![\w/])(?! *[:=]| +[-.\d])"
 )
+_GROUP_OF_RESULTS = re.compile(
+    rf"^({'|'.join(names.SPLITS)})[-_](?:metric|result)s?$"
+)  # It only names a split.
+_EVALUATION = names.word_set("evaluation evaluating evaluate")
 _ABSENT = frozenset(("none", "null", "n/a", "na", "true", "false"))
 
 
@@ -169,7 +173,10 @@ def _take_bar(text: str, line: Line) -> str:
     line.total = _total_of(bar)
     line.record.bar = True
     line.record.repeats_old_values = bar["done"] != bar["total"]
-    return f"{text[: bar.start()]} | {bar['postfix'] or ''}"
+    postfix = bar["postfix"] or ""
+    if not bar["end"]:  # tqdm has cut the line at the terminal's width, maybe within a number.
+        postfix = postfix.rpartition(",")[0]
+    return f"{text[: bar.start()]} | {postfix}"
 
 
 def _take_position(text: str, line: Line) -> str:
@@ -251,6 +258,8 @@ def _take_pairs(text: str, line: Line) -> None:
                     and ("train", subject_before) in taken
                 )
                 split = name.split or (lead if name.objective and not lacking else None) or marker
+                if marker == "test" and words[-1].startswith("eval_"):  # The Trainer names any evaluation so.
+                    split = marker
                 metric = (
                     name.metric if (split, name.metric) not in taken else f"{name.in_full} {remark}".rstrip()
                 )
@@ -298,7 +307,8 @@ class _Name(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def _name(words: tuple[str, ...], equals: bool) -> _Name:
-    lead = next((names.SPLITS[word] for word in reversed(words) if word in names.SPLITS), None)
+    words = tuple(_GROUP_OF_RESULTS.sub(r"\1", word) for word in words)
+    lead = _split_in(words)
     # The name is the last run of telling words, as in "finished with total loss" and "loss on the test set".
     end = len(words)
     while end and (words[end - 1] in _FILLER or words[end - 1] in names.SPLITS):
@@ -320,3 +330,12 @@ def _name(words: tuple[str, ...], equals: bool) -> _Name:
             metric = ""
     in_full = " ".join(word for word in words if word not in names.SPLITS)
     return _Name(metric, in_full, bool(metric) and names.is_objective(metric), own_split or lead, lead)
+
+
+def _split_in(words: tuple[str, ...]) -> str | None:
+    """Returns the last split that the words name. An evaluation is validation, unless it is said to be a test."""
+    named = [word for word in words if word in names.SPLITS]
+    specific = [names.SPLITS[word] for word in named if word not in _EVALUATION]
+    if specific[-1:] == ["test"]:
+        return "test"
+    return names.SPLITS[named[-1]] if named else None

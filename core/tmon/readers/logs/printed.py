@@ -99,7 +99,7 @@ class PrintedLines:
             return None
         series = {(own or "train", name) for own, name, _ in record.values if names.is_objective(name)}
         self.is_spare = record.bar and not line.keras_batches and series <= self._printed_series
-        if record.bar and line.progress == 0:
+        if record.bar and line.progress == 0 and not self._keeps_closing_validation(line):
             return None
         if "checkpoint" in words and not self.places.has_trained:  # It describes the one that was loaded.
             return None
@@ -116,6 +116,17 @@ class PrintedLines:
         if not record.bar:
             self._printed_series |= series
         return record
+
+    def _keeps_closing_validation(self, line: Line) -> bool:
+        """Keeps only the validation of a bar that is reset under the epoch that it has finished, as Lightning's is."""
+        record = line.record
+        if record.epoch is None or record.epoch != self.places.epoch or self.places.step != line.total:
+            return False
+        if all(split == "valid" for split, name, _ in record.values if names.is_objective(name)):
+            return False  # It may be an evaluation's own bar.
+        record.values = [value for value in record.values if value[0] == "valid"]
+        line.progress = line.total
+        return record.has_objective
 
     def _sums_up(self, record: LogRecord, words: set[str], trains: bool) -> bool:
         """Whether a line gives an average. `done` shows that only where it sets the line apart from the batches'."""
