@@ -42,7 +42,7 @@ _CALL_S = _call_s()
 # What no clock of ours sees: torch's call of one hook.
 HOOK_S = 30 * _CALL_S
 # The same for a hook of a logged step, with what the job loses since the hook has pushed its code out of the caches.
-LOGGED_HOOK_S = 200 * _CALL_S
+LOGGED_HOOK_S = 270 * _CALL_S
 MODULE_HOOKS_S = 110 * _CALL_S  # Its calls of the two quick hooks on one module.
 NODE_HOOK_S = 80 * _CALL_S  # What autograd takes besides, to call a hook on a node and to free it.
 
