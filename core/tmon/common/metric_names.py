@@ -73,7 +73,7 @@ _TOTAL_STEPS = re.compile(r"(?:total|max)_(?:steps|iters)")
 _AVERAGE = re.compile(r"(?:avg|average|running|smoothed|ema)[ _/].*|.*[ _/](?:avg|epoch)")
 _MAIN = re.compile(
     r"(?:(?:total|tot|lm|reduced|avg|average|mean|main|batch|epoch|running)[ _/-])?loss(?:_step|_epoch)?"
-    r"|loss(?:es)?[ _/](?:total|all|sum)|objf"
+    r"|loss(?:es)?[ _/](?:total|all|sum)|l_total|objf"
 )
 _TOKEN = re.compile(r"[a-z]+(?:\d+(?:[a-z](?![a-z]))?)?")  # The k of `gsm8k` is no word.
 _CUE_WORDS = _LOWER | _HIGHER | {"per", "pass", *SPLITS}
@@ -204,7 +204,7 @@ def is_running_average(metric: str) -> bool:
 @lru_cache(maxsize=4096)
 def is_evaluative(metric: str) -> bool:
     """Whether it is usually measured on held-out data."""
-    return bool(_tokens(metric) & _EVALUATIVE) and "loss" not in metric
+    return bool(_tokens(metric) & _EVALUATIVE) and "loss" not in metric and not is_loss_term(metric)
 
 
 @lru_cache(maxsize=4096)

@@ -427,3 +427,43 @@ def test_a_test_may_be_named_before_its_values(tmp_path, line):
 def test_a_list_of_scored_examples_is_no_history(tmp_path):
     result = printed(tmp_path, '[{"text": "a", "score": 2.5}, {"text": "b", "score": 1.5}]\n')
     assert "names no epoch or step" in result.err
+
+
+@pytest.mark.parametrize(("name", "is_reported"), [("logits/chosen", True), ("rewards/format/std", False)])
+def test_a_loss_of_zero_beside_nan_logits_is_a_hidden_nan(tmp_path, name, is_reported):
+    form = "{{'loss': {1}, 'learning_rate': 0.001, '" + name + "': {2}, 'epoch': 0.{0}}}"
+    found = read_text(tmp_path, lines(form, (1, 0.7, -2.5), (2, 0.0, "nan")))
+    assert bool(found.findings("non_finite")) == is_reported
+
+
+def test_the_shells_report_of_a_kill_may_follow_a_bar(tmp_path):
+    text = (
+        "step 1 loss 0.5\n 19%|# | 2/15 [07:43<35:25, 1.71s/it]./go.sh: line 3: 1368 Killed python3 main.py\n"
+    )
+    assert "SIGKILL" in read_text(tmp_path, text).findings("job_failed")[0].message
+
+
+def test_a_heading_may_name_its_epoch_with_an_ordinal(tmp_path):
+    found = read_text(tmp_path, lines("--> Training {0}th epoch\nIter: {0}0, loss: 0.{0}", (4,), (5,)))
+    assert found.values("loss") == {(4, "train"): 0.4, (5, "train"): 0.5}
+
+
+def test_steps_that_follow_a_fit_by_epoch_get_a_note(tmp_path):
+    text = lines("Epoch {0} loss: 0.{0}", (1,), (2,)) + lines("[{0}/20] loss: 0.{0}5", (1,), (2,))
+    assert "another fit's" in read_text(tmp_path, text).notes["order"]
+
+
+def test_steps_that_start_over_in_every_epoch_may_be_validation(tmp_path):
+    rows = [(epoch, batch) for epoch in (1, 2) for batch in (1, 2, 3, 1, 2)]
+    found = read_text(tmp_path, lines("Epoch {0} Batch {1} loss: 0.{0}{1}", *rows))
+    assert "may be validation" in found.notes["relaunch"]
+
+
+def test_an_evaluation_that_a_buffer_held_back_keeps_its_step(tmp_path):
+    bar = " 10%|# | {0}00/900 [26:24<7:20:53, 16.07s/it]"
+    trained = "{{'loss': 0.9, 'learning_rate': 0.001, 'epoch': 0.{0}}}"
+    text = lines(bar + trained, (1,)) + lines(bar + "{{'eval_loss': 0.5, 'epoch': 0.1}}\n" + trained, (2,))
+    (tmp_path / "train.log").write_text(text)
+    table = command("epochs", tmp_path / "train.log", "--by-step").out
+    (row,) = [line.split() for line in table.splitlines() if "0.5000" in line]
+    assert row[:2] == ["1", "100"]

@@ -82,10 +82,12 @@ class Relaunches:
         self._earlier: list[tuple[Place, Series]] = []
         self.is_finished = False  # The launch has printed its closing summary, and no other has begun.
         self._closing_epoch: float | None = None
-        self._first_epoch: float | None = (
-            None  # Of this launch's train values, which shows how often they come.
-        )
+        # Of this launch's train values, which shows how often they come.
+        self._first_epoch: float | None = None
         self._count = 0
+        self._is_in_every_epoch = (
+            True  # Each relaunch goes back to the same step as the last, one epoch later.
+        )
         self._last: Metric | None = None
         self._lowest_rank = math.inf
         self._rows: set[Place] | None = set()  # Of a table, until it is clear that nobody has sorted it.
@@ -157,6 +159,10 @@ class Relaunches:
         self._furthest = {}
         self._places = {}
         self._in_epochs = {}
+        if self._last is not None and first.epoch is not None and first.step is not None:
+            self._is_in_every_epoch &= (self._last.epoch, self._last.step) == (first.epoch - 1, first.step)
+        elif self._last is not None:
+            self._is_in_every_epoch = False
         self._count += 1
         self._last = first
         return rewinds(first.run, place, {**beyond, **dict.fromkeys(logged)}, set(logged))
@@ -171,6 +177,11 @@ class Relaunches:
     def note(self) -> str:
         if self._last is None:
             return ""
+        if self._count > 1 and self._is_in_every_epoch:
+            return (
+                f"The steps start over within {self._count:,} epochs in a row, last at {self._last.source}. "
+                "The later pass is shown as train, but may be validation. The earlier one is left out."
+            )
         times = "" if self._count == 1 else f" {self._count:,} times, last"
         return (
             f"Training starts over{times} from {place_in_words(self._last)}, at {self._last.source}. "

@@ -40,6 +40,7 @@ class BarSteps:
         self._total = ""  # Of the training's bar. Evaluations have bars of their own.
         self._step: int | None = None
         self._lagging: int | None = None  # The last count that was one short.
+        self._last_trained: _Printed | None = None
         self._epoch = 0.0
         self._interval = 1  # In steps, from one train dict to the next.
         self._is_over = False
@@ -109,7 +110,20 @@ class BarSteps:
             ]
             self._interval = statistics.mode([after - before for before, after in pairwise(steps)] or [1])
             self._in_step = _agree(found) and all(-step % self._interval <= 1 for step in steps)
-        return [self._caught_up(each) for each in found if each.step is not None] if self._in_step else []
+        if not self._in_step:
+            return []
+        return [self._with_its_training(self._caught_up(each)) for each in found if each.step is not None]
+
+    def _with_its_training(self, printed: _Printed) -> _Printed:
+        """Gives an evaluation the step of the train dict of its epoch, if a buffer held it while the bar moved on."""
+        last = self._last_trained
+        if printed.trains:
+            self._last_trained = printed
+        elif last is not None and last.step and printed.step and printed.epoch == last.epoch:
+            epochs_since = last.epoch * (printed.step / last.step - 1)
+            if epochs_since > 2 * _EPOCH_ROUNDING:
+                return printed._replace(step=last.step)
+        return printed
 
     def _caught_up(self, printed: _Printed) -> _Printed:
         """Adds the step by which a bar lags where the dict is printed before the bar is moved on."""

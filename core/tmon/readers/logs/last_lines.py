@@ -25,6 +25,7 @@ _SHELL_SIGNALS = {
     "CPU time limit exceeded": signal.SIGXCPU,
 }
 _DESCRIBED = f"(?P<described>{'|'.join(_SHELL_SIGNALS)})"
+_START = r"(?:^|(?<=/s\])|(?<=/it\]))"  # Of a line, or of what follows a progress bar.
 _USAGE_ERROR = 2
 _CODE = r"(?P<code>-?[1-9]\d{0,2})\b"
 
@@ -67,8 +68,8 @@ _FORMS = (
         Reporter.LAUNCHER,
         r"noticed that process rank (?P<rank>\d{1,9}) .{0,99}signal (?P<signal>\d\d?)",
     ),
-    ("", Reporter.LAUNCHER, rf"^\S+: line \d+: +\d+ {_DESCRIBED}(?: |$)"),
-    ("", Reporter.LAUNCHER, rf"(?:^|(?<=/s\])|(?<=/it\])){_DESCRIBED}(?: \(core dumped\))?$"),
+    ("", Reporter.LAUNCHER, rf"{_START}\S+: line \d+: +\d+ {_DESCRIBED}(?: |$)"),
+    ("", Reporter.LAUNCHER, rf"{_START}{_DESCRIBED}(?: \(core dumped\))?$"),
     # Lightning handles Ctrl-C itself, and prints no traceback.
     ("Detected Keyb", Reporter.PROCESS, r"Detected (?P<interrupt>KeyboardInterrupt), attempting graceful"),
     (".py: error: ", Reporter.PROCESS, r"^\S+\.py: (?P<usage>error): (?P<reason>.+)"),  # argparse

@@ -45,7 +45,8 @@ _EPOCHS = (
         ),
     ),
     ("epoch", re.compile(r"(?<![\w/.])(?P<n>\d{1,9})(?:/\d+)?epoch\b")),  # ESPnet
-    (" epoch", re.compile(r"^[\W\d]*?(?<![\d/.])(?P<n>\d{1,9})(?:/\d+|st|nd|rd|th|-th)? epochs?\b(?! ?=)")),
+    (" epoch", re.compile(r"^[\W\d]*?(?<![\d/.])(?P<n>\d{1,9})(?:/\d+)? epochs?\b(?! ?=)")),
+    (" epoch", re.compile(r"(?<![\w/.-])(?P<n>\d{1,9})(?:st|nd|rd|-?th) epoch\b")),
     ("episode", re.compile(rf"{_ALONE}episode{_LEAD}(?P<n>\d{{1,9}})(?![\d%a-z]|\.\d){_OF}\]?")),
     ("/", re.compile(r"^\W*e *(?P<n>\d{1,9})/\d+\b")),
     ("train: ", re.compile(r"^\W*train: (?P<n>\d{1,9})(?= \[)")),  # timm

@@ -22,6 +22,8 @@ class Places:
         self._is_open = False  # More of the epoch's batches may follow.
         self._is_old = False  # The place was named in an earlier cell of a notebook.
         self._counted = 0
+        self._epochs_have_steps = False  # A step has come before or with the name of an epoch.
+        self._ends_in_steps = False  # None has, and train values with a step alone follow the last epoch.
         self._begun_epoch: float | None = None  # The last one that a heading has said begins.
         self._has_unstepped_values = False  # Train values with no step have come since that heading.
         self._mixed_epoch: float | None = None  # It began again after such values.
@@ -61,6 +63,11 @@ class Places:
             )
         if self._starts_over:
             return "The epochs start over. With no train values to show where, some rows may be an earlier launch's."
+        if self._ends_in_steps:
+            return (
+                f"Train values with only a step follow epoch {self.epoch:g}, which had no steps. They may be another "
+                "fit's, and only --by-step shows them."
+            )
         if self._mixed_epoch is not None:
             return f"Epoch {self._mixed_epoch:g} begins again, as after a relaunch. Its train values may be mixed."
         return ""
@@ -150,6 +157,8 @@ class Places:
             self._starts_over |= epoch <= 1 and epoch < self.epoch and len(self._untrained_epochs) > 1
         if epoch is not None:
             self._untrained_epochs.add(epoch)
+        self._epochs_have_steps |= self.step is not None or step is not None
+        self._ends_in_steps = False
         self.epoch = epoch
         self.step = step
         self.awaits_epoch = False
@@ -197,7 +206,10 @@ class Places:
         self.step = record.step
         if self.epoch is not None and (self._is_open or not (trains or self.awaits_epoch)):
             self._take_epoch(record)
-        return not record.bar or record.epoch is not None or self.epoch is None
+        if record.epoch is not None or self.epoch is None:
+            return True
+        self._ends_in_steps |= trains and not (record.bar or self._epochs_have_steps)
+        return not record.bar
 
     def _is_behind(self, step: int | None) -> bool:
         """Whether a step lies before the one that the open epoch has reached, as an evaluation's own count does."""

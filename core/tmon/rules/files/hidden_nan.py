@@ -37,7 +37,11 @@ class HiddenNaN(Rule):
         zeros = {
             (loss.epochs[at], loss.withins[at]): at for at, value in enumerate(loss.values) if value == 0.0
         }
-        other_curves = {"the gradient norm": curves.grad_norm(), "the validation loss": curves.loss("valid")}
+        other_curves = {
+            "the gradient norm": curves.grad_norm(),
+            "the validation loss": curves.loss("valid"),
+            "the mean of the logits": curves.track("train", lambda name: name.startswith("logits/")),
+        }
         for what, track in other_curves.items():
             at = None if track is None else _first_beside_a_nan(track, zeros)
             if at is not None:
