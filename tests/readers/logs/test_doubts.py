@@ -467,3 +467,19 @@ def test_an_evaluation_that_a_buffer_held_back_keeps_its_step(tmp_path):
     table = command("epochs", tmp_path / "train.log", "--by-step").out
     (row,) = [line.split() for line in table.splitlines() if "0.5000" in line]
     assert row[:2] == ["1", "100"]
+
+
+def test_different_values_under_one_counter_get_a_note(tmp_path):
+    text = lines("[{}/41] loss: 0.{}", (1, 9), (1, 7), (2, 5), (2, 3))
+    assert "Several lines give" in read_text(tmp_path, text).notes["hidden"]
+
+
+@pytest.mark.parametrize(("last", "is_noted"), [("", True), ("Epoch 4\nLoss: 0.25\n", False)])
+def test_a_bare_loss_after_only_the_last_epoch_may_be_an_evaluations(tmp_path, last, is_noted):
+    text = lines("Epoch {}", (1,), (2,), (3,)) + "Loss: 0.5\n" + last
+    assert ("order" in read_text(tmp_path, text).notes) == is_noted
+
+
+def test_a_log_may_end_in_a_long_message_about_memory(tmp_path):
+    text = "epoch 1 loss 0.5\nIt failed in the second epoch, on file a. CUDA out of memory. Tried to allocate 3 GiB.\n"
+    assert read_text(tmp_path, text).findings("job_failed")[0].severity == "warning"

@@ -18,7 +18,7 @@ _CUES = ("Traceback", "File ", "Logging error", "xception", "Cell In", *_ERROR_C
 # A few words of a logger may come first. A message follows, which a score such as "Test Error: 0.05" lacks.
 _ERROR_MESSAGE = re.compile(
     r"[^A-Za-z]*(?:[A-Za-z]+[^A-Za-z]+){0,4}"
-    r"(?:(?:[A-Za-z]*Error|error): +\[?[A-Za-z]|(?:ERROR|FATAL|CRITICAL)\W+[A-Za-z]|out of memory)"
+    r"(?:(?:[A-Za-z]*Error|error): +\[?[A-Za-z]|(?:ERROR|FATAL|CRITICAL)\W+[A-Za-z]|.*out of memory)"
 )
 _HANDLED = re.compile(r"warn|skip|retry|ignor|continu", re.IGNORECASE)
 _BAR_COUNT = re.compile(r"\| *([1-9]\d*)/\d+ \[")

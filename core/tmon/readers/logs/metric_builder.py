@@ -396,7 +396,7 @@ def _hides(metric: Metric, earlier: _Latest, authority: int, record: LogRecord) 
         return is_same_pass and differs and (record.placed_by_context or not record.bar)
     if record.bar:
         return names.is_loss(metric.metric) and metric.place < old.place
-    if old.place != metric.place or record.running or earlier.record.partial:
+    if old.place != metric.place or record.running or (earlier.record.partial and not record.partial):
         return False
     has_a_step = record.step is not None and (record.placed_by_context or not record.step_is_inferred)
     is_replaced = metric.split != "train" or has_a_step  # Batches that have no step are all kept.

@@ -22,6 +22,9 @@ class Places:
         self._is_open = False  # More of the epoch's batches may follow.
         self._is_old = False  # The place was named in an earlier cell of a notebook.
         self._counted = 0
+        self._only_trained_epoch: float | None = (
+            None  # It follows several with no values, and its own name no split.
+        )
         self._epochs_have_steps = False  # A step has come before or with the name of an epoch.
         self._ends_in_steps = False  # None has, and train values with a step alone follow the last epoch.
         self._begun_epoch: float | None = None  # The last one that a heading has said begins.
@@ -63,6 +66,11 @@ class Places:
             )
         if self._starts_over:
             return "The epochs start over. With no train values to show where, some rows may be an earlier launch's."
+        if self._only_trained_epoch is not None:
+            return (
+                f"Values with no split first come after epoch {self._only_trained_epoch:g}, and no other epoch has "
+                "any. They are shown as train, but may be those of a closing evaluation."
+            )
         if self._ends_in_steps:
             return (
                 f"Train values with only a step follow epoch {self.epoch:g}, which had no steps. They may be another "
@@ -77,6 +85,13 @@ class Places:
         self._name(record.epoch, record.step, is_open=record.step is not None)
         self.has_trained = True
         self._see_train_value()
+
+    def _see_lateness(self, record: LogRecord) -> None:
+        is_bare = not record.placed and all(split is None for split, _, _ in record.values)
+        if is_bare and not self._gives_training and len(self._untrained_epochs) > 1:
+            self._only_trained_epoch = self.epoch
+        elif not is_bare or self.epoch != self._only_trained_epoch:
+            self._only_trained_epoch = None
 
     def _see_train_value(self) -> None:
         self._gives_training = True
@@ -116,6 +131,7 @@ class Places:
     def place(self, record: LogRecord, trains: bool = True) -> bool:
         """Gives a record the epoch and step that it leaves unsaid. Returns False if nothing has said them."""
         if trains:
+            self._see_lateness(record)
             self._see_train_value()
         self._has_unstepped_values |= trains and record.step is None
         if record.placed:

@@ -121,7 +121,7 @@ def where_it_ended(store: MetricStore, runs: Sequence[str], metric: str) -> str:
 def unknown_validation(store: MetricStore, run: str, metric: str) -> str:
     """Returns a sentence, if training picks the best row although there is validation under other names."""
     validated = [name for split, name in store.histories(run) if split == "valid"]
-    if not validated or store.sheet(run, metric).judged != "train":
+    if not validated or metric in validated or store.sheet(run, metric).judged != "train":
         return ""
     return f"The best row is by the train {metric}. Validation gives only {listed(validated)}."
 
