@@ -483,3 +483,13 @@ def test_a_bare_loss_after_only_the_last_epoch_may_be_an_evaluations(tmp_path, l
 def test_a_log_may_end_in_a_long_message_about_memory(tmp_path):
     text = "epoch 1 loss 0.5\nIt failed in the second epoch, on file a. CUDA out of memory. Tried to allocate 3 GiB.\n"
     assert read_text(tmp_path, text).findings("job_failed")[0].severity == "warning"
+
+
+def test_different_averages_of_one_step_get_a_note(tmp_path):
+    text = lines("Epoch 0, step 48, averaged loss 0.{}", (9,), (7,))
+    assert "the train loss of epoch 0, step 48" in read_text(tmp_path, text).notes["hidden"]
+
+
+def test_bare_scores_that_pile_up_at_one_step_may_be_an_evaluations(tmp_path):
+    text = "Epoch 1 step 10 loss 0.5\nAcc: 0.25\nAcc: 0.75\nEpoch 1 test acc: 0.5\n"
+    assert "may be an evaluation's" in read_text(tmp_path, text).notes["hidden"]

@@ -63,6 +63,7 @@ class MetricBuilder:
         self._first_epoch: int | None = None
         self._replaced_passes = 0
         self._hidden: Metric | None = None  # The first value that another took the place of.
+        self._hidden_is_bare = False  # It is a score, and its rival names neither a split nor a step.
         # The first evaluation value that may be one batch's, and whether a progress bar gave it. None once another
         # line has given that metric.
         self._from_batches: dict[tuple[str, str], tuple[Metric, bool] | None] = {}
@@ -157,6 +158,8 @@ class MetricBuilder:
                 self._from_batches.setdefault(series, (metric, record.bar))
             elif self._hidden is None:
                 self._hidden = earlier.metric
+                is_score = not names.is_loss(metric.metric)
+                self._hidden_is_bare = is_score and named is None and record.step_is_inferred
         is_shown = earlier is None or metric.place >= earlier.metric.place
         if is_shown and not is_one_batch and self._from_batches.get(series):
             self._from_batches[series] = None
@@ -288,9 +291,10 @@ class MetricBuilder:
                 f"A progress bar starts again after {hidden.source}, and no new epoch is named. "
                 "Its passes are mixed, and the last value of each step is shown."
             )
+        doubt = " They name no split, and may be an evaluation's." if self._hidden_is_bare else ""
         return (
             f"Several lines give the {hidden.split} {hidden.metric} of {place_in_words(hidden)}, the first at "
-            f"{hidden.source}. In such a case the last one is shown."
+            f"{hidden.source}. In such a case the last one is shown.{doubt}"
         )
 
     def _repeats_a_lower_rank(self, record: LogRecord) -> bool:
@@ -396,7 +400,11 @@ def _hides(metric: Metric, earlier: _Latest, authority: int, record: LogRecord) 
         return is_same_pass and differs and (record.placed_by_context or not record.bar)
     if record.bar:
         return names.is_loss(metric.metric) and metric.place < old.place
-    if old.place != metric.place or record.running or (earlier.record.partial and not record.partial):
+    is_same_kind = (
+        record.label == earlier.record.label and record.step is not None and not record.step_is_inferred
+    )
+    sums_up = (record.running and not is_same_kind) or (earlier.record.partial and not record.partial)
+    if old.place != metric.place or sums_up:
         return False
     has_a_step = record.step is not None and (record.placed_by_context or not record.step_is_inferred)
     is_replaced = metric.split != "train" or has_a_step  # Batches that have no step are all kept.

@@ -90,7 +90,7 @@ _TOKEN = re.compile(
 )
 _SUBSET = re.compile(r"valid on (\w+) subset")  # fairseq
 _FILLER = names.word_set(
-    """a after an and are at avg average batch by complete completed current data dataset done during end
+    """a after an and are at avg average averaged batch by complete completed current data dataset done during end
     ended epoch far final finished for from got has in is mean of on over phase reached result results running
     set so stats subset summary the this to took value was with"""
 )
