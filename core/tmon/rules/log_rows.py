@@ -98,13 +98,19 @@ def _row_places(track: Track, stretch: slice) -> Iterator[tuple[tuple[float, flo
 
 def _tracks(curves: LoggedCurves) -> dict[str, Track]:
     """The curves, under the names of their fields in a Step."""
+    loss = curves.loss()
     tracks = {
-        "loss": curves.loss(),
+        "loss": loss,
         "grad_norm": curves.grad_norm(),
         "lr": curves.learning_rate(),
         "scale": curves.loss_scale(),
     }
-    return {name: track for name, track in tracks.items() if track is not None}
+    return {name: track for name, track in tracks.items() if track is not None and _lines_up(track, loss)}
+
+
+def _lines_up(track: Track, loss: Track | None) -> bool:
+    """Whether a curve can share rows with the loss. Lightning's CSV gives epochs to the loss and none to the rate."""
+    return loss is None or loss.epochs[0] == -math.inf or track.epochs[-1] != -math.inf
 
 
 def _resume(track: Track, end: _End) -> int:

@@ -493,3 +493,24 @@ def test_different_averages_of_one_step_get_a_note(tmp_path):
 def test_bare_scores_that_pile_up_at_one_step_may_be_an_evaluations(tmp_path):
     text = "Epoch 1 step 10 loss 0.5\nAcc: 0.25\nAcc: 0.75\nEpoch 1 test acc: 0.5\n"
     assert "may be an evaluation's" in read_text(tmp_path, text).notes["hidden"]
+
+
+def test_the_summary_that_wandb_prints_is_no_relaunch(tmp_path):
+    text = "Epoch 1\nStep 10, Loss: 0.75\nStep 20, Loss: 0.25\n\nRun summary:\n\nepoch\t0\nloss\t0.25\nstep\t20\n"
+    found = read_text(tmp_path, text)
+    assert found.values() == {(1, "train", "loss"): 0.5}
+    assert not found.notes
+
+
+@pytest.mark.parametrize(("step", "is_noted"), [(200, True), (299, False)])
+def test_a_validation_after_lightnings_fit_gets_a_note(tmp_path, step, is_noted):
+    text = "epoch,step,val_loss\n" + lines("{},{},0.{}", (0, 99, 9), (1, 199, 8), (2, step, 1))
+    assert ("closing" in read_text(tmp_path, text).notes) == is_noted
+
+
+def test_a_rate_with_no_epochs_has_not_fallen_in_the_first_epoch(tmp_path):
+    rows = [
+        (step, 1e-3 if step < 8000 else 1e-6, step // 1000, 1 - step / 20000) for step in range(49, 10000, 50)
+    ]
+    found = read_text(tmp_path, "lr-Adam,step,train_loss,epoch\n" + lines("{1},{0},,\n,{0},{3},{2}", *rows))
+    assert not found.findings("lr_schedule")

@@ -61,6 +61,7 @@ class MetricBuilder:
         # The names whose split is in doubt, and whether they are even if the log marks that name as validation's too.
         self._unmarked: dict[str, bool] = {}
         self._first_epoch: int | None = None
+        self._after_fit: Metric | None = None  # The last validation, if it has an epoch with no training.
         self._replaced_passes = 0
         self._hidden: Metric | None = None  # The first value that another took the place of.
         self._hidden_is_bare = False  # It is a score, and its rival names neither a split nor a step.
@@ -131,6 +132,8 @@ class MetricBuilder:
                 self._run, epoch, record.step, split, name, value, source, text, covers, fraction, True
             )
             self._look_for_doubts(metric, record, named, earlier)
+            if last and split == "valid":
+                self._after_fit = metric if _follows_the_fit(metric, last.metric) else None
             self._latest[split, name] = _Latest(
                 metric, authority, earlier.lines + 1 if earlier else 1, once, record, named is not None
             )
@@ -270,6 +273,15 @@ class MetricBuilder:
         return unmarked_note(doubtful)
 
     @property
+    def closing_note(self) -> str:
+        if self._after_fit is None:
+            return ""
+        return (
+            f"The validation of {place_in_words(self._after_fit)} comes one step after that of the epoch before, so it "
+            "probably follows training. It may be of other weights or other data."
+        )
+
+    @property
     def bar_note(self) -> str:
         first = next(filter(None, self._from_batches.values()), None)
         if first is None:
@@ -336,6 +348,14 @@ def unmarked_note(metrics: Sequence[str]) -> str:
     verb = "is" if len(metrics) == 1 else "are"
     note = f"The log names no split for {listed(metrics)}, which {verb} shown as train but may be validation."
     return note if metrics else ""
+
+
+def _follows_the_fit(metric: Metric, last: Metric) -> bool:
+    """Whether a validation has the place that Lightning gives to one after `fit`: the next epoch and the next step."""
+    if last.epoch is None or last.step is None:
+        return False
+    has_longer_epochs = last.step > 2 * (last.epoch + 1)
+    return has_longer_epochs and (metric.epoch, metric.step) == (last.epoch + 1, last.step + 1)
 
 
 def _is_trainers_batch(record: LogRecord) -> bool:

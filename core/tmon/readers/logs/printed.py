@@ -42,8 +42,9 @@ class PrintedLines:
         self.places = Places()
         self.passed_over = False  # The last line says nothing about training, whatever its numbers.
         self.unplaced: LogRecord | None = None  # The last line's values, if nothing says where they belong.
-        self.is_spare = False  # The last line is a progress bar whose values other lines give.
+        self.is_spare = False  # Other lines give the last line's values, as they may a progress bar's.
         self.best_validations = 0  # The lines that give a validation's best value so far.
+        self._is_in_summary = False  # As a run ends, W&B lists the last value of each name.
         self._sections = Sections()
         self._keras_batches: str | None = None
         self._keras_is_over = False  # The training's bar has reached its end since the last heading.
@@ -74,6 +75,10 @@ class PrintedLines:
         self.passed_over = False
         self.unplaced = None
         self.is_spare = False
+        self._is_in_summary = text == "Run summary:" or (self._is_in_summary and text.count("\t") == 1)
+        if self._is_in_summary:
+            self.is_spare = True
+            return None
         if _is_one_setting(text) or _REPORT_ROW.fullmatch(text):
             return None
         line = parse_line(text)

@@ -45,8 +45,10 @@ _JSON_MEMBER = re.compile(r'\s*"[^"]*": ')  # Out of its object, it has no place
 _ABOUT_TRAINING = re.compile(r"loss|epoch|step|acc", re.IGNORECASE)
 _SIGN_LINES = 30
 _ICEFALL_RANK = re.compile(r"\(\d+/\d+\) ")
-# JSON, boxes, icefall, tutorials, and the loading of weights.
-_OTHER_READERS = re.compile(r"[\0{|=]|-{10}|finite|scale|ominating|[Ll]oad|[Rr]estor|^\W*\[ *\d+[/,]")
+# JSON, boxes, icefall, tutorials, W&B's summary, and the loading of weights.
+_OTHER_READERS = re.compile(
+    r"[\0{|=]|-{10}|finite|scale|ominating|Run summary|[Ll]oad|[Rr]estor|^\W*\[ *\d+[/,]"
+)
 _NAMED_AS_CSV = re.compile(r"\.[ct]sv(?:\.gz)?$")
 _LETTERS = re.compile(r"[a-zA-Z]{2}")
 
@@ -121,6 +123,7 @@ class TrainLog:
             "unmarked": self._builder.unmarked_note or self._named_as_evaluation_note(),
             "long": cut or "",
             "hidden": self._builder.hidden_note,
+            "closing": self._builder.closing_note,
             "bar": self._builder.bar_note,
             "mixed": self._builder.mixed.note,
             "unplaced": f"{self._left_out.note} {self._unread.note}".strip(),
