@@ -31,6 +31,7 @@ _MIN_LEFT = 0.12
 # A step as long as this many holds a pause, as between a notebook's cells. Its idle time would hide our cost.
 _PAUSE_STEPS = 4
 _IRREGULAR_STEPS = 32
+_TRACING_UNSEEN = 0.2  # What op tracing costs the job beyond its own time, as a share of that time.
 
 
 def _call_s() -> float:
@@ -41,8 +42,8 @@ def _call_s() -> float:
 _CALL_S = _call_s()
 # What no clock of ours sees: torch's call of one hook.
 HOOK_S = 30 * _CALL_S
-# The same for a hook of a logged step, with what the job loses since the hook has pushed its code out of the caches.
-LOGGED_HOOK_S = 270 * _CALL_S
+# The same, with what the job loses since the hook has pushed its code out of the caches.
+WHOLE_HOOK_S = 270 * _CALL_S
 MODULE_HOOKS_S = 110 * _CALL_S  # Its calls of the two quick hooks on one module.
 NODE_HOOK_S = 80 * _CALL_S  # What autograd takes besides, to call a hook on a node and to free it.
 
@@ -208,10 +209,12 @@ class Budget:
         self._background_counted_s = self._background_s
         self._unseen_s = self._waited_s = self._tracing_s = 0.0
 
-    def record(self, wall_s: float, hooks_s: float, counts: bool, idle_s: float = 0.0) -> None:
+    def record(
+        self, wall_s: float, hooks_s: float, counts: bool, idle_s: float = 0.0, calls: int = 0
+    ) -> None:
         """Takes in the costs of an attended step. One that does not `count` had costs that come only once.
 
-        `idle_s` is how long the training thread neither ran nor waited for data.
+        `idle_s` is how long the training thread neither ran nor waited for data, and `calls` counts our hooks.
         """
         ours_s = hooks_s - self._waited_s + self._unseen_s
         tracing_s = self._tracing_s
@@ -231,7 +234,8 @@ class Budget:
             background_s *= busy
         if counts:
             self._attending.append(attending_s)
-            self._overhead.add_attended(job_s, ours_s + tracing_s, background_s)
+            guessed_s = calls * (WHOLE_HOOK_S - HOOK_S) + _TRACING_UNSEEN * tracing_s
+            self._overhead.add_attended(job_s, ours_s + tracing_s, guessed_s, background_s)
             # On a busy host, our clock also runs while other processes do.
             self._spend_credit(ours_s * (1 - idle_s / wall_s) - self.share * job_s)
         if counts and self._logged_step_s is not None:

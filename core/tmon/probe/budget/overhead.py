@@ -7,9 +7,6 @@ from collections import deque
 # The figure covers about this many steps, or this many seconds if that is more.
 _MEMORY_STEPS = 512
 _MEMORY_S = 20.0
-# What our work costs the job over what our own clock shows, until a comparison has measured it. The rest is
-# the job's own code running slower after ours has pushed it out of the caches.
-_USUAL_SLOWDOWN = 1.2
 _MIN_COMPARISONS = 8
 _MAX_SLOWDOWN = 2.0
 _MAX_UNSEEN = 0.25  # Of the job's time. Once the caches are empty, more work of ours slows it no further.
@@ -23,12 +20,18 @@ class Overhead:
         self._steps = 0.0
         self._job_s = 0.0
         self._attended_s = 0.0
+        self._guessed_s = 0.0
         self._logged_s = 0.0
         self._background_s = 0.0
         self._comparisons: deque[tuple[float, float]] = deque(maxlen=64)  # Each ratio, and its weight.
 
-    def add_attended(self, job_s: float, ours_s: float, background_s: float) -> None:
-        """Adds one attended step. `ours_s` leaves out what our work does to the job's caches."""
+    def add_attended(self, job_s: float, ours_s: float, guessed_s: float, background_s: float) -> None:
+        """Adds one attended step.
+
+        `ours_s` leaves out that the job's own code runs slower after ours has pushed it out of the caches.
+        `guessed_s` stands for that until comparisons have measured it.
+        """
+        self._guessed_s += guessed_s
         self._attended_s += ours_s
         self._add(1, job_s, background_s)
 
@@ -52,6 +55,7 @@ class Overhead:
         self._steps *= factor
         self._job_s *= factor
         self._attended_s *= factor
+        self._guessed_s *= factor
         self._logged_s *= factor
         self._background_s *= factor
 
@@ -64,18 +68,20 @@ class Overhead:
         """Returns the probe's time as a share of the job's own."""
         if self._job_s <= 0:
             return None
-        unseen_s = min((self._slowdown() - 1) * self._attended_s, _MAX_UNSEEN * self._job_s)
+        slowdown = self._slowdown()
+        unseen_s = self._guessed_s if slowdown is None else (slowdown - 1) * self._attended_s
+        unseen_s = min(unseen_s, _MAX_UNSEEN * self._job_s)
         ours_s = self._attended_s + self._logged_s + unseen_s + self._background_s
         return ours_s / (self._job_s - unseen_s)
 
-    def _slowdown(self) -> float:
+    def _slowdown(self) -> float | None:
         """Returns the weighted median of the ratios, since a step's time is noisy and costly tasks matter most."""
         comparisons = sorted(self._comparisons)
         if len(comparisons) < _MIN_COMPARISONS:
-            return _USUAL_SLOWDOWN
+            return None
         remaining = sum(weight for _, weight in comparisons) / 2
         for ratio, weight in comparisons:
             remaining -= weight
             if remaining <= 0:
                 return min(max(ratio, 1.0), _MAX_SLOWDOWN)
-        return _USUAL_SLOWDOWN
+        return None

@@ -9,7 +9,7 @@ from time import perf_counter, thread_time
 from torch import Tensor
 
 from ...events import Done
-from ..budget.accounts import HOOK_S, LOGGED_HOOK_S
+from ..budget.accounts import HOOK_S, WHOLE_HOOK_S
 from ..hooks.internals import graph_task_id
 from ..kernels import load_waiting_kernels
 from .interruptions import Interruptions
@@ -158,7 +158,7 @@ class Lifecycle:
         """Charges the budget for the logged steps that ended at this mark."""
         context = self.context
         ended_at, hooks_s = end[:2]
-        context.budget.add_unseen((context.guard.calls - self._calls) * LOGGED_HOOK_S)
+        context.budget.add_unseen((context.guard.calls - self._calls) * WHOLE_HOOK_S)
         context.budget.record_logged(
             steps, ended_at - self._ended_at, hooks_s - self._hooks_s, typical_s, paused_s
         )
@@ -180,7 +180,9 @@ class Lifecycle:
             wall_s = now - self._ended_at
             loading_s = step.attached(Figures).values.get("data_s", 0.0)
             idle_s = max(0.0, wall_s - (ran_s - self._ran_s) - loading_s)
-            context.budget.record(wall_s, hooks_s - self._hooks_s, not discovered, idle_s)
+            context.budget.record(
+                wall_s, hooks_s - self._hooks_s, not discovered, idle_s, calls - self._calls
+            )
         else:
             context.budget.skip()
         self._ended_at = now
