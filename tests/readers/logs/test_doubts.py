@@ -514,3 +514,10 @@ def test_a_rate_with_no_epochs_has_not_fallen_in_the_first_epoch(tmp_path):
     ]
     found = read_text(tmp_path, "lr-Adam,step,train_loss,epoch\n" + lines("{1},{0},,\n,{0},{3},{2}", *rows))
     assert not found.findings("lr_schedule")
+
+
+def test_the_count_of_a_short_last_batch_is_no_relaunch(tmp_path):
+    text = lines("Train Epoch: 1 [{}/1000 ({}%)] Loss: {}", (500, 50, 0.75), (900, 90, 0.5), (600, 100, 0.25))
+    found = read_text(tmp_path, text)
+    assert found.values("loss") == {(1, "train"): 0.5}
+    assert not found.notes

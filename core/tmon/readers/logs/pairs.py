@@ -77,6 +77,8 @@ _PROGRESS = re.compile(
     rf"(?:^|(?<=[\[|(\0])(?<!fold\[)(?<!fold \[))[ :,]*{_COUNT} */ *(?P<total>\d+)(?![\d./])(?: batches| *\( *\d+%\))?"
 )
 
+_NEARLY_ALL = 0.98
+
 _VALUE = rf"(?:{GROUPED}(?![\d,]\d)|{NUMBER})"
 _TOKEN = re.compile(
     r"[\s\0]*(?:"
@@ -208,6 +210,9 @@ def _take_position(text: str, line: Line) -> str:
     if "/" in text and (match := _PROGRESS.search(text)):
         line.progress = int(match["n"].replace(",", ""))
         line.total = _total_of(match)
+        # PyTorch's examples multiply the batch's index by its size, so the count falls at a short last batch.
+        if match[0].endswith("(100%)") and line.total and line.progress < _NEARLY_ALL * line.total:
+            line.progress = line.total
         text = cut(match)
     return text
 
