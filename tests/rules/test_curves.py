@@ -284,6 +284,12 @@ def test_overfitting_names_the_best_epoch(tmp_path):
     assert epochs(tmp_path, [1.5, 1.1, 0.9, 0.85, 0.88, 0.93]) == []
 
 
+def test_a_train_loss_that_has_risen_since_the_best_epoch_is_not_overfitting(tmp_path):
+    train = [3.0, 2.0, 0.5, *(0.5 + 0.02 * at for at in range(1, 10))]
+    text = "".join(f"epoch {at} train_loss {x} val_loss {x + 0.1}\n" for at, x in enumerate(train, 1))
+    assert "overfitting" not in [found.rule for found in read_text(tmp_path, text).findings()]
+
+
 @SEEDS
 def test_a_noisy_validation_is_not_overfitting(tmp_path, seed):
     assert epochs(tmp_path, noisy(lambda at: 0.8 + 0.5**at, 20, 0.03, seed)) == []

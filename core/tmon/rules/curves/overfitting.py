@@ -117,6 +117,7 @@ def _improved(training: Sheet, since: tuple[float, ...]) -> bool:
     if not later or not earlier:
         return False
     count = max(1, len(later) // 3)
-    before = statistics.fmean(earlier[-count:])
+    # A loss that fell steeply into the best round has a long mean far above where it stood then.
+    before = min(statistics.fmean(earlier[-count:]), statistics.fmean(earlier[-max(1, count // 4) :]))
     now = statistics.fmean(later[-count:])
     return before - now > _MIN_CHANGE * abs(before)
