@@ -15,7 +15,7 @@ from ...events import Metric
 from ...events.files import REDRAW, MetricColumn, Place, Rewind, place_in_words
 from .log_survey import LogSurvey
 
-_MOST_SORTED_ROWS = 10_000
+_MAX_SORTED_ROWS = 10_000
 _EPOCH_ROUNDING = 0.0101
 _LATER_S = 60.0
 _BEFORE_ALL = (-1.0, -math.inf)  # Of those that have an epoch.
@@ -107,7 +107,7 @@ class Relaunches:
         repeated = not may_be_sorted or self._rows is None or place in self._rows
         if may_be_sorted and self._rows is not None:
             self._rows.add(place)
-            self._rows = self._rows if len(self._rows) < _MOST_SORTED_ROWS else None
+            self._rows = self._rows if len(self._rows) < _MAX_SORTED_ROWS else None
         voided = []
         if repeated and any(self._goes_back(metric, place) for metric in metrics):
             voided = self._rewind(first, place, keys)

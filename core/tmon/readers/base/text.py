@@ -20,7 +20,7 @@ GZIP = b"\x1f\x8b"
 
 # A crash on NFS leaves a run of NULs where text was lost. It is cut down to this.
 HOLE = "\0" * 4
-_MOST_STRAY_NULS = 4
+_MAX_STRAY_NULS = 4
 
 _NULS = re.compile(b"\0+")
 _CONTROL = re.compile(b"[\x01-\x06\x0e-\x1a\x1c-\x1f\xf8-\xff]")
@@ -72,9 +72,9 @@ def refuse_binary(head: bytes, path: str) -> None:
 def _is_binary(head: bytes) -> bool:
     """Whether NULs are part of the data. In text they are only the holes that a crash or a second writer left."""
     runs = _NULS.findall(head)
-    if len(runs) <= _MOST_STRAY_NULS:
+    if len(runs) <= _MAX_STRAY_NULS:
         return False
-    return sum(len(run) < len(HOLE) for run in runs) > _MOST_STRAY_NULS or bool(_CONTROL.search(head))
+    return sum(len(run) < len(HOLE) for run in runs) > _MAX_STRAY_NULS or bool(_CONTROL.search(head))
 
 
 def shorten_holes(data: bytes) -> bytes:

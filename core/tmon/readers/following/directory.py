@@ -22,7 +22,7 @@ from .grouping import group_runs
 from .listing import list_logs
 from .survey import Surveyor
 
-_MOST_RUNS_KEPT_OPEN = 16
+_MAX_RUNS_KEPT_OPEN = 16
 
 
 class Directory(Source):
@@ -114,7 +114,7 @@ class Directory(Source):
         self._facts = facts
         self._runs = {name: self._runs.get(name) or FoundFiles(name, self._surveyor) for name in groups}
         for name, run in self._runs.items():
-            run.keeps_files_open = len(groups) <= _MOST_RUNS_KEPT_OPEN
+            run.keeps_files_open = len(groups) <= _MAX_RUNS_KEPT_OPEN
             run.adopt([log for log in groups[name] if not log.only_settings])
             events += self._facts_of(name)
         return events

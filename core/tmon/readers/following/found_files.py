@@ -17,7 +17,7 @@ from .survey import Surveyor
 
 _RANKS_START_WITHIN_S = 120
 _IDLE_S = 600.0
-_MOST_OPEN = 8
+_MAX_OPEN = 8
 
 
 class FoundFiles(Files):
@@ -70,7 +70,7 @@ class FoundFiles(Files):
         done = super()._read_file(file, events, deadline, final)
         busy = (
             time.time() - (file.tail.modified or 0.0) < _IDLE_S
-            and file.precedence >= len(self._files) - _MOST_OPEN
+            and file.precedence >= len(self._files) - _MAX_OPEN
         )
         if done and not (busy and self.keeps_files_open):
             file.tail.park()

@@ -19,8 +19,8 @@ from .records import LogRecord
 
 _SHORTEST_STRETCH = 4
 _SHORTEST_TO_SPLIT = 24
-_MOST_FORMS = 2000
-_MOST_MISSES = 20
+_MAX_FORMS = 2000
+_MAX_MISSES = 20
 _LONGEST_LINE = 4000
 
 _Key = bytes | tuple[bytes, str | None]  # With the line's rank, in a file that has several.
@@ -129,7 +129,7 @@ class BulkReader:
                             yield from self.read(lines[i + 1 :], numbers[i + 1 :])
                         return
                     self._learn(key, lines[i], outcome)
-                elif not is_blank and len(self._passed_over) < _MOST_FORMS:
+                elif not is_blank and len(self._passed_over) < _MAX_FORMS:
                     self._learn(key, lines[i], Outcome([], passed_over=True))
                 i += 1
             i = stop
@@ -210,7 +210,7 @@ class BulkReader:
         return self._reader.read_more(first, Bulk(epochs, whole_steps, values, numbers, lines))  # type: ignore[arg-type]
 
     def _learn(self, key: _Key, line: str, outcome: Outcome) -> None:
-        if len(self._forms) + len(self._passed_over) > 2 * _MOST_FORMS:
+        if len(self._forms) + len(self._passed_over) > 2 * _MAX_FORMS:
             self.forget()
         form = self._forms.get(key)
         record = outcome.record
@@ -220,7 +220,7 @@ class BulkReader:
             return
         if form is not None and form.lines_seen >= LINES_TO_LEARN:
             form.misses += 1
-            if form.misses < _MOST_MISSES * (1 if form.pattern else 50):
+            if form.misses < _MAX_MISSES * (1 if form.pattern else 50):
                 return
             form = None
         if form is None or not form.learn(line, record):

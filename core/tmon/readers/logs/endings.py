@@ -23,7 +23,7 @@ _ERROR_MESSAGE = re.compile(
 _HANDLED = re.compile(r"warn|skip|retry|ignor|continu", re.IGNORECASE)
 _BAR_COUNT = re.compile(r"\| *([1-9]\d*)/\d+ \[")
 _SHOWN = 300
-_MOST_ENDINGS = 256
+_MAX_ENDINGS = 256
 # In lines: after this much other output, the process that printed a traceback is taken to have gone on.
 _LONGEST_GAP = 40
 # In lines: other ranks may log a few more steps, or empty their buffers, after one has failed.
@@ -93,7 +93,7 @@ class LogEndings:
         if Reporter.SCHEDULER in reporters and follows_at_once and self._steps_since <= _STEPS_OF_GRACE:
             self._last_line = number
             return
-        if len(self._survived) < _MOST_ENDINGS:
+        if len(self._survived) < _MAX_ENDINGS:
             self._survived.update(_kind(each.ended.error) for each in self._endings if each.ended.error)
         is_over = not reporters <= {Reporter.PROCESS}
         self._overtaken = [] if is_over else [each for each in self._endings if each.uncaught]
@@ -165,7 +165,7 @@ class LogEndings:
         if ending.may_be_an_effect and not self._endings and number - self._overtaken_at <= _LONGEST_LAG:
             self._endings = self._overtaken
         self._overtaken = []
-        if len(self._endings) < _MOST_ENDINGS:
+        if len(self._endings) < _MAX_ENDINGS:
             self._endings.append(ending)
         self._last_line = number
         self._bar_counts.clear()

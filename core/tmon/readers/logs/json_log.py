@@ -13,7 +13,7 @@ from .records import Converter, LogRecord, from_fields
 
 OPENING = re.compile(r'\s*(?:\[\s*)*(?:\{\s*(?:"|$)|\[\s*$|\[{8})')
 _TOKEN = re.compile(r'"[^"\n]*"?|[\[\]{}\n]')
-_MOST_MEMBERS = 2000  # A tokenizer's vocabulary has a "loss", an "epoch" and a "step" too.
+_MAX_MEMBERS = 2000  # A tokenizer's vocabulary has a "loss", an "epoch" and a "step" too.
 _SETTINGS = frozenset(
     ("config", "args", "hparams", "hyperparameters", "params", "settings", "cfg", "options")
 )
@@ -110,7 +110,7 @@ def records(
                 if not record.placed and part is item and len(value) > 1 and not _is_only_scored(record):
                     record.count_as(count, "The list has no epoch or step, so its items are counted.")
                 yield record, item_line, part
-    elif isinstance(value, dict) and len(value) <= _MOST_MEMBERS:
+    elif isinstance(value, dict) and len(value) <= _MAX_MEMBERS:
         line = getattr(value, "line", line)
         nested = False
         for found in _nested_records(value, convert, split, line):
@@ -180,7 +180,7 @@ def _columns_of_objects(value: dict[str, Any], columns: dict[str, list[Any]]) ->
             and all(isinstance(item, dict) for item in items)
         ):
             found |= {
-                f"{key}/{name}": [item.get(name) for item in items] for name in list(items[0])[:_MOST_MEMBERS]
+                f"{key}/{name}": [item.get(name) for item in items] for name in list(items[0])[:_MAX_MEMBERS]
             }
     return found
 
@@ -222,5 +222,5 @@ def _flatten(value: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, obj
             yield prefix + key, item
         elif key.lower() in ("metrics", "metric", "logs", "data", "values", "stats", "results", "scalars"):
             yield from _flatten(item, prefix)
-        elif key.lower() not in _SETTINGS and len(item) <= _MOST_MEMBERS:
+        elif key.lower() not in _SETTINGS and len(item) <= _MAX_MEMBERS:
             yield from _flatten(item, f"{prefix}{key}/")

@@ -13,8 +13,8 @@ from .records import LogRecord
 
 MOST_HELD = 2**17
 
-_MOST_FORMS = 1000
-_FEWEST_TO_NUMBER = 3
+_MAX_FORMS = 1000
+_MIN_TO_NUMBER = 3
 _WHOLE_NUMBER = re.compile(r"(?<![\w.:,-])\d+(?![\w.%-]|[:,]\d)")
 
 
@@ -59,7 +59,7 @@ class LeftOutLines:
     def take_numbered(self) -> list[HeldLine]:
         """Takes out the commonest lines with a train loss, and numbers them from 1."""
         key = max(self._forms, key=lambda key: len(self._forms[key].held), default=None)
-        if key is None or not _FEWEST_TO_NUMBER <= len(self._forms[key].held) == self._forms[key].count:
+        if key is None or not _MIN_TO_NUMBER <= len(self._forms[key].held) == self._forms[key].count:
             return []
         held = self._forms.pop(key).held
         # A whole number may be their step, and other results may be of a pass that the count knows nothing of.
@@ -85,7 +85,7 @@ class LeftOutLines:
         return f"{lines} with a loss or a score could not be placed in training, the first at {forms[0].first_source}."
 
     def _count(self, key: Hashable, source: str, is_certain: bool) -> _Form:
-        if key not in self._forms and len(self._forms) >= _MOST_FORMS:
+        if key not in self._forms and len(self._forms) >= _MAX_FORMS:
             key = is_certain
         form = self._forms.get(key) or self._forms.setdefault(key, _Form(source, is_certain))
         form.count += 1

@@ -27,7 +27,7 @@ from .mixed_series import MixedSeries
 from .records import LogRecord
 
 _SUMMARY_AUTHORITY = 3
-_MOST_LAST_REDRAWS = 3  # A bar that has reached its end may still change its figure, but not so often.
+_MAX_LAST_REDRAWS = 3  # A bar that has reached its end may still change its figure, but not so often.
 _TRAINER_METRICS = {"loss", "learning_rate"}  # On each train line of Hugging Face's Trainer.
 
 
@@ -168,7 +168,7 @@ class MetricBuilder:
             self._from_batches[series] = None
         if earlier and record.bar and _ends_another_pass(metric, record, earlier):
             self._replaced_passes += 1
-            if self._replaced_passes == _MOST_LAST_REDRAWS and self._hidden is None:
+            if self._replaced_passes == _MAX_LAST_REDRAWS and self._hidden is None:
                 self._hidden = earlier.metric
         if metric.split != "train" or record.bar:
             return

@@ -11,7 +11,7 @@ from ...events.files import BATCH, place_in_words
 from .records import LogRecord
 
 _OPENING_VALUES = 6  # So many lines of a form are read in full before the rest are read in bulk.
-_MOST_FITS = 3
+_MAX_FITS = 3
 _SHOWN_WORDS = 8
 
 
@@ -78,7 +78,7 @@ class MixedSeries:
         has_one_each = set(later) <= {1}
         differ = len({metric.value for metric in repeats}) > 1
         is_one_late_epoch = opening[0].epoch == self._last_epoch and (self._last_epoch or 0) > 1
-        if not (are_averaged and differ and (is_one_late_epoch or (has_one_each and first <= _MOST_FITS))):
+        if not (are_averaged and differ and (is_one_late_epoch or (has_one_each and first <= _MAX_FITS))):
             return ""
         return (
             f"Epoch {repeats[0].epoch} has several values of the train {repeats[0].metric}, the first at "

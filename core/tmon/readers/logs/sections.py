@@ -8,7 +8,7 @@ from .pairs import Line
 from .records import LogRecord
 
 _EVALUATIONS = ("valid", "test")
-_MOST_FORMS = 100
+_MAX_FORMS = 100
 
 
 class Sections:
@@ -127,7 +127,7 @@ class Sections:
         form = form_key(text)
         last = self._evaluation
         self._evaluation = form, step, line.record
-        if last is not None and last[0] == form and last[1] < step and len(self._batch_forms) < _MOST_FORMS:
+        if last is not None and last[0] == form and last[1] < step and len(self._batch_forms) < _MAX_FORMS:
             is_behind = "batch" in text.lower() if self._train_step is None else step < self._train_step
             if is_behind:
                 self._batch_forms.add(form)

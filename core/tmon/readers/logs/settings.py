@@ -18,7 +18,7 @@ _FILE = re.compile(
 _FOLDERS = ("", ".hydra")
 _LARGEST_BYTES = 2**20
 _MOST = 5000
-_MOST_VISITS = 100_000  # With YAML's aliases, a small file can stand for billions of members.
+_MAX_VISITS = 100_000  # With YAML's aliases, a small file can stand for billions of members.
 _LONGEST_VALUE = 2000
 _DEEPEST = 6
 # These differ between any two runs, and explain nothing.
@@ -94,8 +94,8 @@ def flatten(value: object) -> dict[str, str]:
     """Returns the settings in nested dicts, with their names joined by dots. Raises LimitError."""
     found: dict[str, str] = {}
     for visits, (name, item) in enumerate(_members(value, "", 0)):
-        if visits == _MOST_VISITS:
-            raise limits.LimitError(f"expands past tmon's limit of {_MOST_VISITS:,} settings")
+        if visits == _MAX_VISITS:
+            raise limits.LimitError(f"expands past tmon's limit of {_MAX_VISITS:,} settings")
         if name and (text := _as_text(item)) is not None:
             found[name] = text
         if len(found) == _MOST:

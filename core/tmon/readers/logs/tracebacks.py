@@ -13,8 +13,8 @@ from ...events import JobError, StackFrame
 
 HEADER = "Traceback (most recent call last)"
 
-_MOST_FRAMES = 200
-_MOST_OPEN = 4096
+_MAX_FRAMES = 200
+_MAX_OPEN = 4096
 _LONGEST_MESSAGE = 600
 _LONGEST_GAP = 30  # In lines. A traceback that is interrupted for longer was only a printed stack.
 _RICH_LINES = ("│", "╭", "╰")
@@ -74,7 +74,7 @@ class Raised(NamedTuple):
 class _Traceback:
     """One that is still being printed."""
 
-    frames: deque[StackFrame] = field(default_factory=lambda: deque(maxlen=_MOST_FRAMES))  # Outermost first.
+    frames: deque[StackFrame] = field(default_factory=lambda: deque(maxlen=_MAX_FRAMES))  # Outermost first.
     headers: int = 0  # There are several if ranks print at once with no prefix.
     uncaught: bool = False
     harmless: bool = False
@@ -94,7 +94,7 @@ class Tracebacks:
         self._last_line = 0
 
     def is_open(self, number: int) -> bool:
-        if self._open and (number - self._last_line > _LONGEST_GAP or len(self._open) > _MOST_OPEN):
+        if self._open and (number - self._last_line > _LONGEST_GAP or len(self._open) > _MAX_OPEN):
             self._open.clear()
         return bool(self._open)
 

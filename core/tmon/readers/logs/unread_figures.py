@@ -19,14 +19,14 @@ from ...common.masking import masked
 from ...common.wording import counted
 from .line_forms import form_key
 
-_MOST_FORMS = 2000
+_MAX_FORMS = 2000
 _LINES_OF_A_FORM = 24  # After so many, a form is known, and its lines may be skipped or read in bulk.
 _RECENT_VALUES = 200
 _RECORDS_TO_WAIT = 4
-_MOST_DECIMALS = 10
+_MAX_DECIMALS = 10
 _LONGEST_LINE = 1000
 _WORDS_OF_A_NAME = 5
-_MOST_WORDS = 12  # A sentence may name a result further from its figure.
+_MAX_WORDS = 12  # A sentence may name a result further from its figure.
 _QUOTED_CHARACTERS = 60
 
 _HAS_FIGURE = re.compile(r"\.\d")
@@ -68,7 +68,7 @@ class _Figure(NamedTuple):
         if any(abs(self.value - value * scale) <= self.rounding for scale in (1, 100, 0.01)):
             return True
         is_close = math.isclose(self.value, value, rel_tol=1e-3)
-        return is_close and any(round(self.value, digits) == value for digits in range(_MOST_DECIMALS))
+        return is_close and any(round(self.value, digits) == value for digits in range(_MAX_DECIMALS))
 
 
 @dataclass
@@ -182,7 +182,7 @@ class UnreadFigures:
         if len(line) > _LONGEST_LINE or not _HAS_FIGURE.search(line):
             return None
         key = _key(line)
-        if key not in self._forms and len(self._forms) < _MOST_FORMS:
+        if key not in self._forms and len(self._forms) < _MAX_FORMS:
             self._forms[key] = _Form()
         form = self._forms.get(key)
         return form if form is not None and form.count < _LINES_OF_A_FORM else None
@@ -205,7 +205,7 @@ def _figures_in(text: str) -> Iterator[_Figure]:
         words = _WORD.findall(text, start, match.start())
         if not _RECALLS.isdisjoint(words):
             return
-        name = words[-_MOST_WORDS:] or name
+        name = words[-_MAX_WORDS:] or name
         start = match.end("figure")
         if match["average"] or _UNIT.match(text, start):
             continue

@@ -18,7 +18,7 @@ _TIME_LIMITS = ("TIME LIMIT", "walltime", "TERM_RUNLIMIT")
 _WORKER_KILLED = re.compile(r"DataLoader worker .* (?:killed by signal|exited unexpectedly)")
 _WORKER_TERMINATED = re.compile(r"DataLoader worker .* killed by signal: Terminated")
 _LAUNCHER_FILE = "torch/distributed/launcher/api.py"
-_MOST_OTHERS = 12
+_MAX_OTHERS = 12
 
 
 class JobFailedInLog(Rule):
@@ -168,6 +168,6 @@ def _details(first: LoggedEnding, others: Sequence[LoggedEnding]) -> Iterator[st
     alike: dict[str, list[LoggedEnding]] = {}
     for ending in others:
         alike.setdefault(re.sub(r"\d+", "", ending.text), []).append(ending)
-    for same in list(alike.values())[:_MOST_OTHERS]:
+    for same in list(alike.values())[:_MAX_OTHERS]:
         ranks = sorted({each.rank for each in same if each.rank is not None})
         yield f"{same[0].source}: {same[0].text}" + (f" (ranks {listed(ranks, 8)})" if len(ranks) > 1 else "")

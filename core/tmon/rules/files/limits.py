@@ -11,7 +11,7 @@ from ...events.diagnostics import FileTensor, LimitDeclared, StatLine
 from ..base import Rule, Scope
 from ..tensors import limits as live
 
-_MOST_MISS = 10.0  # A channel at exactly 0 misses a lower limit by any factor; it must not drown the count.
+_MAX_MISS = 10.0  # A channel at exactly 0 misses a lower limit by any factor; it must not drown the count.
 
 
 class _FileLimit(Rule):
@@ -86,7 +86,7 @@ def _miss(rule: str, value: float, limit: float) -> float:
         value = 1 - value
         limit = 1 - limit
     small, large = sorted((value, limit))
-    return min(math.log(large / small), _MOST_MISS) if small > 0 else _MOST_MISS
+    return min(math.log(large / small), _MAX_MISS) if small > 0 else _MAX_MISS
 
 
 def _enforced(tensor: FileTensor, rule: str, limit: float) -> list[str]:

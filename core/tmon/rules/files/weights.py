@@ -10,8 +10,8 @@ from ...events import SEVERITIES
 from ...events.file_facts import CheckpointScanned, NonFiniteHistogram, StoredNonFinite, StoredRole
 from ..base import Rule, Scope
 
-_MOST_ONE_BY_ONE = 8
-_MOST_LISTED = 200
+_MAX_ONE_BY_ONE = 8
+_MAX_LISTED = 200
 # The severity, and the end of the sentence.
 _VERDICTS = {
     StoredRole.WEIGHT: ("error", "so use an earlier checkpoint."),
@@ -28,8 +28,8 @@ def also_not_finite(names: list[str]) -> tuple[str, ...]:
     """The lines of a finding's details that list further tensors."""
     if not names:
         return ()
-    more = [f"... and {len(names) - _MOST_LISTED:,} more."] if len(names) > _MOST_LISTED else []
-    return f"Also not finite ({len(names):,}):", *names[:_MOST_LISTED], *more
+    more = [f"... and {len(names) - _MAX_LISTED:,} more."] if len(names) > _MAX_LISTED else []
+    return f"Also not finite ({len(names):,}):", *names[:_MAX_LISTED], *more
 
 
 class NonFiniteCheckpoint(Rule):
@@ -43,7 +43,7 @@ class NonFiniteCheckpoint(Rule):
     def on_fact(self, fact: CheckpointScanned) -> None:
         for severity in SEVERITIES:
             tensors = [each for each in fact.non_finite if _VERDICTS[each.role][0] == severity]
-            if len(tensors) <= _MOST_ONE_BY_ONE:
+            if len(tensors) <= _MAX_ONE_BY_ONE:
                 for tensor in tensors:
                     self._report(tensor, "")
                 continue
