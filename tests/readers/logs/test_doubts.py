@@ -521,3 +521,62 @@ def test_the_count_of_a_short_last_batch_is_no_relaunch(tmp_path):
     found = read_text(tmp_path, text)
     assert found.values("loss") == {(1, "train"): 0.5}
     assert not found.notes
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "Epoch 1/1\nloss: {}",
+        "Epoch 1/1\n8/8 [======] - 1s 2ms/step - loss: {}",
+        "New model\nEpoch 1/1, loss: {}",
+    ],
+)
+def test_many_fits_of_one_epoch_get_a_note(tmp_path, form):
+    notes = read_text(tmp_path, lines(form, *((1 / fit,) for fit in range(2, 12)))).notes
+    assert any("Epoch 1" in note and "fit" in note for note in notes.values())
+
+
+def test_one_stretch_of_batches_in_one_epoch_gets_no_note(tmp_path):
+    assert not read_text(tmp_path, lines("Epoch 1, loss: {}", *((1 / i,) for i in range(2, 12)))).notes
+
+
+def test_a_heading_above_each_batch_gets_no_note(tmp_path):
+    rows = [(epoch, 1 / (epoch + batch)) for epoch in (1, 2, 3) for batch in (0, 1)]
+    assert not read_text(tmp_path, lines("Epoch {}\nloss {:.3f}", *rows)).notes
+
+
+@pytest.mark.parametrize("lead", [0, 1])
+@pytest.mark.parametrize(
+    "batch", ["Epoch {}: 100%|##| 8/8 [00:01<00:00, 9.50it/s, loss={}]", "epoch {} step 8 loss {}"]
+)
+def test_lines_that_count_epochs_differently_get_a_note(tmp_path, batch, lead):
+    rows = [(epoch, 1 / (epoch + 2), epoch + lead, 2 / (epoch + 2)) for epoch in range(12)]
+    notes = read_text(tmp_path, lines(batch + "\nEpoch {} val loss {}", *rows)).notes
+    assert ["count epochs differently" in note for note in notes.values()] == [True] * lead
+
+
+def test_the_error_of_a_line_search_is_no_objective(tmp_path):
+    rows = [(step, 0.9 / step, step, 1 / step) for step in (1, 2, 3)]
+    found = read_text(tmp_path, lines("line search iter {} error {:.3f}\niter {} reward {:.3f}", *rows))
+    assert {name for _, _, name in found.values()} == {"reward"}
+
+
+@pytest.mark.parametrize(
+    ("earlier", "later", "is_one_fit"),
+    [
+        (["epoch 0 loss 0.01\n"], "Epoch {} train loss {}", False),
+        (["step 1 loss 0.02\n", "step 2 loss 0.01\n"], "step {}00 loss {}", False),
+        (["step 0 loss 0.02\n", "step 50 loss 0.01\n"], "step {}00 loss {}", True),
+        (["epoch 0 loss 0.01\n"], "epoch {} loss {}", True),
+    ],
+)
+def test_a_cell_replaces_an_earlier_fit_unless_it_goes_on_with_it(tmp_path, earlier, later, is_one_fit):
+    cells = earlier, [lines(later, (1, 0.9), (2, 0.8))]
+    found = notebook(tmp_path, *(run_files.cell(run_files.stream(*each)) for each in cells))
+    assert (0.01 in found.values("loss").values(), "relaunch" in found.notes) == (is_one_fit, not is_one_fit)
+
+
+def test_a_new_fit_keeps_the_baseline_of_its_own_cell(tmp_path):
+    cells = ["iter 5 loss 0.01\n"], ["epoch 0 val loss 1.5\n", "epoch 1 loss 0.9\n"]
+    found = notebook(tmp_path, *(run_files.cell(run_files.stream(*each)) for each in cells))
+    assert found.values("loss") == {(0, "valid"): 1.5, (1, "train"): 0.9}

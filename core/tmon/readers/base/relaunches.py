@@ -9,6 +9,7 @@ import heapq
 import math
 import re
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 
 from ...common import metric_names as names
 from ...events import Metric
@@ -18,7 +19,8 @@ from .log_survey import LogSurvey
 _MAX_SORTED_ROWS = 10_000
 _EPOCH_ROUNDING = 0.0101
 _LATER_S = 60.0
-_BEFORE_ALL = (-1.0, -math.inf)  # Of those that have an epoch.
+_BEFORE_EPOCHS = (-1.0, -math.inf)
+_BEFORE_STEPS = (-math.inf, -math.inf)
 _STREAM = re.compile(r"\.(?:log|out|err|txt)$|std(?:out|err)")
 _JOB_ID = re.compile(r"\d{4,}")
 
@@ -138,7 +140,8 @@ class Relaunches:
 
     def start_over(self, first: Metric) -> list[Rewind]:
         """Voids all that has been logged, since a launch from scratch begins with this metric."""
-        return self._rewind(first, _BEFORE_ALL, ())
+        by_step = self._rewind(first, _BEFORE_STEPS, ())
+        return [*by_step, *(replace(each, place=_BEFORE_EPOCHS) for each in by_step)]
 
     def _reach(self, keys: Iterable[Series], place: Place) -> None:
         for key in keys:

@@ -23,6 +23,8 @@ from ...events.files import (
 )
 from ..base.relaunches import Relaunches
 from .bulk_reader import Bulk
+from .cell_fits import CellFits
+from .epoch_numbering import EpochNumbering
 from .mixed_series import MixedSeries
 from .records import LogRecord
 
@@ -49,6 +51,8 @@ class MetricBuilder:
     def __init__(self, run: str) -> None:
         self.relaunches = Relaunches()
         self.mixed = MixedSeries()
+        self.cells = CellFits()
+        self.numbering = EpochNumbering()
         self.was_redundant = False  # The last record only repeats the metrics of a lower rank.
         # The last record's results that were dropped for those of another line.
         self.outranked: list[float] = []
@@ -94,6 +98,9 @@ class MetricBuilder:
         starts_over = (
             trains and not record.placed_by_context and self.relaunches.is_from_scratch(record.epoch)
         )
+        begins_fit = self.cells.begins_fit(record)
+        starts_over |= begins_fit
+        self.numbering.see(record, source)
         if starts_over:
             self._latest.clear()
         filed = []
@@ -145,7 +152,9 @@ class MetricBuilder:
         self._filed = filed if whole else None
         metrics = [metric for _, metric in filed]
         voided = self.relaunches.start_over(metrics[0]) if starts_over and metrics else []
-        return [*voided, *self.relaunches.see(metrics, record.rank, record.may_be_sorted), *metrics]
+        kept = self.cells.opening if begins_fit else []
+        self.cells.see(metrics)
+        return [*voided, *kept, *self.relaunches.see(metrics, record.rank, record.may_be_sorted), *metrics]
 
     def _look_for_doubts(
         self, metric: Metric, record: LogRecord, named: str | None, earlier: _Latest | None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from itertools import pairwise
 
 from ...common import metric_names as names
 from ...events import Metric
@@ -75,15 +76,23 @@ class MixedSeries:
         first, *later = Counter(metric.epoch for metric in opening).values()
         repeats = opening[:first]
         are_averaged = all(metric.covers == BATCH for metric in repeats)
-        has_one_each = set(later) <= {1}
+        has_one_each = set(later) <= {1} if later else opening[0].epoch == self._last_epoch
         differ = len({metric.value for metric in repeats}) > 1
         is_one_late_epoch = opening[0].epoch == self._last_epoch and (self._last_epoch or 0) > 1
-        if not (are_averaged and differ and (is_one_late_epoch or (has_one_each and first <= _MAX_FITS))):
+        # An epoch's batches come line after line. Fits print something else between them, or are few.
+        is_one_stretch = first > _MAX_FITS and not later and _are_adjacent(repeats)
+        if not (are_averaged and differ and (is_one_late_epoch or (has_one_each and not is_one_stretch))):
             return ""
         return (
             f"Epoch {repeats[0].epoch} has several values of the train {repeats[0].metric}, the first at "
             f"{repeats[0].source}. They are averaged, but may be from separate fits or launches."
         )
+
+
+def _are_adjacent(metrics: list[Metric]) -> bool:
+    """Whether each of these values stands on the line after that of the one before."""
+    numbers = [int(metric.source.rpartition(":")[2]) for metric in metrics]
+    return all(after - before <= 1 for before, after in pairwise(numbers))
 
 
 def _differ(first: float | None, second: float | None) -> bool:

@@ -27,9 +27,10 @@ class Places:
         )
         self._epochs_have_steps = False  # A step has come before or with the name of an epoch.
         self._ends_in_steps = False  # None has, and train values with a step alone follow the last epoch.
-        self._begun_epoch: float | None = None  # The last one that a heading has said begins.
+        self._heading: object = None  # The epoch and the words of the last heading that may begin one.
         self._has_unstepped_values = False  # Train values with no step have come since that heading.
-        self._mixed_epoch: float | None = None  # It began again after such values.
+        self._mixed_epoch: float | None = None  # The first to begin again after such values.
+        self._heads_batches = False  # Another has too, so a heading may stand above each batch.
         self._untrained_epochs: set[float] = set()  # Those that have been named since the last train value.
         self._starts_over = False  # After several of those, the log has gone back to the first epoch.
         self._gives_training = False  # Any line has given a train value.
@@ -76,8 +77,11 @@ class Places:
                 f"Train values with only a step follow epoch {self.epoch:g}, which had no steps. They may be another "
                 "fit's, and only --by-step shows them."
             )
-        if self._mixed_epoch is not None:
-            return f"Epoch {self._mixed_epoch:g} begins again, as after a relaunch. Its train values may be mixed."
+        if self._mixed_epoch is not None and not self._heads_batches:
+            return (
+                f"Epoch {self._mixed_epoch:g} begins again, as after a relaunch or in another fit. "
+                "Its values may be mixed."
+            )
         return ""
 
     def follow(self, record: LogRecord) -> None:
@@ -107,16 +111,21 @@ class Places:
             self._early_evaluations.clear()
             self._last_early_step = None
 
-    def see_heading(self, record: LogRecord, closes: bool, begins: bool) -> None:
+    def see_heading(self, record: LogRecord, words: list[str], closes: bool, begins: bool) -> None:
         """Takes a line that names a place and gives no objective. It may say that the place `closes` or `begins`."""
         if record.epoch is None:
             self.step = record.step
             self._is_old = False
             return
-        if begins and record.step is None:
-            if record.epoch == self._begun_epoch == self.epoch and self._has_unstepped_values:
-                self._mixed_epoch = record.epoch
-            self._begun_epoch = record.epoch
+        if record.step is None and not (record.bar or closes) and (begins or not words):
+            if (
+                self._heading == (record.epoch, words)
+                and record.epoch == self.epoch
+                and self._has_unstepped_values
+            ):
+                self._heads_batches = not begins and self._mixed_epoch not in (None, record.epoch)
+                self._mixed_epoch = record.epoch if begins or self._mixed_epoch is None else self._mixed_epoch
+            self._heading = record.epoch, words
             self._has_unstepped_values = False
         is_first = self.epoch is None and record.epoch <= 1
         self._name(record.epoch, record.step, is_open=not closes)

@@ -14,6 +14,8 @@ from .sections import Sections
 _ONE_SETTING = re.compile(r'(?:^|\s)\s[\w.-]+ += \S+\s*$|\.{5} \S+\s*$|^\s*(["\'])[^"\']+\1: \S+\s*$')
 # A row of scikit-learn's classification report, which does not say what data it is of.
 _REPORT_ROW = re.compile(r" +accuracy {4,}[01]\.\d+ +\d+")
+# An optimizer's own iterations are not training's, and their "error" is no objective.
+_INNER_SOLVER = re.compile(r"[Ll]ine[ _-]?[Ss]earch")
 _DUMP = names.word_set(
     "namespace args arguments config configuration cfg hparams hyperparameters options opts settings"
 )
@@ -79,7 +81,7 @@ class PrintedLines:
         if self._is_in_summary:
             self.is_spare = True
             return None
-        if _is_one_setting(text) or _REPORT_ROW.fullmatch(text):
+        if _is_one_setting(text) or _REPORT_ROW.fullmatch(text) or _INNER_SOLVER.search(text):
             return None
         line = parse_line(text)
         record = line.record
@@ -235,6 +237,7 @@ class PrintedLines:
             return None
         self.places.see_heading(
             record,
+            line.words,
             closes=not words.isdisjoint(_CLOSING),
             begins=not words.isdisjoint(_BEGINNING) and not line.split,
         )

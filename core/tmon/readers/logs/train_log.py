@@ -128,6 +128,7 @@ class TrainLog:
             "mixed": self._builder.mixed.note,
             "unplaced": f"{self._left_out.note} {self._unread.note}".strip(),
             "order": self._printed.places.note,
+            "numbering": self._builder.numbering.note,
             "loaded": self._printed.loaded_note,
             "numbered": self._left_out.numbered_note,
             "only best": self._only_best_note(),
@@ -162,6 +163,7 @@ class TrainLog:
         """Notes that a cell of a notebook has ended."""
         self._printed.end_cell()
         self._stop_waiting()
+        self._builder.cells.end_cell()
 
     def end_training(self) -> None:
         """Notes that the latest values were the last of a launch."""
