@@ -580,3 +580,28 @@ def test_a_new_fit_keeps_the_baseline_of_its_own_cell(tmp_path):
     cells = ["iter 5 loss 0.01\n"], ["epoch 0 val loss 1.5\n", "epoch 1 loss 0.9\n"]
     found = notebook(tmp_path, *(run_files.cell(run_files.stream(*each)) for each in cells))
     assert found.values("loss") == {(0, "valid"): 1.5, (1, "train"): 0.9}
+
+
+def test_an_evaluations_own_iterations_do_not_move_its_place(tmp_path):
+    form = "iteration {} | loss: 0.5\nworking on iteration: 0\nworking on iteration: 150\nvalidation accuracy: {}"
+    found = read_text(tmp_path, lines(form, (100, 0.6), (200, 0.7)))
+    assert found.values("accuracy") == {(100, "valid"): 0.6, (200, "valid"): 0.7}
+
+
+@pytest.mark.parametrize(("between", "is_validation"), [(1, True), (12, False)])
+def test_the_split_of_a_value_reaches_only_the_lines_near_it(tmp_path, between, is_validation):
+    text = "step 9 loss 0.5\nstep 9 val acc 0.7\n" + "Some generated text.\n" * between + "reward: 0.25\n"
+    assert ((9, "valid", "reward") in read_text(tmp_path, text).values()) == is_validation
+
+
+def test_html_that_holds_no_losses_does_not_end_training(tmp_path):
+    summary = run_files.cell(run_files.table(("Layer", "Shape"), ("dense", "(None, 4)")))
+    bar = "8/8 [======] - 1s 2ms/step - loss: {}\n"
+    fit = run_files.cell(run_files.stream("Epoch 1/2\n", bar.format(0.52), bar.format(0.51)))
+    found = notebook(tmp_path, summary, fit)
+    assert (found.values("loss"), found.notes) == ({(1, "train"): 0.51}, {})
+
+
+def test_an_average_after_lines_that_say_batch_gets_no_note(tmp_path):
+    form = "Epoch {0} - Batch loss: 0.9\nEpoch {0} - Batch loss: 0.7\nEpoch {0} - Average Train Loss: 0.8"
+    assert not read_text(tmp_path, lines(form, (1,), (2,))).notes

@@ -414,6 +414,8 @@ def _are_unlike_summaries(record: LogRecord, named: str | None, earlier: _Latest
         return False
     marked, bare = (earlier.record, record) if earlier.names_split else (record, earlier.record)
     has_own_step = marked.step is not None and not marked.step_is_inferred
+    if "batch" in bare.label:
+        return False
     is_once = earlier.lines == 1 or earlier.record.step is None or not earlier.record.step_is_inferred
     return is_once and not (has_own_step or marked.bar) and bare.step is None and not bare.placed_by_context
 

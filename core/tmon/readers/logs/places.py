@@ -22,6 +22,10 @@ class Places:
         self._is_open = False  # More of the epoch's batches may follow.
         self._is_old = False  # The place was named in an earlier cell of a notebook.
         self._counted = 0
+        self._trained_step: int | None = None  # The last that a train line has named itself.
+        self._counts_aside = (
+            False  # Headings have gone behind it, so they count something else until training goes on.
+        )
         self._only_trained_epoch: float | None = (
             None  # It follows several with no values, and its own name no split.
         )
@@ -105,6 +109,8 @@ class Places:
     def end_cell(self) -> None:
         """Notes the end of a notebook's cell. Only values that name their split may still take the last place."""
         self._is_old = True
+        self._trained_step = None
+        self._counts_aside = False
         self.awaits_epoch = False
         if self.epoch is None:
             self._early_kinds.clear()
@@ -114,7 +120,8 @@ class Places:
     def see_heading(self, record: LogRecord, words: list[str], closes: bool, begins: bool) -> None:
         """Takes a line that names a place and gives no objective. It may say that the place `closes` or `begins`."""
         if record.epoch is None:
-            self.step = record.step
+            self._counts_aside |= (record.step or 0) < (self._trained_step or 0)
+            self.step = self._trained_step if self._counts_aside else record.step
             self._is_old = False
             return
         if record.step is None and not (record.bar or closes) and (begins or not words):
@@ -142,6 +149,8 @@ class Places:
         if trains:
             self._see_lateness(record)
             self._see_train_value()
+            self._trained_step = record.step
+            self._counts_aside = False
         self._has_unstepped_values |= trains and record.step is None
         if record.placed:
             self._is_old = False
@@ -184,6 +193,9 @@ class Places:
             self._untrained_epochs.add(epoch)
         self._epochs_have_steps |= self.step is not None or step is not None
         self._ends_in_steps = False
+        if step is None:
+            self._trained_step = None
+            self._counts_aside = False
         self.epoch = epoch
         self.step = step
         self.awaits_epoch = False

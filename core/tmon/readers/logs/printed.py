@@ -73,7 +73,8 @@ class PrintedLines:
         self.places.end_cell()
         self._sections.begin(None)
 
-    def read(self, text: str) -> LogRecord | None:
+    def read(self, text: str, number: int) -> LogRecord | None:
+        self._sections.move_to(number)
         self.passed_over = False
         self.unplaced = None
         self.is_spare = False

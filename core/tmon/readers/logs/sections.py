@@ -9,6 +9,7 @@ from .records import LogRecord
 
 _EVALUATIONS = ("valid", "test")
 _MAX_FORMS = 100
+_REACH_LINES = 8  # Of the split that a line of values names. A heading's has no limit.
 
 
 class Sections:
@@ -18,6 +19,8 @@ class Sections:
         self._split: str | None = None
         self._given: set[str] = set()  # The objectives that the section has given.
         self._heading_has_figures = False
+        self._lapses_after: int | None = None  # The number of the last line that the split may reach.
+        self._number = 0
         # The names with no place or split, since the last line that had a place.
         self._bare_names: set[str] = set()
         self._batch_names: set[str] = set()  # Those among them that came again.
@@ -36,6 +39,13 @@ class Sections:
         self._split = split
         self._given = set()
         self._heading_has_figures = has_figures
+        self._lapses_after = None
+
+    def move_to(self, number: int) -> None:
+        """Takes the number of the line that is being read."""
+        self._number = number
+        if self._lapses_after is not None and number > self._lapses_after:
+            self.begin(None)
 
     def see_bar(self, line: Line) -> None:
         """Takes a progress bar that names no place. An evaluation's is a heading too, until it has given a result."""
@@ -63,6 +73,8 @@ class Sections:
             self._see_line(line, bare, text)
         if any(own in (None, "train") and names.is_objective(metric) for own, metric, _ in record.values):
             self._see_training(line)
+        if self._lapses_after is not None:
+            self._lapses_after = self._number + _REACH_LINES
 
     def _see_summary(self, line: Line, bare: set[str]) -> None:
         """Takes a line such as `epoch 3 loss 0.5` that follows an evaluation's heading, and may be of either."""
@@ -98,7 +110,10 @@ class Sections:
         if all(own in _EVALUATIONS for own, _ in named) and self._has_own_counter(line, text):
             self._take_as_batch(line)
         # A bare score under a train loss is as likely validation's, so only a heading opens a section of training.
-        self._split = named[-1][0] if named[-1][0] in _EVALUATIONS else None
+        split = named[-1][0] if named[-1][0] in _EVALUATIONS else None
+        if split != self._split and line.progress is None:
+            self._lapses_after = self._number
+        self._split = split
         # An evaluation's own batches, such as "Test: [5/48]", may be followed by a closing line.
         self._given = {metric for own, metric in named if own == self._split and line.progress is None}
 

@@ -78,6 +78,7 @@ class TrainLog:
         self._tentative: dict[tuple[str, ...], tuple[LogRecord, str, str] | None] = {}  # None once confirmed.
         self._cut_lines: list[int] = []
         self._records: list[LogRecord] = []  # Of the line that is being read.
+        self._number = 0  # Of that line.
         self._passed_over = False
         self._is_accounted_for = False  # That line's values wait for their epoch, or other lines give them.
         self._sign_lines = _SIGN_LINES  # How many more records a trainer's sign is looked for in.
@@ -269,6 +270,7 @@ class TrainLog:
     def read_line(self, line: str, number: int) -> Outcome:
         source = f"{self._path}:{number}"
         events: list[Event] = []
+        self._number = number
         self._records = []
         self._passed_over = False
         if "\0" in line:
@@ -445,7 +447,7 @@ class TrainLog:
             return records
         if self.trainer.reads_lines or self.trainer.knows_lines:
             return records + self._beside_known_lines(line, source)
-        record = self._printed.read(line)
+        record = self._printed.read(line, self._number)
         self._is_accounted_for = self._printed.is_spare
         if record is not None:
             self.is_text = True
@@ -469,7 +471,7 @@ class TrainLog:
             self._bulk_reader.forget()
             return []
         try:
-            record = self._printed.read(line) if names.may_be_about_training(line) else None
+            record = self._printed.read(line, self._number) if names.may_be_about_training(line) else None
         except UnreadableLineError:
             return []
         if record is None or not record.has_objective:

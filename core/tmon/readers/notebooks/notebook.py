@@ -123,7 +123,7 @@ class Notebook(FollowedFile):
                     if trains or not _is_unexplained_error(event):
                         yield event
                 yield None
-            if kind == "display_data" and printed:  # A table holds the whole of its launch.
+            if kind == "display_data" and printed.strip():  # A table holds the whole of its launch.
                 self._log.end_training()
         self._log.end_cell()
 
