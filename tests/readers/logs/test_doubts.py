@@ -605,3 +605,31 @@ def test_html_that_holds_no_losses_does_not_end_training(tmp_path):
 def test_an_average_after_lines_that_say_batch_gets_no_note(tmp_path):
     form = "Epoch {0} - Batch loss: 0.9\nEpoch {0} - Batch loss: 0.7\nEpoch {0} - Average Train Loss: 0.8"
     assert not read_text(tmp_path, lines(form, (1,), (2,))).notes
+
+
+@pytest.mark.parametrize("own", ["[{0}] ", ""])
+def test_a_line_with_a_rising_number_of_its_own_doubts_the_step_that_it_is_given(tmp_path, own):
+    rows = [(step, 10 / step, step - 10) for step in range(20, 80, 10)]
+    found = read_text(tmp_path, lines("Step: {2}\n" + own + "train_loss={1:.4f}", *rows))
+    assert ("counter" in found.notes) == bool(own)
+
+
+def test_the_note_on_epochs_that_begin_again_names_the_first(tmp_path):
+    text = lines("Epoch {} begins\nloss: {}", (0, 1.5), (0, 1.7), (8, 0.3), (8, 0.2))
+    assert "Epoch 0 begins again" in read_text(tmp_path, text).notes["order"]
+
+
+def test_a_name_may_have_one_letter_or_begin_with_its_dimensions(tmp_path):
+    found = read_text(tmp_path, "Epoch 1 3D loss: 0.25\nF1: 0.50\n")
+    assert found.values() == {(1, "train", "3d loss"): 0.25, (1, "train", "f1"): 0.5}
+
+
+def test_the_summary_that_wandb_prints_is_no_steps_value(tmp_path):
+    found = read_text(tmp_path, "step 9 loss 0.5\nwandb: Run summary:\nwandb:   train/train_loss 0.7512\n")
+    assert (found.values(), found.notes) == ({(9, "train", "loss"): 0.5}, {})
+
+
+def test_short_figures_are_not_accounted_for_by_chance(tmp_path):
+    batches = lines("step {{0}}{:02} loss {:.4f}", *((i, 0.99 - i / 100) for i in range(90)))
+    text = lines(batches + "held out: {1}", (1, 0.71), (2, 0.62), (3, 0.83))
+    assert "held out" in read_text(tmp_path, text).notes["unplaced"]

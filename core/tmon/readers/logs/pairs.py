@@ -84,8 +84,8 @@ _TOKEN = re.compile(
     r"[\s\0]*(?:"
     rf"(?:\d+/\d+ \((?=[\d.]+%\)))?"  # Of "98/100 (98%)", the percentage.
     rf"(?P<number>{_VALUE})(?![\w/]|[.,:-]\d)(?: ?%)?(?: *\( *(?:avg:? ?)?(?!\+)(?P<average>{NUMBER})%?\))?"
-    r"|(?P<other>[-+]?\.?\d(?:[\w./%]|[,:-](?=\d))*)"
-    r"|(?P<word>[^\W\d](?:[\w@]|[./-](?=\w))*)"
+    r"|(?P<other>(?![23]d\b)[-+]?\.?\d(?:[\w./%]|[,:-](?=\d))*)"
+    r"|(?P<word>(?:[^\W\d]|[23]d)(?:[\w@]|[./-](?=\w))*)"
     r"(?P<aside> ?\([a-z%/]{1,10}\)| ?\([a-z][a-z ,%/-]{0,40}\)(?= *[:=]))?"
     r"|(?P<equals>[:=])"
     r"|[^\s\0])"
@@ -116,6 +116,7 @@ class Line:
     keras_batches: str | None = None
     split: str | None = None  # The last one that the line names.
     words: list[str] = field(default_factory=list)  # Those before the first objective, or all.
+    unnamed: list[int] = field(default_factory=list)  # The whole numbers that follow no word.
     settings: int = 0
     garbled: bool = False  # An objective's value is there and is no number.
 
@@ -245,6 +246,8 @@ def _take_pairs(text: str, line: Line) -> None:
         if sign:
             equals = True
             continue
+        if number and not (words or unit) and number.isdecimal():
+            line.unnamed.append(int(number[:15]))
         if words and (equals or not word):
             in_prose = words[-1] in ("is", "was", "of") and "." in (number or "")
             name = _name(tuple(words[-8:]), equals or in_prose)

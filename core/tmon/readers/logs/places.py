@@ -131,7 +131,7 @@ class Places:
                 and self._has_unstepped_values
             ):
                 self._heads_batches = not begins and self._mixed_epoch not in (None, record.epoch)
-                self._mixed_epoch = record.epoch if begins or self._mixed_epoch is None else self._mixed_epoch
+                self._mixed_epoch = record.epoch if self._mixed_epoch is None else self._mixed_epoch
             self._heading = record.epoch, words
             self._has_unstepped_values = False
         is_first = self.epoch is None and record.epoch <= 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from ...common import metric_names as names
+from .own_counters import OwnCounters
 from .pairs import Line, parse_line
 from .places import Places
 from .records import LogRecord, UnreadableLineError, Value
@@ -16,6 +17,7 @@ _ONE_SETTING = re.compile(r'(?:^|\s)\s[\w.-]+ += \S+\s*$|\.{5} \S+\s*$|^\s*(["\'
 _REPORT_ROW = re.compile(r" +accuracy {4,}[01]\.\d+ +\d+")
 # An optimizer's own iterations are not training's, and their "error" is no objective.
 _INNER_SOLVER = re.compile(r"[Ll]ine[ _-]?[Ss]earch")
+_WANDB_SUMMARY = re.compile(r"wandb: +\S.* \S+$")
 _DUMP = names.word_set(
     "namespace args arguments config configuration cfg hparams hyperparameters options opts settings"
 )
@@ -42,6 +44,7 @@ class PrintedLines:
 
     def __init__(self) -> None:
         self.places = Places()
+        self.own_counters = OwnCounters()
         self.passed_over = False  # The last line says nothing about training, whatever its numbers.
         self.unplaced: LogRecord | None = None  # The last line's values, if nothing says where they belong.
         self.is_spare = False  # Other lines give the last line's values, as they may a progress bar's.
@@ -73,13 +76,13 @@ class PrintedLines:
         self.places.end_cell()
         self._sections.begin(None)
 
-    def read(self, text: str, number: int) -> LogRecord | None:
+    def read(self, text: str, number: int, source: str) -> LogRecord | None:
         self._sections.move_to(number)
         self.passed_over = False
         self.unplaced = None
         self.is_spare = False
         self._is_in_summary = text == "Run summary:" or (self._is_in_summary and text.count("\t") == 1)
-        if self._is_in_summary:
+        if self._is_in_summary or _WANDB_SUMMARY.search(text):
             self.is_spare = True
             return None
         if _is_one_setting(text) or _REPORT_ROW.fullmatch(text) or _INNER_SOLVER.search(text):
@@ -118,6 +121,7 @@ class PrintedLines:
         record.label = tuple(line.words)
         if not (self._place_training(line, words) if trains else self._place_evaluation(line)):
             return None
+        self.own_counters.see(line, source)
         record.partial = line.progress is not None
         record.running |= self._sums_up(record, words, trains)
         self._train_label = record.label if trains else self._train_label

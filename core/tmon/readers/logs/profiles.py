@@ -234,7 +234,7 @@ PROFILES = (
         # Its first validation has no epoch, and a run seldom has more than one.
         renames=(
             ("training/(?:epoch|global_step)", ""),
-            ("critic/.*", r"train/\g<0>"),
+            ("(?:actor|critic)/.*", r"train/\g<0>"),
             ("val-core/(.*)", r"valid/\1"),
             ("val-aux/(.*)", r"valid/aux/\1"),
         ),

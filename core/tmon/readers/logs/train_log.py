@@ -50,7 +50,7 @@ _OTHER_READERS = re.compile(
     r"[\0{|=]|-{10}|finite|scale|ominating|Run summary|[Ll]oad|[Rr]estor|^\W*\[ *\d+[/,]"
 )
 _NAMED_AS_CSV = re.compile(r"\.[ct]sv(?:\.gz)?$")
-_LETTERS = re.compile(r"[a-zA-Z]{2}")
+_LETTERS = re.compile(r"[a-zA-Z]{2}|\b[FfRr][12]\b")
 
 
 class TrainLog:
@@ -130,6 +130,7 @@ class TrainLog:
             "unplaced": f"{self._left_out.note} {self._unread.note}".strip(),
             "order": self._printed.places.note,
             "numbering": self._builder.numbering.note,
+            "counter": self._printed.own_counters.note,
             "loaded": self._printed.loaded_note,
             "numbered": self._left_out.numbered_note,
             "only best": self._only_best_note(),
@@ -447,7 +448,7 @@ class TrainLog:
             return records
         if self.trainer.reads_lines or self.trainer.knows_lines:
             return records + self._beside_known_lines(line, source)
-        record = self._printed.read(line, self._number)
+        record = self._printed.read(line, self._number, source)
         self._is_accounted_for = self._printed.is_spare
         if record is not None:
             self.is_text = True
@@ -471,9 +472,12 @@ class TrainLog:
             self._bulk_reader.forget()
             return []
         try:
-            record = self._printed.read(line, self._number) if names.may_be_about_training(line) else None
+            record = (
+                self._printed.read(line, self._number, source) if names.may_be_about_training(line) else None
+            )
         except UnreadableLineError:
             return []
+        self._is_accounted_for = "wandb: " in line
         if record is None or not record.has_objective:
             return []
         if record.placed_by_context or record.step_is_inferred:

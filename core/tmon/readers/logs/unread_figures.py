@@ -12,6 +12,7 @@ from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import islice
 from typing import NamedTuple
 
 from ...common import metric_names as names
@@ -22,6 +23,8 @@ from .line_forms import form_key
 _MAX_FORMS = 2000
 _LINES_OF_A_FORM = 24  # After so many, a form is known, and its lines may be skipped or read in bulk.
 _RECENT_VALUES = 200
+_NEAREST_VALUES = 16
+_FEW_DIGITS = 200
 _RECORDS_TO_WAIT = 4
 _MAX_DECIMALS = 10
 _LONGEST_LINE = 1000
@@ -62,6 +65,11 @@ class _Figure(NamedTuple):
     rounding: float  # Half of its last digit.
     is_objective: bool  # The words before it name a loss or a score.
     end: int  # Its place in the line.
+
+    @property
+    def reach(self) -> int:
+        """How many of the latest values it may repeat. With few digits, it equals one of many by chance."""
+        return _RECENT_VALUES if abs(self.value) > _FEW_DIGITS * self.rounding else _NEAREST_VALUES
 
     def equals(self, value: float) -> bool:
         """Whether it may be this value, if either is rounded or is a percentage."""
@@ -193,7 +201,9 @@ def _key(text: str) -> bytes:
 
 
 def _without(figures: list[_Figure], values: Sequence[float]) -> list[_Figure]:
-    return [figure for figure in figures if not any(map(figure.equals, reversed(values)))]
+    return [
+        figure for figure in figures if not any(map(figure.equals, islice(reversed(values), figure.reach)))
+    ]
 
 
 def _figures_in(text: str) -> Iterator[_Figure]:
