@@ -5,6 +5,7 @@
 With a FILE, the job waits until that exists, so that a viewer can attach first.
 """
 
+import dataclasses
 import gc
 import os
 import signal
@@ -171,7 +172,67 @@ def swaps_a_tensor():
     print("swapped")
 
 
+@case
+def frees_its_model():
+    """Python code that runs as an object is freed would swallow a signal handler's exception."""
+    called = []
+
+    def note_call(frame, event, _):
+        if event == "call":
+            called.append(frame.f_code.co_name)
+
+    for _ in range(2):
+        job = list(classifier())
+        for _ in range(3):
+            train(*job, 8)
+            with torch.no_grad():
+                job[0].eval()(batch()[0])
+            job[0].train()
+        gc.collect()
+        sys.setprofile(note_call)
+        job.clear()
+        gc.collect()
+        sys.setprofile(None)
+    print("called:", called)
+
+
 # ---- Easy to misread ----
+
+
+class Incomparable:
+    """Its subclasses have no hash, as a dataclass has none."""
+
+    def __eq__(self, other):
+        raise TypeError("it cannot be compared")
+
+
+@dataclasses.dataclass
+class ScaledLoss(nn.Module):
+    scale: float
+
+    def __post_init__(self):
+        super().__init__()
+        self.inner = nn.CrossEntropyLoss()
+
+    def forward(self, logits, y):
+        return self.scale * self.inner(logits, y)
+
+
+@case
+def has_objects_without_a_hash():
+    def incomparable(kind):
+        return type(kind.__name__, (Incomparable, kind), {})
+
+    model = classifier()[0]
+    criterion = ScaledLoss(0.5)
+    optimizer = incomparable(torch.optim.Adam)(model.parameters())
+    scheduler = incomparable(torch.optim.lr_scheduler.StepLR)(optimizer, 20)
+    dataset = incomparable(torch.utils.data.TensorDataset)(*batch(160))
+    loader = incomparable(torch.utils.data.DataLoader)(dataset, 8, shuffle=True)
+    for epoch in range(3):
+        for step, (x, y) in enumerate(loader, 20 * epoch):
+            update(optimizer, criterion(model(x), y) * (float("nan") if step == 50 else 1))
+            scheduler.step()
 
 
 @case

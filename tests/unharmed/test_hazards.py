@@ -17,6 +17,7 @@ FINDINGS = {
     "calls-a-frozen-module": ("non_finite", 10),
     "updates-by-autograd-grad": ("non_finite", 30),
     "compiled-gradient-spike": ("grad_spike", 251),
+    "has-objects-without-a-hash": ("non_finite", 50),
     "skips-a-bad-batch": ("non_finite", 5),
     "validates-in-inference-mode": ("non_finite", 13),
 }

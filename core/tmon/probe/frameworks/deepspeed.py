@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import weakref
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..hooks.internals import quiet, saved_tensors
+from ..hooks.weak import WeakSet, when_freed
 from .adapter import Adapter, Args, Keywords, Loop, Losses, Wrapper
 
 # The engine's method that makes one update, at the end of each round of accumulation.
@@ -29,7 +30,7 @@ class DeepSpeed(Adapter):
     def __init__(self, loop: Loop) -> None:
         super().__init__(loop)
         self._engine: Callable[[], Any] = lambda: None
-        self._engines: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._engines: WeakSet[Any] = WeakSet()
         self._wrapped: set[type] = set()
 
     @staticmethod
@@ -43,7 +44,11 @@ class DeepSpeed(Adapter):
             return False
         self._engines.add(owner)
         if self._engine() is None:
-            self._engine = weakref.ref(owner, self._on_engine_freed)
+            self._engine = when_freed(
+                owner,
+                functools.partial(setattr, self.loop, "driver", None),
+                functools.partial(setattr, self.loop, "hidden_gradients", ""),
+            )
             self.loop.driver = self
             self.loop.hidden_gradients = _HIDDEN_GRADIENTS if _hides_gradients(owner) else ""
         stepping = next(kind for kind in type(owner).__mro__ if _STEP_METHOD in vars(kind))
@@ -55,10 +60,6 @@ class DeepSpeed(Adapter):
                 stepping, _STEP_METHOD, guard(self._before_update), guard(self._after_update), failed
             )
         return True
-
-    def _on_engine_freed(self, _: object) -> None:
-        self.loop.driver = None
-        self.loop.hidden_gradients = ""
 
     def _before_update(self, args: Args, _: Keywords) -> None:
         engine = args[0]
@@ -75,7 +76,8 @@ class DeepSpeed(Adapter):
     def drives(self, optimizer: object) -> bool:
         for engine in self._engines:
             own = vars(engine)
-            if optimizer in (own.get("basic_optimizer"), own.get("optimizer"), _inner_optimizer(engine)):
+            driven = own.get("basic_optimizer"), own.get("optimizer"), _inner_optimizer(engine)
+            if id(optimizer) in map(id, driven):
                 return True
         return False
 

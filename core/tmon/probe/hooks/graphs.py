@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 import sys
-import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from . import internals
+from .weak import WeakTable
 
 _SAVED_TENSOR: Any = getattr(torch._C._autograd, "SavedTensor", None)
 SHOWS_SAVED_DATA = internals.SHOWS_UNPACK_HOOKS and hasattr(_SAVED_TENSOR, "data")
@@ -26,7 +26,7 @@ class Kept(NamedTuple):
 
 _NOTHING = Kept()
 # Weak, since the class of a custom Function's node holds that Function, with any tensors in its closure.
-_SAVED_ATTRIBUTES: weakref.WeakKeyDictionary[type, tuple[str, ...]] = weakref.WeakKeyDictionary()
+_SAVED_ATTRIBUTES: WeakTable[type, tuple[str, ...]] = WeakTable()
 
 
 def nodes_behind(roots: Iterable[Any], wanted: range) -> list[tuple[int, Any]]:

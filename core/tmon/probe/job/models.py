@@ -5,7 +5,9 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, count, repeat
+from operator import methodcaller
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -16,9 +18,10 @@ from ...common.names import TOP_LEVEL
 from ..frameworks.adapter import class_names_of
 from ..frameworks.quantization import holds_packed_codes
 from ..frameworks.registry import is_engine, wrapper_of
+from ..hooks.weak import WeakSet, when_freed
 from .held import BUFFERS, PARAMETERS, UNINITIALIZED, Loose, OptimizerSlot, slots_of
 from .held import Held as Held
-from .scope import Scope, members_of, parameter_ids, unwrapped, wrapped_by
+from .scope import Scope, is_listable, members_of, parameter_ids, unwrapped, wrapped_by
 
 if TYPE_CHECKING:
     from .timeline import Timeline
@@ -42,10 +45,11 @@ class Site:
     leaf: bool = True
     wrapper: bool = False
     compiled: bool = False
-    generated: bool = False  # A graph that the compiler runs, and no part of the user's model.
+    generated: bool = False  # It is passed over: a graph that the compiler runs, or what is not listable.
     declares_limits: bool = False  # As icefall's Balancer does.
     shards: int = 0  # Into how many plain slices FullyShardedDataParallel cuts its parameters, if it does.
     plain: bool = True  # Neither generated nor a wrapper.
+    references: tuple[object, ...] = ()  # Weak ones, which remove it when its module or its model is freed.
 
 
 @dataclass(eq=False)
@@ -72,21 +76,19 @@ class Models:
     def __init__(self) -> None:
         self.sites: dict[int, Site] = {}  # By the id of a living module.
         self.version = 0  # Rises whenever a model is found, changed or dropped.
+        self._raise_version = partial(next, map(partial(setattr, self, "version"), count(1)))
         # Weak sets, once there is something to hold. Most jobs have none, and every step asks.
         self.replicated: Collection[nn.Module] = ()
         self.engines: Collection[Any] = ()  # The modules that run backward and make the updates themselves.
-        self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self.optimizers: WeakSet[Optimizer] = WeakSet()
         self.compiled: list[str] = []  # The names of the modules under torch.compile.
         self.threaded = False  # DataParallel runs replicas in threads of its own.
         self.saves_through_hooks = False  # The job has been seen to set hooks on saved tensors.
         self.run_order: dict[str, None] = {}  # The names of the modules that have been seen to run.
         self.last_pass: Timeline | None = None  # The latest that had every module hooked.
         self._models: dict[int, Model] = {}
-        self._references: dict[int, weakref.ref[nn.Module]] = {}
-        # One callback for all modules, since many new objects would set off the garbage collector.
-        self._on_freed = self._forget
         # Is called, on any thread and perhaps by the garbage collector, when the job has dropped a model.
-        self.on_dropped: Callable[[], None] = lambda: None
+        self.on_dropped: Callable[[], object] = tuple  # See `when_freed`.
         self._names: set[str] = set()
         self._held: list[Held] = []
         self._held_version = -1
@@ -155,7 +157,9 @@ class Models:
 
     def discover(self, module: nn.Module, parent: Site | None) -> Site:
         """Names a module that is called for the first time."""
-        if isinstance(module, GraphModule) and next(module.parameters(), None) is None:
+        if not is_listable(module) or (
+            isinstance(module, GraphModule) and next(module.parameters(), None) is None
+        ):
             site = self._add_site(module, "GraphModule", None)
             site.generated = True
             site.plain = False
@@ -170,7 +174,7 @@ class Models:
                 self._walk_model(model, root)
             if id(module) in self.sites:
                 return self.sites[id(module)]
-        if _keys(module._parameters) or _keys(module._modules) or len(self._references) < _ALWAYS_SEARCHED:
+        if _keys(module._parameters) or _keys(module._modules) or len(self.sites) < _ALWAYS_SEARCHED:
             self._add_model_of(module, Scope())
         if id(module) not in self.sites:
             name = type(module).__name__ if parent is None else _join(parent.name, type(module).__name__)
@@ -198,7 +202,7 @@ class Models:
             name = _unused(scope.names.get(slot.identity, "unnamed"), taken)
             taken[name] = slot.identity
             model.parameters.append(Loose(name, site, slot, name))
-        self.version += 1
+        self._raise_version()
 
     def follow_loose(self, optimizer: Optimizer) -> None:
         """Looks for loose tensors in a new optimizer from now on, since the job may drop the one before."""
@@ -219,10 +223,21 @@ class Models:
         if model is None:
             if not self.run_order:
                 self._drop_parts_of(inner)
-            model = Model(weakref.ref(inner), self._prefix(root, scope))
+            model = self._new_model(inner, self._prefix(root, scope))
             model.averaged = scope.averaged_child(inner)
-            self._models[id(inner)] = model
         self._walk_model(model, root)
+
+    def _new_model(self, root: nn.Module, prefix: str) -> Model:
+        """Adds an empty model, which goes when the job drops its root."""
+        model = self._models[id(root)] = Model(weakref.ref(root), prefix)
+        model.root = when_freed(
+            root,
+            partial(self._models.pop, id(root), None),
+            *(partial(setattr, model, name, []) for name in ("parameters", "buffers", "packed")),
+            self._raise_version,
+            partial(methodcaller("on_dropped"), self),
+        )
+        return model
 
     def _drop_parts_of(self, root: nn.Module) -> None:
         """Forgets the models that turn out to be parts of this one, so that their modules are named after it.
@@ -247,7 +262,7 @@ class Models:
         model.buffers = []
         self._walk(root, model.prefix, model, 0, set())
         model.packed = [held for held in model.parameters if held.packed]
-        self.version += 1
+        self._raise_version()
 
     def _walk(self, module: nn.Module, path: str, model: Model, shards: int, seen: set[int]) -> None:
         if id(module) in seen:
@@ -259,6 +274,7 @@ class Models:
         elif site.model is not model and site.model not in self.all:
             site.name = path or TOP_LEVEL
             site.model = model
+            self._register(site, module)
             site.leaf = not _keys(module._modules)
         site.shards = shards
         site.compiled = vars(module).get("_compiled_call_impl") is not None
@@ -294,9 +310,9 @@ class Models:
         if wrapper is not None and wrapper.shards:
             site.shards = wrapper.shards
         if wrapper is not None and wrapper.is_engine:
-            self.engines = weakref.WeakSet([*self.engines, module])
+            self.engines = WeakSet([*self.engines, module])
         if "DistributedDataParallel" in classes:
-            self.replicated = weakref.WeakSet([*self.replicated, module])
+            self.replicated = WeakSet([*self.replicated, module])
         if "OptimizedModule" in classes:
             site.compiled = True
         if "DataParallel" in classes and len(vars(module).get("device_ids", ())) > 1:
@@ -306,34 +322,23 @@ class Models:
         self._names.add(name)
         site = Site(name, type(module).__name__, model, leaf=not _keys(module._modules))
         site.declares_limits = declares_limits(site.type)
-        self.sites[id(module)] = site
-        self._references[id(module)] = weakref.KeyedRef(module, self._on_freed, id(module))
+        self._register(site, module)
         return site
 
-    def _forget(self, reference: weakref.KeyedRef[int, nn.Module]) -> None:
-        self.sites.pop(reference.key, None)
-        self._references.pop(reference.key, None)
-        dropped = self._models.pop(reference.key, None)
-        if dropped is not None:
-            # A part that the job keeps, as the encoder of a pretrained model, is then found again by itself.
-            for key, site in self.sites.copy().items():
-                if site.model is dropped:
-                    self.sites.pop(key, None)
-                    self._references.pop(key, None)
-            dropped.parameters = []
-            dropped.buffers = []
-            dropped.packed = []
-            self.version += 1
-            self._forget_held()
-            self.on_dropped()
+    def _register(self, site: Site, module: nn.Module) -> None:
+        """Lists a site until its module or its model is freed.
+
+        A part that the job keeps, as the encoder of a pretrained model, is then found again by itself.
+        """
+        self.sites[id(module)] = site
+        remove = partial(self.sites.pop, id(module))
+        root = None if site.model is None else site.model.root()
+        site.references = tuple(weakref.ref(each, remove) for each in (module, root) if each is not None)
 
     def clear(self) -> None:
-        for collection in (self.sites, self._references, self._models):
-            collection.clear()
-        self._forget_held()
+        self.sites.clear()
+        self._models.clear()
         self.last_pass = None
-
-    def _forget_held(self) -> None:
         self._held = []
         self._held_version = -1
         self._places = None

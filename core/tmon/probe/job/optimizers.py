@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from ..hooks import frames
 from ..hooks.internals import has_compiled
+from ..hooks.weak import WeakSet, WeakTable
 from .held import OptimizerSlot, slots_of
 from .models import Models
 from .scope import Scope, parameter_ids, parameters_of, state_of
@@ -30,7 +31,7 @@ class _Known:
     name: str
     place: tuple[int, ...]  # Where each function on the stack had got to, which orders the calls of a loop.
     in_sight: bool  # The job's variables show it, and so would show any others.
-    members: weakref.WeakSet[Optimizer] = field(default_factory=weakref.WeakSet)  # It, and those inside it.
+    members: WeakSet[Optimizer] = field(default_factory=WeakSet)  # It, and those inside it.
     first_group: tuple[int, ...] = ()  # The ids of a few of its parameters, until it has stepped twice.
     called: int = 0  # When it last stepped, as an index into the calls of all optimizers.
 
@@ -40,11 +41,11 @@ class Optimizers:
 
     def __init__(self, models: Models) -> None:
         self._models = models
-        self._known: weakref.WeakKeyDictionary[Optimizer, _Known] = weakref.WeakKeyDictionary()
+        self._known: WeakTable[Optimizer, _Known] = WeakTable()
         self._keys = itertools.count()
         self._calls = itertools.count()
         self._latest: _Known | None = None
-        self._examined: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._examined: WeakSet[Optimizer] = WeakSet()
         self._scans = 0
         # Tensors that an optimizer holds and no module does: trained as they are, or copies of the weights.
         self._unplaced: dict[int, OptimizerSlot] = {}
@@ -102,7 +103,7 @@ class Optimizers:
 
     def add_inner(self, update: Update, optimizer: Optimizer) -> None:
         """Adds an optimizer that steps inside another's step. It holds the true learning rate."""
-        if optimizer in update.optimizers or self._latest is None:
+        if id(optimizer) in map(id, update.optimizers) or self._latest is None:
             return
         if any(outer in self._known for outer in update.optimizers[:1]):
             update.references = []
@@ -128,12 +129,10 @@ class Optimizers:
             scope = Scope()
             self._models.meet_optimizers([optimizer, *scope.optimizers], scope)
             name = scope.names.get(id(optimizer), name)
-            in_sight = optimizer in scope.optimizers
+            in_sight = id(optimizer) in map(id, scope.optimizers)
         taken = {known.name for known in self._known.values()}
         name = f"{name} {number + 1}" if name in taken else name
-        return _Known(
-            number if key is None else key, name, place, in_sight, weakref.WeakSet([optimizer]), group
-        )
+        return _Known(number if key is None else key, name, place, in_sight, WeakSet([optimizer]), group)
 
     # ---- Trained tensors that no module holds ----
 
@@ -185,11 +184,11 @@ class Optimizers:
 
         It returns None if that cannot be told yet, since another optimizer may still step in this turn of the loop.
         """
-        by_key = {known.key: known for known in reversed(list(self._known.values()))}
+        by_key = {known.key: known for known in reversed(self._known.values())}
         active = [by_key[key] for key in keys if key in by_key]
         if not active or keys[-1] == BY_HAND:
             return Resumption(keys[-1])
-        members = {member for known in active for member in known.members}
+        members = WeakSet(member for known in active for member in known.members)
         counts = {known.key: max(map(_own_count, known.members), default=0) for known in active}
         others: list[Optimizer] = []  # Those that have not been seen to step.
         if keys[-1] != IN_BACKWARD:
@@ -207,7 +206,7 @@ class Optimizers:
         retired = [other for other in others if parameter_ids(other) & held]
         return Resumption(primary.key, taken + sum(map(_own_count, retired)), rarer)
 
-    def _cover_the_models(self, optimizers: set[Optimizer]) -> bool:
+    def _cover_the_models(self, optimizers: WeakSet[Optimizer]) -> bool:
         held = parameter_ids(*optimizers)
         return all(
             id(parameter) in held for _, parameter in self._models.parameters() if parameter.requires_grad
@@ -219,7 +218,7 @@ def _allowed_difference(count: int) -> int:
     return min(_BURST, count // 10)
 
 
-def _another_keeps_pace(others: list[Optimizer], stepped: set[Optimizer], count: int) -> bool:
+def _another_keeps_pace(others: list[Optimizer], stepped: WeakSet[Optimizer], count: int) -> bool:
     """Whether an optimizer of other parameters has taken about as many steps as those that have been seen."""
     held = parameter_ids(*stepped)
     allowed = _allowed_difference(count)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-import weakref
 from typing import Any
 
 import torch
@@ -12,8 +11,9 @@ from torch import nn
 
 from ..hooks.internals import never_compiled
 from ..hooks.patches import wrapper_of
+from ..hooks.weak import WeakSet
 
-built: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # The job's DistributedDataParallel modules.
+built: WeakSet[nn.Module] = WeakSet()  # The job's DistributedDataParallel modules.
 
 
 def notice_construction() -> None:

@@ -37,7 +37,7 @@ class Scope:
         """Notes one variable. `named` says that the user chose its name, and `inside` that its items are wanted too."""
         kind = type(value)
         if issubclass(kind, nn.Module):
-            if "_modules" not in vars(value):
+            if "_modules" not in vars(value) or not is_listable(value):
                 return
             self._modules[id(value)] = value
         elif issubclass(kind, Optimizer):
@@ -73,7 +73,7 @@ class Scope:
             candidates = passing or candidates
         if len(candidates) > 1:
             named = [model for model in candidates if self.name_of(model) in _MAIN_NAMES]
-            candidates = named or ([root] if not optimized and root in candidates else [])
+            candidates = named or [model for model in candidates if model is root and not optimized]
         return min(candidates, key=lambda model: self.name_of(model) or "", default=None)
 
     def averaged_child(self, holder: nn.Module) -> str | None:
@@ -99,6 +99,11 @@ class Scope:
             for child in children.values()
         }
         return trained[0] if len(layouts) == 1 else None
+
+
+def is_listable(module: nn.Module) -> bool:
+    """Whether torch can list a module's parameters. It cannot if the module has no hash, as a dataclass has none."""
+    return type(module).__hash__ is not None
 
 
 def members_of(root: nn.Module) -> set[int]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-import weakref
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +12,7 @@ from torch import nn
 from ....events.randomness import EvalPasses
 from ...hooks import internals
 from ...hooks.structure import tensors_in
+from ...hooks.weak import WeakTable
 from ...steps.task import Context, ModelCall, ModuleWatch, Passes, Task
 from .dropout_trace import DropoutTrace, RandomState
 from .mode_layers import applies_dropout, is_training, runs_in_train_mode
@@ -46,7 +46,7 @@ class EvalDraws(Task):
     def __init__(self, context: Context, rechecks: Rechecks) -> None:
         super().__init__(context)
         self._account = rechecks.account
-        self._modules: weakref.WeakKeyDictionary[nn.Module, _ModuleHistory] = weakref.WeakKeyDictionary()
+        self._modules: WeakTable[nn.Module, _ModuleHistory] = WeakTable()
         self._modules_added = 0
         # Of the pass under way.
         self._current: _ModuleHistory | None = None

@@ -14,6 +14,7 @@ from torch import nn
 from ....events import Subject, UpdatesInEvalMode
 from ...hooks import internals
 from ...hooks.frames import own_line
+from ...hooks.weak import WeakSet
 from ...job.models import Model
 from ...job.scope import parameter_ids
 from ...job.updates import BY_HAND, Update
@@ -58,7 +59,7 @@ class EvalMode(Inspection):
         self._models_versions: dict[Hashable, int] = {}  # When each optimizer's models were listed.
         self._passes_without_grad = 0
         # Since the last update.
-        self._models_run_in_train_mode: weakref.WeakSet[Model] = weakref.WeakSet()
+        self._models_run_in_train_mode: WeakSet[Model] = WeakSet()
         self._passes_in_eval_mode = 0
         self._validation_source: str | None = None
         self._has_validation_source = False  # It is looked up once for each inspection.
@@ -96,7 +97,8 @@ class EvalMode(Inspection):
             elif step.whole:
                 self._note_eval_mode(mode, step)
             mode.passes_without_grad = self._passes_without_grad
-        self._models_run_in_train_mode.difference_update(mode.model for mode in modes)
+        for mode in modes:
+            self._models_run_in_train_mode.discard(mode.model)
         self._passes_in_eval_mode = 0
 
     def _list_models(self, update: Update) -> list[_Mode]:

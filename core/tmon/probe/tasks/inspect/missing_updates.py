@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from ....events import GradientsDropped, Outcome, Subject
 from ...hooks.frames import own_line, own_lines
+from ...hooks.weak import WeakTable
 from ...job.checksums import Checksums
 from ...job.loss_graph import leaves_of
 from ...job.parameters import gradient_of, representatives_of
@@ -92,7 +93,7 @@ class MissingUpdates(Inspection):
 
     def __init__(self, context: Context, rechecks: Rechecks) -> None:
         super().__init__(context, rechecks)
-        self._histories: weakref.WeakKeyDictionary[Optimizer, _History] = weakref.WeakKeyDictionary()
+        self._histories: WeakTable[Optimizer, _History] = WeakTable()
         self._without_optimizer = _History()
         self._idle: list[_IdleOptimizer] = []
         self._backwards = 0

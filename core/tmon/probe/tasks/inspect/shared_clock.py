@@ -29,7 +29,7 @@ class SharedClock(Task):
         """Returns the job's DistributedDataParallel modules."""
         replicated = self.context.models.replicated
         if (replicated or ranks.built) and ranks.is_distributed():
-            return list({*ranks.built, *replicated})
+            return list({id(each): each for each in (*ranks.built, *replicated)}.values())
         return []
 
     def steps_until(self, period: int, clock: int) -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import weakref
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +10,7 @@ from torch import nn
 
 from ....events import PassesInTrainMode, Subject
 from ...hooks.frames import own_line
+from ...hooks.weak import WeakTable
 from ...job.references import is_among
 from ...job.scope import parameter_ids
 from ...steps.records import LoopStep
@@ -48,7 +48,7 @@ class TrainMode(Inspection):
 
     def __init__(self, context: Context, rechecks: Rechecks) -> None:
         super().__init__(context, rechecks)
-        self._rounds: weakref.WeakKeyDictionary[nn.Module, _Rounds] = weakref.WeakKeyDictionary()
+        self._rounds: WeakTable[nn.Module, _Rounds] = WeakTable()
 
     def due_in(self, clock: int) -> int | None:
         """Is due only on the first steps. The outcome of that inspection tells the rule that this task is running."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-import weakref
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -13,6 +12,7 @@ from torch import Tensor
 from ....events.numerics import Cause, NonFinite, Origin
 from ...budget.accounts import Account
 from ...hooks.internals import quiet
+from ...hooks.weak import WeakSet
 from ...job.models import Held, Model
 from ...job.parameters import trained_parameters, values_of
 from ...job.squares import Squares, squares_cost_s
@@ -41,7 +41,7 @@ class UntrainedCheck(Task):
         self._faults = faults
         self._buffers = context.budget.open(every_step_share=0.1, periodic_share=0.03)
         self._frozen = context.budget.open(every_step_share=0.05, periodic_share=0.02)
-        self._first_read: weakref.WeakSet[Model] = weakref.WeakSet()
+        self._first_read: WeakSet[Model] = WeakSet()
         self._version = -1
         self._float_buffers: list[Held] = []
         self._untrained: list[Held] = []
