@@ -392,6 +392,20 @@ def loose_and_sparse():
         yield loss, 5e-2, norm
 
 
+def sparse_without_waiting():
+    """Each table's gradient has 3 in row 0 and 1 in row 1. The first stores more rows than it has."""
+
+    def wait(_):
+        raise AssertionError("coalesce() waits for a GPU")
+
+    torch.Tensor.coalesce = wait
+    model = nn.ModuleList(nn.Embedding(rows, 2, sparse=True) for rows in (3, 10))
+    optimizer = SGD(model.parameters(), 5e-2)
+    while True:
+        loss, norm = update(optimizer, sum(table(torch.tensor([0, 1, 0, 0])).sum() for table in model))
+        yield loss, 5e-2, norm
+
+
 class Averager(nn.Module):
     """As ema-pytorch's: it holds the trained model beside its average."""
 
@@ -632,6 +646,7 @@ HEALTHY = [
     averaged,
 ]
 CASES = {case.__name__: case for case in HEALTHY} | {"nan_in_backward": lambda: optimizer_in_backward(50)}
+CASES["sparse_without_waiting"] = sparse_without_waiting
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()

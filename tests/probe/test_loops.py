@@ -118,6 +118,14 @@ def test_loose_tensors_and_sparse_gradients_are_in_the_tables(jobs):
     assert sparse["zero"] % 16 == 0
 
 
+def test_a_sparse_gradient_is_summarised_as_the_dense_one_without_a_wait_for_its_device(jobs):
+    found = tensors(jobs.recorded(LOOPS, "sparse_without_waiting", 3, every=1))
+    for name, size in (("0.weight.param_grad", 6), ("1.weight.param_grad", 20)):
+        row = found[name]
+        assert (row["zero"], row["min"], row["max"]) == (size - 4, 0, 3)
+        assert row["mean"] == pytest.approx(8 / size)
+
+
 def test_an_epoch_variable_that_starts_again_is_not_the_runs_epoch(jobs):
     job = jobs.recorded(LOOPS, "inner_epochs", 20)
     assert {row["epoch"] for row in rows("steps", job.recording)} == {None}

@@ -14,6 +14,7 @@ from ...job.models import Held, Models
 from ...job.parameters import gradients_of, values_of
 from ...job.updates import Update
 from ...kernels import readable, readable_weights
+from ...kernels.allowlist import summed_values
 from .collection import Entry
 from .costs import SampleCosts
 from .sample import UNREADABLE, OpenSample, measuring, remark_on
@@ -163,7 +164,7 @@ class HeldSampler:
         return [None if t is None else next(slots) for t in tensors]
 
     def _measure_sparse(self, name: str, kind: str, held: Held, value: Tensor | None) -> Entry | None:
-        tensor = readable(value.coalesce()._values()) if value is not None and value.is_sparse else None
+        tensor = readable(_sparse_values(value)) if value is not None and value.is_sparse else None
         if value is None or tensor is None:
             self.sample.collection.unread[name] = _PACKED if held.packed else UNREADABLE
             return None
@@ -235,6 +236,11 @@ class HeldSampler:
 
     def release(self) -> None:
         self._before_update = {}
+
+
+def _sparse_values(value: Tensor) -> object:
+    """Returns a sparse tensor's values with some or all of its zeros, without waiting for its device."""
+    return value.to_dense() if value._values().numel() > value.numel() else summed_values(value)
 
 
 def _subsample(weight: Tensor) -> Tensor:
