@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import sys
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from types import FunctionType, MethodType, ModuleType
@@ -30,6 +30,9 @@ _MAX_ATTRIBUTES = 256
 _MAX_DEPTH = 6
 _MAX_GROWING = 128
 _MAX_HOLDERS = 4  # By each measure.
+# How many of a container's latest items are weighed. Tensors take more, since many may be views of one storage.
+_WEIGHED_ITEMS = 4
+_WEIGHED_TENSOR_ITEMS = 256
 _FEW_ITEMS = 32  # A container of more is taken to hold items of one kind.
 # The bounds on a chain of autograd nodes that is taken for a graph which grows from step to step.
 _MIN_LINKS = 8
@@ -59,6 +62,8 @@ class _Part(NamedTuple):
     nbytes: float
     on_host: bool = True
     has_graph: bool = False
+    storage: int = 0  # The address of a tensor's storage, which other parts may share.
+    stands_for: float = 1  # So many parts of an inner container, of which only a few are read.
 
 
 class Survey:
@@ -81,7 +86,7 @@ class Survey:
                 if earlier is not None and step > earlier._step:
                     added = length - earlier._lengths.get(variable.path, length)
                     if added > 0 and len(growing) < _MAX_GROWING:
-                        growing.append((_weighed(variable, kind, added / (step - earlier._step)), variable))
+                        growing.append((_weighed(variable, kind, added, step - earlier._step), variable))
         self.holders += _heaviest(growing)
 
 
@@ -189,37 +194,65 @@ def _latest_items(value: Any, kind: Any, count: int) -> list[object]:
     return []
 
 
-def _weighed(variable: _Variable, kind: Any, items_per_step: float) -> Holder:
-    """Describes a container that has grown, from its latest few items."""
+def _oldest_items(value: Any, kind: Any, count: int) -> list[object]:
+    with contextlib.suppress(RuntimeError):
+        return list(islice(dict.values(value) if kind is dict else kind.__iter__(value), count))
+    return []
+
+
+def _weighed(variable: _Variable, kind: Any, added: int, steps: int) -> Holder:
+    """Describes a container that has grown by `added` items in so many steps, from its latest items."""
     value = variable.value
     owner = variable.owner
-    latest = _latest_items(value, kind, 4)
-    parts = [part for item in latest for part in _parts_of(item)]
+    length = kind.__len__(value)
+    latest = _latest_items(value, kind, _WEIGHED_ITEMS)
+    parts = _parts_of_all(latest)
+    graphs = any(part.has_graph for part in parts)
+    if any(part.storage for part in parts):
+        latest = _latest_items(value, kind, min(added, _WEIGHED_TENSOR_ITEMS))
+        oldest = _oldest_items(value, kind, min(length - added, _WEIGHED_TENSOR_ITEMS))
+        parts = _newly_held(_parts_of_all(latest), _parts_of_all(oldest))
     capacity = deque.maxlen.__get__(value) if kind is deque else None
     is_dataset = issubclass(type(owner), Dataset) and not issubclass(type(owner), IterableDataset)
     if kind is dict and is_dataset:  # A cache, with an entry for each example at most.
         with contextlib.suppress(Exception):
             capacity = len(owner)  # type: ignore[arg-type]
-    length = kind.__len__(value)
     return Holder(
         variable.path,
         None,
-        graphs=any(part.has_graph for part in parts),
+        graphs=graphs,
         items=length,
         capacity=capacity if capacity and capacity >= length else None,
-        items_per_step=items_per_step,
-        host_item_bytes=sum(part.nbytes for part in parts if part.on_host) / max(1, len(latest)),
-        device_item_bytes=sum(part.nbytes for part in parts if not part.on_host) / max(1, len(latest)),
+        items_per_step=added / steps,
+        host_item_bytes=_bytes_of(parts, on_host=True) / max(1, len(latest)),
+        device_item_bytes=_bytes_of(parts, on_host=False) / max(1, len(latest)),
         item_objects=count_objects(latest[0]) if latest else 0,
     )
+
+
+def _newly_held(parts: list[_Part], older: list[_Part]) -> list[_Part]:
+    """Keeps one part for each storage, and none for a storage that was held before, as a dataset's or a weight's."""
+    known = {part.storage for part in older}
+    views = Counter(part.storage for part in parts)
+    new = {part.storage: part for part in parts if part.storage and part.storage not in known}
+    once = [part if views[storage] == 1 else part._replace(stands_for=1) for storage, part in new.items()]
+    return once + [part for part in parts if not part.storage]
+
+
+def _bytes_of(parts: list[_Part], on_host: bool) -> float:
+    return sum(part.nbytes * part.stands_for for part in parts if part.on_host == on_host)
+
+
+def _parts_of_all(items: list[object]) -> list[_Part]:
+    return [part for item in items for part in _parts_of(item)]
 
 
 def _parts_of(item: Any, depth: int = 0) -> Iterator[_Part]:
     """Yields the parts of an item that take memory. A few of an inner container's items stand for all of them."""
     kind = type(item)
     if issubclass(kind, Tensor):
-        footprint = footprint_of(item)
-        yield _Part(footprint.storage_bytes if footprint else 0, item.is_cpu, item.grad_fn is not None)
+        storage, nbytes, *_ = footprint_of(item) or (0, 0)
+        yield _Part(nbytes, item.is_cpu, item.grad_fn is not None, storage)
     elif kind.__module__ == "numpy" and kind.__name__ == "ndarray":
         yield _Part(item.nbytes)
     elif kind in (bytes, bytearray, str, int, float):
@@ -230,7 +263,8 @@ def _parts_of(item: Any, depth: int = 0) -> Iterator[_Part]:
         latest = _latest_items(container, container_kind, 8)
         scale = container_kind.__len__(container) / max(1, len(latest))
         for inner in latest:
-            yield from (part._replace(nbytes=part.nbytes * scale) for part in _parts_of(inner, depth + 1))
+            for part in _parts_of(inner, depth + 1):
+                yield part._replace(stands_for=part.stands_for * scale)
 
 
 def _reaches_back(tensor: Tensor, sequence_nr: int) -> bool:
