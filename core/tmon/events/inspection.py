@@ -324,6 +324,10 @@ class LossKind(RankFact):
         return self.optimizer
 
 
+# The error of a log-probability in half precision. An `excess` up to this is no fact, and is not sent.
+LOG_PROBABILITY_ROUNDING = 0.1
+
+
 @value_class
 class LossInput(RankFact):
     """A loss function was given something other than the logits or log-probabilities that it takes."""

@@ -119,5 +119,10 @@ def _settings(tables: object, rules: Sequence[type[Rule]], path: str) -> tuple[S
                 raise TmonError(
                     f"{place}: `{key}` must be above 0.", f"{hint} [[ignore]] switches a rule off."
                 )
+            lowest = max(rule.lowest_settings.get(key, value) for rule in named)
+            if value < lowest:
+                raise TmonError(
+                    f"{place}: `{key}` must be at least {lowest:g}.", "The job reports nothing below that."
+                )
             settings.append(Setting(name, key, value))
     return tuple(settings)

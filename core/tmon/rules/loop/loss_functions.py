@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ...common.wording import number, percent, shape_text
 from ...events import LossBroadcast, LossInput, LossTargets, Outcome, Subject
+from ...events.inspection import LOG_PROBABILITY_ROUNDING
 from ..base import Coverage
 from ..findings import SIGNS_OF_INSTABILITY, SIGNS_OF_NO_PROGRESS
 from .inspected import InspectionRule, at
@@ -53,7 +54,8 @@ class WrongLossInput(_LossRule):
     """A loss function is given something other than the logits or log-probabilities that it takes."""
 
     name = "loss_input"
-    settings = {"steps": 2, "tolerance": 0.1}
+    settings = {"steps": 2, "tolerance": LOG_PROBABILITY_ROUNDING}
+    lowest_settings = {"tolerance": LOG_PROBABILITY_ROUNDING}
     uses = (LossInput,)
 
     def judge(self, fact: LossInput) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ....events import LossBroadcast, LossInput
+from ....events.inspection import LOG_PROBABILITY_ROUNDING
 from ....events.summary import unpack
 from ...job.cross_entropies import signed
 from ...job.loss_graph import (
@@ -24,8 +25,6 @@ from ...job.models import Models
 from ...kernels import Batch, readable
 
 _MAX_VALUES = 1 << 16
-# The error of a log-probability in half precision. Less is not sent, since finding its line slows a forward pass.
-_ROUNDING = 0.1
 _ELEMENT_WISE = Function.ELEMENT_WISE, Function.ABSOLUTE
 
 
@@ -47,7 +46,7 @@ class LossFault:
             return self.fact
         found = unpack(self.batch.values(self.slot))
         excess = (found.abs_max if self.fact.made_by == "log_softmax" else found.max) or 0.0
-        return dataclasses.replace(self.fact, excess=excess) if excess > _ROUNDING else None
+        return dataclasses.replace(self.fact, excess=excess) if excess > LOG_PROBABILITY_ROUNDING else None
 
 
 def fault_of(term: LossTerm, graph_ops: set[str], models: Models) -> LossFault | None:
