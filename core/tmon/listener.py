@@ -17,7 +17,7 @@ from collections.abc import Hashable
 
 from .alerts import Alerts
 from .common.errors import TmonError
-from .common.wording import printable
+from .common.wording import message_text, printable
 from .feed import codec
 from .feed.handover import LISTENER_VARIABLE
 from .feed.privacy import without_content
@@ -58,7 +58,7 @@ def main() -> None:
 def _say(text: str) -> None:
     with contextlib.suppress(OSError):
         for line in text.splitlines():
-            os.write(2, f"tmon: {printable(line)}\n".encode(errors="replace"))
+            os.write(2, message_text(line).encode(errors="replace"))
 
 
 class _Listener:

@@ -11,7 +11,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, TextIO
 
-from tmon.common.wording import printable
+from tmon.common.wording import message_text, printable
 
 if TYPE_CHECKING:
     from tmon.report.tables.table import Row, Table
@@ -26,11 +26,7 @@ for _stream in (sys.stdout, sys.stderr):
 
 def say(text: str) -> None:
     """Prints a message on standard error."""
-    print(
-        "tmon: " + "\n".join(map(printable, text.split("\n"))).replace("^\n ", "^\n"),
-        file=sys.stderr,
-        flush=True,
-    )
+    print(message_text(text.replace("^\n ", "^\n")), end="", file=sys.stderr, flush=True)
 
 
 def show(text: str) -> None:
@@ -41,7 +37,8 @@ def show(text: str) -> None:
 def show_paragraph(text: str) -> None:
     """Prints sentences on standard output. On a terminal, lines break between words."""
     width = shutil.get_terminal_size().columns
-    for line in textwrap.wrap(text, width, break_long_words=False) if sys.stdout.isatty() else [text]:
+    lines = textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)
+    for line in lines if sys.stdout.isatty() else [text]:
         show(line)
 
 
