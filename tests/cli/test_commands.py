@@ -281,3 +281,12 @@ def test_speed_says_that_it_is_over_the_budget_only_if_the_user_set_it(capsys, m
     monkeypatch.setattr("tmon_tui.cli.speed._watch", lambda args: run)
     assert main(["speed", "4121", *options]) == 0
     assert ("over the budget" in capsys.readouterr().err) == is_said
+
+
+@pytest.mark.parametrize("more", [(), ("--follow",)])
+@pytest.mark.parametrize(("limit", "level", "code"), [(2, "warning", 1), (2, "error", 0), (9, "warning", 0)])
+def test_a_warning_fails_the_check_only_on_request(tmp_path, more, limit, level, code):
+    steps = Steps(0, [step(0, loss=1.0), step(1, loss=3.0)])
+    record(tmp_path, steps, Ended(0, 2.0, Ending.EXITED, 0)).close()
+    arguments = "violations", str(tmp_path), "--watch", f"run: loss > {limit}", "--fail-on", level, *more
+    assert main(list(arguments)) == code

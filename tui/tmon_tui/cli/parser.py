@@ -275,6 +275,11 @@ def build_parser() -> argparse.ArgumentParser:
         help="exit with 1 if there is an error, and 2 if some input was not checked",
     )
     sub.add_argument(
+        "--fail-on",
+        choices=("error", "warning"),
+        help="as --check, and with `warning`, exit with 1 for a warning too",
+    )
+    sub.add_argument(
         "--follow",
         action="store_true",
         help="print findings as they come, until the job ends or Ctrl-C, with no timeout",

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 def main(args: Namespace) -> int:
     if args.on_finding is not None and not args.follow:
         raise TmonError("--on-finding is for findings as they come.", "Add --follow.")
+    args.check |= args.fail_on is not None
     if args.format == "classic":
         return _classic(args)
     return _follow(args) if args.follow else _findings(args)
@@ -54,7 +55,7 @@ def _classic(args: Namespace) -> int:
         return 0
     from .reading import read
 
-    return _check(read(args.sources, args))
+    return _check(read(args.sources, args), args)
 
 
 def _findings(args: Namespace) -> int:
@@ -82,16 +83,20 @@ def _findings(args: Namespace) -> int:
         if finding.repro:
             say(f"A script that runs the failing op again: {finding.repro}")
     say_caveats(run, said=f"{headline} {verdict.told_by_findings(run)}")
-    return _check(run) if args.check else 0
+    return _check(run, args) if args.check else 0
 
 
-def _check(run: Run) -> int:
-    """Returns 1 if an error was found, and otherwise 0. Raises if some of the input was not checked."""
+def _fails(findings: list[Finding], args: Namespace) -> bool:
+    return any(finding.severity in ("error", args.fail_on) for finding in findings)
+
+
+def _check(run: Run, args: Namespace) -> int:
+    """Returns 1 if a finding fails the check, and otherwise 0. Raises if some of the input was not checked."""
     from tmon.report.verdict import why_unchecked
 
     from .reading import has_probe_fault
 
-    if any(finding.severity == "error" for finding in run.findings.of()):
+    if _fails(run.findings.of(), args):
         return 1
     if reason := why_unchecked(run):
         raise TmonError(reason, "Please report this." if has_probe_fault(run) else "")
@@ -116,7 +121,7 @@ def _follow(args: Namespace) -> int:
 
         def print_new(findings: list[Finding]) -> None:
             nonlocal failed
-            failed |= any(finding.severity == "error" for finding in findings)
+            failed |= _fails(findings, args)
             if records is None:
                 following.print_lines(with_run_names(findings, run.metrics.runs()))
             else:
@@ -127,7 +132,7 @@ def _follow(args: Namespace) -> int:
     following.conclude(run, had_error=failed)
     if failed:
         return 1
-    return _check(run) if args.check or has_probe_fault(run) else 0
+    return _check(run, args) if args.check or has_probe_fault(run) else 0
 
 
 def _open_to_follow(args: Namespace, stack: contextlib.ExitStack) -> tuple[Run, list[Source], list[Source]]:
