@@ -3,10 +3,12 @@
 import re
 
 import pytest
+import torch
 
 from harness import TMON, rows, serious, tmon, wait_for
 from lag import needs_compiler
 from tmon.feed.request import Request, Task
+from tmon.probe.tasks.trace import places
 
 SCRIPT = "traced.py"
 CASES = [
@@ -75,3 +77,22 @@ def test_a_healthy_job_imports_nothing_of_tracing_or_of_the_search_for_an_origin
     loaded = jobs.recorded(SCRIPT, "lists_the_probes_modules", 20).stdout.read_text()
     assert "tasks.nan.check" in loaded
     assert re.findall(r"tasks\.(?:trace|icefall|nan\.hunt|nan\.graph)\S*", loaded) == []
+
+
+def test_the_search_for_inductors_frames_ends_at_the_nearest_module_or_backward():
+    """It runs for every op, and a trainer's stack is deep. A function of Inductor's stands for the rest of it."""
+    found = []
+
+    def search(*_):
+        found.append(places.in_inductor_call())
+
+    def from_inductor(function):
+        exec(compile("function()", f"{places._INDUCTOR}output_code.py", "exec"), {"function": function})
+
+    module = torch.nn.Identity()
+    module.forward = lambda: (search(), from_inductor(search))
+    loss = torch.zeros((), requires_grad=True)
+    loss.register_hook(search)
+    from_inductor(module)
+    from_inductor(loss.backward)
+    assert found == [False, True, False]

@@ -147,11 +147,15 @@ def in_inductor_call() -> bool:
 
     Under `reduce-overhead` such code allocates in a CUDA graph's pool even while it warms up, and then raises if
     anything but its own outputs is still alive there.
+
+    Such code calls no module and starts no backward, so the search ends at the nearest of those.
     """
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if frame.f_code.co_filename.startswith(_INDUCTOR):
+    while frame is not None and (code := frame.f_code) is not _MODULE_CALL:
+        if code.co_filename.startswith(_INDUCTOR):
             return True
+        if code.co_filename in _ENGINE_FILES:
+            break
         frame = frame.f_back
     return False
 
