@@ -239,6 +239,17 @@ def two_optimizers():
         yield loss
 
 
+def averaged_for_validation():
+    """The job first calls its average on step 9."""
+    model = Net()
+    ema = copy.deepcopy(model).requires_grad_(False).eval()
+    for step, loss in enumerate(fit(model)):
+        if step == 9:
+            with torch.no_grad():
+                ema(torch.zeros(4, 8))
+        yield loss
+
+
 def averaged():
     model = Net()
     ema = copy.deepcopy(model).requires_grad_(False)

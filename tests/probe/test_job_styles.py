@@ -256,3 +256,10 @@ def test_an_optimizer_that_steps_now_and_then_adds_no_step_and_loses_none(jobs):
 def test_modules_that_neither_run_nor_hold_a_tensor_are_not_waited_for(jobs):
     run = replay(jobs.recorded("styles.py", "with_idle_modules", 4, every=1))
     assert run.tensors.modules_seen() == (4, 4)
+
+
+@pytest.mark.parametrize(("steps", "is_called"), [(8, False), (14, True)])
+def test_a_second_model_is_either_watched_or_said_not_to_be(jobs, steps, is_called):
+    run = replay(jobs.recorded("styles.py", "averaged_for_validation", steps, every=1, from_step=3))
+    assert ("ema.up.weight.param_value" in run.tensors.names()) is is_called
+    assert any("`ema` are not checked" in text for text in run.notes.values()) is not is_called

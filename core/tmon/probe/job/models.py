@@ -18,7 +18,7 @@ from ...common.names import TOP_LEVEL
 from ..frameworks.adapter import class_names_of
 from ..frameworks.quantization import holds_packed_codes
 from ..frameworks.registry import is_engine, wrapper_of
-from ..hooks.weak import WeakSet, when_freed
+from ..hooks.weak import WeakSet, WeakTable, when_freed
 from .held import BUFFERS, PARAMETERS, UNINITIALIZED, Loose, OptimizerSlot, slots_of
 from .held import Held as Held
 from .scope import Scope, is_listable, members_of, parameter_ids, unwrapped, wrapped_by
@@ -81,6 +81,7 @@ class Models:
         self.replicated: Collection[nn.Module] = ()
         self.engines: Collection[Any] = ()  # The modules that run backward and make the updates themselves.
         self.optimizers: WeakSet[Optimizer] = WeakSet()
+        self._in_variables: WeakTable[nn.Module, str] = WeakTable()  # The job's modules, with their names.
         self.compiled: list[str] = []  # The names of the modules under torch.compile.
         self.threaded = False  # DataParallel runs replicas in threads of its own.
         self.saves_through_hooks = False  # The job has been seen to set hooks on saved tensors.
@@ -136,6 +137,12 @@ class Models:
         modules = [site.name for site in list(self.sites.values())]
         holders = [held.site.name for held in self.held_parameters()]
         return list(dict.fromkeys([*self.run_order, *modules, *holders]))
+
+    def unwatched(self) -> list[str]:
+        """Returns the names of the job's other models, which have not been called, as an EMA copy may never be."""
+        others = [(root, name) for root, name in self._in_variables.items() if id(root) not in self.sites]
+        watched = set(map(id, self.parameter_tensors())) if others else set()
+        return [name for root, name in others if not watched.issuperset(map(id, root.parameters()))]
 
     def buffers(self) -> list[Held]:
         return [held for model in self.all for held in model.buffers]
@@ -219,6 +226,8 @@ class Models:
         if not any(map(_keys, (inner._modules, inner._parameters, inner._buffers))):
             return
         self.optimizers.update(scope.optimizers)
+        for other in scope.roots:
+            self._in_variables[other] = scope.name_of(other) or type(other).__name__
         model = self._models.get(id(inner))
         if model is None:
             if not self.run_order:

@@ -74,6 +74,10 @@ class Outline(Task):
                 "DataParallel runs its replicas in threads of its own, where their outputs are not seen."
             )
             publisher.note("threaded", threads)
+        unwatched = listed(f"`{name}`" for name in models.unwatched())
+        publisher.note(
+            "unwatched", unwatched and f"The weights of {unwatched} are not checked until the job calls it."
+        )
         main = min(models.all, key=lambda model: bool(model.prefix), default=None)
         if main is None:
             return
