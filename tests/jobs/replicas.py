@@ -11,14 +11,19 @@ from torch import nn
 from torch.nn import functional as F
 
 
-def fit(model, shares_batches=False, after_backward=None, after_update=None, lr=3e-3):
+def passes(model, x):
+    loss = F.cross_entropy(model(x), x[:, :4].argmax(dim=1))
+    loss.backward()
+    return loss
+
+
+def fit(model, shares_batches=False, after_backward=None, after_update=None, lr=3e-3, passes=passes):
     optimizer = torch.optim.Adam(model.parameters(), lr)
     torch.manual_seed(0 if shares_batches else dist.get_rank())
     for step in count():
         x = torch.randn(32, 16)
-        loss = F.cross_entropy(model(x), x[:, :4].argmax(dim=1))
         optimizer.zero_grad()
-        loss.backward()
+        loss = passes(model, x)
         if after_backward:
             after_backward(model, step)
         optimizer.step()  # origin: update
@@ -67,6 +72,12 @@ def clipped_on_rank_0():
             nn.utils.clip_grad_norm_(model.parameters(), 0.01)
 
     return fit(classifier(), after_backward=clip)
+
+
+def never_broadcast_under_compiled_autograd():
+    torch._dynamo.config.compiled_autograd = True
+    compiled = torch.compile(passes, backend="aot_eager")
+    return fit(own(classifier), after_backward=average_gradients, passes=compiled)
 
 
 def averaged_by_hand():

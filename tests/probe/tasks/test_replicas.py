@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import JOBS, marked_line, rows, slow, wait_for
+from harness import JOBS, marked_line, rows, slow, tmon, wait_for
 
 SCRIPT = "replicas.py"
 
@@ -66,3 +66,9 @@ def test_replicas_that_have_already_drifted_are_found_after_a_late_attach(jobs, 
 @pytest.mark.parametrize("case", ["copies_decay_on_rank_0", "adapter_after_fully_shard"])
 def test_reading_replicas_changes_no_number(jobs, case):
     assert jobs.recorded(SCRIPT, case, 7, every=2).losses() == jobs.unwatched(SCRIPT, case, 7)
+
+
+@pytest.mark.slow
+def test_replicas_that_cannot_be_judged_without_their_batches_get_a_note(jobs):
+    job = jobs.recorded(SCRIPT, "never_broadcast_under_compiled_autograd", 7, every=5)
+    assert "equal gradients and different weights" in tmon("violations", job.recording).stderr

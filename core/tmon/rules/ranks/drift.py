@@ -12,6 +12,10 @@ from .replica_pairs import Drift, Evidence, ReplicaPairs
 
 _MAX_CLOCKS = 4000
 _FSDP_FIX = "Add adapters and new layers before FSDP wraps the model."
+_UNDECIDED = (
+    "The ranks have equal gradients and different weights. That is a fault if their batches differ, which tmon "
+    "cannot see here."
+)
 # For each kind of evidence: why the parameters should be equal, and the usual fix.
 _REASONS = {
     Evidence.WERE_EQUAL: (
@@ -49,6 +53,8 @@ class RanksDiffer(Rule):
     def coverage(self) -> Coverage:
         if len(self.launch.ranks) < 2 or self.launch.world < 2:
             return IDLE
+        if self._pairs.is_undecided and self._drift is None:
+            return Coverage("blind", _UNDECIDED)
         remark = (
             "The ranks' parameters have not been compared: that takes replicas of them, and up to 25 steps."
         )

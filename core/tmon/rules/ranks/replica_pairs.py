@@ -91,6 +91,7 @@ class ReplicaPairs:
 
     def __init__(self) -> None:
         self.has_compared = False
+        self.is_undecided = False  # Weights differ, and without the batches nothing shows whether they may.
         self._prints: dict[tuple[int, int], list[ParameterPrints]] = {}  # By their names' hash and step.
         self._pairs: dict[tuple[int, int, int], _Pair] = {}  # By that hash and the two ranks.
 
@@ -119,6 +120,8 @@ class ReplicaPairs:
             drifted = now.different
         else:
             evidence, drifted = _drifted(pair, now)
+            if not (now.has_same_batch or now.has_other_batches or drifted):
+                self.is_undecided |= bool((now.different & now.equal_gradients) - pair.replicas)
         names = [name for name in one.names if name in drifted]
         return Drift(ranks, evidence, names) if names else None
 
