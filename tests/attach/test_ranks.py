@@ -1,3 +1,4 @@
+import contextlib
 import socket
 import sys
 
@@ -5,6 +6,8 @@ import pytest
 
 from harness import JOBS, TMON, rows, serious, tmon, wait_for
 from tmon.feed.request import Request
+from tmon.readers.live.job import LiveJob
+from tmon.rules.engine import judged_run
 
 RANKS = JOBS / "ranks.py"
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1", "--master-port"]
@@ -72,7 +75,12 @@ def test_ranks_that_bypass_their_wrapper_are_seen_to_differ(jobs):
 
 def test_ranks_with_no_step_count_in_common_are_still_compared_after_a_late_attach(jobs):
     job = jobs.fork(RANKS, "bypassed_under_sgd", "--pause", 0.01, "fork").steps()
-    (found,) = rows("violations", job.pid, "--steps", 40, "--check", code=1)
+    # Each rank's probe starts when it can, so no fixed number of steps is sure to have one in common.
+    run = judged_run()
+    with contextlib.closing(LiveJob(job.pid, Request(every=1))) as viewer:
+        wait_for(lambda: run.fold(viewer.poll()) or any(f.severity == "error" for f in run.findings.of()))
+        viewer.save(str(job.recording))
+    (found,) = rows("violations", job.recording, "--check", code=1)
     assert found["rule"] == "ranks_differ"
     assert "up.bias" in found["message"]
 
