@@ -1,6 +1,7 @@
 """The budget and the planner, on simulated costs. Nothing here is timed."""
 
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,6 +9,7 @@ from tmon.feed.request import Request
 from tmon.probe.budget import accounts
 from tmon.probe.budget.accounts import Budget
 from tmon.probe.steps.requests import Orders, Requests
+from tmon.probe.tasks.inspect.rechecks import Rechecks
 from tmon.probe.tasks.sample import focus
 from tmon.probe.tasks.sample.planner import Planner
 
@@ -102,6 +104,26 @@ def test_a_check_that_fits_runs_on_every_step_and_one_that_does_not_is_thinned()
 
 def test_the_first_samples_come_at_doubling_gaps():
     assert list(Simulation(0.002, 1e-5, 20, 1e-4).run(17).sampled) == [0, 1, 2, 4, 8, 16]
+
+
+def test_early_samples_do_not_overdraw_the_budget_once_the_credit_has_gone():
+    job = Simulation(0.05, 1e-5, 1001, 2e-4)
+    job.budget.has_credit = False
+    job.budget.module_hooks_s = 8e-3
+    sampled = list(job.run(1000).sampled)
+    assert sampled[:7] == [0, 1, 2, 4, 8, 16, 32]
+    assert sampled[7] >= job.planner.stride - 1 >= 127
+
+
+@pytest.mark.parametrize(("step_s", "is_put_off"), [(0.05, True), (1.0, False)])
+def test_the_first_recheck_of_a_large_model_waits_until_the_budget_allows_it(step_s, is_put_off):
+    job = Simulation(step_s, 1e-5, 5, 1e-4)
+    job.budget.has_credit = False
+    models = SimpleNamespace(held_parameters=lambda: range(1200))
+    rechecks = Rechecks(SimpleNamespace(budget=job.budget, models=models))
+    rechecks.after_update(SimpleNamespace(clock=0), SimpleNamespace(key="AdamW"))
+    job.run(100)
+    assert (rechecks.steps_until_next(last=8, clock=100) > 28) == is_put_off
 
 
 def test_every_module_has_its_turn_before_any_has_a_second():

@@ -147,7 +147,7 @@ class Watcher:
     def is_settled(self) -> bool:
         """Whether only routine watching has been asked for of late, so that the probe's thread may tick slowly."""
         orders = self.requests.orders
-        is_routine = not (orders.tasks or orders.every or orders.hunt or self.requests.tracing)
+        is_routine = not (orders.tasks or self.requests.tracing)
         is_early = self._context.budget.has_credit or time.monotonic() < self._settles_at
         return self.live and is_routine and not is_early
 

@@ -12,6 +12,7 @@ RECHECK_STEPS = 3  # How many steps in a row a recheck takes, unless it finds so
 _MIN_PERIOD = 128
 _BUDGET_SHARE = 0.1
 _MAX_NEW_OPTIMIZERS = 16
+_PARAMETER_S = 4e-6  # About what each parameter adds to a step of a recheck.
 
 
 class Rechecks(Task):
@@ -57,6 +58,8 @@ class Rechecks(Task):
         if update.key not in self._optimizers and len(self._optimizers) < _MAX_NEW_OPTIMIZERS:
             self._optimizers.add(update.key)
             self._extra_at = step.clock + 1
+            parameters = len(self.context.models.held_parameters())
+            self.account.estimate_s = RECHECK_STEPS * parameters * _PARAMETER_S
 
 
 def steps_until_multiple(period: int, after: int, clock: int) -> int:

@@ -14,6 +14,8 @@ _STALL_SHARE = 0.06
 _SHORTEST_STEP_S = 0.05
 # The steps that are sampled shift by one this often, so that a job's own period cannot hide something for good.
 _SHIFT_EVERY = 256
+# The rules need five samples of a tensor. Once the credit has gone, no more than these come before their time.
+_EARLY_SAMPLES = 7
 _MAX_WAITING_STEPS = 16  # For an optimizer that did not step on a sample.
 
 
@@ -77,7 +79,9 @@ class Planner:
         return 0 if self._overdue or self._owed else self._turn_in(clock)
 
     def _turn_in(self, clock: int) -> int:
-        stride = min(self.stride, 1 << max(0, min(self._samples - 2, 30)))
+        stride = self.stride
+        if self._budget.has_credit or self._samples < _EARLY_SAMPLES:
+            stride = min(stride, 1 << max(0, min(self._samples - 2, 30)))
         # A sample is due on each step on which the shifted clock reaches or passes a multiple of the stride.
         before = clock - 1 + (clock - 1) // _SHIFT_EVERY
         multiple = (before // stride + 1) * stride
