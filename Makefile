@@ -8,10 +8,10 @@ demo: .venv/installed
 	$(BIN)/tmon demo
 
 test: .venv/dev-installed
-	$(BIN)/pytest -q -n 2 -m 'not slow'
+	$(BIN)/pytest -q -n 2 -m 'not slow and not long'
 
 test-slow: .venv/dev-installed
-	$(BIN)/pytest -q -n 2 -m slow
+	$(BIN)/pytest -q -n 2 -m 'slow or long'
 
 # 2,000 generated jobs, each alone and under tmon.
 sweep: .venv/dev-installed

@@ -9,6 +9,7 @@ from tmon.feed.request import Request
 from tmon.readers.live.job import LiveJob
 from tmon.rules.engine import judged_run
 
+pytestmark = pytest.mark.long
 RANKS = JOBS / "ranks.py"
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1", "--master-port"]
 

@@ -4,6 +4,7 @@ import pytest
 
 from harness import JOBS, marked_line, serious
 
+pytestmark = pytest.mark.long
 SCRIPT = JOBS / "gpu_graphs.py"
 
 

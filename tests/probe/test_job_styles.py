@@ -75,6 +75,7 @@ def test_a_job_watched_from_its_start_keeps_its_losses_and_shows_its_tensors(job
     assert run.rank(0).latest.step - (STEPS - 1) in ((0, 1, 2) if case == "in_a_thread" else (0,))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("case", STYLES)
 def test_a_job_that_is_joined_late_keeps_its_losses_and_shows_its_tensors(jobs, case):
     job = jobs.live(case)
@@ -83,6 +84,7 @@ def test_a_job_that_is_joined_late_keeps_its_losses_and_shows_its_tensors(jobs, 
     assert losses == jobs.unwatched("styles.py", case, len(losses))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "case", ["compiled", "compiled_function", "compiled_with_a_break", "checkpointed", "exotic_tensors"]
 )
@@ -109,6 +111,7 @@ def test_a_job_can_be_joined_while_it_is_compiling(jobs):
     assert losses == jobs.unwatched("styles.py", "compiled", len(losses))
 
 
+@pytest.mark.long
 def test_an_inductor_job_keeps_its_losses_whether_joined_before_or_after_compiling(jobs):
     job = jobs.live("compiled_by_inductor")
     assert {row["tensor"] for row in rows("tensors", job.pid)} >= COMPILED

@@ -10,7 +10,7 @@ from lag import device_steps, lagging, needs_compiler
 from probe.test_job_styles import STYLES, replay
 from probe.test_origins import FAULTS, ORIGINS, the_error
 
-pytestmark = needs_compiler
+pytestmark = [needs_compiler, pytest.mark.long]
 
 
 def mostly_slow(cases, *quick):

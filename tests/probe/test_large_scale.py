@@ -6,6 +6,7 @@ from harness import drain, rows, serious
 from tmon.events import Note
 from tmon.readers.recordings.source import Recording
 
+pytestmark = pytest.mark.long
 JOBS = "large_scale.py"
 
 

@@ -49,6 +49,7 @@ def test_a_loop_watched_from_its_start_shows_its_own_figures_and_no_warning(jobs
     assert serious(job.recording) == []
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("case", HEALTHY)
 def test_a_loop_whose_steps_are_mostly_logged_shows_the_same_figures(jobs, case):
     job = jobs.recorded(LOOPS, case, 90, budget_pct=0.001)
@@ -74,6 +75,7 @@ def check_late(jobs, case, at):
     assert sampled == found[-1][0]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("case", HEALTHY)
 def test_a_loop_that_is_joined_late_shows_its_own_figures(jobs, case):
     check_late(jobs, case, at=random.Random(case).uniform(22, 28))

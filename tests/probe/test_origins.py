@@ -37,6 +37,7 @@ def the_error(job):
     return finding
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("case", ORIGINS)
 def test_a_hunt_names_the_op_that_made_the_first_nan(jobs, case):
     step, phase, module, op, marked, harmed = ORIGINS[case]

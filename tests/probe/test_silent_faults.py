@@ -64,6 +64,7 @@ def test_declared_limits_are_counted_in_real_channels_without_drawing_random_num
     assert job.losses() == jobs.unwatched("faults.py", "declared_limits", 6)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("case", HEALTHY)
 def test_a_healthy_job_raises_nothing_in_500_steps_and_keeps_its_losses(jobs, case):
     job = jobs.recorded("healthy.py", case, 500, every=1)

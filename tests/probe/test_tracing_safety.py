@@ -10,6 +10,7 @@ from lag import needs_compiler
 from tmon.feed.request import Request, Task
 from tmon.probe.tasks.trace import places
 
+pytestmark = pytest.mark.long
 SCRIPT = "traced.py"
 CASES = [
     pytest.param("steps_in_a_compiled_function", marks=pytest.mark.slow),

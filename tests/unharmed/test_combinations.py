@@ -48,6 +48,7 @@ def assert_unharmed(jobs, features, way, seed=0):
     assert differences(alone, run_combination(jobs, features, WAYS[way], seed), WAYS[way].traces) == []
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_generated_combination_is_unharmed(jobs, seed):
     ways = [name for name in WAYS if name != "sleeping"]

@@ -15,6 +15,7 @@ from tmon.probe.kernels.fused import Variant
 from tmon.probe.kernels.runs import sort_tensors
 from tmon.probe.kernels.summary_block import SummaryBlock
 
+pytestmark = pytest.mark.long
 COMPILED = {
     80: [
         Variant("summary", torch.float8_e4m3fn, 16, flat=False),

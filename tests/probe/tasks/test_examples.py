@@ -24,6 +24,7 @@ from tmon.readers.recordings.source import Recording
 from tmon.rules.engine import judged_run
 from unharmed.comparison import WAYS, differences, outcome_of
 
+pytestmark = pytest.mark.long
 SPIKE_STEP = 60
 WORDS = ["<pad>", "<s>", "</s>", "=cmd", "[bold]", "\x1b[2J", "secret", *(f"word{n}" for n in range(13))]
 # With so small a budget, nearly all steps are only logged.

@@ -11,6 +11,7 @@ from harness import DEVICE, JOBS, TMON, marked_line, rows, wait_for
 from tmon.probe.tasks.profiler import kineto
 from tmon_tui.cli import main
 
+pytestmark = pytest.mark.long
 SCRIPT = JOBS / "profiled.py"
 ENDLESS = "--steps", 10**9
 

@@ -4,6 +4,7 @@ import pytest
 
 from harness import JOBS, marked_line, rows, serious, slow, tmon
 
+pytestmark = pytest.mark.long
 MODES = "mode_bugs.py"
 WORKERS = "worker_bugs.py"
 

@@ -4,6 +4,7 @@ import pytest
 
 from harness import JOBS, marked_line, rows, serious, slow, tmon
 
+pytestmark = pytest.mark.long
 SCRIPT = "output_bugs.py"
 
 

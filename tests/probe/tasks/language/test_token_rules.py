@@ -8,6 +8,7 @@ from lag import lagging, needs_compiler
 from tmon.report.coverage import checks
 from unharmed.comparison import WAYS, differences, outcome_of, probe_faults
 
+pytestmark = pytest.mark.long
 SCRIPT = "language.py"
 KINDS = ("labels", "padding", "attention", "validation")
 # The budget is spent from the start, as it may be on a busy machine.

@@ -16,6 +16,7 @@ from tmon.probe.hooks.stretches import Stretches
 from tmon.probe.tasks.speed.pass_waits import Note, Part, spans_with_idle_time
 from tmon.stacks.meaning import is_saving
 
+pytestmark = pytest.mark.long
 CAUSES = JOBS / "slow_causes.py"
 cpu_only = pytest.mark.skipif(
     DEVICE != "cpu", reason="on a GPU, a sleep that stands for work is the host's time"

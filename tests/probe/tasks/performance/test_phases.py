@@ -10,6 +10,7 @@ from harness import reads_real_clocks, rows, wait_for
 from lag import lagging, needs_compiler
 from tmon.probe.job import host_memory
 
+pytestmark = pytest.mark.long
 PHASES = ("data_s", "forward_s", "backward_s", "optimizer_s", "other_s")
 
 

@@ -11,6 +11,7 @@ from recordings import recorded_events
 from tmon.events import MemorySplit, Profile
 from tmon.probe.tasks.profile.robust_mean import Timing, robust_mean
 
+pytestmark = pytest.mark.long
 TOP = "<top-level>"
 EVERY_STEP = {"profile": True, "steps": 9}
 

@@ -9,6 +9,7 @@ from harness import JOBS, TMON, marked_line, reads_real_clocks, rows, serious, w
 from lag import lagging, needs_compiler
 from tmon.readers.live.loading_search import sampled_stacks
 
+pytestmark = pytest.mark.long
 TIMED = JOBS / "timed.py"
 
 

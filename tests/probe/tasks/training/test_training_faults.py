@@ -9,6 +9,7 @@ from tmon.feed.request import Request
 from tmon.readers.recordings.source import Recording
 from unharmed.comparison import differences, outcome_of
 
+pytestmark = pytest.mark.long
 SCRIPT = "training_faults.py"
 RULES = ("zero_gradient", "updates_lost", "state_reset", "expert_collapse")
 
