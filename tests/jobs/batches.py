@@ -5,6 +5,7 @@ import gc
 import itertools
 import json
 import random
+import time
 import types
 import weakref
 
@@ -234,6 +235,7 @@ CASES = {
     "autocast": lambda: with_labels(masked_by_hand, context=lambda: torch.autocast("cpu", torch.bfloat16)),
     "saved-by-hooks": lambda: with_labels(shifted_logits, context=torch.autograd.graph.save_on_cpu),
     "compiled": lambda: with_labels(shifted_logits, lambda model: torch.compile(model, backend="aot_eager")),
+    "slow-hidden-loss": lambda: with_labels(lambda *given: time.sleep(0.1) or HiddenLoss.apply(*given)),
     "time-first": time_first,
     "rewarded": rewarded,
     "images": images,

@@ -77,6 +77,15 @@ def test_labels_and_logits_stand_in_where_the_graph_hides_the_loss(jobs, case):
     assert_counts(rows("steps", job.recording), truth(job))
 
 
+@pytest.mark.slow
+def test_a_hidden_loss_is_worked_out_for_one_step_after_an_attach_in_a_forward_pass(jobs):
+    job = jobs.live("slow-hidden-loss", "batches.py", pause=0)
+    shown = rows("batch", job.pid)
+    texts = [row["text"] for row in shown]  # Its steps are counted from the attach.
+    (told,) = [step for step in truth(job.steps()) if [words(each["ids"]) for each in step] == texts]
+    assert_chats(shown, told)
+
+
 @pytest.mark.parametrize(
     ("case", "way"),
     [

@@ -80,7 +80,7 @@ class StepExamples(Task):
         self._in_view = False
         self._clock = 0
         self._sent: Counter[Occasion] = Counter()
-        self._has_seen_a_backward = False
+        self._has_seen_a_backward = False  # Of a whole step, which shows whether the graph hides the losses.
         self._gives_log_probs = False  # The model returns them, and its graph hides them.
 
     # ---- When it runs ----
@@ -168,7 +168,7 @@ class StepExamples(Task):
             self._gives_log_probs = True
 
     def before_backward(self, step: LoopStep, backward: Backward) -> None:
-        self._has_seen_a_backward = True
+        self._has_seen_a_backward |= step.whole
         seen = step.attached(_StepBatches)
         passes = step.attached(Passes).inputs
         number = sum(turn.backwards for turn in step.turns) - 1
