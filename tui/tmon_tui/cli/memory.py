@@ -13,7 +13,7 @@ from tmon.report.tables.peak import limit_text, peak_table, peak_text
 from tmon.run.run import Run
 
 from .options import request_from
-from .printing import print_table, say, show
+from .printing import print_fitted, print_table, say, show, show_paragraph
 from .reading import is_pid, not_measured, raise_if_failed, read, say_caveats, watch
 
 _DEFAULT_STEPS = 2
@@ -46,9 +46,9 @@ def _watch(args: Namespace) -> Run:
 
 
 def _print(peak: PeakMemory) -> None:
-    show(peak_text(peak))
+    show_paragraph(peak_text(peak))
     if limit := limit_text(peak):
-        show(limit)
-    print_table(peak_table([peak], _MAX_ROWS), "table")
+        show_paragraph(limit)
+    print_fitted(peak_table([peak], _MAX_ROWS))
     if rest := peak.parts[_MAX_ROWS:]:
         show(f"and {size(sum(part.nbytes for part in rest))} in {len(rest):,} more, which --format csv lists")

@@ -68,6 +68,18 @@ def print_table(table: Table, form: str, cuts_lines: bool = False) -> None:
         print("  ".join(padded).rstrip())
 
 
+def print_fitted(table: Table) -> None:
+    """On a terminal, prints a table as the screens lay it out, with shorter names and fewer columns if need be."""
+    if not sys.stdout.isatty():
+        print_table(table, "table")
+        return
+    from ..table_lines import table_lines
+    from ..text import plain
+
+    for spans in table_lines(table, table.keys, shutil.get_terminal_size().columns):
+        print(plain(spans).rstrip())
+
+
 class Records:
     """Rows as CSV or as one JSON array, written as they come. The array is closed however the writing ends.
 

@@ -147,7 +147,7 @@ def batch_table(batches: Sequence[Examples], empty: str = "") -> Table:
         title = "TEXT" if any(row["text"] is not None for row in rows.values()) else "INPUTS"
         texts = [row["content"] for row in rows.values() if row["text"] is not None]
         cell = functools.partial(_content_cell, skipped=_shared_opening(texts))
-        columns.append(Column(title, "content", 16, cell, grows=1))
+        columns.append(Column(title, "content", 16, cell, grows=1, wraps=True))
     return of_rows(columns, rows, FIELDS, empty)
 
 
