@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tmon.common.errors import TmonError
-from tmon.events import Change, Hello, Sample, TensorExtras, WatchedValue
+from tmon.events import Change, Hello, Metric, Sample, Step, Steps, TensorExtras, WatchedValue
 from tmon.events.measurements import DEFAULT_TOLERANCE, Measurement
 from tmon.events.summary import pack
 from tmon.feed.request import Ignore, Watchpoint
@@ -38,6 +38,21 @@ def test_hits_in_samples_that_were_lost_still_give_the_first_step_and_the_worst_
     (found,) = judged(rule, sample([0.0], 0), lost, sample([2.0], 9))
     assert (found.step, found.last_step, found.worst) == (3, 9, 70.0)
     assert found.message == "a.output has max 2 > 1 at step 9, first at step 3."
+
+
+@pytest.mark.parametrize(("logged_at", "first", "worst"), [(20, 13, 9.0), (10, 10, 3.0)])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_hit_in_both_the_steps_and_the_logged_values_begins_with_the_earlier(
+    logged_at, first, worst, order
+):
+    steps = Steps(0, [Step(13, 13.0, grad_norm=9.0)])
+    logged = Metric("", 1, logged_at, "train", "grad_norm", 3.0)
+    run = judged_run(RuleConfig((Watchpoint("run: grad_norm > 2"),)))
+    for event in (Hello(0, 1, 7, "host", "", "", 0.0, sends_facts=True), *[steps, logged][::order]):
+        run.fold([event])
+        run.settle()
+    (found,) = run.findings.of()
+    assert (found.step, found.worst) == (first, worst)
 
 
 def test_a_rule_is_parsed_into_data():

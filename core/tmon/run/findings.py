@@ -73,7 +73,7 @@ class FindingStore:
             if group and group[0].rule == "non_finite":
                 nans += group
             elif group:
-                groups.append(group)
+                groups.append(_earlier_side(group))
         return groups + _where_each_nan_began(nans)
 
     def _repeat_filter(self) -> Callable[[Finding], bool]:
@@ -124,6 +124,15 @@ def badness(finding: Finding) -> tuple[int, int, float, int, str]:
     if finding.severity == "error":
         first = sys.maxsize if finding.step is None else finding.step
     return severity, first, -size, finding.rank or 0, finding.tensor or ""
+
+
+def _earlier_side(group: list[Finding]) -> list[Finding]:
+    """Keeps the ranks' findings or the whole run's, whichever began first.
+
+    A watchpoint on `grad_norm` can hold both for the steps and for the values that a trainer logs now and then.
+    """
+    first = min(group, key=lambda finding: (badness(finding)[0], finding.step or 0, finding.rank is None))
+    return [finding for finding in group if (finding.rank is None) == (first.rank is None)]
 
 
 def _where_each_nan_began(findings: list[Finding]) -> list[list[Finding]]:
