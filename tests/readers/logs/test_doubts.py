@@ -633,3 +633,13 @@ def test_short_figures_are_not_accounted_for_by_chance(tmp_path):
     batches = lines("step {{0}}{:02} loss {:.4f}", *((i, 0.99 - i / 100) for i in range(90)))
     text = lines(batches + "held out: {1}", (1, 0.71), (2, 0.62), (3, 0.83))
     assert "held out" in read_text(tmp_path, text).notes["unplaced"]
+
+
+def test_a_printed_list_of_words_heads_no_table(tmp_path):
+    text = "['was', 'it', loss, 'so']\n[11, 497, 506, 3]\n11, 497, 506, 3\nstep 1 loss 0.5\n"
+    found = read_text(tmp_path, text)
+    assert (found.values(), found.unreadable) == ({(1, "train", "loss"): 0.5}, [])
+
+
+def test_a_setting_that_is_printed_twice_gets_no_note(tmp_path):
+    assert not read_text(tmp_path, "weights: accuracy=0.7, length=0.3\n" * 2 + "step 1 loss 0.5\n").notes

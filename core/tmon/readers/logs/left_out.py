@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ...common import metric_names as names
 from ...common.wording import counted
-from .records import LogRecord
+from .records import LogRecord, Value
 
 MOST_HELD = 2**17
 
@@ -31,7 +31,8 @@ class _Form:
     """The lines that differ only in their numbers."""
 
     first_source: str
-    is_certain: bool  # Otherwise it may be prose, and counts only if it comes again.
+    is_certain: bool  # Otherwise it may be prose or a setting, and counts only once its values have changed.
+    first_values: list[Value]
     count: int = 0
     held: list[HeldLine] = field(default_factory=list)
 
@@ -49,7 +50,10 @@ class LeftOutLines:
         is_certain = any(own or names.is_main_objective(name) for own, name, _ in record.values)
         is_certain |= follows_training and any(value % 1 for _, _, value in record.values)
         is_average = not {"avg", "average", "mean"}.isdisjoint(record.label)
-        form = self._count((is_average, *(value[:2] for value in record.values)), source, is_certain)
+        form = self._count(
+            (is_average, *(value[:2] for value in record.values)), source, is_certain, record.values
+        )
+        form.is_certain |= record.values != form.first_values
         has_loss = any(
             own in (None, "train") and names.is_main_objective(name) for own, name, _ in record.values
         )
@@ -78,16 +82,16 @@ class LeftOutLines:
 
     @property
     def note(self) -> str:
-        forms = [form for form in self._forms.values() if form.is_certain or form.count > 1]
+        forms = [form for form in self._forms.values() if form.is_certain]
         if not forms:
             return ""
         lines = counted(sum(form.count for form in forms), "line")
         return f"{lines} with a loss or a score could not be placed in training, the first at {forms[0].first_source}."
 
-    def _count(self, key: Hashable, source: str, is_certain: bool) -> _Form:
+    def _count(self, key: Hashable, source: str, is_certain: bool, values: list[Value]) -> _Form:
         if key not in self._forms and len(self._forms) >= _MAX_FORMS:
             key = is_certain
-        form = self._forms.get(key) or self._forms.setdefault(key, _Form(source, is_certain))
+        form = self._forms.get(key) or self._forms.setdefault(key, _Form(source, is_certain, values))
         form.count += 1
         self.count += 1
         return form

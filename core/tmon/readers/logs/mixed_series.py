@@ -90,9 +90,9 @@ class MixedSeries:
 
 
 def _are_adjacent(metrics: list[Metric]) -> bool:
-    """Whether each of these values stands on the line after that of the one before."""
+    """Whether any of these values stands on the line after that of the one before."""
     numbers = [int(metric.source.rpartition(":")[2]) for metric in metrics]
-    return all(after - before <= 1 for before, after in pairwise(numbers))
+    return any(after - before <= 1 for before, after in pairwise(numbers))
 
 
 def _differ(first: float | None, second: float | None) -> bool:

@@ -101,8 +101,12 @@ def read_header(line: str) -> HeadedTable | None:
 
 
 def _is_code(line: str, cells: list[str]) -> bool:
-    """Whether it is a line of a traceback, such as `train(model, epoch, loss)`, which has names between commas too."""
-    return "," in line and (bool(_STATEMENT.match(line)) or cells[0].count("(") > cells[0].count(")"))
+    """Whether it is a printed list, or a line of a traceback such as `train(model, epoch, loss)`.
+
+    These have names between commas too.
+    """
+    is_open = any(cells[0].count(opening) > cells[0].count(closing) for opening, closing in ("()", "[]"))
+    return "," in line and (is_open or bool(_STATEMENT.match(line)))
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

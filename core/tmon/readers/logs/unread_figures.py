@@ -34,7 +34,7 @@ _QUOTED_CHARACTERS = 60
 
 _HAS_FIGURE = re.compile(r"\.\d")
 _FIGURE = re.compile(
-    r"(?<![\w./\\@-])(?<!\d:)(?P<figure>-?(?:\d+\.(?P<decimals>\d+)(?:e(?P<exponent>[-+]?\d{1,2}))?))"
+    r"(?<![\w./\\@$-])(?<!\d:)(?P<figure>-?(?:\d+\.(?P<decimals>\d+)(?:e(?P<exponent>[-+]?\d{1,2}))?))"
     r"(?![\w/\\]|[.:-]\d)(?P<percent> ?%)?(?=(?P<average> *\((?:avg:? ?)? *-?\d+\.\d)?)"
 )
 _BAR = re.compile(r"\d{1,3}%\|[^|]*\|[^\[]{0,40}\[[\d:<?]+, *[\d.?]+ ?[a-z]+/[a-z]+")
@@ -48,9 +48,9 @@ _UNIT = re.compile(
 )
 # A figure under a name with one of these words does not say how good the model is.
 _GAUGES = names.word_set(
-    """time times timer timing took taken elapsed eta duration runtime latency speed throughput sec second seconds fps
-    mem memory vram ram gpu cpu allocated reserved size params parameters flops flos tflops mfu version progress
-    lr rate scale temperature dropout decay momentum eps epsilon"""
+    """time times timer timing finished took taken elapsed eta duration runtime latency speed throughput sec second
+    seconds fps mem memory vram ram gpu cpu allocated reserved size params parameters flops flos tflops mfu
+    version progress lr rate scale temperature dropout decay momentum eps epsilon"""
 )
 # The figures that follow one of these repeat earlier values.
 _RECALLS = names.word_set(
