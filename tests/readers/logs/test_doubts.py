@@ -643,3 +643,44 @@ def test_a_printed_list_of_words_heads_no_table(tmp_path):
 
 def test_a_setting_that_is_printed_twice_gets_no_note(tmp_path):
     assert not read_text(tmp_path, "weights: accuracy=0.7, length=0.3\n" * 2 + "step 1 loss 0.5\n").notes
+
+
+def test_counted_lines_with_a_rising_number_of_their_own_get_a_note(tmp_path):
+    rows = [(step, 10 / step, 20 / step) for step in (10, 20, 30, 40)]
+    assert "counter" in read_text(tmp_path, lines("#{} | train loss: {:.3f}, val loss: {:.3f}", *rows)).notes
+
+
+def test_a_relaunch_among_two_kinds_of_line_loses_no_later_value(tmp_path):
+    form = "epoch {0} step {0}00 loss {1:.4f}\nepoch {0} train acc {1:.4f}"
+    rows = [(epoch, launch / epoch) for launch in (1, 2) for epoch in range(1, 41)]
+    found = read_text(tmp_path, lines(form, *rows))
+    assert found.values("loss") == {(epoch, "train"): round(2 / epoch, 4) for epoch in range(1, 41)}
+
+
+def test_names_that_end_alike_stay_apart(tmp_path):
+    text = "epoch 1 test top 1 acc: 0.2\nepoch 1 test top 5 acc: 0.4\n"
+    text += "Test Mean Squared Error (MSE): 6.25\nTest Root Mean Squared Error (RMSE): 2.5\n"
+    values = {name: value for (_, _, name), value in read_text(tmp_path, text).values().items()}
+    assert values == {"top-1 acc": 0.2, "top-5 acc": 0.4, "mse": 6.25, "rmse": 2.5}
+
+
+def test_an_average_that_replaces_another_gets_a_note(tmp_path):
+    text = "epoch 1 loss 0.5\nTest mean error: 6.25\nTest largest mean error: 9.5\n"
+    assert "Several lines" in read_text(tmp_path, text).notes["hidden"]
+
+
+def test_a_sentence_with_numbers_heads_no_table(tmp_path):
+    text = "Epoch 1 loss 0.5\nEpoch 00001: val_acc improved from -inf to 0.46, saving\n0 0 1 0 0 0 1 0 0\n"
+    assert read_text(tmp_path, text).values() == {(1, "train", "loss"): 0.5}
+
+
+def test_a_new_trainers_evaluation_is_not_the_last_epochs(tmp_path):
+    rows = [
+        {"train/global_step": 90, "train/epoch": 1.0, "train/loss": 0.5},
+        {"train/global_step": 90, "train/epoch": 1.0, "eval/loss": 0.6},
+        {"train/global_step": 0, "eval/loss": 0.3},
+    ]
+    run_files.write_wandb(tmp_path, [run_files.history(row, step) for step, row in enumerate(rows)])
+    result = command("epochs", tmp_path, "--by-step")
+    assert "0.3" not in result.out
+    assert "left out" in result.err

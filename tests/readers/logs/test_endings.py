@@ -264,3 +264,12 @@ def test_a_library_on_windows_is_not_the_users_code(tmp_path):
     text = traceback("KeyError: 'x'").replace("/env", "C:/env").replace("/", "\\")
     (finding,) = read_text(tmp_path, text).findings("job_failed")
     assert KEY_ERROR in finding.message
+
+
+def test_a_traceback_of_ipython_may_have_paths_with_spaces(tmp_path):
+    library = (
+        "File c:\\Users\\A B\\site-packages\\torch\\x.py:9, in go(self)\n      8 if x:\n----> 9     go()\n\n"
+    )
+    text = f"KeyError    Traceback (most recent call last)\nCell In[3], line 2\n{library * 12}KeyError: 'x'\n"
+    (finding,) = read_text(tmp_path, steps(1, 3) + text).findings("job_failed")
+    assert "KeyError at Cell In[3]:2" in finding.message

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import operator
 import re
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import compress, count, takewhile
 from typing import NamedTuple, Protocol
@@ -65,6 +66,10 @@ class _WaitingLines(NamedTuple):
     indices: list[int]
     rows: list[Row]
 
+    def between(self, start: int, stop: int) -> _WaitingLines:
+        part = slice(bisect_left(self.indices, start), bisect_left(self.indices, stop))
+        return _WaitingLines(self.indices[part], self.rows[part])
+
 
 class BulkReader:
     """One for each file."""
@@ -106,7 +111,9 @@ class BulkReader:
                     and (match := form.pattern.fullmatch(lines[i]))
                 ):
                     if (stretch := self._waiting.get(form)) is None:
-                        if any(map(form.clashes, self._waiting)):
+                        if self._waiting and (
+                            any(map(form.clashes, self._waiting)) or form.may_go_back(match.groups())
+                        ):
                             yield from self._read_waiting()
                         stretch = _WaitingLines([], [])
                         self._waiting[form] = stretch
@@ -145,21 +152,39 @@ class BulkReader:
         """
         waiting = self._waiting
         self._waiting = {}
+        if waiting:
+            yield from self._read_forms(waiting)
+
+    def _read_forms(self, waiting: dict[LearntForm, _WaitingLines]) -> Iterator[Event]:
+        """Reads one form after another. If any goes back, as at a relaunch, the order of their lines matters."""
+        columns = {
+            form: form.columns(rows) for form, (_, rows) in waiting.items() if len(rows) >= _SHORTEST_STRETCH
+        }
+        if len(waiting) > 1 and None in columns.values():
+            indices = sorted(i for each in waiting.values() for i in each.indices)
+            middle = indices[len(indices) // 2]
+            for start, stop in ((indices[0], middle), (middle, indices[-1] + 1)):
+                halves = {form: each.between(start, stop) for form, each in waiting.items()}
+                yield from self._read_forms({form: half for form, half in halves.items() if half.rows})
+            return
         last = []
         for form, (indices, rows) in waiting.items():
             form.misses = 0
-            last += indices if len(indices) < _SHORTEST_STRETCH else indices[-1:]
-            if len(indices) >= _SHORTEST_STRETCH:
-                yield from self._all_but_last(form, indices, rows)
+            form.last_row = rows[-1]
+            last += indices[-1:] if form in columns else indices
+            if form in columns:
+                yield from self._all_but_last(form, indices, rows, columns[form])
         for i in sorted(last):
             yield from self._in_full(i).events
 
-    def _all_but_last(self, form: LearntForm, indices: list[int], rows: list[Row]) -> Iterator[Event]:
+    def _all_but_last(
+        self, form: LearntForm, indices: list[int], rows: list[Row], columns: Columns | None = None
+    ) -> Iterator[Event]:
         """Reads a stretch of lines in bulk.
 
         Where something is amiss, as at a relaunch, it halves the stretch until few lines need their own look.
         """
-        columns = form.columns(rows)
+        columns = columns or form.columns(rows)
         if columns is not None:
             first = self._in_full(indices[0])
             yield from first.events

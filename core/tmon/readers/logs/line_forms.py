@@ -32,6 +32,7 @@ class LearntForm:
         self.pattern: re.Pattern[str] | None = None
         self.lines_seen = 1
         self.misses = 0
+        self.last_row: Row | None = None  # Of those that have been read in bulk.
         self._takes_epoch = record.placed_by_context or record.epoch is None
         self._numeral = _NUMERAL
         if "," in line and set() in self._read(line, record)[1]:
@@ -62,6 +63,10 @@ class LearntForm:
         sets_epoch = (self._slots[0] is not None, other._slots[0] is not None)
         takes_epoch = (other._takes_epoch, self._takes_epoch)
         return bool(self.metrics & other.metrics) or any(map(operator.and_, sets_epoch, takes_epoch))
+
+    def may_go_back(self, row: Row) -> bool:
+        """Whether a line may be a relaunch's first, which voids values and so must be read in its turn."""
+        return self.last_row is None or self.columns([self.last_row, row]) is None
 
     def columns(self, rows: Sequence[Row]) -> Columns | None:
         """Returns the values of many lines of this form, by field.

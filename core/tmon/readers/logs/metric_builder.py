@@ -434,7 +434,8 @@ def _hides(metric: Metric, earlier: _Latest, authority: int, record: LogRecord) 
     is_same_kind = (
         record.label == earlier.record.label and record.step is not None and not record.step_is_inferred
     )
-    sums_up = (record.running and not is_same_kind) or (earlier.record.partial and not record.partial)
+    is_average = record.running and not (is_same_kind or earlier.record.running)
+    sums_up = is_average or (earlier.record.partial and not record.partial)
     if old.place != metric.place or sums_up:
         return False
     has_a_step = record.step is not None and (record.placed_by_context or not record.step_is_inferred)

@@ -1,4 +1,4 @@
-"""Notices lines that are given an earlier line's step, although they seem to count steps themselves."""
+"""Notices lines whose step is a count or an earlier line's, although they seem to count steps themselves."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class OwnCounters:
     def see(self, line: Line, source: str) -> None:
         """Takes a line that has been placed."""
         record = line.record
-        if self.note or not (record.step_is_inferred and record.placed_by_context and line.unnamed):
+        if self.note or not (record.step_is_inferred and line.unnamed):
             return
         form = record.label, tuple(value[:2] for value in record.values)
         if form not in self._forms and len(self._forms) >= _MAX_FORMS:
@@ -31,6 +31,6 @@ class OwnCounters:
         self._forms[form] = line.unnamed, rises
         if rises == _RISES:
             self.note = (
-                f"{source} is shown at step {record.step:,}, which an earlier line names. Such lines hold a rising "
+                f"{source} is shown at step {record.step:,}, which it does not name. Such lines hold a rising "
                 f"number of their own, here {risen[0]:,}, which may be their step."
             )

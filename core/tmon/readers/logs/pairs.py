@@ -22,6 +22,8 @@ _PATH = re.compile(r"/(?<![\w/]/)[\w.-]+/\S*")
 _EXTENSION = re.compile(r"\.(?:py|pth?|ckpt|log|bin)\b(?::\d+)?")
 _FILE = re.compile(rf"(?<![\w./-])[\w./-]+{_EXTENSION.pattern}")
 _ABBREVIATED = re.compile(r"(?<=[,|;] )([a-z]{2,7})\. (?=loss)")  # As in "total loss: 1.7, rec. loss: 1.5".
+_TOP_K = re.compile(r"\btop (\d{1,2})(?= [a-z])")
+_SHORT_NAME = re.compile(r"(?:\b[a-z]+ ){2,6}\(([a-z]{3,5})\)")  # As in "root mean squared error (rmse)".
 _WRAPPER = re.compile(r"(?:tensor|(?:np\.)?float\d*|array)\(\[?([^,()\[\]]+)\]?(?:,[^()]*)?\)")
 _ONE_ITEM = re.compile(rf"[=:] ?\[ *({NUMBER})\.? *\]")  # As numpy prints an array of one number.
 _TQDM = re.compile(
@@ -136,7 +138,10 @@ def parse_line(text: str) -> Line:
     text = text.replace("'", "").replace('"', "").replace(".:", ":")
     if ". loss" in text:
         text = _ABBREVIATED.sub(r"\1 ", text)
+    if "top " in text:
+        text = _TOP_K.sub(r"top-\1", text)
     if "(" in text:
+        text = _SHORT_NAME.sub(_by_short_name, text)
         text = _WRAPPER.sub(r"\1", text)
     if "[" in text:
         text = _ONE_ITEM.sub(r"=\1", text)
@@ -147,6 +152,14 @@ def parse_line(text: str) -> Line:
             (split, f"{subset[1]}_{name}", value) for split, name, value in line.record.values
         ]
     return line
+
+
+def _by_short_name(match: re.Match[str]) -> str:
+    """Replaces the words that an objective's abbreviation stands for with that abbreviation."""
+    words = match[0].split()[:-1]
+    short = match[1]
+    is_abbreviation = "".join(word[0] for word in words).endswith(short) and names.is_objective(short)
+    return " ".join([*words[: -len(short)], short]) if is_abbreviation else match[0]
 
 
 def apart_from_bar(text: str) -> list[str]:

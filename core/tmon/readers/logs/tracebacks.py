@@ -28,12 +28,12 @@ _NUMBER = re.compile(r"\d+")
 _FRAMES = (
     re.compile(r'>? +File "(?P<file>[^"]+)", line (?P<line>\d{1,9})(?:,? in (?P<function>\S+))?'),
     re.compile(r"│ (?P<file>\S+):(?P<line>\d{1,9}) in (?P<function>\S+)"),  # rich
-    re.compile(r"File (?P<file>\S+):(?P<line>\d{1,9})(?:, in (?P<function>[^\s(]+))?"),  # IPython
+    re.compile(r"File (?P<file>\S.{0,300}?):(?P<line>\d{1,9})(?:, in (?P<function>[^\s(]+))?"),  # IPython
     re.compile(r"(?P<file>Cell In ?\[\d+\]), line (?P<line>\d{1,9})(?:, in (?P<function>[^\s(]+))?"),
 )
 # IPython 7, as on Colab and Kaggle, gives a frame's line only by an arrow in its code.
 _UNNUMBERED_FRAME = re.compile(
-    r"(?P<file><ipython-input-[\w-]+>|\S+\.pyx?) in (?P<function><[^>]+>|[\w.]+)(?:\(|$)"
+    r"(?P<file><ipython-input-[\w-]+>|(?:\S+|(?:/|\w:\\).{0,300})\.pyx?) in (?P<function><[^>]+>|[\w.]+)(?:\(|$)"
 )
 _ARROW = re.compile(r"-*> (?P<line>\d{1,9}) ")
 _EXCEPTION = re.compile(

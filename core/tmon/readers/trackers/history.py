@@ -59,6 +59,8 @@ class TrackedHistory:
         fields = [(key.replace("train/train_", "train_"), value) for key, value in row.items()]
         record = self.trainer.convert(fields)
         validates = any(split in ("valid", "test") for split, _, _ in record.values)
+        if validates and self._is_of_another_trainer(record):
+            return []
         self._place(record, keys, step, validates)
         if record.step is None or self._evaluates_again(record, validates):
             return []
@@ -103,6 +105,16 @@ class TrackedHistory:
         elif is_position(step):
             record.step = step
             record.step_is_inferred = True
+
+    def _is_of_another_trainer(self, record: LogRecord) -> bool:
+        """Whether an evaluation is at step 0 of no epoch after training has begun, as that of a new Trainer is."""
+        if record.step != 0 or record.epoch is not None or not self._own_step or self._epoch is None:
+            return False
+        self._closing_evaluation = (
+            f"An evaluation at step 0 follows step {self._own_step:,}, and is left out. "
+            "It may be of other data or other weights."
+        )
+        return True
 
     def _evaluates_again(self, record: LogRecord, validates: bool) -> bool:
         """Whether Hugging Face evaluates a step for the second time, as it does on a test set after training."""
