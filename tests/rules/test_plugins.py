@@ -131,6 +131,7 @@ def test_a_bad_plugin_gets_a_message_that_names_the_cause(tmp_path, capsys, text
         ("[settings.grad_spike]\nfactor = nan", "must be a finite number"),
         ("[settings.grad_spike]\nfactor = 0", "must be above 0"),
         ("[settings.loss_input]\ntolerance = 0.05", "must be at least 0.1"),
+        ("[settings.constant_output]\nmax_spread = 0.1", "must be at most 0.05"),
         ("[settings]\nfactor = 5", "a table for each rule"),
     ],
 )

@@ -5,6 +5,8 @@ from __future__ import annotations
 from .base import RankFact
 from .declaring import value_class
 
+CLOSE_SPREAD = 0.05  # Rows with a larger spread differ, and no OutputRows gives it.
+
 
 @value_class
 class OutputRows(RankFact):

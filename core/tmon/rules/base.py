@@ -96,7 +96,8 @@ class Rule:
     scope: ClassVar[Scope] = Scope.RANK
     # Named numbers and their defaults. On an instance, this holds the values from the user's rules file.
     settings: Mapping[str, float] = {}
-    lowest_settings: ClassVar[Mapping[str, float]] = {}  # Lower values could have no effect, and are refused.
+    # The lowest and highest values of those settings beyond which the probe sends no facts.
+    setting_ranges: ClassVar[Mapping[str, tuple[float, float]]] = {}
     # The classes of the events that `on_fact` gets. Until all of `needs` have come, the rule has not checked.
     needs: ClassVar[tuple[type[Event], ...]] = ()
     uses: ClassVar[tuple[type[Event], ...]] = ()

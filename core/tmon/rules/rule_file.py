@@ -119,10 +119,11 @@ def _settings(tables: object, rules: Sequence[type[Rule]], path: str) -> tuple[S
                 raise TmonError(
                     f"{place}: `{key}` must be above 0.", f"{hint} [[ignore]] switches a rule off."
                 )
-            lowest = max(rule.lowest_settings.get(key, value) for rule in named)
-            if value < lowest:
-                raise TmonError(
-                    f"{place}: `{key}` must be at least {lowest:g}.", "The job reports nothing below that."
-                )
+            for low, high in (rule.setting_ranges[key] for rule in named if key in rule.setting_ranges):
+                if not low <= value <= high:
+                    bound = f"at least {low:g}" if value < low else f"at most {high:g}"
+                    raise TmonError(
+                        f"{place}: `{key}` must be {bound}.", "The probe sends nothing beyond that."
+                    )
             settings.append(Setting(name, key, value))
     return tuple(settings)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from ...common.wording import number, percent, shape_text
 from ...events import LossBroadcast, LossInput, LossTargets, Outcome, Subject
 from ...events.inspection import LOG_PROBABILITY_ROUNDING
@@ -55,7 +57,7 @@ class WrongLossInput(_LossRule):
 
     name = "loss_input"
     settings = {"steps": 2, "tolerance": LOG_PROBABILITY_ROUNDING}
-    lowest_settings = {"tolerance": LOG_PROBABILITY_ROUNDING}
+    setting_ranges = {"tolerance": (LOG_PROBABILITY_ROUNDING, math.inf)}
     uses = (LossInput,)
 
     def judge(self, fact: LossInput) -> None:

@@ -12,6 +12,7 @@ from ...events import (
     ReinforcementLearning,
     Subject,
 )
+from ...events.outputs import CLOSE_SPREAD
 from ..base import IDLE, Coverage, StepRow
 from .inspected import InspectionRule, at
 
@@ -25,6 +26,7 @@ class ConstantOutput(InspectionRule):
 
     name = "constant_output"
     settings = {"steps": 100, "max_spread": 0.01}
+    setting_ranges = {"max_spread": (0, CLOSE_SPREAD)}
     kind = "outputs"
     waiting = "The model's outputs take a few steps to judge."
     uses = (OutputRows,)

@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from ....events import Outcome, OutputRows, OutputsUnused, Subject
+from ....events.outputs import CLOSE_SPREAD
 from ...hooks.frames import own_line
 from ...hooks.graphs import backward_is_compiled
 from ...job.loss_graph import Function, loss_graph
@@ -21,7 +22,6 @@ from .heads import HeadCall, HeadReadings, heads_of
 from .inspection import Inspection, runs_eagerly
 from .rechecks import Rechecks
 
-_CLOSE = 0.05  # A fact is sent only for rows with a smaller spread. The rule has a lower limit of its own.
 _FULL_PASS_AFTER = 100  # So many steps later, every module is read, to find where the rows become equal.
 _MAX_FULL_PASSES = 3  # In a row. The rechecks take over after that.
 _FOLLOWED_STEPS = 16  # Of outputs that get no gradient.
@@ -149,7 +149,7 @@ class ModelOutputs(Inspection):
         self._has_compared = True
         inputs = [call.input.value() for call in calls if call.input is not None]
         equal_inputs, all_inputs_equal = readings.equal_inputs()
-        if not all_inputs_equal and not all(spread < _CLOSE for spread in (*spreads, *inputs)):
+        if not all_inputs_equal and not all(spread < CLOSE_SPREAD for spread in (*spreads, *inputs)):
             self._has_differed = True
             self._full_passes = 0
             self._full_pass_at = None
@@ -158,7 +158,7 @@ class ModelOutputs(Inspection):
             return
         if readings.reads_all_modules:
             self._origin = _where_rows_become_equal(readings)
-        if not any(call.gradient is not None and call.gradient.value() > _CLOSE for call in calls):
+        if not any(call.gradient is not None and call.gradient.value() > CLOSE_SPREAD for call in calls):
             if self.steps < _MAX_TRIES:  # The targets of this batch were equal too.
                 self._ask_for_pass()
             return
@@ -211,7 +211,7 @@ def _where_rows_become_equal(readings: HeadReadings) -> dict[str, Any]:
     """Finds the module from which all the later ones give equal rows."""
     modules = readings.modules
     start = len(modules)
-    while start and modules[start - 1].output.value() < _CLOSE:
+    while start and modules[start - 1].output.value() < CLOSE_SPREAD:
         start -= 1
     if start == len(modules):
         return {}
