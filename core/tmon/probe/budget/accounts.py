@@ -31,7 +31,7 @@ _MIN_LEFT = 0.12
 # A step as long as this many holds a pause, as between a notebook's cells. Its idle time would hide our cost.
 _PAUSE_STEPS = 4
 _IRREGULAR_STEPS = 32
-_TRACING_UNSEEN = 0.2  # What op tracing costs the job beyond its own time, as a share of that time.
+_TRACING_UNSEEN = 0.3  # What op tracing costs the job beyond its own time, as a share of that time.
 
 
 def _call_s() -> float:
