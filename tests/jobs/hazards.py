@@ -223,8 +223,9 @@ def has_objects_without_a_hash():
     def incomparable(kind):
         return type(kind.__name__, (Incomparable, kind), {})
 
-    model = classifier()[0]
+    model, _ = classifier()  # An optimizer that never steps.
     criterion = ScaledLoss(0.5)
+    criterion(torch.zeros(1, 4), torch.zeros(1, dtype=torch.long))  # The first module that is called.
     optimizer = incomparable(torch.optim.Adam)(model.parameters())
     scheduler = incomparable(torch.optim.lr_scheduler.StepLR)(optimizer, 20)
     dataset = incomparable(torch.utils.data.TensorDataset)(*batch(160))

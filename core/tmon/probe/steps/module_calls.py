@@ -22,6 +22,7 @@ from ..hooks.internals import never_compiled, next_sequence_nr
 from ..job import ranks
 from ..job.models import Site
 from ..job.references import TensorReference, restored, weakly, weakly_by_name
+from ..job.scope import is_listable
 from ..job.timeline import Timeline
 from ..kernels import capturing
 from .batches import input_sizes
@@ -284,7 +285,9 @@ class ModuleCalls:
         """A loader's threads and processes call modules too, as transforms."""
         if ranks.is_data_worker():
             self._context.guard.live = False
-        return self._context.guard.live and next(module.parameters(), None) is not None
+        return (
+            self._context.guard.live and is_listable(module) and next(module.parameters(), None) is not None
+        )
 
     def _outermost(self, module: nn.Module) -> Site | None:
         """The site of a call that starts a pass, or None for any other call."""

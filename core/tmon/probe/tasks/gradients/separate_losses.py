@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import math
-import weakref
 from dataclasses import dataclass, field
 from itertools import chain
 
 from torch.optim import Optimizer
 
+from ...hooks.weak import WeakTable
 from ...job.held import OptimizerSlot, slots_of
 from ...job.parameters import gradient_of, representatives_of
 from ...job.scope import parameter_ids, parameters_of
@@ -56,9 +56,7 @@ class SeparateLosses(Task):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._representatives: weakref.WeakKeyDictionary[Optimizer, list[OptimizerSlot]] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._representatives: WeakTable[Optimizer, list[OptimizerSlot]] = WeakTable()
 
     def _gradient_versions(self) -> list[tuple[int, _Versions]]:
         found = []
@@ -68,7 +66,7 @@ class SeparateLosses(Task):
                 chosen = set(map(id, representatives_of(trained)))
                 slots = slots_of(optimizer, without=parameter_ids(optimizer) - chosen)
                 self._representatives[optimizer] = list(slots)
-            grads = [gradient_of(slot()) for slot in self._representatives[optimizer]]
+            grads = [gradient_of(slot()) for slot in self._representatives.get(optimizer) or ()]
             found.append((id(optimizer), [(id(grad), grad._version) for grad in grads if grad is not None]))
         return found
 
@@ -107,7 +105,7 @@ class SeparateLosses(Task):
                     self.context.pending.add(step, (), read)
 
     def stop(self) -> bool:
-        self._representatives.clear()
+        self._representatives = WeakTable()
         return True
 
 

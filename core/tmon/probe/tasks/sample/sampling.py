@@ -234,7 +234,7 @@ class Sampling(Task):
         idle = [
             each
             for each in optimizers
-            if each not in set(stepped) and self.context.optimizers.has_stepped(each)
+            if id(each) not in map(id, stepped) and self.context.optimizers.has_stepped(each)
         ]
         updated = {id(parameter) for each in stepped for parameter in parameters_of(each)}
         return {id(parameter) for each in idle for parameter in parameters_of(each)} - updated
