@@ -187,7 +187,7 @@ def test_figures_that_no_reader_took_are_counted_and_quoted(tmp_path, missed):
     ],
 )
 def test_clocks_gauges_and_repeated_values_get_no_note(tmp_path, remark):
-    text = lines(f"Epoch {{0}} loss 7.{{0}}\n{remark}", *((epoch,) for epoch in range(1, 9)))
+    text = lines(f"Epoch {{0}} loss 7.{{0}} val_loss 6.{{0}}\n{remark}", *((epoch,) for epoch in range(1, 9)))
     assert not read_text(tmp_path, "dropout: 0.15\nlabel smoothing 0.05\n" + text).notes
 
 
@@ -684,3 +684,18 @@ def test_a_new_trainers_evaluation_is_not_the_last_epochs(tmp_path):
     result = command("epochs", tmp_path, "--by-step")
     assert "0.3" not in result.out
     assert "left out" in result.err
+
+
+def test_steps_that_start_over_many_times_may_count_within_epochs(tmp_path):
+    rows = [(turn, step) for turn in range(9) for step in (1, 2)]
+    assert "within epochs" in read_text(tmp_path, lines("round {} step {} loss 0.5", *rows)).notes["relaunch"]
+
+
+def test_validation_that_is_given_only_where_it_improves_gets_a_note(tmp_path):
+    text = "epoch 1 loss 0.5\nValidation loss decreased (inf --> 0.0832). Saving\nepoch 2 loss 0.4\n"
+    assert "only best" in read_text(tmp_path, text).notes
+
+
+def test_a_whole_percentage_that_is_not_read_gets_a_note(tmp_path):
+    text = lines("epoch {} loss 0.5\nAccuracy of the model on the long inputs: {} %", (1, 71), (2, 83))
+    assert "2 lines" in read_text(tmp_path, text).notes["unplaced"]

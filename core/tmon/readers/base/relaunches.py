@@ -18,6 +18,7 @@ from .log_survey import LogSurvey
 
 _MAX_SORTED_ROWS = 10_000
 _EPOCH_ROUNDING = 0.0101
+_MAX_LAUNCHES_BY_STEP = 5
 _LATER_S = 60.0
 _BEFORE_EPOCHS = (-1.0, -math.inf)
 _BEFORE_STEPS = (-math.inf, -math.inf)
@@ -184,6 +185,11 @@ class Relaunches:
             return (
                 f"The steps start over within {self._count:,} epochs in a row, last at {self._last.source}. "
                 "The later pass is shown as train, but may be validation. The earlier one is left out."
+            )
+        if self._count > _MAX_LAUNCHES_BY_STEP and self._last.epoch is None:
+            return (
+                f"The steps start over {self._count:,} times, last at {self._last.source}. They may count within "
+                "epochs that tmon does not recognise. What earlier passes logged beyond that point is left out."
             )
         times = "" if self._count == 1 else f" {self._count:,} times, last"
         return (

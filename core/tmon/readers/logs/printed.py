@@ -12,7 +12,9 @@ from .records import LogRecord, UnreadableLineError, Value
 from .sections import Sections
 
 # `  name = 3`, `name ..... 3` and `"name": 3,` are how settings are listed, one to a line.
-_ONE_SETTING = re.compile(r'(?:^|\s)\s[\w.-]+ += \S+\s*$|\.{5} \S+\s*$|^\s*(["\'])[^"\']+\1: \S+\s*$')
+_ONE_SETTING = re.compile(
+    r'(?:^|\s)\s[\w.-]+ += \S+\s*$|\.{5} \S+\s*$|(?:^|\s\s)\s?(["\'])[^"\']+\1: \S+\s*$'
+)
 # A row of scikit-learn's classification report, which does not say what data it is of.
 _REPORT_ROW = re.compile(r" +accuracy {4,}[01]\.\d+ +\d+")
 # An optimizer's own iterations are not training's, and their "error" is no objective.
@@ -27,6 +29,7 @@ _ELSEWHERE = names.word_set(
     "expected target until pretrained baseline sanity improving"
 )
 _NO_HEADING = _ELSEWHERE | {"saving", "saved", "checkpoint", "every", "total", "max", "warmup", "will"}
+_BEST_SO_FAR = names.word_set("best improved decreased increased")
 _CLOSING = frozenset(("done", "finished", "complete", "completed", "end", "ended", "took"))
 _BEGINNING = frozenset(("begin", "begins", "beginning", "start", "starts", "starting", "started"))
 _AVERAGING = frozenset(("avg", "average", "averaged", "mean", "running"))
@@ -48,7 +51,7 @@ class PrintedLines:
         self.passed_over = False  # The last line says nothing about training, whatever its numbers.
         self.unplaced: LogRecord | None = None  # The last line's values, if nothing says where they belong.
         self.is_spare = False  # Other lines give the last line's values, as they may a progress bar's.
-        self.best_validations = 0  # The lines that give a validation's best value so far.
+        self.gives_best_validation = False  # A line gives a validation's best value so far.
         self._is_in_summary = False  # As a run ends, W&B lists the last value of each name.
         self._sections = Sections()
         self._keras_batches: str | None = None
@@ -98,6 +101,8 @@ class PrintedLines:
             if record.has_objective and not words & _ELSEWHERE:
                 raise UnreadableLineError
             return None
+        if words & _BEST_SO_FAR and line.split in ("valid", "test") and _FIGURE.search(text):
+            self.gives_best_validation = True
         if record.bar and not record.placed and not line.keras_batches:
             self._sections.see_bar(line)
         loaded = words & _WEIGHTS if words & _LOADING else set()
@@ -212,8 +217,6 @@ class PrintedLines:
         record = line.record
         values = record.values
         heading = self._read_heading(line, text)
-        if "best" in line.words and line.split in ("valid", "test") and _FIGURE.search(text):
-            self.best_validations += 1
         if not _may_be_results(line, values):
             return heading
         record.values = values

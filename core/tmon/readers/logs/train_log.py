@@ -149,7 +149,7 @@ class TrainLog:
 
     def _only_best_note(self) -> str:
         splits = {split for split, _ in self.series}
-        if self._printed.best_validations < 2 or splits != {"train"}:
+        if not self._printed.gives_best_validation or splits != {"train"}:
             return ""
         return f'{self._path} gives validation only on "best so far" lines, which are not read.'
 

@@ -1,7 +1,8 @@
 """Checks that every figure in a log has been accounted for, whatever its name and whichever reader had its line.
 
-A figure is a number with decimals. It is accounted for if it equals a value that was read nearby, or if the words
-beside it show it to be a clock, a gauge or a setting. Any other figure may be a result that the readers have missed.
+A figure is a number with decimals, or a percentage. It is accounted for if it equals a value that was read nearby,
+or if the words beside it show it to be a clock, a gauge or a setting. Any other figure may be a result that the
+readers have missed.
 """
 
 from __future__ import annotations
@@ -32,9 +33,9 @@ _WORDS_OF_A_NAME = 5
 _MAX_WORDS = 12  # A sentence may name a result further from its figure.
 _QUOTED_CHARACTERS = 60
 
-_HAS_FIGURE = re.compile(r"\.\d")
+_HAS_FIGURE = re.compile(r"\.\d|\d ?%(?!\|)")
 _FIGURE = re.compile(
-    r"(?<![\w./\\@$-])(?<!\d:)(?P<figure>-?(?:\d+\.(?P<decimals>\d+)(?:e(?P<exponent>[-+]?\d{1,2}))?))"
+    r"(?<![\w./\\@$-])(?<!\d:)(?P<figure>-?(?:\d+\.(?P<decimals>\d+)(?:e(?P<exponent>[-+]?\d{1,2}))?|\d{1,3}(?= ?%)))"
     r"(?![\w/\\]|[.:-]\d)(?P<percent> ?%)?(?=(?P<average> *\((?:avg:? ?)? *-?\d+\.\d)?)"
 )
 _BAR = re.compile(r"\d{1,3}%\|[^|]*\|[^\[]{0,40}\[[\d:<?]+, *[\d.?]+ ?[a-z]+/[a-z]+")
@@ -169,7 +170,7 @@ class UnreadFigures:
     def count_lines(self, text: str) -> None:
         """Counts the lines of each form in doubt, including those that were skipped, once this text has been read."""
         if self._in_doubt:
-            lines = [line for line in text.replace("\r", "\n").split("\n") if "." in line]
+            lines = [line for line in text.replace("\r", "\n").split("\n") if "." in line or "%" in line]
             counts = Counter(_key("\n".join(lines)).split(b"\n"))
             for key in counts.keys() & self._in_doubt.keys():
                 self._in_doubt[key].total += counts[key]
@@ -223,11 +224,14 @@ def _figures_in(text: str) -> Iterator[_Figure]:
             continue
         value = float(match["figure"])
         is_objective = _names_a_result(tuple(name))
-        is_labelled = bool(match["percent"]) or bool(_LABEL_END.search(text, 0, match.start()))
-        if len(match["decimals"]) < 2 and not (is_objective and is_labelled):
+        is_labelled = bool(match["percent"] and match["decimals"]) or bool(
+            _LABEL_END.search(text, 0, match.start())
+        )
+        decimals = len(match["decimals"] or "")
+        if decimals < 2 and not (is_objective and is_labelled):
             continue  # Such as a version.
         if is_objective or (value % 1 and _GAUGES.isdisjoint(name[-_WORDS_OF_A_NAME:]) and not is_array):
-            rounding = 0.51 * 10 ** (int(match["exponent"] or 0) - len(match["decimals"]))
+            rounding = 0.51 * 10 ** (int(match["exponent"] or 0) - decimals)
             yield _Figure(value, rounding, is_objective, match.end())
 
 
