@@ -699,3 +699,20 @@ def test_validation_that_is_given_only_where_it_improves_gets_a_note(tmp_path):
 def test_a_whole_percentage_that_is_not_read_gets_a_note(tmp_path):
     text = lines("epoch {} loss 0.5\nAccuracy of the model on the long inputs: {} %", (1, 71), (2, 83))
     assert "2 lines" in read_text(tmp_path, text).notes["unplaced"]
+
+
+def test_a_loss_that_looks_like_an_iou_range_heads_no_table(tmp_path):
+    found = read_text(tmp_path, lines("batch loss:{}", (3.1,), (2.951,), (2.8,), (2.7,)))
+    assert list(found.values("loss").values()) == [3.1, 2.951, 2.8, 2.7]
+
+
+def test_a_step_may_be_an_ordinal(tmp_path):
+    found = read_text(tmp_path, lines("current step: {} step\nloss: {}", ("10th", 0.5), ("21st", 0.4)))
+    assert found.values("loss") == {(10, "train"): 0.5, (21, "train"): 0.4}
+
+
+def test_a_refusal_quotes_the_figures_that_were_not_read(tmp_path):
+    text = lines("0m {0}s ({0}00 1%) {1:.4f}", *((i, 9 / i) for i in range(1, 40)))
+    path = run_files.write_notebook(tmp_path / "a.ipynb", run_files.cell(run_files.stream(text)))
+    for result in (printed(tmp_path, text), command("epochs", path)):
+        assert "Figures were not read" in result.err

@@ -188,8 +188,9 @@ class Relaunches:
             )
         if self._count > _MAX_LAUNCHES_BY_STEP and self._last.epoch is None:
             return (
-                f"The steps start over {self._count:,} times, last at {self._last.source}. They may count within "
-                "epochs that tmon does not recognise. What earlier passes logged beyond that point is left out."
+                f"The steps start over {self._count:,} times, last at {self._last.source}. These may be "
+                "separate fits, or count within epochs that tmon does not recognise. What earlier passes logged "
+                "beyond that point is left out."
             )
         times = "" if self._count == 1 else f" {self._count:,} times, last"
         return (

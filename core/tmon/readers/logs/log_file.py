@@ -90,7 +90,7 @@ class LogFile(FollowedFile):
                 f"{name} has a header and no rows.", hint="Wait until the job has logged an epoch."
             )
         return TmonError(
-            f"{name} holds no training numbers in a shape that tmon knows.",
+            f"{name} holds no training numbers in a shape that tmon knows. {self._log.unread_note}".strip(),
             hint=f"It reads {text.KNOWN_SHAPES}.",
         )
 

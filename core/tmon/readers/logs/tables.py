@@ -12,7 +12,7 @@ from .records import Converter, LogRecord, UnreadableLineError
 
 _DELIMITERS = (",", ";", "\t", "|", "  ", " ")
 _COMMA = {",": "thousands", ";": "decimal"}
-_NOT_A_NAME = re.compile(r"[{}=]|': |:\s*[-\d](?!\.95)|^[-+.\d]+[:,]?$|.{120}")
+_NOT_A_NAME = re.compile(r"[{}=]|': |(?<!\.5)(?<!\.50):\s*[-\d]|^[-+.\d]+[:,]?$|.{120}")
 _STATEMENT = re.compile(r"\s+(?:return|yield|del|assert) (?!\s*[,;|\t])")
 _ABSENT = frozenset(("", "-", "--", "_", "na", "n/a", "#n/a", "none", "null", "no log"))
 _GROUPED_STEP = re.compile(r"[1-9]\d{0,2}(?:[.,'\s]\d{3})+")  # A step is whole, so 8.549 is 8549.

@@ -113,6 +113,10 @@ class TrainLog:
             hint="Print the step on each line, as in `step 120 loss 0.25`.",
         )
 
+    @property
+    def unread_note(self) -> str:
+        return self._unread.note
+
     def notes(self) -> dict[str, str]:
         """Returns the caveats that go with this file's numbers, by topic."""
         cut = self._cut_lines and (

@@ -59,8 +59,9 @@ class Notebook(FollowedFile):
             return TmonError(f"{self.path} {self._fault}.", "Open it in Jupyter, and save it again.")
         if unplaced := self._log.unplaced_problem():
             return unplaced
+        refusal = f"{self.path} is a notebook whose saved outputs hold no training numbers in a shape that tmon knows."
         return TmonError(
-            f"{self.path} is a notebook whose saved outputs hold no training numbers.",
+            f"{refusal} {self._log.unread_note}".strip(),
             "tmon reads printed lines and Trainer's table. Plots and widgets hold no numbers that it can read.",
         )
 
