@@ -716,3 +716,13 @@ def test_a_refusal_quotes_the_figures_that_were_not_read(tmp_path):
     path = run_files.write_notebook(tmp_path / "a.ipynb", run_files.cell(run_files.stream(text)))
     for result in (printed(tmp_path, text), command("epochs", path)):
         assert "Figures were not read" in result.err
+
+
+def test_a_list_of_steps_among_the_settings_is_no_place(tmp_path):
+    assert "names no epoch or step" in printed(tmp_path, "  STEPS: (30, 50)\nValidation mAP: 59.7%\n").err
+
+
+def test_a_relaunch_by_epoch_says_that_losses_by_step_are_kept(tmp_path):
+    fit = "Step 0: loss=0.9\nStep 100: loss=0.5\n"
+    episodes = lines("Starting episode {}\nsuccess rate: 0.5", (1,), (2,), (3,))
+    assert "only a step are kept" in read_text(tmp_path, (fit + episodes) * 2).notes["relaunch"]

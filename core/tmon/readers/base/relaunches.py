@@ -92,6 +92,8 @@ class Relaunches:
             True  # Each relaunch goes back to the same step as the last, one epoch later.
         )
         self._last: Metric | None = None
+        self._has_steps_alone = False  # A train loss has had a step and no epoch.
+        self._is_only_by_epoch = True  # Each relaunch has been, which voids none of those.
         self._lowest_rank = math.inf
         self._rows: set[Place] | None = set()  # Of a table, until it is clear that nobody has sorted it.
 
@@ -147,6 +149,7 @@ class Relaunches:
     def _reach(self, keys: Iterable[Series], place: Place) -> None:
         for key in keys:
             self.series[key] = None
+            self._has_steps_alone |= place[0] == -math.inf and key == ("train", "loss")
             self._furthest[key] = max(place, self._furthest.get(key, place))
 
     def _rewind(self, first: Metric, place: Place, logged: Collection[Series]) -> list[Rewind]:
@@ -167,6 +170,7 @@ class Relaunches:
             self._is_in_every_epoch &= (self._last.epoch, self._last.step) == (first.epoch - 1, first.step)
         elif self._last is not None:
             self._is_in_every_epoch = False
+        self._is_only_by_epoch &= place[0] != -math.inf
         self._count += 1
         self._last = first
         return rewinds(first.run, place, {**beyond, **dict.fromkeys(logged)}, set(logged))
@@ -192,10 +196,13 @@ class Relaunches:
                 "separate fits, or count within epochs that tmon does not recognise. What earlier passes logged "
                 "beyond that point is left out."
             )
+        kept = ""
+        if self._has_steps_alone and self._is_only_by_epoch:
+            kept = " Losses that have only a step are kept, and may be an earlier launch's."
         times = "" if self._count == 1 else f" {self._count:,} times, last"
         return (
             f"Training starts over{times} from {place_in_words(self._last)}, at {self._last.source}. "
-            "What earlier launches logged beyond that is left out."
+            f"What earlier launches logged beyond that is left out.{kept}"
         )
 
     def _goes_back(self, metric: Metric, place: Place) -> bool:

@@ -68,7 +68,7 @@ _STEPS = (
     ),
     (" ", re.compile(rf"^\W*{_COUNT}(?:/\d+)? (?:steps?|iter(?:ation)?s?)\b")),
     (" step", re.compile(rf"(?<![\w/.-]){_COUNT}(?:st|nd|rd|-?th) step\b")),
-    ("s", re.compile(rf"^\W*(?:steps|iters|iterations){_STEP_END}")),
+    ("s", re.compile(rf"^\W*(?:steps|iters|iterations){_STEP_END}(?!, ?\d+[,\])])")),
     ("batch", re.compile(rf"(?<![\w.])\d+-{_COUNT}batch\b")),  # ESPnet
     ("]", re.compile(rf"^\W*, *{_COUNT}\]")),  # PyTorch's tutorials
 )
