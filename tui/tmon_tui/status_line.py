@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from tmon.common.wording import duration, long_time, number
-from tmon.report import pace, verdict
+from tmon.report import coverage, pace, verdict
 from tmon.report.losses import headline_loss
 from tmon.report.speed.compiling import is_compiling
 
@@ -47,7 +47,7 @@ def status_line(session: Session, width: int) -> Line:
             (4, line("" if left_s is None else f"{long_time(left_s)} left")),
         ]
         if status is not None and status.cost is not None and process.ended is None:
-            items.append((2, line(f"overhead {100 * status.cost:.1f}%")))
+            items.append((2, line(f"overhead {coverage.overhead(status.cost)}")))
     return fitted(items, width)
 
 

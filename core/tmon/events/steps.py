@@ -25,7 +25,7 @@ class Status(ProbeEvent):
     period: int  # Steps until every tensor has been refreshed.
     backend: str
     tracing: str  # Why ops are being traced; empty when they are not.
-    allowance: float | None = None  # The budget as a share of this job's time, which is more on short steps.
+    allowance: float | None = None  # The budget with the starting credit, as a share of this job's time.
     check_period: int = 1  # Steps between checks of all gradients and weights. The loss is checked on each.
     total_steps: int | None = None  # The number of the job's last step, where its trainer says so.
     compiling: bool = False

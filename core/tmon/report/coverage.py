@@ -122,18 +122,23 @@ def _check_period(status: Status) -> int:
     return min(status.check_period, status.period)
 
 
+def overhead(cost: float) -> str:
+    """Formats the probe's cost. Above 100% the job's own time is a small remainder, so the figure is rough."""
+    return f"{100 * cost:.1f}%" if cost < 1 else f"~{round(100 * cost, -1):.0f}%"
+
+
 def budget(run: Run, rank: int | None) -> str:
     """What the probe costs, and what it may."""
     process = run.rank(rank)
     status = process.status if process is not None else None
     if status is None or status.cost is None:
         return ""
-    text = f"tmon takes {percent(status.cost)} of the job's time"
+    text = f"tmon takes {overhead(status.cost)} of the job's time"
     if status.check_cost is not None and status.allowance is not None:
         text += f", and {percent(status.check_cost)} only to follow its steps"
     text += f". Its budget is {percent(status.budget)}"
     if status.allowance is not None and status.allowance > 1.05 * status.budget:
-        text += f", but no less than that of a 50 ms step, which makes {percent(status.allowance)} here"
+        text += f", or {percent(status.allowance)} while its starting credit lasts"
     return f"{text}. --budget sets it."
 
 
