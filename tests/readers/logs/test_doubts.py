@@ -726,3 +726,13 @@ def test_a_relaunch_by_epoch_says_that_losses_by_step_are_kept(tmp_path):
     fit = "Step 0: loss=0.9\nStep 100: loss=0.5\n"
     episodes = lines("Starting episode {}\nsuccess rate: 0.5", (1,), (2,), (3,))
     assert "only a step are kept" in read_text(tmp_path, (fit + episodes) * 2).notes["relaunch"]
+
+
+def test_an_accuracy_beside_a_doubtful_score_is_as_doubtful(tmp_path):
+    found = read_text(tmp_path, lines("epoch {}: accuracy {}, f1 {}", (0, 0.7, 0.75), (1, 0.8, 0.85)))
+    assert "accuracy and f1" in found.notes["unmarked"]
+
+
+def test_an_evaluation_after_early_stopping_gets_a_note(tmp_path):
+    text = "epoch 3 train loss 0.7 val loss 0.8\nEarly stopping triggered\nValidation Accuracy: 0.96\n"
+    assert "early stopping" in read_text(tmp_path, text).notes["loaded"]

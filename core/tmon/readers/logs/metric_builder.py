@@ -216,7 +216,10 @@ class MetricBuilder:
             return True
         if any(split in (None, "train") and names.is_loss(other) for split, other, _ in record.values):
             return False
-        return "valid" in splits or ("train", "loss") in self._latest
+        is_beside_evaluation = any(
+            own is None and names.is_evaluative(other) for own, other, _ in record.values
+        )
+        return is_beside_evaluation or "valid" in splits or ("train", "loss") in self._latest
 
     def _comes_late(self, name: str, record: LogRecord, epoch: int | None) -> bool:
         """Whether a new score comes after the first epoch, with no place of its own, as a closing test's does."""

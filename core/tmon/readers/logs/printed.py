@@ -70,8 +70,8 @@ class PrintedLines:
             return ""
         split, metric, _ = next(value for value in record.values if names.is_objective(value[1]))
         return (
-            f"The {split} {metric} is shown at {record.place_in_words}, but follows the loading of saved weights, "
-            "which may be earlier ones."
+            f"The {split} {metric} is shown at {record.place_in_words}, but follows the loading of saved weights or "
+            "early stopping, so it may be of earlier weights."
         )
 
     def end_cell(self) -> None:
@@ -106,6 +106,8 @@ class PrintedLines:
         if record.bar and not record.placed and not line.keras_batches:
             self._sections.see_bar(line)
         loaded = words & _WEIGHTS if words & _LOADING else set()
+        if {"early", "stopping"} <= words and words.isdisjoint(("counter", "patience")):
+            loaded.add("model")  # Scripts then go back to their best weights, often without a word.
         self._loaded |= loaded
         if not record.has_objective:
             names_something = record.placed or line.split or any(map(names.is_objective, words))
