@@ -266,6 +266,12 @@ def test_a_log_that_stays_at_chance_is_not_learning_and_one_that_ends_there_is_h
     assert logged(tmp_path, loss=noisy(lambda at: CHANCE + 8 * 0.8**at, 100, 0.005)) == []
 
 
+@SEEDS
+def test_a_log_whose_loss_falls_slowly_through_chance_is_learning(tmp_path, seed):
+    losses = noisy(lambda at: math.log(5) * (1.04 - 0.04 * min(at, 60) / 60), 100, 0.02, seed)
+    assert logged(tmp_path, loss=losses) == []
+
+
 def test_a_gradient_spike_in_a_log_is_found_but_not_on_its_first_lines(tmp_path):
     norms = noisy(lambda at: 80 if at in (1, 60) else math.inf if at == 80 else 1, 100, 0.2)
     (found,) = logged(tmp_path, loss=noisy(falling, 100), grad_norm=norms)

@@ -62,6 +62,9 @@ def _classes(loss: Track) -> int | None:
         return None
     size = max(1, len(values) // _PARTS)
     middles = [statistics.median(values[at : at + size]) for at in range(0, len(values) - size + 1, size)]
+    half = len(middles) // 2
+    if statistics.median(middles[:half]) - statistics.median(middles[half:]) > 0.01 * chance:
+        return None  # It is still falling, and only passes through that level.
     return classes if all(0.95 * chance <= middle <= 1.25 * chance for middle in middles) else None
 
 
