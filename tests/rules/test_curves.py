@@ -9,7 +9,7 @@ from fixtures.file_runs import Folded, read, read_text
 from recordings import opened, record
 from tmon.events import Hello, LossKind, Metric, OtherUpdate, PrimaryOptimizer, Step, Steps, TrainingSetup
 from tmon.readers.registry import open_sources
-from tmon.report import coverage
+from tmon.report import coverage, verdict
 from tmon.rules.base import Rule
 from tmon.rules.engine import judged_run
 from tmon.rules.findings import Ledger
@@ -270,6 +270,14 @@ def test_a_log_that_stays_at_chance_is_not_learning_and_one_that_ends_there_is_h
 def test_a_log_whose_loss_falls_slowly_through_chance_is_learning(tmp_path, seed):
     losses = noisy(lambda at: math.log(5) * (1.04 - 0.04 * min(at, 60) / 60), 100, 0.02, seed)
     assert logged(tmp_path, loss=losses) == []
+
+
+@pytest.mark.parametrize(("rows", "is_short"), [(18, True), (100, False)])
+def test_the_all_clear_on_a_log_says_when_it_is_too_short_to_judge(tmp_path, rows, is_short):
+    text = "".join(f"{step},{loss}\n" for step, loss in enumerate(noisy(falling, rows)))
+    run = read_text(tmp_path, f"step,loss\n{text}", "metrics.csv").run
+    run.settle()
+    assert ("too few losses" in verdict.nothing_found(run, None)) == is_short
 
 
 def test_a_gradient_spike_in_a_log_is_found_but_not_on_its_first_lines(tmp_path):

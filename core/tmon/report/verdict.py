@@ -160,10 +160,11 @@ def _of_files(run: Run) -> str:
     logs = "The logs report no fault"
     if _ended_early(run):
         logs = "A launch ended early. The logs report no other fault"
+    short = " There are too few losses to judge divergence." if run.judge.has_short_log() else ""
     if any(tensor is not None and tensor.max is not None for tensor in tensors):
-        return f"{logs}, and the histograms of {counted(len(tensors), 'tensor')} hold no NaN or Inf."
+        return f"{logs}, and the histograms of {counted(len(tensors), 'tensor')} hold no NaN or Inf.{short}"
     if run.metrics.runs():
-        return f"{logs}. They hold no tensor's values, so none was checked."
+        return f"{logs}. They hold no tensor's values, so none was checked.{short}"
     return ""
 
 

@@ -265,6 +265,10 @@ class Engine(Judge):
                 checks += _summed_up(number, [*context.coverage(), *shared])
         return checks
 
+    def has_short_log(self) -> bool:
+        states = (state for files in self._files.values() for _, state in files.of_rows.coverage())
+        return any(state.state == "pending" for state in states)
+
     def caveats(self) -> Mapping[str, str]:
         judged = self._launches.get(self._run.launches[-1])
         return {} if judged is None else judged.whole.caveats()

@@ -38,6 +38,10 @@ class Judge:
         """How far each kind of check has got in the launch on the screens, for one rank or for each."""
         return []
 
+    def has_short_log(self) -> bool:
+        """Whether some logged run has too few rows for a rule on its curves."""
+        return False
+
     def caveats(self) -> Mapping[str, str]:
         """What has not been checked yet across the ranks of that launch, in a sentence for each rule."""
         return {}
