@@ -90,9 +90,11 @@ class MixedSeries:
 
 
 def _are_adjacent(metrics: list[Metric]) -> bool:
-    """Whether any of these values stands on the line after that of the one before."""
-    numbers = [int(metric.source.rpartition(":")[2]) for metric in metrics]
-    return any(after - before <= 1 for before, after in pairwise(numbers))
+    """Whether any of these values stands on the line after that of the one before. So do all that have no line."""
+    lines = [metric.source.rpartition(":")[2] for metric in metrics]
+    if not all(map(str.isdecimal, lines)):
+        return True
+    return any(after - before <= 1 for before, after in pairwise(map(int, lines)))
 
 
 def _differ(first: float | None, second: float | None) -> bool:
