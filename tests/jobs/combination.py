@@ -606,18 +606,9 @@ def train(has, device, steps, alive):
     show("~ weights", digest([*job.weights, *job.model.buffers()]))
 
 
-def collect_garbage():
-    """`gc.collect` does nothing while another thread is in the middle of a collection, so it is tried again."""
-    before = gc.get_stats()[2]["collections"]
-    gc.collect()
-    while gc.get_stats()[2]["collections"] == before:
-        time.sleep(0.01)
-        gc.collect()
-
-
 def show_state(device, alive):
     torch.compiler.reset()
-    collect_garbage()
+    gc.collect()
     show("alive", sorted({name for name, reference in alive if reference() is not None}))
     states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if device == "cuda" else [])]
     show("random", digest(states), hash(random.getstate()[1]))

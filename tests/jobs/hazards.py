@@ -89,6 +89,34 @@ def drops_its_models():
 
 
 @case
+def collects_during_a_collection():
+    """The job allocates nothing for a second, so only another thread can start a collection and free the garbage."""
+    freeing = []
+
+    class Garbage:
+        def __del__(self):
+            freeing.append(True)
+            time.sleep(0.1)  # Freeing a tensor releases the GIL too, for a shorter time.
+
+    model, optimizer = classifier()
+    train(model, optimizer, 3)
+    model.cycle = [model]
+    alive = weakref.ref(model)
+    gc.collect()
+    garbage = Garbage()
+    garbage.cycle = garbage
+    del garbage
+    deadline = time.monotonic() + 1
+    gc.set_threshold(1)
+    while not freeing and time.monotonic() < deadline:
+        time.sleep(0.001)
+    del model
+    gc.collect()
+    gc.set_threshold(700)
+    print("still alive:", alive() is not None, gc.collect)
+
+
+@case
 def validates_in_inference_mode():
     """One batch has no label, and inference mode restores the dispatch keys as it is left."""
     model, optimizer = classifier()

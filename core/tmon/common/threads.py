@@ -19,6 +19,8 @@ class HiddenThread:
     The function must not call `threading.current_thread`, which would add the thread to that list.
     """
 
+    idents: set[int] = set()  # Of all such threads that are running.
+
     def __init__(self, function: Callable[[], object]) -> None:
         self._running = _thread.allocate_lock()
         self._running.acquire()
@@ -32,8 +34,10 @@ class HiddenThread:
             _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals() - _FAULTS)
         finally:
             starting.release()
+        self.idents.add(_thread.get_ident())
         with contextlib.suppress(Exception):  # Python would print it in the job's log.
             function()
+        self.idents.discard(_thread.get_ident())
         self._running.release()
 
     def join(self, timeout_s: float) -> None:

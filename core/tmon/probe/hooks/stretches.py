@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import bisect
-import functools
 import operator
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+
+from .collector import collector_callback
 
 _MAX_STAMPS = 1 << 16
 
@@ -26,21 +27,10 @@ class Stretches:
         self.stamps.append(time.time())
 
     def gc_callback(self) -> Callable[..., object]:
-        """Returns a function for `gc.callbacks` that logs each collection, and is made of C callables alone.
-
-        A callback in Python would run at any allocation. A signal's handler could then run inside it, and the
-        collector would swallow the handler's exception.
-
-        The collector calls `callback(phase, info)`, which here is `getattr(phases, phase, info)`. Each phase is a
-        property that advances an iterator, and that iterator appends the time.
-        """
+        """Returns a function for `gc.callbacks` that logs each collection."""
         clock = iter(time.time, None)
-        times = {"start": map(operator.neg, clock), "stop": clock}
-        properties = {
-            phase: property(functools.partial(next, map(self.stamps.append, stamps)))
-            for phase, stamps in times.items()
-        }
-        return functools.partial(getattr, type("Phases", (), properties)())
+        log = self.stamps.append
+        return collector_callback(map(log, map(operator.neg, clock)), map(log, clock))
 
     def take_until(self, moments: Sequence[float]) -> list[float]:
         """Returns, for each of these rising moments, the seconds of the stretches that ended since the one before."""

@@ -19,6 +19,7 @@ from ...events import Ended, Ending, StackAnswer
 from ...feed.channel import LAST_WORD_AT, ProbeEnd
 from ...feed.handover import inherited_request
 from ...feed.request import Request
+from ..hooks.collector import CollectionGuard
 from ..job.objectives import Objectives, Term
 from ..steps.requests import Requests
 from . import identity, last_word
@@ -101,6 +102,7 @@ class Agent:
         self._exiting = False
         if standing is not None:  # Now, since the job's first step may come before our thread's first turn.
             self._watch((standing,), from_start)
+        self._collection_guard = CollectionGuard()
         self._thread = HiddenThread(self._run)
         atexit.register(self.at_exit)
 
@@ -260,6 +262,7 @@ class Agent:
             self._exit_watch.stop()
             self._publisher.close()
         self._channel.close(self._exiting)
+        self._collection_guard.remove()
         atexit.unregister(self.at_exit)
         with _lock:
             if current is self:
@@ -314,6 +317,7 @@ class Agent:
     def after_fork(self) -> None:
         """Removes the probe from a forked child, which has none of its threads and must not write to its feed."""
         atexit.unregister(self.at_exit)
+        self._collection_guard.remove()
         self._exit_watch.stop()
         last_word.set_file(last_word.RECORDING, None)
         if self.watcher is not None:
@@ -326,6 +330,7 @@ def _after_fork() -> None:
     parent = current
     current = None
     _lock = threading.Lock()
+    HiddenThread.idents.clear()
     if parent is None:
         return
     parent.after_fork()
