@@ -33,7 +33,7 @@ _HIGHER = word_set(
 # With one of these, a name that mentions an objective is about it, and is not it.
 _ABOUT = word_set(
     "scale scaler scaling weight weights coef coeff coefficient factor lambda alpha beta gamma ratio type "
-    "fn func function name best min max lowest highest target threshold thresh tol tolerance patience "
+    "fn func function name best min max minimum maximum lowest highest target threshold thresh tol tolerance patience "
     "delta interval freq frequency every steps epochs iters window use num number count size dim margin "
     "smoothing eps decay mixed initial init prev previous improved improvement decreased increased change "
     "time timing runtime code p k grad gradient std stddev var variance"
@@ -106,6 +106,8 @@ _STEPS = (
 def without_split(name: str) -> tuple[str | None, str]:
     """Separates a name from its split: `Loss/val` gives `("valid", "loss")`."""
     name = " ".join(name.lower().split())
+    if name.startswith("predict_"):  # Hugging Face's example scripts name their test set's results so.
+        return "test", name.removeprefix("predict_")
     for pattern in _SPLIT_IN_NAME:
         if (match := pattern.search(name)) and (rest := name[: match.start()] + name[match.end() :]):
             return SPLITS[match[1]], rest

@@ -16,6 +16,7 @@ from .series import extremes
 
 _BUCKET = 32
 _REDRAWS_TO_JUDGE = 12
+_EPOCHS_TO_VOTE = 15
 ENDING_PARTS = 10  # Where a run ended is the mean of the last of this many parts of it.
 
 
@@ -72,6 +73,7 @@ class MetricHistory:
         self._all = Track(self._epochs, self._withins, self._steps, self._values, self._metric)
         self._absences: dict[Place, str] = {}  # Of the few points that have no value.
         self._thinned_batches: dict[float, tuple[float, int]] = {}  # By epoch: their sum and their count.
+        self._bar_votes: dict[float, bool] = {}  # By epoch: whether its bar seems to show a running average.
         self._epoch_values: list[_EpochValue] = []  # Of the first epochs. The rest are worked out when asked.
 
     def __len__(self) -> int:
@@ -134,6 +136,7 @@ class MetricHistory:
                 del column[start:stop]
             if place[0] != -math.inf:
                 self._thinned_batches = {e: kept for e, kept in self._thinned_batches.items() if e < place[0]}
+                self._bar_votes = {e: vote for e, vote in self._bar_votes.items() if e < place[0]}
             self._changed_from(place[0])
 
     def purge(self, step: int) -> None:
@@ -236,9 +239,19 @@ class MetricHistory:
             values = list(compress(values, map(kind.__eq__, covers)))
         total, count = self._thinned_batches.get(epoch, (0.0, 0))
         count += len(values)
-        if kind == SO_FAR or count == 1 or (kind == REDRAW and _is_running_average(values)):
+        if kind == SO_FAR or count == 1 or (kind == REDRAW and self._shows_running_average(epoch, values)):
             return _EpochValue(epoch, last, self._values[last], 1)
         return _EpochValue(epoch, last, float(f"{sum(values, total) / count:.12g}"), count)
+
+    def _shows_running_average(self, epoch: float, values: list[float]) -> bool:
+        """Whether an epoch's bar does. One epoch's figures may deceive, so the first epochs vote."""
+        if len(values) < _REDRAWS_TO_JUDGE:
+            return True
+        votes = self._bar_votes
+        if epoch in votes or len(votes) < _EPOCHS_TO_VOTE:
+            votes[epoch] = _is_running_average(values)
+        counted = [vote for voter, vote in votes.items() if voter <= epoch]
+        return 2 * sum(counted) >= len(counted)
 
     def _thin(self) -> None:
         """Of every few old points, keeps the lowest, the highest and the first that is not finite."""
@@ -282,8 +295,6 @@ def ended_at(last: Metric, value: float) -> Metric:
 
 def _is_running_average(values: list[float]) -> bool:
     """Whether a bar shows a running average, which moves less and less, and not each batch's own figure."""
-    if len(values) < _REDRAWS_TO_JUDGE:
-        return True
     if len(set(values[:-1])) == 1:  # Lightning shows the last epoch's mean until this one's is known.
         return True
     moves = [after - before for before, after in pairwise(values)]

@@ -736,3 +736,52 @@ def test_an_accuracy_beside_a_doubtful_score_is_as_doubtful(tmp_path):
 def test_an_evaluation_after_early_stopping_gets_a_note(tmp_path):
     text = "epoch 3 train loss 0.7 val loss 0.8\nEarly stopping triggered\nValidation Accuracy: 0.96\n"
     assert "early stopping" in read_text(tmp_path, text).notes["loaded"]
+
+
+def test_a_refused_line_is_counted_although_others_of_its_form_were_read(tmp_path):
+    text = lines("Epoch {}/3\n90/90 [======] - 1s 9ms/step - loss: 0.{}5", (1, 9), (2, 8), (3, 7))
+    note = read_text(tmp_path, text + "20/20 [======] - 1s 9ms/step - loss: 0.6125\n").notes["unplaced"]
+    assert "0.6125" in note
+
+
+@pytest.mark.parametrize(("best", "is_noted"), [("0.{0}75", True), ("0.{0}25", False)])
+def test_a_best_so_far_that_no_other_line_gives_is_counted(tmp_path, best, is_noted):
+    text = lines("epoch {0} loss 0.5 accuracy 0.{0}25\nAccuracy improved to " + best, (1,), (2,), (3,))
+    assert ("unplaced" in read_text(tmp_path, text).notes) == is_noted
+
+
+def test_the_second_of_two_results_with_one_name_is_counted(tmp_path):
+    text = lines("epoch {0} loss 0.5 top1={{'head': 0.{0}25}} top5={{'head': 0.{0}75}}", (1,), (2,), (3,))
+    assert "0.175" in read_text(tmp_path, text).notes["unplaced"]
+
+
+def test_batches_after_the_summary_of_their_epoch_may_be_validation(tmp_path):
+    batches = "loss_a: 0.51\nloss_a: 0.52\nloss_a: 0.53\n"
+    text = lines(f"epoch: {{}}\n{batches}train_loss: 0.7\n{batches}val_loss: 0.8", (1,), (2,))
+    assert "follows its epoch's train loss" in read_text(tmp_path, text).notes["mixed"]
+
+
+def test_a_batch_size_is_no_step(tmp_path):
+    assert "names no epoch or step" in printed(tmp_path, "Train: epochs=5 batch=64\n[val] loss=0.1139\n").err
+
+
+def test_a_line_like_a_header_among_others_is_no_empty_table(tmp_path):
+    assert "no training numbers" in printed(tmp_path, "Fonts are loaded\nstep, error\nAll is done\n").err
+
+
+def test_a_keras_fit_of_one_epoch_needs_no_heading(tmp_path):
+    found = read_text(tmp_path, "127/127 [======] - 132s 1s/step - loss: 1.25 - val_loss: 1.5\n")
+    assert found.values("loss") == {(127, "train"): 1.25, (127, "valid"): 1.5}
+
+
+def test_the_predictions_of_hugging_faces_scripts_are_the_test(tmp_path):
+    text = lines("{{'eval_loss': 0.{0}, 'epoch': {0}.0}}", (1,), (2,))
+    found = read_text(tmp_path, text + "***** predict metrics *****\n  predict_loss    =    0.6995\n")
+    assert (found.values("loss")[2, "test"], found.notes) == (0.6995, {})
+
+
+def test_a_bar_that_shows_a_running_average_does_so_in_every_epoch(tmp_path):
+    bar = "Epoch {}: 50%|#| {}/24 [00:01<00:01, 2.00it/s, loss={:.4f}]"
+    settling = [(epoch, n, 1 + (-1) ** n / n**2) for epoch in (1, 2) for n in range(1, 25)]
+    deceiving = [(3, n, 1 + (-1) ** n / 10) for n in range(1, 25)]
+    assert read_text(tmp_path, lines(bar, *settling, *deceiving)).values("loss")[3, "train"] == 1.1

@@ -9,20 +9,22 @@ import heapq
 import math
 import re
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import replace
 
 from ...common import metric_names as names
-from ...events import Metric
+from ...events import Event, Metric
 from ...events.files import REDRAW, MetricColumn, Place, Rewind, place_in_words
 from .log_survey import LogSurvey
 
 _MAX_SORTED_ROWS = 10_000
 _EPOCH_ROUNDING = 0.0101
 _MAX_LAUNCHES_BY_STEP = 5
+_MAX_OPENING_VALUES = 100
 _LATER_S = 60.0
 _BEFORE_EPOCHS = (-1.0, -math.inf)
 _BEFORE_STEPS = (-math.inf, -math.inf)
 _STREAM = re.compile(r"\.(?:log|out|err|txt)$|std(?:out|err)")
+_FROM_SCRATCH = "What earlier launches logged is left out."
+_RESUMED = "What earlier launches logged beyond that is left out, and the rows before it are theirs."
 _JOB_ID = re.compile(r"\d{4,}")
 
 
@@ -69,6 +71,32 @@ def _stem(log: LogSurvey) -> str:
     return _STREAM.sub("", re.sub(r"(?:\.\d{1,3})?(?:\.gz)?$", "", log.path))
 
 
+class _Reaches:
+    """How far each series has got.
+
+    A log may have thousands of series and of relaunches, so a relaunch looks only at the series that reach beyond it.
+    """
+
+    def __init__(self) -> None:
+        self._latest: dict[Series, Place] = {}  # Since the last cut.
+        self._earlier: list[tuple[Place, Series]] = []  # A heap, with the furthest first.
+
+    def extend(self, series: Series, place: Place) -> None:
+        self._latest[series] = max(place, self._latest.get(series, place))
+
+    def cut(self, place: Place) -> list[Series]:
+        """Returns the series that may reach beyond a place. They then end there."""
+        for series, furthest in self._latest.items():
+            heapq.heappush(self._earlier, (_negated(furthest), series))
+        self._latest = {}
+        beyond: dict[Series, None] = {}
+        while self._earlier and self._earlier[0][0] < _negated(place):
+            beyond[heapq.heappop(self._earlier)[1]] = None
+        for series in beyond:
+            heapq.heappush(self._earlier, (_negated(place), series))
+        return list(beyond)
+
+
 class Relaunches:
     """Watches the lines of one log.
 
@@ -79,32 +107,41 @@ class Relaunches:
         self.series: dict[Series, None] = {}  # All that the log has given.
         self._places: dict[Series, Place] = {}  # The last of each series in this launch.
         self._in_epochs: dict[Series, Place] = {}  # The same, of the values that have an epoch.
-        self._furthest: dict[Series, Place] = {}  # How far each has got in this launch.
-        # How far each series of an earlier launch may reach, as a heap with the furthest first. A log may have
-        # thousands of series and of relaunches, so a relaunch looks only at the series that reach beyond it.
-        self._earlier: list[tuple[Place, Series]] = []
+        self._starts: dict[Series, Place] = {}  # The first of each, since the last launch from scratch.
+        self._opening: list[
+            Metric
+        ] = []  # The evaluations since the last train value. A launch may begin with some.
+        self._by_epoch = _Reaches()
+        self._by_step = _Reaches()  # Of the values that have no epoch.
         self.is_finished = False  # The launch has printed its closing summary, and no other has begun.
         self._closing_epoch: float | None = None
         # Of this launch's train values, which shows how often they come.
         self._first_epoch: float | None = None
-        self._count = 0
+        self.count = 0
         self._is_in_every_epoch = (
             True  # Each relaunch goes back to the same step as the last, one epoch later.
         )
         self._last: Metric | None = None
+        self._is_resumed = False  # The last relaunch has kept what came before its place.
         self._has_steps_alone = False  # A train loss has had a step and no epoch.
         self._is_only_by_epoch = True  # Each relaunch has been, which voids none of those.
         self._lowest_rank = math.inf
         self._rows: set[Place] | None = set()  # Of a table, until it is clear that nobody has sorted it.
 
-    def see(self, metrics: Sequence[Metric], rank: int = 0, may_be_sorted: bool = False) -> list[Rewind]:
-        """Takes the metrics of one line, and gives what must be done before they are stored."""
+    def see(
+        self, metrics: Sequence[Metric], rank: int = 0, may_be_sorted: bool = False, starts_over: bool = False
+    ) -> list[Event]:
+        """Takes the metrics of one line, and gives what must be done before they are stored.
+
+        `starts_over` says that the line is known to begin a launch from scratch.
+        """
         if not metrics:
             return []
         first = metrics[0]
         place = first.place
         keys = [(metric.split, metric.metric) for metric in metrics]
-        if any(split == "train" for split, _ in keys):
+        trains = any(split == "train" for split, _ in keys)
+        if trains:
             self._lowest_rank = min(self._lowest_rank, rank)
         if rank > self._lowest_rank:  # Ranks that share a file lag behind one another.
             self._reach(keys, place)
@@ -113,16 +150,33 @@ class Relaunches:
         if may_be_sorted and self._rows is not None:
             self._rows.add(place)
             self._rows = self._rows if len(self._rows) < _MAX_SORTED_ROWS else None
-        voided = []
-        if repeated and any(self._goes_back(metric, place) for metric in metrics):
-            voided = self._rewind(first, place, keys)
+        back = next((metric for metric in metrics if repeated and self._goes_back(metric, place)), None)
+        before: list[Event] = []
+        if starts_over or (back is not None and self._is_at_its_start(back)):
+            before = self._start_over(first, voids_both_kinds=starts_over)
+        elif back is not None:
+            before = [*self._rewind(first, place, keys)]
+            self._is_resumed = True
+        if not trains:
+            self._opening += metrics if len(self._opening) < _MAX_OPENING_VALUES else ()
+        elif self._opening and any(names.is_objective(name) for _, name in keys):
+            self.forget_opening()
         self._reach(keys, place)
         self._arrive(keys, place)
-        return voided
+        return before
+
+    def forget_opening(self) -> None:
+        """Notes that the evaluations so far cannot be those with which the next launch begins."""
+        self._opening = []
+
+    def _is_at_its_start(self, metric: Metric) -> bool:
+        start = self._starts.get((metric.split, metric.metric), _BEFORE_STEPS)
+        return metric.place <= start and (metric.epoch is None) == (start[0] == -math.inf)
 
     def _arrive(self, keys: Iterable[Series], place: Place) -> None:
         for key in keys:
             self._places[key] = place
+            self._starts.setdefault(key, place)
             if place[0] != -math.inf:
                 self._in_epochs[key] = place
 
@@ -141,39 +195,52 @@ class Relaunches:
             self._first_epoch = epoch
         return starts_over
 
-    def start_over(self, first: Metric) -> list[Rewind]:
-        """Voids all that has been logged, since a launch from scratch begins with this metric."""
-        by_step = self._rewind(first, _BEFORE_STEPS, ())
-        return [*by_step, *(replace(each, place=_BEFORE_EPOCHS) for each in by_step)]
+    def _start_over(self, first: Metric, voids_both_kinds: bool) -> list[Event]:
+        """Voids what has been logged, but for the evaluations that open the launch whose first train value this is.
+
+        Losses with an epoch and those with a step alone each show a relaunch in their own turn. Steps that go back
+        may also count within epochs, so one kind voids the other only if `voids_both_kinds` says so.
+        """
+        voided = []
+        if voids_both_kinds or first.epoch is None or not self._has_steps_alone:
+            voided += rewinds(first.run, _BEFORE_STEPS, self._by_step.cut(_BEFORE_STEPS), ())
+        if voids_both_kinds or first.epoch is not None:
+            voided += rewinds(first.run, _BEFORE_EPOCHS, self._by_epoch.cut(_BEFORE_EPOCHS), ())
+        self._count_relaunch(first, is_by_epoch=first.epoch is not None and not voids_both_kinds)
+        opening = [metric for metric in self._opening if metric.place <= first.place]
+        self._starts = {}
+        self._is_resumed = False
+        for metric in opening:
+            self._reach([(metric.split, metric.metric)], metric.place)
+        return [*voided, *opening]
 
     def _reach(self, keys: Iterable[Series], place: Place) -> None:
         for key in keys:
             self.series[key] = None
             self._has_steps_alone |= place[0] == -math.inf and key == ("train", "loss")
-            self._furthest[key] = max(place, self._furthest.get(key, place))
+            self._reaches(place).extend(key, place)
+
+    def _reaches(self, place: Place) -> _Reaches:
+        return self._by_step if place[0] == -math.inf else self._by_epoch
 
     def _rewind(self, first: Metric, place: Place, logged: Collection[Series]) -> list[Rewind]:
-        for key, furthest in self._furthest.items():
-            heapq.heappush(self._earlier, (_negated(furthest), key))
-        beyond: dict[Series, None] = {}
-        while self._earlier and self._earlier[0][0] < _negated(place):
-            beyond[heapq.heappop(self._earlier)[1]] = None
-        for key in beyond:
-            heapq.heappush(self._earlier, (_negated(place), key))
+        beyond = self._reaches(place).cut(place)
         if place[1] == math.inf:
             # The whole epoch is trained again, so its validation is void too, unless this launch has just given it.
             logged = [*logged, *(key for key in beyond if self._places.get(key) != place)]
-        self._furthest = {}
+        self._count_relaunch(first, is_by_epoch=first.epoch is not None)
+        return rewinds(first.run, place, dict.fromkeys([*beyond, *logged]), set(logged))
+
+    def _count_relaunch(self, first: Metric, is_by_epoch: bool) -> None:
         self._places = {}
         self._in_epochs = {}
         if self._last is not None and first.epoch is not None and first.step is not None:
             self._is_in_every_epoch &= (self._last.epoch, self._last.step) == (first.epoch - 1, first.step)
         elif self._last is not None:
             self._is_in_every_epoch = False
-        self._is_only_by_epoch &= place[0] != -math.inf
-        self._count += 1
+        self._is_only_by_epoch &= is_by_epoch
+        self.count += 1
         self._last = first
-        return rewinds(first.run, place, {**beyond, **dict.fromkeys(logged)}, set(logged))
 
     def see_column(self, column: MetricColumn, rank: int) -> None:
         self._rows = None
@@ -185,24 +252,24 @@ class Relaunches:
     def note(self) -> str:
         if self._last is None:
             return ""
-        if self._count > 1 and self._is_in_every_epoch:
+        if self.count > 1 and self._is_in_every_epoch:
             return (
-                f"The steps start over within {self._count:,} epochs in a row, last at {self._last.source}. "
+                f"The steps start over within {self.count:,} epochs in a row, last at {self._last.source}. "
                 "The later pass is shown as train, but may be validation. The earlier one is left out."
             )
-        if self._count > _MAX_LAUNCHES_BY_STEP and self._last.epoch is None:
+        if self.count > _MAX_LAUNCHES_BY_STEP and self._last.epoch is None:
             return (
-                f"The steps start over {self._count:,} times, last at {self._last.source}. These may be "
+                f"The steps start over {self.count:,} times, last at {self._last.source}. These may be "
                 "separate fits, or count within epochs that tmon does not recognise. What earlier passes logged "
                 "beyond that point is left out."
             )
         kept = ""
         if self._has_steps_alone and self._is_only_by_epoch:
             kept = " Losses that have only a step are kept, and may be an earlier launch's."
-        times = "" if self._count == 1 else f" {self._count:,} times, last"
+        times = "" if self.count == 1 else f" {self.count:,} times, last"
         return (
             f"Training starts over{times} from {place_in_words(self._last)}, at {self._last.source}. "
-            f"What earlier launches logged beyond that is left out.{kept}"
+            f"{_RESUMED if self._is_resumed else _FROM_SCRATCH}{kept}"
         )
 
     def _goes_back(self, metric: Metric, place: Place) -> bool:
@@ -210,9 +277,12 @@ class Relaunches:
         last = places.get((metric.split, metric.metric))
         if last is None or place >= last or metric.split != "train" or not names.is_averaged(metric.metric):
             return False
-        # A score on the training set may be printed late, so in a log by step only the loss shows a relaunch.
-        if metric.epoch is None and not names.is_loss(metric.metric) and ("train", "loss") in self._places:
+        # Beside a loss, a score may be printed late or be that of an old checkpoint, unless its epochs start anew.
+        is_score = not names.is_loss(metric.metric) and ("train", "loss") in self._places
+        if is_score and (metric.epoch is None or not self._is_at_its_start(metric)):
             return False
+        if metric.fraction is not None and sum(last) - sum(place) < _EPOCH_ROUNDING / 2:
+            return False  # One logger rounds the epoch, and another does not.
         if place[0] != last[0]:
             return place[0] != -math.inf
         # A bar that counts from 0 again may be the validation's.

@@ -2,34 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from ...common import metric_names as names
-from ...events import Metric
 from .records import LogRecord
 
 _MAX_FORMS = 100
-_MAX_KEPT = 100
+_INTERVALS_TO_JUDGE = 3
 _LONGEST_GAP = 3  # In intervals between train values.
+_EARLIEST_RESUME = 10  # Likewise.
 
 
 class CellFits:
-    """One for each log. A cell goes on with a fit only in that fit's form of line, from where it stopped."""
+    """One for each log. A cell goes on with a fit only in that fit's form of line, from near where it stopped."""
 
     def __init__(self) -> None:
-        self.opening: list[Metric] = []  # What this cell has given before it trains, such as a baseline.
         self._has_trained = True  # In this cell. A log that is no notebook has no cell that ends.
         self._forms: set[object] = set()
         self._last: LogRecord | None = None
-        self._interval = 0  # In steps.
+        self._intervals: list[int] = []  # The fit's first, in steps. Later lines may be read in bulk.
 
     def end_cell(self) -> None:
         self._has_trained = False
-        self.opening = []
 
-    def see(self, metrics: Sequence[Metric]) -> None:
-        if not self._has_trained and len(self.opening) < _MAX_KEPT:
-            self.opening += metrics
+    @property
+    def follows_fit(self) -> bool:
+        """Whether the last train value was in an earlier cell."""
+        return self._last is not None and not self._has_trained
 
     def begins_fit(self, record: LogRecord) -> bool:
         """Takes each record, and says whether it is the first with a train loss of another fit."""
@@ -44,11 +41,12 @@ class CellFits:
         begins = last is not None and not self._has_trained and not self._goes_on(record, last, form)
         if begins:
             self._forms.clear()
+            self._intervals.clear()
         if len(self._forms) < _MAX_FORMS:
             self._forms.add(form)
-        if record.step is not None:
+        if record.step is not None and len(self._intervals) < _INTERVALS_TO_JUDGE:
             before = 0 if begins or last is None else last.step or 0
-            self._interval = max(0 if begins else self._interval, record.step - before)
+            self._intervals += [record.step - before] if record.step > before else []
         self._has_trained = True
         self._last = record
         return begins
@@ -58,4 +56,8 @@ class CellFits:
             return False
         if record.epoch is not None and last.epoch is not None:
             return record.epoch > 1 or (record.epoch, record.step or 0) > (last.epoch, last.step or 0)
-        return 0 < (record.step or 0) - (last.step or 0) <= _LONGEST_GAP * max(1, self._interval)
+        step = record.step or 0
+        reached = last.step or 0
+        interval = max(self._intervals, default=1)
+        resumes = step >= max(_EARLIEST_RESUME * interval, reached / 2)  # From a checkpoint.
+        return (step > reached or resumes) and step - reached <= _LONGEST_GAP * interval

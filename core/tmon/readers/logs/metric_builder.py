@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import repeat
 
 from ...common import metric_names as names
@@ -18,31 +17,20 @@ from ...events.files import (
     WHOLE_RUN_LOSS,
     MetricColumn,
     Rewind,
-    place_in_words,
     place_of,
 )
 from ..base.relaunches import Relaunches
 from .bulk_reader import Bulk
 from .cell_fits import CellFits
+from .closing_results import ClosingResults
+from .doubts import Doubts
 from .epoch_numbering import EpochNumbering
 from .mixed_series import MixedSeries
-from .records import LogRecord
+from .records import Filed, LogRecord
+from .replaced_values import ReplacedValues
 
 _SUMMARY_AUTHORITY = 3
-_MAX_LAST_REDRAWS = 3  # A bar that has reached its end may still change its figure, but not so often.
 _TRAINER_METRICS = {"loss", "learning_rate"}  # On each train line of Hugging Face's Trainer.
-
-
-@dataclass(slots=True)
-class _Latest:
-    """The last value that was filed under one split and metric."""
-
-    metric: Metric
-    authority: int
-    lines: int  # Of its epoch, so far.
-    one_per_epoch: bool | None  # None until the first epoch is over.
-    record: LogRecord
-    names_split: bool
 
 
 class MetricBuilder:
@@ -50,7 +38,10 @@ class MetricBuilder:
 
     def __init__(self, run: str) -> None:
         self.relaunches = Relaunches()
-        self.mixed = MixedSeries()
+        self._doubts = Doubts()
+        self._mixed = MixedSeries(self._doubts)
+        self._replaced = ReplacedValues(self._doubts)
+        self._closing = ClosingResults(self._doubts)
         self.cells = CellFits()
         self.numbering = EpochNumbering()
         self.was_redundant = False  # The last record only repeats the metrics of a lower rank.
@@ -59,19 +50,10 @@ class MetricBuilder:
         self._run = run
         # By the metrics of a line: the lowest rank that prints them, how often it has, and where it last did.
         self._lowest_ranks: dict[object, tuple[int, int, object]] = {}
-        self._latest: dict[tuple[str, str], _Latest] = {}
+        self._latest: dict[tuple[str, str], Filed] = {}
         self._fractional = False  # Epochs come as 0.5, 1.0, 1.5.
         self._whole_run_losses: list[float] = []
-        # The names whose split is in doubt, and whether they are even if the log marks that name as validation's too.
-        self._unmarked: dict[str, bool] = {}
         self._first_epoch: int | None = None
-        self._after_fit: Metric | None = None  # The last validation, if it has an epoch with no training.
-        self._replaced_passes = 0
-        self._hidden: Metric | None = None  # The first value that another took the place of.
-        self._hidden_is_bare = False  # It is a score, and its rival names neither a split nor a step.
-        # The first evaluation value that may be one batch's, and whether a progress bar gave it. None once another
-        # line has given that metric.
-        self._from_batches: dict[tuple[str, str], tuple[Metric, bool] | None] = {}
         # Of the last record, by their place in its values.
         self._filed: list[tuple[int, Metric]] | None = None
 
@@ -98,17 +80,18 @@ class MetricBuilder:
         starts_over = (
             trains and not record.placed_by_context and self.relaunches.is_from_scratch(record.epoch)
         )
-        begins_fit = self.cells.begins_fit(record)
-        starts_over |= begins_fit
+        starts_over |= self.cells.begins_fit(record)
         self.numbering.see(record, source)
         if starts_over:
             self._latest.clear()
         filed = []
+        pairs = []
         seen = set()
         whole = True
         for i, (named, name, value) in enumerate(record.values):
             split = "train" if named is None or names.is_learning_rate(name) else named
             if (split, name) in seen or not names.is_worth_listing(name):
+                self.outranked.append(value)
                 continue
             seen.add((split, name))
             follows_training = self.relaunches.is_finished and record.placed_by_context
@@ -117,13 +100,8 @@ class MetricBuilder:
             last = self._latest.get((split, name))
             earlier = last if last and last.metric.epoch == epoch else None
             is_outranked = earlier is not None and self._is_outranked(record, authority, earlier)
-            if (
-                earlier
-                and is_outranked
-                and split == "train"
-                and _are_unlike_summaries(record, named, earlier)
-            ):
-                self.mixed.see_unmarked_rival(earlier.metric, value, source)
+            if earlier and is_outranked:
+                self._mixed.see_outranked(earlier, record, named is not None, value, source)
             if is_outranked and not (record.bar or record.partial):
                 self.outranked.append(value)
             if is_outranked or (last and record.repeats_old_values and _is_stale(last.metric, value)):
@@ -138,60 +116,49 @@ class MetricBuilder:
             metric = Metric(
                 self._run, epoch, record.step, split, name, value, source, text, covers, fraction, True
             )
-            self._look_for_doubts(metric, record, named, earlier)
-            if last and split == "valid":
-                self._after_fit = metric if _follows_the_fit(metric, last.metric) else None
-            self._latest[split, name] = _Latest(
-                metric, authority, earlier.lines + 1 if earlier else 1, once, record, named is not None
-            )
-            if named is None and (follows_training or self._may_be_validation(name, record)):
-                self._unmarked.setdefault(name, False)
-            if named is None and last is None and self._comes_late(name, record, epoch):
-                self._unmarked[name] = True
+            lines = earlier.lines + 1 if earlier else 1
+            new = Filed(metric, authority, lines, once, record, named is not None)
+            self._latest[split, name] = new
+            pairs.append((new, last, follows_training))
             filed.append((i, metric))
         self._filed = filed if whole else None
         metrics = [metric for _, metric in filed]
-        voided = self.relaunches.start_over(metrics[0]) if starts_over and metrics else []
-        kept = self.cells.opening if begins_fit else []
-        self.cells.see(metrics)
-        return [*voided, *kept, *self.relaunches.see(metrics, record.rank, record.may_be_sorted), *metrics]
+        before = self.relaunches.see(metrics, record.rank, record.may_be_sorted, starts_over)
+        if before:
+            self._forget([event for event in before if isinstance(event, Rewind)], metrics)
+        for new, last, follows_training in pairs:
+            self._look_for_doubts(new, None if before else last, follows_training)
+        is_apart = self.cells.follows_fit and (
+            self.relaunches.count > 0 or "valid" in {m.split for m in metrics}
+        )
+        self._closing.see(metrics, record, is_apart)
+        return [*before, *metrics]
 
-    def _look_for_doubts(
-        self, metric: Metric, record: LogRecord, named: str | None, earlier: _Latest | None
-    ) -> None:
-        """Takes a value that is being filed, with the last one of the same series and epoch."""
-        series = metric.split, metric.metric
+    def _forget(self, rewinds: list[Rewind], first: list[Metric]) -> None:
+        """Forgets the values that a relaunch voids, and the doubts about them. `first` are the new launch's."""
+        self._doubts.settle_all("gone back")
+        self._mixed.see_relaunch(first[0])
+        for rewind in rewinds:
+            self._doubts.void(rewind)
+            latest = self._latest.get((rewind.split, rewind.metric))
+            if latest and latest.metric.source != first[0].source and rewind.voids(latest.metric):
+                del self._latest[rewind.split, rewind.metric]
+
+    def _look_for_doubts(self, new: Filed, last: Filed | None, follows_training: bool) -> None:
+        """Takes a value that has been filed, with the last one of its series in this launch."""
+        metric = new.metric
+        record = new.record
+        earlier = last if last and last.metric.epoch == metric.epoch else None
         if earlier and metric.split == "train" and record.follows_batches and earlier.metric.covers != SO_FAR:
             earlier = None  # A summary is no rival of the last batch.
-        authority = _authority(record, names_split=named is not None)
-        is_one_batch = _is_evaluations_batch(record) and not record.running
-        if earlier and _hides(metric, earlier, authority, record):
-            if is_one_batch:
-                self._from_batches.setdefault(series, (metric, record.bar))
-            elif self._hidden is None:
-                self._hidden = earlier.metric
-                is_score = not names.is_loss(metric.metric)
-                self._hidden_is_bare = is_score and named is None and record.step_is_inferred
-        is_shown = earlier is None or metric.place >= earlier.metric.place
-        if is_shown and not is_one_batch and self._from_batches.get(series):
-            self._from_batches[series] = None
-        if earlier and record.bar and _ends_another_pass(metric, record, earlier):
-            self._replaced_passes += 1
-            if self._replaced_passes == _MAX_LAST_REDRAWS and self._hidden is None:
-                self._hidden = earlier.metric
-        if metric.split != "train" or record.bar:
+        self._replaced.see(new, last, earlier)
+        self._mixed.see(new, earlier)
+        if new.names_split or not names.is_averaged(metric.metric):
             return
-        has_its_own_note = names.is_evaluative(metric.metric)
-        if record.is_under_evaluation and not has_its_own_note:
-            self.mixed.see_under_evaluation(metric)
-        if earlier and _are_unlike_summaries(record, named, earlier):
-            self.mixed.see_unmarked_rival(metric, earlier.metric.value, earlier.metric.source)
-        if record.running:
-            return
-        if earlier and earlier.authority == authority and earlier.record.label != record.label:
-            self.mixed.see_rival(earlier.metric, earlier.record.label, metric, record.label)
-        if metric.epoch is not None:
-            self.mixed.see(metric, record)
+        if follows_training or self._may_be_validation(metric.metric, record):
+            self._doubts.add("unmarked", metric)
+        if last is None and self._comes_late(metric.metric, record, metric.epoch):
+            self._doubts.add("late", metric)
 
     def withdraw(self, record: LogRecord) -> list[Rewind]:
         """Voids an evaluation that was filed at its step alone, so that it can be filed with its epoch."""
@@ -277,49 +244,20 @@ class MetricBuilder:
             self.relaunches.see_column(column, record.rank)
         return columns
 
-    @property
-    def unmarked_note(self) -> str:
-        """A note on the metrics that are shown as train, but may be validation."""
+    def notes(self) -> dict[str, str]:
+        """Returns the caveats that go with the values, by topic."""
+        # A name that the log marks as validation's too is surely training's where it has no mark, unless it is late.
         evaluated = {name for split, name in self._latest if split != "train"}
-        doubtful = [name for name, is_late in self._unmarked.items() if is_late or name not in evaluated]
-        return unmarked_note(doubtful)
-
-    @property
-    def closing_note(self) -> str:
-        if self._after_fit is None:
-            return ""
-        return (
-            f"The validation of {place_in_words(self._after_fit)} comes one step after that of the epoch before, so it "
-            "probably follows training. It may be of other weights or other data."
-        )
-
-    @property
-    def bar_note(self) -> str:
-        first = next(filter(None, self._from_batches.values()), None)
-        if first is None:
-            return ""
-        metric, is_bar = first
-        what = "figure of a progress bar" if is_bar else "of an evaluation's batch lines"
-        return (
-            f"The {metric.split} {metric.metric} is the last {what}, as at {metric.source}. "
-            "It may be that of one batch."
-        )
-
-    @property
-    def hidden_note(self) -> str:
-        hidden = self._hidden
-        if hidden is None:
-            return ""
-        if hidden.covers == REDRAW:
-            return (
-                f"A progress bar starts again after {hidden.source}, and no new epoch is named. "
-                "Its passes are mixed, and the last value of each step is shown."
-            )
-        doubt = " They name no split, and may be an evaluation's." if self._hidden_is_bare else ""
-        return (
-            f"Several lines give the {hidden.split} {hidden.metric} of {place_in_words(hidden)}, the first at "
-            f"{hidden.source}. In such a case the last one is shown.{doubt}"
-        )
+        unmarked = [name for name in self._doubts.names("unmarked") if name not in evaluated]
+        return {
+            "relaunch": self.relaunches.note,
+            "unmarked": unmarked_note(list(dict.fromkeys([*unmarked, *self._doubts.names("late")]))),
+            "hidden": self._doubts.note("hidden", "gone back"),
+            "closing": self._doubts.note("after fit", "one-off"),
+            "bar": self._doubts.note("one batch"),
+            "mixed": self._mixed.note,
+            "numbering": self.numbering.note,
+        }
 
     def _repeats_a_lower_rank(self, record: LogRecord) -> bool:
         """Whether to drop a record.
@@ -346,7 +284,7 @@ class MetricBuilder:
         fraction = record.epoch - epoch + 1 if self._fractional and record.step is None else None
         return epoch, fraction, _with_remark("", record.epoch, epoch, record.remark).strip()
 
-    def _is_outranked(self, record: LogRecord, authority: int, earlier: _Latest) -> bool:
+    def _is_outranked(self, record: LogRecord, authority: int, earlier: Filed) -> bool:
         """Whether an earlier line of the same epoch gave a better value for this metric."""
         step = earlier.metric.step
         if self.relaunches.is_finished and step == record.step and earlier.metric.fraction in (None, 1.0):
@@ -362,14 +300,6 @@ def unmarked_note(metrics: Sequence[str]) -> str:
     return note if metrics else ""
 
 
-def _follows_the_fit(metric: Metric, last: Metric) -> bool:
-    """Whether a validation has the place that Lightning gives to one after `fit`: the next epoch and the next step."""
-    if last.epoch is None or last.step is None:
-        return False
-    has_longer_epochs = last.step > 2 * (last.epoch + 1)
-    return has_longer_epochs and (metric.epoch, metric.step) == (last.epoch + 1, last.step + 1)
-
-
 def _is_trainers_batch(record: LogRecord) -> bool:
     """Whether a record may be a train line of Hugging Face's Trainer, whose epoch 0.0 is a rounded fraction."""
     validates = any(split == "valid" for split, _, _ in record.values)
@@ -381,7 +311,7 @@ def _authority(record: LogRecord, names_split: bool) -> int:
 
     Within each kind, `train loss` ranks above a bare `loss`.
     """
-    if record.bar or _is_evaluations_batch(record):
+    if record.bar or record.is_evaluations_batch:
         return 0
     is_summary = record.step is None and not record.placed_by_context
     authority = _SUMMARY_AUTHORITY if is_summary else 1
@@ -396,62 +326,11 @@ def _follows_validation(name: str, record: LogRecord) -> bool:
     return (None, name) in [value[:2] for value in record.values[splits.index("valid") :]]
 
 
-def _ends_another_pass(metric: Metric, bar: LogRecord, earlier: _Latest) -> bool:
-    """Whether a finished bar gives another loss than the finished bar before it, with no epoch to tell them apart."""
-    old = earlier.metric
-    are_finished = earlier.record.bar and not (bar.repeats_old_values or earlier.record.repeats_old_values)
-    is_replaced = metric.epoch is None and metric.place == old.place and metric.value != old.value
-    return are_finished and is_replaced and names.is_main_objective(metric.metric)
-
-
-def _is_evaluations_batch(record: LogRecord) -> bool:
-    is_counted = record.bar or record.partial
-    return is_counted and all(split in ("valid", "test") for split, _, _ in record.values)
-
-
-def _are_unlike_summaries(record: LogRecord, named: str | None, earlier: _Latest) -> bool:
-    """Whether two lines sum up one epoch's training, and only one of them says that it is training's."""
-    if earlier.names_split == (named is not None):
-        return False
-    if earlier.names_split and not names.is_loss(earlier.metric.metric):  # Such as "Saving with acc 0.9".
-        return False
-    marked, bare = (earlier.record, record) if earlier.names_split else (record, earlier.record)
-    has_own_step = marked.step is not None and not marked.step_is_inferred
-    if "batch" in bare.label:
-        return False
-    is_once = earlier.lines == 1 or earlier.record.step is None or not earlier.record.step_is_inferred
-    return is_once and not (has_own_step or marked.bar) and bare.step is None and not bare.placed_by_context
-
-
-def _hides(metric: Metric, earlier: _Latest, authority: int, record: LogRecord) -> bool:
-    """Whether a value replaces a different one that has as good a claim to its place."""
-    old = earlier.metric
-    if authority != earlier.authority:
-        return False
-    if (record.bar or record.partial) and metric.split != "train":
-        is_same_pass = record.bar or (old.place == metric.place and not record.running)
-        differs = old.value != metric.value and names.is_objective(metric.metric)
-        return is_same_pass and differs and (record.placed_by_context or not record.bar)
-    if record.bar:
-        return names.is_loss(metric.metric) and metric.place < old.place
-    is_same_kind = (
-        record.label == earlier.record.label and record.step is not None and not record.step_is_inferred
-    )
-    is_average = record.running and not (is_same_kind or earlier.record.running)
-    sums_up = is_average or (earlier.record.partial and not record.partial)
-    if old.place != metric.place or sums_up:
-        return False
-    has_a_step = record.step is not None and (record.placed_by_context or not record.step_is_inferred)
-    is_replaced = metric.split != "train" or has_a_step  # Batches that have no step are all kept.
-    differs = not math.isclose(old.value or 0.0, metric.value or 0.0, rel_tol=0.01, abs_tol=0.005)
-    return is_replaced and differs and names.is_objective(metric.metric)
-
-
 def _is_stale(last: Metric, value: float) -> bool:
     return value == last.value and (last.split != "train" or last.metric.endswith("_epoch"))
 
 
-def _covers(record: LogRecord, authority: int, earlier: _Latest | None, fractional: bool, once: bool) -> str:
+def _covers(record: LogRecord, authority: int, earlier: Filed | None, fractional: bool, once: bool) -> str:
     """Returns whether a train value is a batch's, a bar's or a summary.
 
     `earlier` is the last value of the same epoch, and `once` says that each epoch has one line.

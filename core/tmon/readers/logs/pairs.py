@@ -94,7 +94,7 @@ _TOKEN = re.compile(
     r"|[^\s\0])"
 )
 _SUBSET = re.compile(r"valid on (\w+) subset")  # fairseq
-_FILLER = names.word_set(
+FILLER = names.word_set(
     """a after an and are at avg average averaged batch by complete completed current data dataset done during end
     ended epoch far final finished for from got has in is mean of on over phase reached result results running
     set so stats subset summary the this to took value was with"""
@@ -334,11 +334,11 @@ def _name(words: tuple[str, ...], equals: bool) -> _Name:
     lead = _split_in(words)
     # The name is the last run of telling words, as in "finished with total loss" and "loss on the test set".
     end = len(words)
-    while end and (words[end - 1] in _FILLER or words[end - 1] in names.SPLITS):
+    while end and (words[end - 1] in FILLER or words[end - 1] in names.SPLITS):
         end -= 1
     start = end
     while (
-        start and end - start < 3 and words[start - 1] not in _FILLER and words[start - 1] not in names.SPLITS
+        start and end - start < 3 and words[start - 1] not in FILLER and words[start - 1] not in names.SPLITS
     ):
         start -= 1
     own_split, metric = names.without_split(" ".join(words[start:end]))

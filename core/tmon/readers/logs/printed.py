@@ -25,8 +25,8 @@ _DUMP = names.word_set(
 )
 # A line with one of these is about some other epoch, or about none.
 _ELSEWHERE = names.word_set(
-    "best better lowest highest early stopping stopped loaded loading restored restoring resumed resuming previous "
-    "expected target until pretrained baseline sanity improving"
+    "best better lowest highest minimum maximum early stopping stopped loaded loading restored restoring resumed "
+    "resuming previous expected target until pretrained baseline sanity improving"
 )
 _NO_HEADING = _ELSEWHERE | {"saving", "saved", "checkpoint", "every", "total", "max", "warmup", "will"}
 _BEST_SO_FAR = names.word_set("best improved decreased increased")
@@ -51,6 +51,7 @@ class PrintedLines:
         self.passed_over = False  # The last line says nothing about training, whatever its numbers.
         self.unplaced: LogRecord | None = None  # The last line's values, if nothing says where they belong.
         self.is_spare = False  # Other lines give the last line's values, as they may a progress bar's.
+        self.is_refused = False  # The last line has results, which were not taken.
         self.gives_best_validation = False  # A line gives a validation's best value so far.
         self._is_in_summary = False  # As a run ends, W&B lists the last value of each name.
         self._sections = Sections()
@@ -84,6 +85,7 @@ class PrintedLines:
         self.passed_over = False
         self.unplaced = None
         self.is_spare = False
+        self.is_refused = False
         self._is_in_summary = text == "Run summary:" or (self._is_in_summary and text.count("\t") == 1)
         if self._is_in_summary or _WANDB_SUMMARY.search(text):
             self.is_spare = True
@@ -92,6 +94,7 @@ class PrintedLines:
             return None
         line = parse_line(text)
         record = line.record
+        record.line = number
         words = set(line.words)
         if words & _DUMP or _lists_settings(line):
             return None
@@ -113,6 +116,7 @@ class PrintedLines:
             names_something = record.placed or line.split or any(map(names.is_objective, words))
             self.passed_over = not (names_something or loaded)
             return self._read_without_objective(line, text)
+        self.is_refused = line.progress is None and record.step != 0  # And not one of a pass's batches.
         if words & _ELSEWHERE or (line.keras_batches and not self._takes_keras_bar(line, line.keras_batches)):
             return None
         series = {(own or "train", name) for own, name, _ in record.values if names.is_objective(name)}
@@ -128,6 +132,7 @@ class PrintedLines:
         record.label = tuple(line.words)
         if not (self._place_training(line, words) if trains else self._place_evaluation(line)):
             return None
+        self.is_refused = False
         self.own_counters.see(line, source)
         record.partial = line.progress is not None
         record.running |= self._sums_up(record, words, trains)
@@ -168,7 +173,8 @@ class PrintedLines:
         if self._lacks_heading:
             self.unplaced = record
             return False
-        if not record.bar and self.places.epoch is None and self.places.step is not None:
+        is_of_a_fit = self.places.step is not None or any(split == "valid" for split, _, _ in record.values)
+        if not record.bar and self.places.epoch is None and is_of_a_fit:
             record.step = int(batches[:15])  # A run of one epoch has no heading.
         return True
 
@@ -240,6 +246,8 @@ class PrintedLines:
             self._sections.begin(line.split, ends_in_a_figure)
         if not record.placed or words & _NO_HEADING or line.settings > 1:
             return None
+        if line.settings and record.epoch is None and not self.places.has_trained:
+            return None  # As in `epochs=50 batch=64`.
         rates = [value for value in record.values if names.is_learning_rate(value[1])]
         # Programs count passes of their own, so before training a step's heading must be a short one.
         is_lone_step = record.epoch is None and not self.places.has_trained

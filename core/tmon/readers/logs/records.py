@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from ...common import metric_names as names
+from ...events import Metric
 from .numerals import parse_number
 
 _SPLIT_FIELDS = names.word_set("split phase mode stage set subset type _type event dataset prefix")
@@ -32,6 +33,8 @@ class LogRecord:
     step: int | None = None
     placed_by_context: bool = False  # Its epoch is that of an earlier line.
     step_is_inferred: bool = False  # Its step is that of an earlier line, or a count.
+    is_unplaced: bool = False  # Its own line names neither an epoch nor a step.
+    split_is_inferred: bool = False  # Its split is that of an earlier line.
     bar: bool = False  # A progress bar's redraw.
     partial: bool = False  # It counts the batches of a pass that is under way.
     running: bool = False  # It gives the epoch's average so far, and not one batch.
@@ -43,6 +46,7 @@ class LogRecord:
     is_under_evaluation: bool = False  # It names no split, and follows an evaluation's heading or batches.
     follows_batches: bool = False  # It gives as train, with no counter, a name that batch lines have given.
     rank: int = 0  # Of the process that printed it.
+    line: int = 0  # Its number, in a printed log.
     remark: str = ""
     label: tuple[str, ...] = ()  # The words that say what it is about, such as a data set's name.
 
@@ -56,6 +60,7 @@ class LogRecord:
         self.epoch = epoch
         self.step = step
         self.placed_by_context = True
+        self.is_unplaced = True
         self.step_is_inferred = step is not None
         self.remark = f"{self.remark} The place is that of an earlier line.".strip()
 
@@ -72,6 +77,23 @@ class LogRecord:
     @property
     def has_objective(self) -> bool:
         return any(names.is_objective(metric) for _, metric, _ in self.values)
+
+    @property
+    def is_evaluations_batch(self) -> bool:
+        is_counted = self.bar or self.partial
+        return is_counted and all(split in ("valid", "test") for split, _, _ in self.values)
+
+
+@dataclass(slots=True)
+class Filed:
+    """One value of a record, as it has been filed under its split and metric."""
+
+    metric: Metric
+    authority: int  # Of two lines that give one value, the one with more is shown.
+    lines: int  # Of its epoch, so far.
+    one_per_epoch: bool | None  # None until the first epoch is over.
+    record: LogRecord
+    names_split: bool
 
 
 Converter = Callable[[Fields, str | None], LogRecord]  # As `from_fields`.

@@ -150,6 +150,7 @@ class Sections:
         return form in self._batch_forms
 
     def _mark(self, line: Line) -> None:
+        line.record.split_is_inferred = self._lapses_after is not None or self._heading_has_figures
         line.record.values = [
             (own or self._split, metric, value) for own, metric, value in line.record.values
         ]

@@ -71,6 +71,7 @@ class TrainLog:
         self._printed = PrintedLines()
         self._bulk_reader = BulkReader(self)
         self._table: HeadedTable | None = None
+        self._header_number = 0  # Of that table's line.
         self._quoted_cells: QuotedCells | None = None  # Of a file that is a CSV table from its first line.
         self._document: json_log.Document | None = None
         self._lines_to_try = _OPENING_LINES  # For the start of a JSON document.
@@ -81,6 +82,7 @@ class TrainLog:
         self._number = 0  # Of that line.
         self._passed_over = False
         self._is_accounted_for = False  # That line's values wait for their epoch, or other lines give them.
+        self._is_refused = False  # That line has results, which were not taken.
         self._sign_lines = _SIGN_LINES  # How many more records a trainer's sign is looked for in.
         self.rank_pattern: re.Pattern[str] | None = None
         self._endings = LogEndings(path)
@@ -102,7 +104,8 @@ class TrainLog:
 
     @property
     def has_only_a_header(self) -> bool:
-        return self._table is not None and self._table.has_objective_and_place and not self._table.rows
+        table = self._table
+        return table is not None and table.has_objective_and_place and self._number == self._header_number
 
     def unplaced_problem(self) -> TmonError | None:
         """Returns why a log that has results gave no value, if that is for want of an epoch or step."""
@@ -123,17 +126,12 @@ class TrainLog:
             f"{counted(len(self._cut_lines), 'line')} ran past tmon's limit of {MAX_TEXT_CHARACTERS:,} characters, the "
             f"first at {self._path}:{self._cut_lines[0]}. Only the start and the end were read."
         )
-        return {
-            "relaunch": self._builder.relaunches.note,
-            "unmarked": self._builder.unmarked_note or self._named_as_evaluation_note(),
+        notes = self._builder.notes()
+        return notes | {
+            "unmarked": notes["unmarked"] or self._named_as_evaluation_note(),
             "long": cut or "",
-            "hidden": self._builder.hidden_note,
-            "closing": self._builder.closing_note,
-            "bar": self._builder.bar_note,
-            "mixed": self._builder.mixed.note,
             "unplaced": f"{self._left_out.note} {self._unread.note}".strip(),
             "order": self._printed.places.note,
-            "numbering": self._builder.numbering.note,
             "counter": self._printed.own_counters.note,
             "loaded": self._printed.loaded_note,
             "numbered": self._left_out.numbered_note,
@@ -170,6 +168,7 @@ class TrainLog:
         self._printed.end_cell()
         self._stop_waiting()
         self._builder.cells.end_cell()
+        self._builder.relaunches.forget_opening()
 
     def end_training(self) -> None:
         """Notes that the latest values were the last of a launch."""
@@ -290,13 +289,14 @@ class TrainLog:
             line = line[:ending_start]
         left_out = self._left_out.count
         self._is_accounted_for = False
+        self._is_refused = False
         try:
             events.extend(self._read_shapes(line, source, number) if line else ())
         except UnreadableLineError:
             return Outcome([*events, self._unreadable(number, line)])
         is_counted = self._is_accounted_for or self._left_out.count != left_out
         if ending_start is None and not is_counted and not self.icefall.recognised:
-            self._unread.see_line(line, source, gave_values=bool(self._records))
+            self._unread.see_line(line, source, bool(self._records), self._is_refused and not self._records)
             self._passed_over &= not self._unread.wants(line)
         elif ending_start is None and self._is_accounted_for:
             self._unread.excuse(line)
@@ -454,11 +454,13 @@ class TrainLog:
             return records + self._beside_known_lines(line, source)
         record = self._printed.read(line, self._number, source)
         self._is_accounted_for = self._printed.is_spare
+        self._is_refused = self._printed.is_refused
         if record is not None:
             self.is_text = True
             return [*records, record]
         if table := read_header(line):
             self._table = table
+            self._header_number = self._number
             self._bulk_reader.forget()
         elif self._printed.unplaced is not None:
             self._leave_out(self._printed.unplaced, source, line)

@@ -32,6 +32,7 @@ _LONGEST_LINE = 1000
 _WORDS_OF_A_NAME = 5
 _MAX_WORDS = 12  # A sentence may name a result further from its figure.
 _QUOTED_CHARACTERS = 60
+_REFUSED = b"\n"  # No line's key has it.
 
 _HAS_FIGURE = re.compile(r"\.\d|\d ?%(?!\|)")
 _FIGURE = re.compile(
@@ -55,7 +56,8 @@ _GAUGES = names.word_set(
 )
 # The figures that follow one of these repeat earlier values.
 _RECALLS = names.word_set(
-    "best better lowest highest improve improved improving improvement decreased increased saving saved early patience"
+    """best better lowest highest minimum maximum improve improved improving improvement decreased increased saving
+    saved early patience"""
 )
 
 
@@ -66,6 +68,7 @@ class _Figure(NamedTuple):
     rounding: float  # Half of its last digit.
     is_objective: bool  # The words before it name a loss or a score.
     end: int  # Its place in the line.
+    is_recalled: bool = False  # It is a best so far.
 
     @property
     def reach(self) -> int:
@@ -101,6 +104,7 @@ class _Form:
     count: int = 0  # Of those that have been checked.
     total: int = 0
     unread: list[_UnreadLine] = field(default_factory=list)
+    recalled: set[float] = field(default_factory=set)  # Its figures that are a best so far.
 
     @property
     def unread_count(self) -> int:
@@ -147,19 +151,26 @@ class UnreadFigures:
         if self._records_since == _RECORDS_TO_WAIT:
             self._latest.clear()
 
-    def see_line(self, line: str, source: str, gave_values: bool) -> None:
-        """Takes a line. Of one that gave values, only the figures that are named as results must be among them."""
-        form = self._open_form(line)
+    def see_line(self, line: str, source: str, gave_values: bool, is_refused: bool = False) -> None:
+        """Takes a line. Of one that gave values, only the figures that are named as results must be among them.
+
+        A line whose results the reader has found and refused is checked apart from those of its form that were read.
+        """
+        key = _key(line) + (_REFUSED if is_refused else b"")
+        form = self._open_form(line, key)
         if form is None:
             return
         form.count += 1
         text = _BAR.sub("|", line)
-        figures = _without(list(_figures_in(text.lower())), self._values)
+        printed = [each for each in _figures_in(text.lower()) if each.value not in form.recalled]
+        form.recalled.update(each.value for each in printed if each.is_recalled)
+        figures = _without(printed, self._values)
         figures = [figure for figure in figures if figure.is_objective or not gave_values]
         if figures:
             unread = _UnreadLine(source, text, figures, follows_training=bool(self._values))
             form.unread.append(unread)
-            self._in_doubt[_key(line)] = form
+            form.total += is_refused
+            self._in_doubt[key] = form
             self._latest.append(unread)
             self._records_since = 0
 
@@ -187,10 +198,10 @@ class UnreadFigures:
         shown = max((line for line, _ in missed), key=lambda line: line.names_objective)
         return f'Figures were not read in {lines}. {shown.source} has "{_quoted(shown)}".'
 
-    def _open_form(self, line: str) -> _Form | None:
+    def _open_form(self, line: str, key: bytes = b"") -> _Form | None:
         if len(line) > _LONGEST_LINE or not _HAS_FIGURE.search(line):
             return None
-        key = _key(line)
+        key = key or _key(line)
         if key not in self._forms and len(self._forms) < _MAX_FORMS:
             self._forms[key] = _Form()
         form = self._forms.get(key)
@@ -215,6 +226,7 @@ def _figures_in(text: str) -> Iterator[_Figure]:
     for match in _FIGURE.finditer(text):
         words = _WORD.findall(text, start, match.start())
         if not _RECALLS.isdisjoint(words):
+            yield from _best_so_far(text, match)
             return
         name = words[-_MAX_WORDS:] or name
         start = match.end("figure")
@@ -233,6 +245,22 @@ def _figures_in(text: str) -> Iterator[_Figure]:
         if is_objective or (value % 1 and _GAUGES.isdisjoint(name[-_WORDS_OF_A_NAME:]) and not is_array):
             rounding = 0.51 * 10 ** (int(match["exponent"] or 0) - decimals)
             yield _Figure(value, rounding, is_objective, match.end())
+
+
+def _best_so_far(text: str, first: re.Match[str]) -> Iterator[_Figure]:
+    """Yields the last figure of a line that recalls an objective of no split, which no other line may have given."""
+    *_, last = _FIGURE.finditer(text, first.start())
+    words = _WORD.findall(text, 0, last.start())
+    if not names.SPLITS.keys().isdisjoint(words):
+        return
+    decimals = len(last["decimals"] or "")
+    if (
+        decimals >= 2
+        and any(map(names.is_objective, words))
+        and _GAUGES.isdisjoint(words[-_WORDS_OF_A_NAME:])
+    ):
+        rounding = 0.51 * 10 ** (int(last["exponent"] or 0) - decimals)
+        yield _Figure(float(last["figure"]), rounding, False, last.end(), is_recalled=True)
 
 
 @lru_cache(maxsize=4096)

@@ -15,12 +15,13 @@ from ..base.followed_file import FollowedFile, RunFiles
 from ..base.log_survey import Form
 from ..base.tail import Rewritten
 from ..logs.json_log import Document
+from ..logs.tracebacks import HEADER
 from ..logs.train_log import TrainLog
 from .html_tables import rows_as_json
 
 _CHUNK_BYTES = 2**20
 _LINES_AT_ONCE = 5000
-_STARTS_TRAINING = re.compile(r"\b(?:train|fit|fine_tune)\w{0,40}\((?!\))|\.(?:train|fit)\(")
+_STARTS_TRAINING = re.compile(r"\b(?:train|fit|fine_?tune)\w{0,40}\((?!\))|\.(?:train|fit)\(")
 
 
 class Notebook(FollowedFile):
@@ -102,21 +103,29 @@ class Notebook(FollowedFile):
     def _read_cell(self, cell: dict[str, Any]) -> Iterator[Event | None]:
         """Reads a cell's outputs. An error counts only in a cell that trains, and not in one that plots."""
         trains = bool(_STARTS_TRAINING.search("".join(_strings(cell.get("source")))))
+        tables = set()  # A cell may show one twice.
         for output in _objects(cell.get("outputs")):
             kind = output.get("output_type")
             data = output.get("data")
+            shown = data if kind == "display_data" and isinstance(data, dict) else {}
             if kind == "stream":
                 printed = _one_line_each(_strings(output.get("text")))
                 number = self._line_of(output, "text")
-            elif kind == "display_data" and isinstance(data, dict) and "text/html" in data:
-                printed = rows_as_json("".join(_strings(data["text/html"])))
+            elif trains and HEADER in (plain := _decoded("".join(_strings(shown.get("text/plain"))))):
+                printed = plain  # As rich draws an exception.
+                number = self._line_of(output, "text/plain")
+            elif "text/html" in shown:
+                printed = rows_as_json("".join(_strings(shown["text/html"])))
                 number = self._line_of(output, "text/html")
+                if printed in tables:
+                    continue
+                tables.add(printed)
             elif kind == "error" and trains:
                 printed = "\n".join(_strings(output.get("traceback")))
                 number = self._line_of(output, "traceback")
             else:
                 continue
-            lines = text.decode(printed.encode(errors="replace")).removesuffix("\n").split("\n")
+            lines = _decoded(printed).removesuffix("\n").split("\n")
             for start in range(0, len(lines), _LINES_AT_ONCE):
                 part = "\n".join(lines[start : start + _LINES_AT_ONCE])
                 for event in self._log.feed(f"{part}\n", number + start):
@@ -124,7 +133,7 @@ class Notebook(FollowedFile):
                     if trains or not _is_unexplained_error(event):
                         yield event
                 yield None
-            if kind == "display_data" and printed.strip():  # A table holds the whole of its launch.
+            if printed in tables and printed.strip():  # A table holds the whole of its launch.
                 self._log.end_training()
         self._log.end_cell()
 
@@ -140,6 +149,10 @@ class Notebook(FollowedFile):
 
 def _is_unexplained_error(event: Event) -> bool:
     return isinstance(event, LogEnded) and any(each.reporter is Reporter.UNKNOWN for each in event.endings)
+
+
+def _decoded(printed: str) -> str:
+    return text.decode(printed.encode(errors="replace"))
 
 
 def _objects(value: object) -> list[dict[str, Any]]:

@@ -43,12 +43,7 @@ class TrackedHistory:
         return self._builder.relaunches.series
 
     def notes(self) -> dict[str, str]:
-        return {
-            "relaunch": self._builder.relaunches.note,
-            "unmarked": self._builder.unmarked_note,
-            "mixed": self._builder.mixed.note,
-            "evaluated again": self._closing_evaluation,
-        }
+        return self._builder.notes() | {"evaluated again": self._closing_evaluation}
 
     def file(self, row: Mapping[str, float], step: int, source: str) -> list[Event]:
         keys = frozenset(row)  # W&B writes them in no fixed order.

@@ -1,0 +1,136 @@
+"""Notices when a value takes the place of another that has as good a claim to it."""
+
+from __future__ import annotations
+
+from ...common import metric_names as names
+from ...events import Metric
+from ...events.files import REDRAW, place_in_words
+from .doubts import Doubts
+from .numerals import are_alike
+from .records import Filed
+
+_MAX_LAST_REDRAWS = 3  # A bar that has reached its end may still change its figure, but not so often.
+
+
+class ReplacedValues:
+    """One for each log."""
+
+    def __init__(self, doubts: Doubts) -> None:
+        self._doubts = doubts
+        self._replaced_passes = 0
+        self._summed_up: set[tuple[str, str]] = set()  # The evaluations whose batches a summary has replaced.
+
+    def see(self, new: Filed, last: Filed | None, earlier: Filed | None) -> None:
+        """Takes a value, the last one of its series, and that one again if it is a rival within the same epoch."""
+        metric = new.metric
+        record = new.record
+        is_one_batch = record.is_evaluations_batch and not record.running
+        if earlier and _hides(new, earlier):
+            if not is_one_batch:
+                self._doubts.add("hidden", metric, _hidden(new, earlier.metric))
+            elif (metric.split, metric.metric) not in self._summed_up:
+                self._doubts.add("one batch", metric, _one_batch(new))
+        is_shown = earlier is None or metric.place >= earlier.metric.place
+        if is_shown and not is_one_batch and self._doubts.settle("one batch", metric):
+            self._summed_up.add((metric.split, metric.metric))
+        if earlier and record.bar and _ends_another_pass(new, earlier):
+            self._replaced_passes += 1
+            if self._replaced_passes >= _MAX_LAST_REDRAWS:
+                self._doubts.add("hidden", metric, _hidden(new, earlier.metric))
+        if last and _goes_back(new, last):
+            self._doubts.add("gone back", metric, _gone_back(metric))
+        if last and metric.split == "valid":
+            self._doubts.settle("after fit", metric)
+            if _follows_the_fit(metric, last.metric):
+                self._doubts.add("after fit", metric, _after_fit(metric))
+
+
+def _hides(new: Filed, earlier: Filed) -> bool:
+    metric = new.metric
+    record = new.record
+    old = earlier.metric
+    if new.authority != earlier.authority:
+        return False
+    if (record.bar or record.partial) and metric.split != "train":
+        is_same_pass = record.bar or (old.place == metric.place and not record.running)
+        differs = old.value != metric.value and names.is_objective(metric.metric)
+        return is_same_pass and differs and (record.placed_by_context or not record.bar)
+    if record.bar:
+        return names.is_loss(metric.metric) and metric.place < old.place
+    is_same_kind = (
+        record.label == earlier.record.label and record.step is not None and not record.step_is_inferred
+    )
+    is_average = record.running and not (is_same_kind or earlier.record.running)
+    sums_up = (is_average and earlier.lines > 1) or (earlier.record.partial and not record.partial)
+    if old.place != metric.place or sums_up or not names.is_objective(metric.metric):
+        return False
+    has_a_step = record.step is not None and (record.placed_by_context or not record.step_is_inferred)
+    is_replaced = metric.split != "train" or (
+        has_a_step and not is_average
+    )  # Batches with no step are all kept.
+    return is_replaced and not are_alike(old.value, metric.value)
+
+
+def _ends_another_pass(new: Filed, earlier: Filed) -> bool:
+    """Whether a finished bar gives another loss than the finished bar before it, with no epoch to tell them apart."""
+    metric = new.metric
+    old = earlier.metric
+    are_finished = earlier.record.bar and not (
+        new.record.repeats_old_values or earlier.record.repeats_old_values
+    )
+    is_replaced = metric.epoch is None and metric.place == old.place and metric.value != old.value
+    return are_finished and is_replaced and names.is_main_objective(metric.metric)
+
+
+def _goes_back(new: Filed, last: Filed) -> bool:
+    """Whether a result lies in an earlier epoch than the last of its series, or at an earlier step if it has none."""
+    if new.record.may_be_sorted or new.record.bar or not names.is_objective(new.metric.metric):
+        return False
+    if new.metric.epoch is not None and last.metric.epoch is not None:
+        return new.metric.epoch < last.metric.epoch
+    return new.metric.epoch == last.metric.epoch and new.metric.place < last.metric.place
+
+
+def _follows_the_fit(metric: Metric, last: Metric) -> bool:
+    """Whether a validation has the place that Lightning gives to one after `fit`: the next epoch and the next step."""
+    if last.epoch is None or last.step is None:
+        return False
+    has_longer_epochs = last.step > 2 * (last.epoch + 1)
+    return has_longer_epochs and (metric.epoch, metric.step) == (last.epoch + 1, last.step + 1)
+
+
+def _hidden(new: Filed, old: Metric) -> str:
+    if old.covers == REDRAW:
+        return (
+            f"A progress bar starts again after {old.source}, and no new epoch is named. "
+            "Its passes are mixed, and the last value of each step is shown."
+        )
+    is_bare = not (names.is_loss(old.metric) or new.names_split) and new.record.step_is_inferred
+    doubt = " They name no split, and may be an evaluation's." if is_bare else ""
+    return (
+        f"Several lines give the {old.split} {old.metric} of {place_in_words(old)}, the first at "
+        f"{old.source}. In such a case the last one is shown.{doubt}"
+    )
+
+
+def _one_batch(new: Filed) -> str:
+    metric = new.metric
+    what = "figure of a progress bar" if new.record.bar else "of an evaluation's batch lines"
+    return (
+        f"The {metric.split} {metric.metric} is the last {what}, as at {metric.source}. "
+        "It may be that of one batch."
+    )
+
+
+def _gone_back(metric: Metric) -> str:
+    return (
+        f"The {metric.split} {metric.metric} goes back to {place_in_words(metric)}, at {metric.source}, with no train "
+        "loss to show a relaunch. Its values replace the earlier ones, but may be of another fit or other data."
+    )
+
+
+def _after_fit(metric: Metric) -> str:
+    return (
+        f"The validation of {place_in_words(metric)} comes one step after that of the epoch before, so it "
+        "probably follows training. It may be of other weights or other data."
+    )

@@ -1,0 +1,126 @@
+"""A log may hold several launches or fits. The table is the last one's, and so are the notes."""
+
+import json
+
+import pytest
+
+from fixtures.file_runs import read, read_text
+
+
+def epochs(form, numbers, **fields):
+    return "".join(form.format(n=n, loss=1 / n, **fields) + "\n" for n in numbers)
+
+
+def notebook(tmp_path, *cells, source="trainer.train()"):
+    """Each cell is its printed text, or a list of outputs."""
+    outputs = [[{"output_type": "stream", "text": cell}] if isinstance(cell, str) else cell for cell in cells]
+    path = tmp_path / "train.ipynb"
+    content = [{"cell_type": "code", "source": source, "outputs": each} for each in outputs]
+    path.write_text(json.dumps({"cells": content, "nbformat": 4}, indent=1))
+    return read(path)
+
+
+def table(*rows):
+    rows = [("Step", "Training Loss", "Validation Loss"), *rows]
+    cells = "\n".join("<tr>" + "".join(f"<td>{cell}</td>" for cell in row) + "</tr>" for row in rows)
+    return {"output_type": "display_data", "data": {"text/html": f"<table>\n{cells}\n</table>"}}
+
+
+def test_a_launch_from_scratch_keeps_only_its_own_baseline(tmp_path):
+    first = "step 0 val loss 9.0\nstep 0 val acc 0.1\n" + epochs("step {n} loss {loss:.3f}", (1, 2, 3))
+    second = "step 0 val loss 7.0\n" + epochs("step {n} loss {loss:.3f}", (1, 2))
+    found = read_text(tmp_path, first + second)
+    assert found.values() == {(0, "valid", "loss"): 7, (1, "train", "loss"): 1, (2, "train", "loss"): 0.5}
+    assert list(found.notes) == ["relaunch"]
+
+
+def test_the_note_on_a_resumed_launch_says_whose_the_earlier_rows_are(tmp_path):
+    found = read_text(tmp_path, epochs("epoch {n} loss {loss:.3f}", (1, 2, 3, 4, 3)))
+    assert [epoch for epoch, _ in found.values("loss")] == [1, 2, 3]
+    assert "the rows before it are theirs" in found.notes["relaunch"]
+
+
+def test_no_note_is_about_a_launch_that_is_left_out(tmp_path):
+    doubtful = "epoch {n} loss {loss:.3f} bleu 0.25\nval loss 0.5\nval loss 0.9"
+    clear = "epoch {n} loss {loss:.3f}\nval loss 0.5"
+    assert {"hidden", "unmarked"} <= read_text(tmp_path, epochs(doubtful, (1, 2))).notes.keys()
+    assert list(read_text(tmp_path, epochs(doubtful, (1, 2)) + epochs(clear, (1, 2))).notes) == ["relaunch"]
+
+
+def test_a_note_names_each_series_whose_values_were_replaced(tmp_path):
+    text = epochs("epoch {n} loss {loss:.3f}\nval loss 0.5\nval loss 0.9\ntest acc 0.5\ntest acc 0.9", (1, 2))
+    note = read_text(tmp_path, text).notes["hidden"]
+    assert "valid loss" in note and "test acc" in note
+
+
+def test_the_scores_of_old_checkpoints_are_no_relaunch(tmp_path):
+    text = epochs("epoch {n} auc 0.5 loss {loss:.3f}", range(1, 6)) + epochs("epoch {n} auc 0.75", (3, 4))
+    found = read_text(tmp_path, text)
+    assert len(found.values("loss")) == 5
+    assert "relaunch" not in found.notes
+    assert "auc goes back to epoch 3" in found.notes["hidden"]
+
+
+def test_an_epoch_that_one_logger_rounds_is_no_relaunch(tmp_path):
+    lines = [
+        str({"loss": loss, "learning_rate": 1e-5, "epoch": shown})
+        for epoch, loss in ((0.2149, 3.0), (0.4298, 2.0), (0.6447, 1.0))
+        for shown in (epoch, round(epoch, 2))
+    ]
+    found = read_text(tmp_path, "\n".join(lines) + "\n")
+    assert (found.values("loss"), found.notes) == ({(1, "train"): 2.0}, {})
+
+
+def test_a_second_fit_with_no_train_loss_gets_a_note(tmp_path):
+    fits = ([table((100, "No log", first), (200, "No log", first - 0.1))] for first in (0.5, 0.7))
+    assert "goes back to step 100" in notebook(tmp_path, *fits).notes["hidden"]
+
+
+@pytest.mark.parametrize(("second", "steps"), [((190, 200, 210), 21), ((50, 100), 2)])
+def test_a_cell_that_resumes_a_late_checkpoint_goes_on_with_its_fit(tmp_path, second, steps):
+    form = "step {n} loss {loss:.4f}"
+    found = notebook(tmp_path, epochs(form, range(10, 201, 10)), epochs(form, second))
+    assert len(found.values("loss")) == steps
+
+
+def test_a_table_that_a_cell_shows_twice_is_one_fit(tmp_path):
+    assert not notebook(tmp_path, [table((10, 0.9, 0.8), (20, 0.7, 0.6))] * 2).notes
+
+
+def test_a_traceback_that_rich_has_drawn_in_a_notebook_is_the_ending(tmp_path):
+    drawn = (
+        "\x1b[31m╭─── \x1b[1mTraceback \x1b[2m(most recent call last)\x1b[0m ───╮\n"
+        "│ /home/me/tune.py:53 in tune │\n╰───╯\n\x1b[1mOutOfMemoryError: \x1b[0mCUDA out of memory.\n"
+    )
+    output = {"output_type": "display_data", "data": {"text/html": "<pre></pre>", "text/plain": drawn}}
+    (finding,) = notebook(tmp_path, [output], source="finetune_model(x)").findings("job_failed")
+    assert "tune.py:53" in finding.message
+
+
+FIT = epochs("epoch {n} train loss {loss:.3f} val loss 0.5", (1, 2, 3))
+
+
+@pytest.mark.parametrize(
+    ("closing", "is_noted"),
+    [
+        ("Test accuracy: 0.81", False),
+        ("Final test accuracy: 0.81", False),
+        ("Frozen encoder test accuracy: 0.81", True),
+        ("test loss 0.42\nSVM on TF-IDF: accuracy=0.81", True),
+    ],
+)
+def test_a_closing_result_that_says_more_than_its_name_is_quoted(tmp_path, closing, is_noted):
+    found = read_text(tmp_path, f"{FIT}{closing}\n")
+    assert found.values("accuracy") == {(3, "test"): 0.81}
+    assert (closing.splitlines()[-1] in found.notes.get("closing", "")) == is_noted
+
+
+def test_a_result_that_comes_in_every_epoch_is_not_quoted(tmp_path):
+    text = epochs("epoch {n} loss {loss:.3f}\nFrozen encoder test accuracy: 0.8{n}", (1, 2, 3))
+    assert not read_text(tmp_path, text).notes
+
+
+@pytest.mark.parametrize("fits", [1, 2])
+def test_a_later_cell_may_test_any_of_several_fits(tmp_path, fits):
+    found = notebook(tmp_path, *[FIT] * fits, "Test accuracy: 0.81\n")
+    assert ("closing" in found.notes) == (fits > 1)
