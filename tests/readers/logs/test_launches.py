@@ -104,7 +104,8 @@ FIT = epochs("epoch {n} train loss {loss:.3f} val loss 0.5", (1, 2, 3))
     ("closing", "is_noted"),
     [
         ("Test accuracy: 0.81", False),
-        ("Final test accuracy: 0.81", False),
+        ("Final accuracy of the model on the test set: 0.81", False),
+        ("Accuracy of the network on the 10000 test images: 0.81", False),
         ("Frozen encoder test accuracy: 0.81", True),
         ("test loss 0.42\nSVM on TF-IDF: accuracy=0.81", True),
     ],

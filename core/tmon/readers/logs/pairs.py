@@ -23,6 +23,11 @@ _EXTENSION = re.compile(r"\.(?:py|pth?|ckpt|log|bin)\b(?::\d+)?")
 _FILE = re.compile(rf"(?<![\w./-])[\w./-]+{_EXTENSION.pattern}")
 _ABBREVIATED = re.compile(r"(?<=[,|;] )([a-z]{2,7})\. (?=loss)")  # As in "total loss: 1.7, rec. loss: 1.5".
 _TOP_K = re.compile(r"\btop (\d{1,2})(?= [a-z])")
+# As in "accuracy of the network on the 10000 test images: 53".
+_WHAT_IS_MEASURED = re.compile(
+    r"\b(?P<name>accuracy|loss) (?:of (?:the |our |my )?(?:model|network|net)|on|over)(?: on| over)?(?: the)?"
+    r"(?: \d+)?(?P<split> [a-z]+)?? ?(?:images|samples|examples|set|data|dataset)?(?= ?[:=]| is )"
+)
 _SHORT_NAME = re.compile(r"(?:\b[a-z]+ ){2,6}\(([a-z]{3,5})\)")  # As in "root mean squared error (rmse)".
 _WRAPPER = re.compile(r"(?:tensor|(?:np\.)?float\d*|array)\(\[?([^,()\[\]]+)\]?(?:,[^()]*)?\)")
 _ONE_ITEM = re.compile(rf"[=:] ?\[ *({NUMBER})\.? *\]")  # As numpy prints an array of one number.
@@ -139,6 +144,8 @@ def parse_line(text: str) -> Line:
     text = text.replace("'", "").replace('"', "").replace(".:", ":")
     if ". loss" in text:
         text = _ABBREVIATED.sub(r"\1 ", text)
+    if " of " in text or " on " in text:
+        text = _WHAT_IS_MEASURED.sub(_by_split_and_name, text)
     if "top " in text:
         text = _TOP_K.sub(r"top-\1", text)
     if "(" in text:
@@ -161,6 +168,11 @@ def _by_short_name(match: re.Match[str]) -> str:
     short = match[1]
     is_abbreviation = "".join(word[0] for word in words).endswith(short) and names.is_objective(short)
     return " ".join([*words[: -len(short)], short]) if is_abbreviation else match[0]
+
+
+def _by_split_and_name(match: re.Match[str]) -> str:
+    split = (match["split"] or "").strip()
+    return f"{split} {match['name']}" if not split or split in names.SPLITS else match[0]
 
 
 def apart_from_bar(text: str) -> list[str]:
