@@ -278,6 +278,8 @@ def test_the_all_clear_on_a_log_says_when_it_is_too_short_to_judge(tmp_path, row
     run = read_text(tmp_path, f"step,loss\n{text}", "metrics.csv").run
     run.settle()
     assert ("too few losses" in verdict.nothing_found(run, None)) == is_short
+    checks = [(check.kind, check.state) for check in coverage.checks(run, None)]
+    assert checks == [("course", "pending" if is_short else "done")]
 
 
 def test_a_gradient_spike_in_a_log_is_found_but_not_on_its_first_lines(tmp_path):

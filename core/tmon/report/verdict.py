@@ -160,7 +160,8 @@ def _of_files(run: Run) -> str:
     logs = "The logs report no fault"
     if _ended_early(run):
         logs = "A launch ended early. The logs report no other fault"
-    short = " There are too few losses to judge divergence." if run.judge.has_short_log() else ""
+    is_short = any(check.state == "pending" for check in run.judge.checks(None))
+    short = " There are too few losses to judge divergence." if is_short else ""
     if any(tensor is not None and tensor.max is not None for tensor in tensors):
         return f"{logs}, and the histograms of {counted(len(tensors), 'tensor')} hold no NaN or Inf.{short}"
     if run.metrics.runs():

@@ -254,6 +254,13 @@ class Engine(Judge):
     # ---- Coverage and requests ----
 
     def checks(self, rank: int | None) -> list[ev.Check]:
+        process = self._run.rank(rank)
+        logs = [self._files[run].of_rows for run in self._run.metrics.runs() if run in self._files]
+        if logs and (process is None or process.latest is None):
+            # Of the other kinds, a log shows too little for them to be called checked.
+            return list(
+                _summed_up(0, [each for log in logs for each in log.coverage() if each[0] == "course"])
+            )
         judged = self._launches.get(self._run.launches[-1])
         if judged is None:
             return []
@@ -264,10 +271,6 @@ class Engine(Judge):
             if rank in (None, number) and not is_old:
                 checks += _summed_up(number, [*context.coverage(), *shared])
         return checks
-
-    def has_short_log(self) -> bool:
-        states = (state for files in self._files.values() for _, state in files.of_rows.coverage())
-        return any(state.state == "pending" for state in states)
 
     def caveats(self) -> Mapping[str, str]:
         judged = self._launches.get(self._run.launches[-1])

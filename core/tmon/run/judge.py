@@ -35,12 +35,11 @@ class Judge:
         """Takes a watchpoint that the user has just added."""
 
     def checks(self, rank: int | None) -> list[Check]:
-        """How far each kind of check has got in the launch on the screens, for one rank or for each."""
-        return []
+        """How far each kind of check has got in the launch on the screens, for one rank or for each.
 
-    def has_short_log(self) -> bool:
-        """Whether some logged run has too few rows for a rule on its curves."""
-        return False
+        Without a step of a job, it is the check on the losses in the logs.
+        """
+        return []
 
     def caveats(self) -> Mapping[str, str]:
         """What has not been checked yet across the ranks of that launch, in a sentence for each rule."""

@@ -75,9 +75,8 @@ class Diverging(CurveRule[_History]):
         losses = self.primary.losses
         kind = self.kinds.get("")
         if losses.unseen >= FIRST_POINTS and not losses.points:
-            return Coverage(
-                "blind", "No loss passes through backward here, so it is not checked for divergence."
-            )
+            lack = "The log has no loss" if self.context.of_files else "No loss passes through backward here"
+            return Coverage("blind", f"{lack}, so it is not checked for divergence.")
         if losses.steps < _MIN_STEPS:
             return Coverage("pending", f"Divergence and spikes take {_MIN_STEPS} steps to judge.")
         if kind is None or not kind.supervised:
