@@ -17,7 +17,8 @@ from collections.abc import Hashable
 
 from .alerts import Alerts
 from .common.errors import TmonError
-from .common.wording import message_text, printable
+from .common.messages import message_text
+from .common.wording import printable
 from .feed import codec
 from .feed.handover import LISTENER_VARIABLE
 from .feed.privacy import without_content

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import re
-import textwrap
 from collections.abc import Iterable
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -13,27 +11,6 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\
 def printable(text: str) -> str:
     """Spells out control characters, so that text from a file or a job cannot steer the terminal."""
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
-
-
-def message_text(text: str) -> str:
-    """Returns a message for standard error. On a terminal, its lines break between words.
-
-    A command after `Try:` stays whole, so that it can be copied, and so do indented lines.
-    """
-    lines = f"tmon: {text}".split("\n")
-    try:
-        width = os.get_terminal_size(2).columns
-    except OSError:
-        width = 0
-    return "".join(f"{part}\n" for line in lines for part in _broken(printable(line), width))
-
-
-def _broken(line: str, width: int) -> list[str]:
-    if not 0 < width < len(line) or line.startswith(" "):
-        return [line]
-    words, opening, command = line.partition("Try: ")
-    parts = textwrap.wrap(words, width, break_long_words=False, break_on_hyphens=False)
-    return [*parts, opening + command] if command else parts
 
 
 def number(value: float | None, digits: int = 3) -> str:

@@ -7,11 +7,11 @@ import io
 import json
 import shutil
 import sys
-import textwrap
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, TextIO
 
-from tmon.common.wording import message_text, printable
+from tmon.common.messages import message_text, word_wrapped
+from tmon.common.wording import printable
 
 if TYPE_CHECKING:
     from tmon.report.tables.table import Row, Table
@@ -36,9 +36,7 @@ def show(text: str) -> None:
 
 def show_paragraph(text: str) -> None:
     """Prints sentences on standard output. On a terminal, lines break between words."""
-    width = shutil.get_terminal_size().columns
-    lines = textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)
-    for line in lines if sys.stdout.isatty() else [text]:
+    for line in word_wrapped(text, shutil.get_terminal_size().columns) if sys.stdout.isatty() else [text]:
         show(line)
 
 
@@ -58,8 +56,7 @@ def print_table(table: Table, form: str, cuts_lines: bool = False) -> None:
     wraps = table.columns[-1].wraps and room >= _NARROWEST_WRAPPED and sys.stdout.isatty()
     for cells in lines:
         if wraps:
-            parts = textwrap.wrap(cells[-1], room, break_long_words=False, break_on_hyphens=False)
-            cells[-1] = ("\n" + " " * indent).join(parts)
+            cells[-1] = ("\n" + " " * indent).join(word_wrapped(cells[-1], room))
         elif cuts_lines and len(cells[-1]) > room >= _NARROWEST_CUT and sys.stdout.isatty():
             cells[-1] = f"{cells[-1][: room - 3]}..."
         padded = (

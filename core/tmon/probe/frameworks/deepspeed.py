@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..hooks.internals import quiet, saved_tensors
-from ..hooks.weak import WeakSet, when_freed
+from ..hooks.weak import WeakSet, is_in, when_freed
 from .adapter import Adapter, Args, Keywords, Loop, Losses, Wrapper
 
 # The engine's method that makes one update, at the end of each round of accumulation.
@@ -77,7 +77,7 @@ class DeepSpeed(Adapter):
         for engine in self._engines:
             own = vars(engine)
             driven = own.get("basic_optimizer"), own.get("optimizer"), _inner_optimizer(engine)
-            if id(optimizer) in map(id, driven):
+            if is_in(optimizer, driven):
                 return True
         return False
 

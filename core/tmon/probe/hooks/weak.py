@@ -18,6 +18,11 @@ V = TypeVar("V")
 _CALL = operator.methodcaller("__call__")
 
 
+def is_in(value: object, items: Iterable[object]) -> bool:
+    """Returns `value in items` by identity, so that no `__eq__` of the job's is called."""
+    return id(value) in map(id, items)
+
+
 def when_freed(value: K, *calls: Callable[[], object]) -> weakref.ref[K]:
     """Returns a weak reference which, as long as it is kept, makes these calls when the value is freed.
 

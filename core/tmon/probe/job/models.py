@@ -45,10 +45,10 @@ class Site:
     leaf: bool = True
     wrapper: bool = False
     compiled: bool = False
-    generated: bool = False  # It is passed over: a graph that the compiler runs, or what is not listable.
+    ignored: bool = False  # A graph that the compiler runs, or a module that has no hash.
     declares_limits: bool = False  # As icefall's Balancer does.
     shards: int = 0  # Into how many plain slices FullyShardedDataParallel cuts its parameters, if it does.
-    plain: bool = True  # Neither generated nor a wrapper.
+    plain: bool = True  # Neither ignored nor a wrapper.
     references: tuple[object, ...] = ()  # Weak ones, which remove it when its module or its model is freed.
 
 
@@ -56,8 +56,8 @@ class Site:
 class Model:
     """A module that no other holds, with all that is inside it."""
 
-    root: Callable[[], nn.Module | None]  # A weak reference.
     prefix: str
+    root: Callable[[], nn.Module | None] = lambda: None  # A weak reference. Loose tensors have no root.
     parameters: list[Held] = field(default_factory=list)
     buffers: list[Held] = field(default_factory=list)
     packed: list[Held] = field(default_factory=list)  # The parameters that hold quantized codes.
@@ -167,8 +167,8 @@ class Models:
         if not is_listable(module) or (
             isinstance(module, GraphModule) and next(module.parameters(), None) is None
         ):
-            site = self._add_site(module, "GraphModule", None)
-            site.generated = True
+            site = self._add_site(module, type(module).__name__, None)
+            site.ignored = True
             site.plain = False
             return site
         if parent is not None and parent.model is not None:
@@ -203,7 +203,7 @@ class Models:
         """Adds trained tensors that no module holds. Each takes the name of the job's variable for it."""
         self.meet_optimizers(list(self.optimizers), scope)
         taken = {held.name: id(tensor) for held, tensor in self.parameters()}
-        model = self._models.setdefault(_LOOSE, Model(lambda: None, "<loose>"))
+        model = self._models.setdefault(_LOOSE, Model("<loose>"))
         site = Site(TOP_LEVEL, "Tensor", model)
         for slot in (slot for slot in slots if slot.identity not in taken.values()):
             name = _unused(scope.names.get(slot.identity, "unnamed"), taken)
@@ -238,7 +238,7 @@ class Models:
 
     def _new_model(self, root: nn.Module, prefix: str) -> Model:
         """Adds an empty model, which goes when the job drops its root."""
-        model = self._models[id(root)] = Model(weakref.ref(root), prefix)
+        model = self._models[id(root)] = Model(prefix)
         model.root = when_freed(
             root,
             partial(self._models.pop, id(root), None),

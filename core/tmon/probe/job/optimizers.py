@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from ..hooks import frames
 from ..hooks.internals import has_compiled
-from ..hooks.weak import WeakSet, WeakTable
+from ..hooks.weak import WeakSet, WeakTable, is_in
 from .held import OptimizerSlot, slots_of
 from .models import Models
 from .scope import Scope, parameter_ids, parameters_of, state_of
@@ -103,7 +103,7 @@ class Optimizers:
 
     def add_inner(self, update: Update, optimizer: Optimizer) -> None:
         """Adds an optimizer that steps inside another's step. It holds the true learning rate."""
-        if id(optimizer) in map(id, update.optimizers) or self._latest is None:
+        if is_in(optimizer, update.optimizers) or self._latest is None:
             return
         if any(outer in self._known for outer in update.optimizers[:1]):
             update.references = []
@@ -129,7 +129,7 @@ class Optimizers:
             scope = Scope()
             self._models.meet_optimizers([optimizer, *scope.optimizers], scope)
             name = scope.names.get(id(optimizer), name)
-            in_sight = id(optimizer) in map(id, scope.optimizers)
+            in_sight = is_in(optimizer, scope.optimizers)
         taken = {known.name for known in self._known.values()}
         name = f"{name} {number + 1}" if name in taken else name
         return _Known(number if key is None else key, name, place, in_sight, WeakSet([optimizer]), group)

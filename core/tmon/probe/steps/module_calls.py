@@ -259,7 +259,7 @@ class ModuleCalls:
             )
         else:
             site = self._outermost(module)
-        if site is not None and not site.generated and (stack or self._begin_pass(site, module, args)):
+        if site is not None and not site.ignored and (stack or self._begin_pass(site, module, args)):
             self._enter_module(site, module, args)
 
     def _enter_module(self, site: Site, module: nn.Module, args: tuple[Any, ...]) -> None:
@@ -301,7 +301,7 @@ class ModuleCalls:
         if self._unsure and frames.count_of(_MODULE_CALL) > 1:
             return None
         self._unsure = False
-        return None if site.generated else site
+        return None if site.ignored else site
 
     # ---- Passes ----
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ....events import Sample, Unread
 from ...budget.accounts import NODE_HOOK_S, Account
+from ...hooks.weak import is_in
 from ...job.scope import parameters_of
 from ...job.timeline import Timeline
 from ...job.updates import Update
@@ -234,7 +235,7 @@ class Sampling(Task):
         idle = [
             each
             for each in optimizers
-            if id(each) not in map(id, stepped) and self.context.optimizers.has_stepped(each)
+            if not is_in(each, stepped) and self.context.optimizers.has_stepped(each)
         ]
         updated = {id(parameter) for each in stepped for parameter in parameters_of(each)}
         return {id(parameter) for each in idle for parameter in parameters_of(each)} - updated
