@@ -25,7 +25,7 @@ from tmon.report.tables.differences import (
 )
 from tmon.run.run import Run
 
-from .printing import print_table, say, show
+from .printing import print_fitted, print_table, say, show
 from .reading import read_all, say_caveats
 
 _HINT = "Give two recordings or logs, two dumps (--dump DIR), two checkpoints or two diagnostics files."
@@ -137,7 +137,7 @@ def _checkpoints(a: str, b: str, args: Namespace) -> int:
         unequal = [change for change in changes if change.status != "equal"]
         if unequal and all(change.tied_to and change.status.startswith("only") for change in unequal):
             show("They differ only in tied copies, which one of them does not store.")
-        print_table(checkpoints_table(unequal), "table")
+        print_fitted(checkpoints_table(unequal))
         if 0 < len(equal) < len(changes):
             print("\nUnchanged:")
             for name in equal:

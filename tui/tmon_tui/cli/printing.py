@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import dataclasses
 import io
 import json
 import shutil
@@ -11,10 +12,10 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, TextIO
 
 from tmon.common.messages import message_text, word_wrapped
-from tmon.common.wording import printable
+from tmon.common.wording import listed, printable
 
 if TYPE_CHECKING:
-    from tmon.report.tables.table import Row, Table
+    from tmon.report.tables.table import Column, Row, Table
 
 _NARROWEST_WRAPPED = 30
 _NARROWEST_CUT = 16
@@ -65,16 +66,33 @@ def print_table(table: Table, form: str, cuts_lines: bool = False) -> None:
         print("  ".join(padded).rstrip())
 
 
-def print_fitted(table: Table) -> None:
-    """On a terminal, prints a table as the screens lay it out, with shorter names and fewer columns if need be."""
-    if not sys.stdout.isatty():
-        print_table(table, "table")
+def print_fitted(table: Table, form: str = "table") -> None:
+    """Prints a table that is wider than the terminal as the screens do, with shorter names and fewer columns."""
+    width = shutil.get_terminal_size().columns
+    rows = list(table.rows()) if form == "table" and sys.stdout.isatty() else []
+    needs = [max((len(printable(each.cell(row))) for row in rows), default=0) for each in table.columns]
+    if (
+        not rows
+        or sum(max(need, len(each.title)) + 2 for each, need in zip(table.columns, needs)) - 2 <= width
+    ):
+        print_table(table, form)
         return
-    from ..table_lines import table_lines
+    from ..table_lines import row_line, share_out, title_line
     from ..text import plain
 
-    for spans in table_lines(table, table.keys, shutil.get_terminal_size().columns):
+    columns = [_measured(column, need) for column, need in zip(table.columns, needs) if need]
+    widths = share_out(columns, width - 1)
+    for spans in (title_line(widths), *(row_line(row, widths, width) for row in rows)):
         print(plain(spans).rstrip())
+    if hidden := [column.title for column in columns if column not in dict(widths)]:
+        say(f"No room for {listed(hidden, len(hidden))}, which a pipe or a wider terminal shows.")
+
+
+def _measured(column: Column, longest_cell: int) -> Column:
+    """Returns a column that is as wide as its text. One that `grows` may stay narrower, and grows by what it lacks."""
+    need = max(longest_cell, len(column.title))
+    width = min(need, column.width) if column.grows else need
+    return dataclasses.replace(column, width=width, grows=need - width)
 
 
 class Records:

@@ -13,7 +13,7 @@ from tmon.report.tables.profile import printed_tree, profile_table
 from tmon.run.run import Run
 
 from .options import request_from
-from .printing import print_table, say, show_paragraph
+from .printing import print_fitted, say, show_paragraph
 from .reading import is_pid, not_measured, read, say_caveats, watch
 
 _DEFAULT_STEPS = 3
@@ -27,7 +27,7 @@ def main(args: Namespace) -> None:
     if args.format == "table":
         for text in _summary(run, profile):
             show_paragraph(text)
-    print_table(printed_tree(profile) if args.format == "table" else profile_table(profile), args.format)
+    print_fitted(printed_tree(profile) if args.format == "table" else profile_table(profile), args.format)
     if args.rank is None and len(run.states(Profile)) > 1:
         say(f"This is rank {profile.rank}. --rank picks another.")
     say_caveats(run)

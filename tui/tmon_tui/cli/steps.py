@@ -8,7 +8,7 @@ from tmon.common.errors import TmonError
 from tmon.report import throughput
 from tmon.report.tables.steps import steps_table
 
-from .printing import print_table, say
+from .printing import print_fitted, say
 from .reading import read, say_caveats
 
 
@@ -22,7 +22,7 @@ def main(args: Namespace) -> None:
             f"{args.source} holds no steps that tmon watched.",
             "A running job and a recording do. For a log, try: tmon epochs --by-step",
         )
-    print_table(table, args.format)
+    print_fitted(table, args.format)
     if reason := throughput.why_no_flops(throughput.arithmetic_of(run, None)):
         say(reason)
     say_caveats(run)

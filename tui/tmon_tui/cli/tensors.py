@@ -7,7 +7,7 @@ from argparse import Namespace
 from tmon.common.errors import TmonError
 from tmon.report.tables.tensors import printed_tensors
 
-from .printing import print_table
+from .printing import print_fitted
 from .reading import read, say_caveats
 
 
@@ -23,5 +23,5 @@ def main(args: Namespace) -> None:
             f"{args.source} holds no tensor summaries.",
             "A running job, a recording and a diagnostics file do.",
         )
-    print_table(table, args.format)
+    print_fitted(table, args.format)
     say_caveats(run)

@@ -21,7 +21,7 @@ from tmon.report.tables.profiler import costs_table
 from tmon.run.run import Run
 
 from .options import writable_folder
-from .printing import print_table, say, show
+from .printing import print_fitted, say, show, show_paragraph
 from .reading import raise_if_failed, watch
 
 _MIN_BUDGET_PCT = 0.001  # So that tmon's other checks stay out of the trace.
@@ -45,7 +45,7 @@ def main(args: Namespace) -> None:
     if not chosen:
         raise TmonError(f"Rank {args.rank} was not traced.", f"There are: {listed(sorted(packed), 8)}.")
     if args.format != "table":
-        print_table(costs_table([cost for summary in chosen for cost in summary.costs]), args.format)
+        print_fitted(costs_table([cost for summary in chosen for cost in summary.costs]), args.format)
         return
     _print(chosen[0])
     if len(chosen) > 1:
@@ -112,13 +112,13 @@ def _print(summary: Summary) -> None:
     else:
         text = f"The trace holds {time}, which is only a part of a step."
     if summary.gpu_busy_s is None:
-        show(f"{text} No GPU kernel was recorded.")
+        show_paragraph(f"{text} No GPU kernel was recorded.")
         headings = {
             "op": "The costliest ops, without the ops that they call:",
             "wait": "Lines that read values, which on a GPU would make the host wait:",
         }
     else:
-        show(f"{text} The GPU is busy for {percent(summary.gpu_busy_s / summary.step_s)} of that.")
+        show_paragraph(f"{text} The GPU is busy for {percent(summary.gpu_busy_s / summary.step_s)} of that.")
         headings = {
             "kernel": "The costliest kernels:",
             "op": "The costliest ops, by the time of their kernels:",
@@ -128,6 +128,6 @@ def _print(summary: Summary) -> None:
         costs = [cost for cost in summary.costs if cost.kind == kind]
         show("")
         show(heading if costs else f"{heading} none.")
-        print_table(costs_table(costs[:_MAX_ROWS], _TITLES[kind]), "table")
+        print_fitted(costs_table(costs[:_MAX_ROWS], _TITLES[kind]))
         if len(costs) > _MAX_ROWS:
             show(f"and {len(costs) - _MAX_ROWS:,} more, which --format csv lists")

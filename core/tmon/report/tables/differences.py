@@ -10,6 +10,7 @@ from ...common.names import split_name
 from ...common.wording import counted, number
 from ...events import Difference
 from .table import Column, Row, Table, figure, of_rows
+from .tensors import printed_names
 
 if TYPE_CHECKING:
     from ...events.diagnostics import TensorChange
@@ -94,14 +95,14 @@ def checkpoints_table(changes: Sequence[TensorChange]) -> Table:
         return "-" if row["change"] is None else f"{number(100 * row['change'])}%".replace("inf%", "inf")
 
     columns = (
-        Column("TENSOR", "tensor", 0),
+        printed_names(each.tensor for each in changes),
         Column("STATUS", "status", 0),
         Column("CHANGE", "change", 0, change, right=True),
-        figure("MAX DIFF", "max_diff"),
-        figure("ELEMENTS", "num_different"),
-        figure("RMS A", "a"),
-        figure("RMS B", "b"),
-        Column("REMARK", "remark", 0),
+        figure("MAX DIFF", "max_diff", 1),
+        figure("ELEMENTS", "num_different", 2),
+        figure("RMS A", "a", 3),
+        figure("RMS B", "b", 3),
+        Column("REMARK", "remark", 20, grows=1),
     )
     return of_rows(columns, _change_rows(changes), (*_FILE_FIELDS, "change", "remark", "tied_to"))
 

@@ -135,8 +135,9 @@ def profile_tree(profile: Profile | None, empty: str = "") -> Table:
 
 
 def printed_tree(profile: Profile) -> Table:
-    """The tree for a text command, where no name is cut short."""
+    """The tree for a text command, which has no headings to fold and no bars."""
     tree = profile_tree(profile)
     first = tree.columns[0]
-    name = Column(first.title, "module", 0, lambda row: first.fit(row, 10_000) if first.fit else "")
-    return dataclasses.replace(tree, columns=[name, *(column for column in _FIGURES if column.title)])
+    name = dataclasses.replace(first, text=lambda row: first.fit(row, 10_000) if first.fit else "")
+    columns = [name, *(column for column in _FIGURES if column.title)]
+    return dataclasses.replace(tree, columns=columns, row=profile_table(profile).row)

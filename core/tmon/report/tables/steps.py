@@ -20,8 +20,11 @@ FIELDS = (
 _Key = tuple[int, int, int, int, int]
 
 
-def _column(title: str, name: str, text: Callable[[float], str] = str) -> Column:
-    return Column(title, name, 8, lambda row: "-" if row[name] is None else text(row[name]), right=True)
+def _column(title: str, name: str, text: Callable[[float], str] = str, optional: int = 0) -> Column:
+    def cell(row: Row) -> str:
+        return "-" if row[name] is None else text(row[name])
+
+    return Column(title, name, 8, cell, right=True, optional=optional)
 
 
 def _figure(value: float) -> str:
@@ -45,25 +48,21 @@ _COLUMNS = (
     _column("LAUNCH", "launch"),
     _column("STEP", "step"),
     _column("RANK", "rank"),
-    _column("EPOCH", "epoch"),
+    _column("EPOCH", "epoch", optional=3),
     _column("LOSS", "loss", _figure),
     _column("LR", "lr", number),
     _column("GRAD NORM", "grad_norm", _figure),
-    _column("SCALE", "loss_scale", _figure),
+    _column("SCALE", "loss_scale", _figure, 1),
     Column("", "skipped", 7, lambda row: "skipped" if row["skipped"] else ""),
-    *(
-        _column(title, name, _milliseconds)
-        for title, name in zip(
-            ("MS", "DATA", "GENERATE", "FORWARD", "BACKWARD", "OPTIMIZER", "OTHER"), _TIMES
-        )
-    ),
-    _column("TOKENS", "tokens"),
-    _column("TRAINED", "trained_tokens"),
-    _column("FLOPS", "flops", number),
-    _column("MFU", "mfu", percent),
-    _column("MEMORY", "memory_bytes", size),
-    _column("DEVICE", "device_memory_bytes", size),
-    Column("OTHER OPTIMIZERS", "others", 20, _others),
+    _column("MS", "seconds", _milliseconds),
+    *(_column(name.removesuffix("_s").upper(), name, _milliseconds, 4) for name in _TIMES[1:]),
+    _column("TOKENS", "tokens", optional=5),
+    _column("TRAINED", "trained_tokens", optional=7),
+    _column("FLOPS", "flops", number, 8),
+    _column("MFU", "mfu", percent, 2),
+    _column("MEMORY", "memory_bytes", size, 6),
+    _column("DEVICE", "device_memory_bytes", size, 2),
+    Column("OTHER OPTIMIZERS", "others", 20, _others, optional=9),
 )
 
 

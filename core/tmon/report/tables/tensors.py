@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from ...common.names import split_name
@@ -71,14 +71,14 @@ _FIGURES = (
     Column("REMARK", "remark", 15, optional=10),
 )
 _PRINTED = (
-    Column("TENSOR", "tensor", 0),
-    Column("STEP", "step", 0, right=True),
-    Column("RANK", "rank", 0, right=True),
-    Column("SHAPE", "shape", 0, _shape),
-    Column("DTYPE", "dtype", 0),
-    *(figure(name.upper(), name) for name in ("min", "max", "mean", "std", "abs_mean", "zero", "nan")),
+    Column("SHAPE", "shape", 0, _shape, optional=4),
+    Column("DTYPE", "dtype", 0, optional=8),
+    *(figure(name.upper(), name, rank) for name, rank in (("min", 2), ("max", 0), ("mean", 5), ("std", 3))),
+    figure("ABS_MEAN", "abs_mean", 1),
+    figure("ZERO", "zero", 6),
+    figure("NAN", "nan"),
     Column("INF", "pos_inf", 0, _infinities, right=True),
-    Column("REMARK", "remark", 0, _remark),
+    Column("REMARK", "remark", 10, _remark, grows=1),
 )
 
 
@@ -111,7 +111,14 @@ def printed_tensors(run: Run) -> Table:
     sets = run.tensors.sets()
     names = dict.fromkeys(name for each in sets for name in each.names())
     found = ((name, at, each.get(name)) for name in names for at, each in enumerate(sets))
-    return of_rows(_PRINTED, {(name, at): tensor_row(t) for name, at, t in found if t is not None}, FIELDS)
+    rank = figure("RANK", "rank", 0 if len(sets) > 1 else 9)
+    columns = (printed_names(names), figure("STEP", "step", 7), rank, *_PRINTED)
+    return of_rows(columns, {(name, at): tensor_row(t) for name, at, t in found if t is not None}, FIELDS)
+
+
+def printed_names(names: Iterable[str]) -> Column:
+    """The column of tensors' names in a text command, where they are whole unless a terminal is too narrow."""
+    return name_column(short_names_of(tuple(names)), 34, prefix="")
 
 
 def name_column(
