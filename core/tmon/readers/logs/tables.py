@@ -13,6 +13,7 @@ from .records import Converter, LogRecord, UnreadableLineError
 _DELIMITERS = (",", ";", "\t", "|", "  ", " ")
 _COMMA = {",": "thousands", ";": "decimal"}
 _NOT_A_NAME = re.compile(r"[{}=]|': |(?<!\.5)(?<!\.50):\s*[-\d]|^[-+.\d]+[:,]?$|.{120}")
+_NO_HEADER = re.compile(r"[{}=]|\d%\||[^\W\d]: *-?\d")  # It spares most lines a split at each delimiter.
 _STATEMENT = re.compile(r"\s+(?:return|yield|del|assert) (?!\s*[,;|\t])")
 _ABSENT = frozenset(("", "-", "--", "_", "na", "n/a", "#n/a", "none", "null", "no log"))
 _GROUPED_STEP = re.compile(r"[1-9]\d{0,2}(?:[.,'\s]\d{3})+")  # A step is whole, so 8.549 is 8549.
@@ -80,6 +81,8 @@ class HeadedTable:
 
 
 def read_header(line: str) -> HeadedTable | None:
+    if _NO_HEADER.search(line):
+        return None
     for delimiter in _DELIMITERS:
         if delimiter not in line:
             continue
