@@ -59,7 +59,7 @@ _SYNONYMS = ({"ppl", "perplexity"}, {"acc", "accuracy", "accu"}, {"lr", "learnin
 _REWARD = re.compile(
     r"(?:(?:rollout|charts|critic|env|objective|ppo)/)?"
     r"(?:(?:ep|episode|episodic|mean|avg|average|total|cumm?ulative|rlhf)[ _])*"
-    r"(?:rew|rewards?|return)(?:[_/]mean| score)?"
+    r"(?:rew|rewards?|return)(?:[_/](?:mean|avg)| score)?"
 )
 # These name an objective, and do not say how good a model is: the losses of reinforcement learning, which follow
 # its own data, and what a preference trainer gives to one side of each pair.

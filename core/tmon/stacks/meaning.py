@@ -82,9 +82,11 @@ def without_our_wrappers(frames: Iterable[StackFrame]) -> tuple[StackFrame, ...]
 
 def users_frame(frames: Frames) -> StackFrame | None:
     """The innermost frame in the user's own code, or else in any package but torch."""
-    candidates = list(filter(_is_outside_torch, frames))
-    own = [frame for frame in candidates if not _INSTALLED.match(frame.file)]
-    return next(iter(own or candidates), None)
+    return next(filter(is_users, frames), None) or next(filter(_is_outside_torch, frames), None)
+
+
+def is_users(frame: StackFrame) -> bool:
+    return _is_outside_torch(frame) and not _INSTALLED.match(frame.file)
 
 
 def _is_outside_torch(frame: StackFrame) -> bool:

@@ -84,7 +84,8 @@ def test_a_cell_that_resumes_a_late_checkpoint_goes_on_with_its_fit(tmp_path, se
 
 
 def test_a_table_that_a_cell_shows_twice_is_one_fit(tmp_path):
-    assert not notebook(tmp_path, [table((10, 0.9, 0.8), (20, 0.7, 0.6))] * 2).notes
+    rows = (10, 0.9, 0.8), (20, 0.7, 0.6), (30, 0.5, 0.4)
+    assert not notebook(tmp_path, [table(*rows[:2]), table(*rows)]).notes
 
 
 def test_a_traceback_that_rich_has_drawn_in_a_notebook_is_the_ending(tmp_path):
@@ -125,3 +126,62 @@ def test_a_result_that_comes_in_every_epoch_is_not_quoted(tmp_path):
 def test_a_later_cell_may_test_any_of_several_fits(tmp_path, fits):
     found = notebook(tmp_path, *[FIT] * fits, "Test accuracy: 0.81\n")
     assert ("closing" in found.notes) == (fits > 1)
+
+
+def test_a_helper_process_that_fails_after_the_job_is_not_the_cause(tmp_path):
+    traceback = 'Traceback (most recent call last):\n  File "{}", line 7, in <module>\n    run()\n{}: no\n'
+    text = traceback.format("/home/me/tune.py", "ValueError")
+    text += traceback.format("/env/lib/python3.11/site-packages/wandb/__main__.py", "OSError")
+    (finding,) = read_text(tmp_path, text).findings("job_failed")
+    assert "ValueError at /home/me/tune.py:7" in finding.message
+
+
+def test_a_notebooks_traceback_may_end_its_lines_itself(tmp_path):
+    code = [f"     {n} x = {n}\n" for n in range(20)]
+    library = "File /env/lib/python3.11/site-packages/lib/a.py:3, in f(x)\n"
+    lines = [
+        "KeyError   Traceback (most recent call last)\n",
+        "Cell In[2], line 21\n",
+        *code,
+        library,
+        "KeyError: 1",
+    ]
+    (finding,) = notebook(tmp_path, [{"output_type": "error", "traceback": lines}]).findings("job_failed")
+    assert "Cell In[2]:21" in finding.message
+
+
+def test_the_steps_of_a_generated_answer_are_not_trainings(tmp_path):
+    answer = (
+        "**Step 1: Find the total cost of the apples.**\nStep 2. Add the two prices.\n### Step 3: 4 + 5 = 9"
+    )
+    found = read_text(
+        tmp_path, epochs("[step {n}0] loss {loss:.3f}\n" + answer + "\nreward is 0.{n}5", (1, 2, 3))
+    )
+    assert found.values("reward") == {(10, "train"): 0.15, (20, "train"): 0.25, (30, "train"): 0.35}
+    assert "relaunch" not in found.notes
+
+
+@pytest.mark.parametrize(("closing", "shown"), [(0.41237, 0.45), (0.43, 0.43)])
+def test_a_closing_evaluation_of_an_earlier_checkpoint_is_no_epochs(tmp_path, closing, shown):
+    dicts = [
+        {"eval_loss": 0.41237, "epoch": 0.4},
+        {"eval_loss": 0.45, "epoch": 0.8},
+        {"train_runtime": 9.5, "train_loss": 0.7, "epoch": 1.0},
+        {"eval_loss": closing, "epoch": 1.0},
+    ]
+    found = read_text(tmp_path, "".join(f"{each}\n" for each in dicts))
+    assert found.values("loss") == {(1, "valid"): shown}
+    assert ("closing" in found.notes) == (shown != closing)
+
+
+def test_an_epoch_may_be_named_by_one_letter_in_brackets(tmp_path):
+    found = read_text(tmp_path, epochs("[E{n}] step 10 loss {loss:.3f}", (1, 2)))
+    assert found.values("loss") == {(1, "train"): 1, (2, "train"): 0.5}
+
+
+def test_an_overall_value_replaces_those_of_its_samples_with_no_note(tmp_path):
+    text = (
+        "step {n} loss {loss:.3f}\nSample 1, val mIoU: 0.1\nSample 2, val mIoU: 0.2\nOverall val mIoU: 0.{n}5"
+    )
+    found = read_text(tmp_path, epochs(text, (1, 2)))
+    assert (found.values("miou"), found.notes) == ({(1, "valid"): 0.15, (2, "valid"): 0.25}, {})

@@ -30,6 +30,9 @@ from .records import Filed, LogRecord
 from .replaced_values import ReplacedValues
 
 _SUMMARY_AUTHORITY = 3
+_MAX_VALID_LOSSES = 10_000
+_TELLING_DECIMALS = 7  # Two losses do not agree in more by chance.
+_PRINTED_DECIMALS = 4  # As the Trainer's `log_metrics` and most scripts round.
 _TRAINER_METRICS = {"loss", "learning_rate"}  # On each train line of Hugging Face's Trainer.
 
 
@@ -53,6 +56,7 @@ class MetricBuilder:
         self._latest: dict[tuple[str, str], Filed] = {}
         self._fractional = False  # Epochs come as 0.5, 1.0, 1.5.
         self._whole_run_losses: list[float] = []
+        self._valid_losses: set[float] = set()
         self._first_epoch: int | None = None
         # Of the last record, by their place in its values.
         self._filed: list[tuple[int, Metric]] | None = None
@@ -69,6 +73,8 @@ class MetricBuilder:
             self._whole_run_losses = means
             return [Fact(self._run, WHOLE_RUN_LOSS, f"{mean:g}") for mean in means]
         if self.relaunches.is_finished and self._repeats_the_whole_run(record):
+            return []
+        if self._evaluates_an_earlier_checkpoint(record, source):
             return []
         epoch, fraction, remark = self._place(record)
         if self._first_epoch is None:
@@ -137,6 +143,7 @@ class MetricBuilder:
     def _forget(self, rewinds: list[Rewind], first: list[Metric]) -> None:
         """Forgets the values that a relaunch voids, and the doubts about them. `first` are the new launch's."""
         self._doubts.settle_all("gone back")
+        self._valid_losses.clear()
         self._mixed.see_relaunch(first[0])
         for rewind in rewinds:
             self._doubts.void(rewind)
@@ -192,6 +199,25 @@ class MetricBuilder:
         """Whether a new score comes after the first epoch, with no place of its own, as a closing test's does."""
         is_score = names.is_objective(name) and not (names.is_loss(name) or names.is_reward(name))
         return is_score and record.placed_by_context and epoch not in (None, self._first_epoch)
+
+    def _evaluates_an_earlier_checkpoint(self, record: LogRecord, source: str) -> bool:
+        """Whether a validation gives an earlier loss again, as after training under `load_best_model_at_end`."""
+        loss = next(
+            (value for split, name, value in record.values if (split, name) == ("valid", "loss")), None
+        )
+        if loss is None:
+            return False
+        last = self._latest.get(("valid", "loss"))
+        is_telling = self.relaunches.is_finished or loss != round(loss, _TELLING_DECIMALS)
+        if last and is_telling and loss in self._valid_losses and _only_follows(record, last.metric, loss):
+            text = (
+                f"The evaluation at {source} repeats an earlier one, as of reloaded weights, and is left out."
+            )
+            self._doubts.add("reloaded", last.metric, text)
+            return True
+        if len(self._valid_losses) < _MAX_VALID_LOSSES:
+            self._valid_losses.update((loss, round(loss, _PRINTED_DECIMALS)))
+        return False
 
     def _repeats_the_whole_run(self, record: LogRecord) -> bool:
         """Whether it is the closing `train_loss` again, as the Trainer's `log_metrics` prints it."""
@@ -253,7 +279,7 @@ class MetricBuilder:
             "relaunch": self.relaunches.note,
             "unmarked": unmarked_note(list(dict.fromkeys([*unmarked, *self._doubts.names("late")]))),
             "hidden": self._doubts.note("hidden", "gone back"),
-            "closing": self._doubts.note("after fit", "one-off"),
+            "closing": self._doubts.note("reloaded", "after fit", "one-off"),
             "bar": self._doubts.note("one batch"),
             "mixed": self._mixed.note,
             "numbering": self.numbering.note,
@@ -298,6 +324,15 @@ def unmarked_note(metrics: Sequence[str]) -> str:
     verb = "is" if len(metrics) == 1 else "are"
     note = f"The log names no split for {listed(metrics)}, which {verb} shown as train but may be validation."
     return note if metrics else ""
+
+
+def _only_follows(record: LogRecord, last: Metric, loss: float) -> bool:
+    """Whether an evaluation has no train values, lies no earlier than the last one, and has another loss."""
+    trains = any(split in (None, "train") and names.is_objective(name) for split, name, _ in record.values)
+    own = record.epoch or 0, record.step or math.inf
+    is_earlier = own[0] <= (last.epoch or 0) - 1 or own[1] < (last.step or 0)
+    differs = round(last.value or 0.0, _PRINTED_DECIMALS) != round(loss, _PRINTED_DECIMALS)
+    return differs and not (trains or is_earlier)
 
 
 def _is_trainers_batch(record: LogRecord) -> bool:

@@ -56,6 +56,7 @@ _EPOCHS = (
     (" epoch", re.compile(r"(?<![\w/.-])(?P<n>\d{1,9})(?:st|nd|rd|-?th) epoch\b")),
     ("episode", re.compile(rf"{_ALONE}episode{_LEAD}(?P<n>\d{{1,9}})(?![\d%a-z]|\.\d){_OF}\]?")),
     ("/", re.compile(r"^\W*e *(?P<n>\d{1,9})/\d+\b")),
+    ("[e", re.compile(r"\[e ?(?P<n>\d{1,4})(?:/\d+)?\]")),
     ("train: ", re.compile(r"^\W*train: (?P<n>\d{1,9})(?= \[)")),  # timm
     ("[", re.compile(r"^\W*\[(?P<n>\d{1,9})(?:/\d+\](?=\[ *\d+/)|(?=, *\d+\]))")),  # PyTorch's tutorials
 )
@@ -83,6 +84,13 @@ _ABSURD_EPOCH = re.compile(rf"{_ALONE}epoch{_LEAD}(?:{_ABSURD}|\d{{10}})")
 _ABSURD_STEP = re.compile(rf"{_ALONE}(?:global_)?(?:step|iter(?:ation)?){_LEAD}(?:{_ABSURD}|\d{{16}})")
 _PROGRESS = re.compile(
     rf"(?:^|(?<=[\[|(\0])(?<!fold\[)(?<!fold \[))[ :,]*{_COUNT} */ *(?P<total>\d+)(?![\d./])(?: batches| *\( *\d+%\))?"
+)
+
+_PROSE = re.compile(r"\** ?[:.][* ]*[a-z]+,? [a-z(\\$]")
+_MARKDOWN = re.compile(r"(?:(?<!\*)\*\*|(?<!#)#{2,4} )$")
+_PROSE_CHARACTERS = 70
+_RESULTS = re.compile(
+    r"loss|acc(?:uracy)?\b|ppl|reward|\blr\b|learning rate|norm\b|[a-z]: ?-?\d+\.\d|[a-z]=-?\d"
 )
 
 _NEARLY_ALL = 0.98
@@ -223,7 +231,7 @@ def _take_position(text: str, line: Line) -> str:
             break
     steps = []
     for cue, pattern in _STEPS:
-        if cue in text and (match := pattern.search(text)):
+        if cue in text and (match := pattern.search(text)) and not _heads_prose(match):
             steps.append(int(match["n"].replace(",", "")) * (1000 if match.groupdict().get("unit") else 1))
             line.total = _total_of(match) or line.total
             text = cut(match)
@@ -242,6 +250,16 @@ def _take_position(text: str, line: Line) -> str:
             line.progress = line.total
         text = cut(match)
     return text
+
+
+def _heads_prose(step: re.Match[str]) -> bool:
+    """Whether a step is one of a list of instructions, as in a model's answer: "Step 2: Add the two prices"."""
+    if len(step["n"]) > 2:
+        return False
+    rest = step.string[step.end() :][:_PROSE_CHARACTERS]
+    is_markdown = bool(_MARKDOWN.search(step.string, 0, step.start()))
+    is_prose = bool(_PROSE.match(rest)) and names.SPLITS.keys().isdisjoint(rest.split())
+    return (is_markdown or is_prose) and not _RESULTS.search(rest)
 
 
 def _total_of(counter: re.Match[str]) -> int | None:

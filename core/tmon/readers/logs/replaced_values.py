@@ -30,6 +30,8 @@ class ReplacedValues:
                 self._doubts.add("hidden", metric, _hidden(new, earlier.metric))
             elif (metric.split, metric.metric) not in self._summed_up:
                 self._doubts.add("one batch", metric, _one_batch(new))
+        elif earlier and record.running and not earlier.record.running and metric.split != "train":
+            self._doubts.settle("hidden", metric)  # Those were the batches that this line sums up.
         is_shown = earlier is None or metric.place >= earlier.metric.place
         if is_shown and not is_one_batch and self._doubts.settle("one batch", metric):
             self._summed_up.add((metric.split, metric.metric))

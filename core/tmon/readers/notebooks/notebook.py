@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 from ...common.errors import TmonError
@@ -103,25 +104,21 @@ class Notebook(FollowedFile):
     def _read_cell(self, cell: dict[str, Any]) -> Iterator[Event | None]:
         """Reads a cell's outputs. An error counts only in a cell that trains, and not in one that plots."""
         trains = bool(_STARTS_TRAINING.search("".join(_strings(cell.get("source")))))
-        tables = set()  # A cell may show one twice.
-        for output in _objects(cell.get("outputs")):
+        outputs = _objects(cell.get("outputs"))
+        tables = _tables(outputs)
+        for index, output in enumerate(outputs):
             kind = output.get("output_type")
-            data = output.get("data")
-            shown = data if kind == "display_data" and isinstance(data, dict) else {}
             if kind == "stream":
                 printed = _one_line_each(_strings(output.get("text")))
                 number = self._line_of(output, "text")
-            elif trains and HEADER in (plain := _decoded("".join(_strings(shown.get("text/plain"))))):
+            elif trains and HEADER in (plain := _decoded(_shown(output, "text/plain"))):
                 printed = plain  # As rich draws an exception.
                 number = self._line_of(output, "text/plain")
-            elif "text/html" in shown:
-                printed = rows_as_json("".join(_strings(shown["text/html"])))
+            elif index in tables:
+                printed = tables[index]
                 number = self._line_of(output, "text/html")
-                if printed in tables:
-                    continue
-                tables.add(printed)
             elif kind == "error" and trains:
-                printed = "\n".join(_strings(output.get("traceback")))
+                printed = "\n".join(each.removesuffix("\n") for each in _strings(output.get("traceback")))
                 number = self._line_of(output, "traceback")
             else:
                 continue
@@ -133,7 +130,7 @@ class Notebook(FollowedFile):
                     if trains or not _is_unexplained_error(event):
                         yield event
                 yield None
-            if printed in tables and printed.strip():  # A table holds the whole of its launch.
+            if index in tables:  # A table holds the whole of its launch.
                 self._log.end_training()
         self._log.end_cell()
 
@@ -149,6 +146,22 @@ class Notebook(FollowedFile):
 
 def _is_unexplained_error(event: Event) -> bool:
     return isinstance(event, LogEnded) and any(each.reporter is Reporter.UNKNOWN for each in event.endings)
+
+
+def _tables(outputs: list[dict[str, Any]]) -> dict[int, str]:
+    """Returns the rows of a cell's training tables, by output. One that the next repeats is an earlier copy of it."""
+    tables = {index: rows_as_json(_shown(output, "text/html")) for index, output in enumerate(outputs)}
+    tables = {index: rows for index, rows in tables.items() if rows.strip()}
+    for (index, rows), (_, later) in pairwise(list(tables.items())):
+        if later.strip().startswith(rows.strip()):
+            del tables[index]
+    return tables
+
+
+def _shown(output: dict[str, Any], kind: str) -> str:
+    data = output.get("data")
+    is_shown = output.get("output_type") == "display_data" and isinstance(data, dict)
+    return "".join(_strings(output["data"].get(kind))) if is_shown else ""
 
 
 def _decoded(printed: str) -> str:

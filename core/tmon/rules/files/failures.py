@@ -72,9 +72,11 @@ def _first_cause(logs: Sequence[LogEnded]) -> tuple[LogEnded, LoggedEnding]:
         blames = [_blame(ending, is_first=not at) for at, ending in enumerate(log.endings)]
         likeliest = [ending for ending, blame in zip(log.endings, blames) if blame == min(blames)]
         has_ranks = any(each.rank is not None or each.may_be_an_effect for each in log.endings)
-        # A lone process dies once, so its earlier tracebacks are those of earlier launches.
+        # A lone process dies once, so its earlier tracebacks are those of earlier launches. A later one with none
+        # of the user's code is that of a helper which has outlived it, such as W&B's service.
         is_lone = not has_ranks and likeliest[-1].reporter is Reporter.PROCESS
-        candidates.append((min(blames), log, likeliest[-1] if is_lone else likeliest[0]))
+        own = [each for each in likeliest if any(map(meaning.is_users, each.ended.frames))] or likeliest
+        candidates.append((min(blames), log, own[-1] if is_lone else likeliest[0]))
     _, log, ending = min(candidates, key=lambda candidate: candidate[0])
     return log, ending
 
