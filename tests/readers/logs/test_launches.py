@@ -151,9 +151,7 @@ def test_a_notebooks_traceback_may_end_its_lines_itself(tmp_path):
 
 
 def test_the_steps_of_a_generated_answer_are_not_trainings(tmp_path):
-    answer = (
-        "**Step 1: Find the total cost of the apples.**\nStep 2. Add the two prices.\n### Step 3: 4 + 5 = 9"
-    )
+    answer = "**Step 1: Find the total cost of the apples.**\nStep 2. Add the two prices.\n### Step 3: 4 + 5 = 9\nreward is 0.5\nStep 4"
     found = read_text(
         tmp_path, epochs("[step {n}0] loss {loss:.3f}\n" + answer + "\nreward is 0.{n}5", (1, 2, 3))
     )

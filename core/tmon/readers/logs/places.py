@@ -152,7 +152,7 @@ class Places:
         if trains:
             self._see_lateness(record)
             self._see_train_value()
-            self._trained_step = record.step
+            self._trained_step = self._trained_step if record.step is None else record.step
             self._counts_aside = False
         self._has_unstepped_values |= trains and record.step is None
         if record.placed:
