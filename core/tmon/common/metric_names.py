@@ -13,8 +13,8 @@ def word_set(text: str) -> frozenset[str]:
 SPLITS = {
     **dict.fromkeys(("train", "training", "trn", "tr"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "validating", "validate", "vali", "dev", "cv"), "valid"),
-    **dict.fromkeys(("eval", "evaluation", "evaluating", "evaluate"), "valid"),
-    **dict.fromkeys(("test", "testing"), "test"),
+    **dict.fromkeys(("eval", "evaluation", "evaluating", "evaluate", "evaluated"), "valid"),
+    **dict.fromkeys(("test", "testing", "tested"), "test"),
 }
 
 UNDIRECTED = True, 7  # The prominence of a result that does not say which checkpoint is best.

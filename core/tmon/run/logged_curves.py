@@ -33,8 +33,9 @@ class LoggedCurves:
         return longest.by_step() if longest else None
 
     def loss(self, split: str = "train") -> Track | None:
-        """The total loss, under whichever name the log gives it."""
-        return self.track(split, lambda name: names.is_main_objective(name) and name != "objf")
+        """The total loss, under whichever name the log gives it. A log's only loss is its total."""
+        losses = {name for _, name in self.histories if names.is_loss(name) and name != "objf"}
+        return self.track(split, lambda name: name in losses and (names.is_main_objective(name) or len(losses) == 1))
 
     def grad_norm(self) -> Track | None:
         return self.track("train", names.is_grad_norm)

@@ -328,7 +328,8 @@ def test_validation_that_only_a_bar_gives_gets_a_note(tmp_path, summary):
     text = (
         "Epoch 1: 100%|##| 9/9 [00:01<00:00, 9.50it/s, loss=0.9]\n" + lines(bar, (7,), (8,), (9,)) + summary
     )
-    assert list(read_text(tmp_path, text).notes) == ([] if summary else ["bar"])
+    notes = read_text(tmp_path, text).notes
+    assert (list(notes), "valid loss" in notes["bar"]) == (["bar"], not summary)
 
 
 def test_an_evaluation_that_counts_its_own_steps_is_no_relaunch(tmp_path):
@@ -409,7 +410,9 @@ def test_a_bar_that_the_terminal_has_cut_is_still_a_bar(tmp_path):
     found = read_text(tmp_path, lines(bar, *rows))
     assert [found.values("loss")[epoch, "valid"] for epoch in (1, 2)] == [0.7, 0.5]
     assert {name for _, _, name in found.values()} == {"loss"}
-    assert not found.notes
+    assert list(found.notes) == [
+        "bar"
+    ]  # It is drawn too seldom to show whether its train loss is an average.
 
 
 def test_the_length_of_an_epoch_names_no_epoch(tmp_path):
@@ -547,7 +550,7 @@ def test_a_heading_above_each_batch_gets_no_note(tmp_path):
 
 @pytest.mark.parametrize("lead", [0, 1])
 @pytest.mark.parametrize(
-    "batch", ["Epoch {}: 100%|##| 8/8 [00:01<00:00, 9.50it/s, loss={}]", "epoch {} step 8 loss {}"]
+    "batch", ["Epoch {}: 100%|##| 8/8 [00:01<00:00, 9.50it/s, avg_loss={}]", "epoch {} step 8 loss {}"]
 )
 def test_lines_that_count_epochs_differently_get_a_note(tmp_path, batch, lead):
     rows = [(epoch, 1 / (epoch + 2), epoch + lead, 2 / (epoch + 2)) for epoch in range(12)]
@@ -785,3 +788,39 @@ def test_a_bar_that_shows_a_running_average_does_so_in_every_epoch(tmp_path):
     settling = [(epoch, n, 1 + (-1) ** n / n**2) for epoch in (1, 2) for n in range(1, 25)]
     deceiving = [(3, n, 1 + (-1) ** n / 10) for n in range(1, 25)]
     assert read_text(tmp_path, lines(bar, *settling, *deceiving)).values("loss")[3, "train"] == 1.1
+
+
+def test_a_row_of_a_classification_report_gives_no_score(tmp_path):
+    text = "epoch 1 loss 0.5\nepoch 2 loss 0.4\n    micro-f1       0.95      0.87      0.91      1601\n"
+    assert not read_text(tmp_path, text).values("micro-f1")
+
+
+def test_results_after_a_dict_of_settings_are_read(tmp_path):
+    text = lines("Config: {{'batch_size': 8, 'seed': 1}}, Epoch {0}/2, Train Loss: 0.{0}5", (1,), (2,))
+    assert read_text(tmp_path, text).values() == {(1, "train", "loss"): 0.15, (2, "train", "loss"): 0.25}
+
+
+@pytest.mark.parametrize(
+    ("name", "summary", "is_noted"),
+    [("loss", "", True), ("avg_loss", "", False), ("loss", "\nEpoch {0} train loss 0.5", False)],
+)
+def test_the_last_figure_of_a_bar_may_be_one_batchs(tmp_path, name, summary, is_noted):
+    bar = f"Epoch {{0}}: 100%|#| 24/24 [00:01<00:00, 2.00it/s, {name}=0.{{0}}5]"
+    assert ("bar" in read_text(tmp_path, lines(bar + summary, (1,), (2,))).notes) == is_noted
+
+
+def divergences(tmp_path, losses, first=1, name="loss"):
+    text = lines(f"step {{}} {name} {{:.4f}}", *((first + 10 * i, loss) for i, loss in enumerate(losses)))
+    return [finding.severity for finding in read_text(tmp_path, text).findings("diverging")]
+
+
+def test_a_short_first_window_after_a_resumption_is_no_divergence(tmp_path):
+    assert not divergences(tmp_path, [1.4] + [13.6, 13.9] * 100, first=47700)
+
+
+def test_a_run_that_diverges_again_ends_with_a_warning(tmp_path):
+    assert divergences(tmp_path, [9.0] * 60 + [25.0] * 100 + [7.0] * 100 + [17.0] * 100) == ["warning"]
+
+
+def test_a_logs_only_loss_is_judged_whatever_its_name(tmp_path):
+    assert divergences(tmp_path, [9.0] * 60 + [25.0] * 100, name="CrossEntropyLoss") == ["warning"]

@@ -151,7 +151,8 @@ def test_a_notebooks_traceback_may_end_its_lines_itself(tmp_path):
 
 
 def test_the_steps_of_a_generated_answer_are_not_trainings(tmp_path):
-    answer = "**Step 1: Find the total cost of the apples.**\nStep 2. Add the two prices.\n### Step 3: 4 + 5 = 9\nreward is 0.5\nStep 4"
+    answer = "**Step 1: Find the total cost of the apples.**\nStep 2. Add the two prices.\n"
+    answer += "### Step 3: 4 + 5 = 9\nreward is 0.5\nStep 4"
     found = read_text(
         tmp_path, epochs("[step {n}0] loss {loss:.3f}\n" + answer + "\nreward is 0.{n}5", (1, 2, 3))
     )
@@ -183,3 +184,17 @@ def test_an_overall_value_replaces_those_of_its_samples_with_no_note(tmp_path):
     )
     found = read_text(tmp_path, epochs(text, (1, 2)))
     assert (found.values("miou"), found.notes) == ({(1, "valid"): 0.15, (2, "valid"): 0.25}, {})
+
+
+def test_a_launch_that_evaluates_before_it_logs_a_loss_is_from_scratch(tmp_path):
+    first = [
+        *(
+            each
+            for n in (1, 2, 3)
+            for each in ({"loss": 0.9, "epoch": n - 0.5}, {"eval_loss": n, "epoch": n})
+        ),
+        {"train_runtime": 9.5, "train_loss": 0.7, "epoch": 3.0},
+    ]
+    second = [{"eval_loss": 7, "epoch": 1.0}, {"eval_loss": 6, "epoch": 2.0}, {"loss": 0.25, "epoch": 2.2}]
+    found = read_text(tmp_path, "".join(f"{each}\n" for each in first + second))
+    assert found.values("loss") == {(1, "valid"): 7, (2, "valid"): 6, (3, "train"): 0.25}

@@ -111,6 +111,7 @@ class Relaunches:
         self._opening: list[
             Metric
         ] = []  # The evaluations since the last train value. A launch may begin with some.
+        self._evaluates_anew = False  # They have gone back to where the first evaluation was.
         self._by_epoch = _Reaches()
         self._by_step = _Reaches()  # Of the values that have no epoch.
         self.is_finished = False  # The launch has printed its closing summary, and no other has begun.
@@ -152,6 +153,10 @@ class Relaunches:
             self._rows = self._rows if len(self._rows) < _MAX_SORTED_ROWS else None
         back = next((metric for metric in metrics if repeated and self._goes_back(metric, place)), None)
         before: list[Event] = []
+        if not trains and place < self._places.get(keys[0], place) and self._is_at_its_start(first):
+            self._opening = []
+            self._evaluates_anew = True
+        starts_over |= self._evaluates_anew and back is not None
         if starts_over or (back is not None and self._is_at_its_start(back)):
             before = self._start_over(first, voids_both_kinds=starts_over)
         elif back is not None:
@@ -168,6 +173,7 @@ class Relaunches:
     def forget_opening(self) -> None:
         """Notes that the evaluations so far cannot be those with which the next launch begins."""
         self._opening = []
+        self._evaluates_anew = False
 
     def _is_at_its_start(self, metric: Metric) -> bool:
         start = self._starts.get((metric.split, metric.metric), _BEFORE_STEPS)
@@ -184,13 +190,15 @@ class Relaunches:
         """Notes that the launch has finished, so that a later evaluation does not replace that of its last epoch."""
         self.is_finished = True
         self._closing_epoch = epoch
+        self.forget_opening()
 
     def is_from_scratch(self, epoch: float | None) -> bool:
         """Takes a train line's epoch, and says whether it follows a finished launch without going on from its end."""
         starts_over = False
         if self.is_finished and epoch is not None and self._closing_epoch is not None:
             longest_gap = 2 * (self._first_epoch or 0.0) + _EPOCH_ROUNDING
-            starts_over = epoch <= 1 and not 0 < epoch - self._closing_epoch <= longest_gap
+            is_early = epoch <= 1 or self._evaluates_anew
+            starts_over = is_early and not 0 < epoch - self._closing_epoch <= longest_gap
         if starts_over or self._first_epoch is None:
             self._first_epoch = epoch
         return starts_over

@@ -118,7 +118,7 @@ _UNITS = re.compile(
 _GROUP_OF_RESULTS = re.compile(
     rf"^({'|'.join(names.SPLITS)})[-_](?:metric|result)s?$"
 )  # It only names a split.
-_EVALUATION = names.word_set("evaluation evaluating evaluate")
+_EVALUATION = names.word_set("evaluation evaluating evaluate evaluated")
 _ABSENT = frozenset(("none", "null", "n/a", "na", "true", "false"))
 
 

@@ -16,7 +16,7 @@ _ONE_SETTING = re.compile(
     r'(?:^|\s)\s[\w.-]+ += \S+\s*$|\.{5} \S+\s*$|(?:^|\s\s)\s?(["\'])[^"\']+\1: \S+\s*$'
 )
 # A row of scikit-learn's classification report, which does not say what data it is of.
-_REPORT_ROW = re.compile(r" +accuracy {4,}[01]\.\d+ +\d+")
+_REPORT_ROW = re.compile(r" *[\w -]{1,40}?(?: {4,}[01]\.\d+)(?: {2,}[01]\.\d+){0,2} +\d+")
 # An optimizer's own iterations are not training's, and their "error" is no objective.
 _INNER_SOLVER = re.compile(r"[Ll]ine[ _-]?[Ss]earch")
 _WANDB_SUMMARY = re.compile(r"wandb: +\S.* \S+$")
@@ -93,6 +93,11 @@ class PrintedLines:
         if _is_one_setting(text) or _REPORT_ROW.fullmatch(text) or _INNER_SOLVER.search(text):
             return None
         line = parse_line(text)
+        if (
+            not _DUMP.isdisjoint(line.words) and "}, " in text
+        ):  # Results may follow a printed dict of settings.
+            text = text.rpartition("}, ")[2]
+            line = parse_line(text) if "}" not in text else line
         record = line.record
         record.line = number
         words = set(line.words)

@@ -9,6 +9,7 @@ from .doubts import Doubts
 from .numerals import are_alike
 from .records import Filed
 
+_FEW_REDRAWS = 24  # A bar is drawn up to twice for each count.
 _MAX_LAST_REDRAWS = 3  # A bar that has reached its end may still change its figure, but not so often.
 
 
@@ -18,7 +19,9 @@ class ReplacedValues:
     def __init__(self, doubts: Doubts) -> None:
         self._doubts = doubts
         self._replaced_passes = 0
-        self._summed_up: set[tuple[str, str]] = set()  # The evaluations whose batches a summary has replaced.
+        self._summed_up: set[tuple[str, str]] = (
+            set()
+        )  # The series whose values are known to be no single batches.
 
     def see(self, new: Filed, last: Filed | None, earlier: Filed | None) -> None:
         """Takes a value, the last one of its series, and that one again if it is a rival within the same epoch."""
@@ -33,18 +36,36 @@ class ReplacedValues:
         elif earlier and record.running and not earlier.record.running and metric.split != "train":
             self._doubts.settle("hidden", metric)  # Those were the batches that this line sums up.
         is_shown = earlier is None or metric.place >= earlier.metric.place
-        if is_shown and not is_one_batch and self._doubts.settle("one batch", metric):
+        if (
+            is_shown
+            and metric.split != "train"
+            and not is_one_batch
+            and self._doubts.settle("one batch", metric)
+        ):
             self._summed_up.add((metric.split, metric.metric))
         if earlier and record.bar and _ends_another_pass(new, earlier):
             self._replaced_passes += 1
             if self._replaced_passes >= _MAX_LAST_REDRAWS:
                 self._doubts.add("hidden", metric, _hidden(new, earlier.metric))
+        if metric.split == "train" and metric.epoch is not None and names.is_objective(metric.metric):
+            self._see_train_value(new)
         if last and _goes_back(new, last):
             self._doubts.add("gone back", metric, _gone_back(metric))
         if last and metric.split == "valid":
             self._doubts.settle("after fit", metric)
             if _follows_the_fit(metric, last.metric):
                 self._doubts.add("after fit", metric, _after_fit(metric))
+
+    def _see_train_value(self, new: Filed) -> None:
+        """Notices a bar that is all there is of an epoch, and is drawn too seldom to show what its figure is."""
+        metric = new.metric
+        if (metric.split, metric.metric) in self._summed_up:
+            return
+        if metric.covers == REDRAW and new.lines < _FEW_REDRAWS:
+            self._doubts.add("one batch", metric, _one_batch(new))
+        else:
+            self._doubts.settle("one batch", metric)
+            self._summed_up.add((metric.split, metric.metric))
 
 
 def _hides(new: Filed, earlier: Filed) -> bool:

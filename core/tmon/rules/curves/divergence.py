@@ -24,6 +24,7 @@ _MIN_POINTS = 8
 _MIN_STEPS = FIRST_POINTS + WINDOW
 _STILL_FALLING = 0.8  # The later half of a window over the earlier, below which a spike is on its way back.
 _ENOUGH_FOR_QUARTILES = 10
+_FEWEST_LATE_POINTS = 3
 _NO_PROGRESS = 0.85  # Times the first loss.
 
 
@@ -35,6 +36,7 @@ class _Beginning(NamedTuple):
     chance: float | None  # What guessing scores, if the loss is known to be a cross-entropy.
     late: bool  # These are from the middle of a run, where the loss may have been near zero.
     place: str  # Completes "The loss was 1.4 ...".
+    has_diverged: bool  # Once before, so that a smaller rise is no noise.
 
     def ceiling(self, level: float) -> float:
         """Returns the value above which a loss that began at `level` has diverged."""
@@ -42,7 +44,7 @@ class _Beginning(NamedTuple):
             return max(1.5 * level, min(level + 1, max(2 * level, 1.5 * self.chance)))
         if self.late:
             return 5 * level
-        return level * (2 if level >= 0.5 else 3)
+        return level * (3 if level < 0.5 else 1.5 if self.has_diverged else 2)
 
 
 @dataclass(slots=True)
@@ -53,6 +55,7 @@ class _History:
     judged: bool = False
     has_learnt: bool = False  # Some judgement has found nothing wrong.
     diverged: tuple[StepRow, float] | None = None  # Since which row, and from which level.
+    has_recovered: bool = False  # From a divergence.
     best: float = math.inf
     lost_since: tuple[StepRow, int] | None = (
         None  # Since when it is back at guessing: a row, and its step count.
@@ -74,8 +77,8 @@ class Diverging(CurveRule[_History]):
     def coverage(self) -> Coverage:
         losses = self.primary.losses
         kind = self.kinds.get("")
-        if losses.unseen >= FIRST_POINTS and not losses.points:
-            lack = "The log has no loss" if self.context.of_files else "No loss passes through backward here"
+        if (losses.unseen >= FIRST_POINTS or self.context.of_files) and not losses.points:
+            lack = "The log has no total train loss" if self.context.of_files else "No loss passes through backward here"
             return Coverage("blind", f"{lack}, so it is not checked for divergence.")
         if losses.steps < _MIN_STEPS:
             return Coverage("pending", f"Divergence and spikes take {_MIN_STEPS} steps to judge.")
@@ -121,6 +124,7 @@ class Diverging(CurveRule[_History]):
             history.diverged = _departure(losses, beginning, recent)
         if history.diverged is not None and now < beginning.ceiling(history.diverged[1]):
             history.diverged = None
+            history.has_recovered = True
         loss = named("The loss", label)
         first_values = [value for _, value in losses.first]
         if history.diverged is not None:
@@ -206,7 +210,9 @@ def _beginning(history: _History, kind: LossKind) -> _Beginning:
     losses = history.losses
     late = losses.began_late
     chance = math.log(kind.classes) if kind.classes else None
-    typical = statistics.median(value for _, value in losses.first[: max(1, losses.points // 5)])
+    # After a resumption, the first logged value may be divided by more steps than it sums.
+    count = max(_FEWEST_LATE_POINTS if late else 1, losses.points // 5)
+    typical = statistics.median(value for _, value in losses.first[:count])
     place = f"at {losses.first[0][0].place}"
     # A run that had diverged before the attach can still be told by what an untrained model scores.
     if late and chance and kind.plain and typical > 2 * chance * kind.terms:
@@ -214,7 +220,8 @@ def _beginning(history: _History, kind: LossKind) -> _Beginning:
         place = "for a model that only guesses"
     # Where points are sparse, it takes more than one judgement until there are enough to go by the very first.
     is_early = not history.judged or losses.points <= WINDOW
-    return _Beginning(typical, losses.first[0][1] if is_early and not late else None, chance, late, place)
+    first = losses.first[0][1] if is_early and not late else None
+    return _Beginning(typical, first, chance, late, place, history.has_recovered)
 
 
 def _departure(
