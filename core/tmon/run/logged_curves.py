@@ -35,7 +35,9 @@ class LoggedCurves:
     def loss(self, split: str = "train") -> Track | None:
         """The total loss, under whichever name the log gives it. A log's only loss is its total."""
         losses = {name for _, name in self.histories if names.is_loss(name) and name != "objf"}
-        return self.track(split, lambda name: name in losses and (names.is_main_objective(name) or len(losses) == 1))
+        return self.track(
+            split, lambda name: name in losses and (names.is_main_objective(name) or len(losses) == 1)
+        )
 
     def grad_norm(self) -> Track | None:
         return self.track("train", names.is_grad_norm)

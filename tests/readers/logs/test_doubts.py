@@ -824,3 +824,32 @@ def test_a_run_that_diverges_again_ends_with_a_warning(tmp_path):
 
 def test_a_logs_only_loss_is_judged_whatever_its_name(tmp_path):
     assert divergences(tmp_path, [9.0] * 60 + [25.0] * 100, name="CrossEntropyLoss") == ["warning"]
+
+
+def test_the_thresholds_of_a_coco_summary_name_its_scores(tmp_path):
+    summary = (
+        "epoch {0} loss 0.5\n"
+        " Average Precision  (AP) @[ IoU=0.50:0.95 | area=   all | maxDets=100 ] = 0.{0}01\n"
+        " Average Precision  (AP) @[ IoU=0.50      | area=   all | maxDets=100 ] = 0.{0}37\n"
+        " Average Precision  (AP) @[ IoU=0.50:0.95 | area= small | maxDets=100 ] = 0.0{0}1\n"
+        " Average Recall     (AR) @[ IoU=0.50:0.95 | area=   all | maxDets= 10 ] = 0.{0}55"
+    )
+    found = read_text(tmp_path, lines(summary, (1,), (2,)))
+    scores = {
+        name: value
+        for (epoch, split, name), value in found.values().items()
+        if (epoch, split) == (2, "valid")
+    }
+    assert (scores, found.notes) == ({"ap": 0.201, "ap50": 0.237, "ap_small": 0.021, "ar10": 0.255}, {})
+    assert printed(tmp_path, lines(summary, (1,), (2,))).out.split()[0] == "ap"
+
+
+def test_a_count_before_the_loss_is_the_step(tmp_path):
+    assert read_text(tmp_path, "0 | loss 8.5\n5 | loss 7.5\n").values("loss") == {
+        (0, "train"): 8.5,
+        (5, "train"): 7.5,
+    }
+
+
+def test_two_evaluations_of_one_place_get_a_note_however_close_they_are(tmp_path):
+    assert "hidden" in read_text(tmp_path, "epoch 1 val acc 32.152\nepoch 1 val acc 32.098\n").notes

@@ -19,7 +19,7 @@ _TIME = re.compile(r"\d(?<![\d.]\d)\d{0,2}:\d\d:\d\d(?:[.,]\d+)?z?")
 _RANK = re.compile(r"\[(?:rank|default) ?\d+\]")
 _CALLER = re.compile(r"(?<![\w.])[a-z_][\w.]*:[\w<>]+:\d+ - ")  # As loguru names a function and its line.
 _PATH = re.compile(r"/(?<![\w/]/)[\w.-]+/\S*")
-_EXTENSION = re.compile(r"\.(?:py|pth?|ckpt|log|bin)\b(?::\d+)?")
+_EXTENSION = re.compile(r"\.(?:py|pth?|ckpt|log|bin|json)\b(?::\d+)?")
 _FILE = re.compile(rf"(?<![\w./-])[\w./-]+{_EXTENSION.pattern}")
 _ABBREVIATED = re.compile(r"(?<=[,|;] )([a-z]{2,7})\. (?=loss)")  # As in "total loss: 1.7, rec. loss: 1.5".
 _TOP_K = re.compile(r"\btop (\d{1,2})(?= [a-z])")
@@ -27,6 +27,11 @@ _TOP_K = re.compile(r"\btop (\d{1,2})(?= [a-z])")
 _WHAT_IS_MEASURED = re.compile(
     r"\b(?P<name>accuracy|loss) (?:of (?:the |our |my )?(?:model|network|net)|on|over)(?: on| over)?(?: the)?"
     r"(?: \d+)?(?P<split> [a-z]+)?? ?(?:images|samples|examples|set|data|dataset)?(?= ?[:=]| is )"
+)
+# A line of pycocotools' summary.
+_COCO = re.compile(
+    r"average \w+ +\((?P<kind>a[pr])\) @\[ iou=0\.(?P<iou>\d\d)(?P<range>:0\.95)? +\| area= *(?P<area>[a-z]+) "
+    r"\| maxdets= *(?P<most>\d+) \]"
 )
 _SHORT_NAME = re.compile(r"(?:\b[a-z]+ ){2,6}\(([a-z]{3,5})\)")  # As in "root mean squared error (rmse)".
 _WRAPPER = re.compile(r"(?:tensor|(?:np\.)?float\d*|array)\(\[?([^,()\[\]]+)\]?(?:,[^()]*)?\)")
@@ -76,6 +81,7 @@ _STEPS = (
     (" step", re.compile(rf"(?<![\w/.-]){_COUNT}(?:st|nd|rd|-?th) step\b")),
     ("s", re.compile(rf"^\W*(?:steps|iters|iterations){_STEP_END}(?!, ?\d+[,\])])")),
     ("batch", re.compile(rf"(?<![\w.])\d+-{_COUNT}batch\b")),  # ESPnet
+    (" | loss", re.compile(rf"^ *{_COUNT}(?= \| loss)")),  # llama2.c
     ("]", re.compile(rf"^\W*, *{_COUNT}\]")),  # PyTorch's tutorials
 )
 # An epoch or step that none of those take, since it is negative or has too many digits.
@@ -143,6 +149,8 @@ def parse_line(text: str) -> Line:
     if (logger := _LOGGER.match(text)) and not _TELLING.search(logger[0]):
         text = text[logger.end() :]
     text = _take_bar(text, line)
+    if "maxdets" in text:
+        text = _COCO.sub(_by_coco_name, text)
     if _EXTENSION.search(text):
         text = _FILE.sub("|", text)
     if " - " in text:
@@ -176,6 +184,12 @@ def _by_short_name(match: re.Match[str]) -> str:
     short = match[1]
     is_abbreviation = "".join(word[0] for word in words).endswith(short) and names.is_objective(short)
     return " ".join([*words[: -len(short)], short]) if is_abbreviation else match[0]
+
+
+def _by_coco_name(match: re.Match[str]) -> str:
+    name = match["kind"] + ("" if match["range"] else match["iou"])
+    name += match["most"] if match["kind"] == "ar" else ""
+    return f"val {name}" if match["area"] == "all" else f"val {name}_{match['area']}"
 
 
 def _by_split_and_name(match: re.Match[str]) -> str:

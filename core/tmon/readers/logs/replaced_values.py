@@ -91,6 +91,8 @@ def _hides(new: Filed, earlier: Filed) -> bool:
     is_replaced = metric.split != "train" or (
         has_a_step and not is_average
     )  # Batches with no step are all kept.
+    if metric.split != "train" and record.label == earlier.record.label and not record.running:
+        return old.value != metric.value  # One kind of line rounds in one way.
     return is_replaced and not are_alike(old.value, metric.value)
 
 

@@ -40,6 +40,7 @@ _FIGURE = re.compile(
     r"(?![\w/\\]|[.:-]\d)(?P<percent> ?%)?(?=(?P<average> *\((?:avg:? ?)? *-?\d+\.\d)?)"
 )
 _BAR = re.compile(r"\d{1,3}%\|[^|]*\|[^\[]{0,40}\[[\d:<?]+, *[\d.?]+ ?[a-z]+/[a-z]+")
+_THRESHOLDS = re.compile(r"@\[ IoU=[^\]]*\]")  # Of pycocotools.
 # A line of a printed tensor or list.
 _ARRAY = re.compile(r"\d,\s*$|^[-\d.\s]+\]|\[ *-?\d+\.\d+(?:e[-+]\d+)?[, ]|\d\.\d+, +-?\d+\.\d+\]")
 _NAMED_LIST = re.compile(r"[\w ]+: *\[[^\[\]]*\]$")
@@ -161,7 +162,7 @@ class UnreadFigures:
         if form is None:
             return
         form.count += 1
-        text = _BAR.sub("|", line)
+        text = _THRESHOLDS.sub("", _BAR.sub("|", line))
         printed = [each for each in _figures_in(text.lower()) if each.value not in form.recalled]
         form.recalled.update(each.value for each in printed if each.is_recalled)
         figures = _without(printed, self._values)

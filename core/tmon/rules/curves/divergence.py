@@ -78,7 +78,8 @@ class Diverging(CurveRule[_History]):
         losses = self.primary.losses
         kind = self.kinds.get("")
         if (losses.unseen >= FIRST_POINTS or self.context.of_files) and not losses.points:
-            lack = "The log has no total train loss" if self.context.of_files else "No loss passes through backward here"
+            lack = "No loss passes through backward here"
+            lack = "The log has no total train loss" if self.context.of_files else lack
             return Coverage("blind", f"{lack}, so it is not checked for divergence.")
         if losses.steps < _MIN_STEPS:
             return Coverage("pending", f"Divergence and spikes take {_MIN_STEPS} steps to judge.")
