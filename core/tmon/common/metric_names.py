@@ -72,7 +72,7 @@ _MIXED_GROUP = re.compile(r"^[a-z]+ ?(?:&|\+|[ _]and[ _]) ?[a-z]+[/_]|^.*/(?=acc
 _TOTAL_STEPS = re.compile(r"(?:total|max)_(?:steps|iters)")
 _AVERAGE = re.compile(r"(?:avg|average|running|smoothed|ema)[ _/].*|.*[ _/](?:avg|epoch)")
 _MAIN = re.compile(
-    r"(?:(?:total|tot|lm|reduced|avg|average|mean|main|batch|epoch|running)[ _/-])?loss(?:_step|_epoch)?"
+    r"(?:(?:total|tot|lm|reduced|avg|average|mean|main|batch|epoch|running)[ _/-])?loss(?:_step|_epoch|_avg)?"
     r"|loss(?:es)?[ _/](?:total|all|sum)|l_total|objf"
 )
 _TOKEN = re.compile(r"[a-z]+(?:\d+(?:[a-z](?![a-z]))?)?")  # The k of `gsm8k` is no word.

@@ -853,3 +853,39 @@ def test_a_count_before_the_loss_is_the_step(tmp_path):
 
 def test_two_evaluations_of_one_place_get_a_note_however_close_they_are(tmp_path):
     assert "hidden" in read_text(tmp_path, "epoch 1 val acc 32.152\nepoch 1 val acc 32.098\n").notes
+
+
+@pytest.mark.parametrize(
+    ("form", "place"),
+    [
+        ("[12/25 14:25:53] END epoch:{0} loss: 0.{0}5", (2, None)),
+        ("*Dec01* 2019-12-01 12:41:04 Steps {0}, Total time 1.94, Loss 0.{0}5", (None, 2)),
+        ("Train {0}/10, loss 0.{0}5: 100%|#| 30/30 [00:01<00:00, 2.00it/s]", (2, 30)),
+    ],
+)
+def test_the_place_of_a_line_is_not_its_date_or_its_bars_count(tmp_path, form, place):
+    last = read_text(tmp_path, lines(form, (1,), (2,))).store.rows()[-1]
+    assert (last.epoch, last.step, last.value) == (*place, 0.25)
+
+
+def test_a_score_of_zero_in_the_first_epoch_is_no_setting(tmp_path):
+    assert read_text(tmp_path, "Epoch 1/5\nTrain Loss: 0.5\nVal F1: 0.0000\n").values("f1") == {
+        (1, "valid"): 0
+    }
+
+
+def test_a_bar_that_counts_the_epochs_gets_a_note(tmp_path):
+    bar = "Loss: 0.{0}5: 10%|#| {0}/100 [00:01<00:00, 2.00it/s]epoch: {0}, lr=0.01"
+    assert "count epochs" in read_text(tmp_path, lines(bar, (0,), (10,), (20,), (30,))).notes["order"]
+
+
+def test_an_evaluations_first_batch_after_trainings_summary_is_no_value(tmp_path):
+    form = (
+        "epoch:{0} train step:100 loss: 3.5 ips: 32.5\nEND epoch:{0} train loss_avg: 3.25\n"
+        "epoch:{0} val step:0 loss: 9.5 ips: 15.5\nEND epoch:{0} val loss_avg: 3.75"
+    )
+    found = read_text(tmp_path, lines(form, (1,), (2,)))
+    assert {key: value for key, value in found.values().items() if key[:2] == (2, "valid")} == {
+        (2, "valid", "loss_avg"): 3.75
+    }
+    assert "relaunch" not in found.notes

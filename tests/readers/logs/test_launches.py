@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from fixtures import run_files
 from fixtures.file_runs import read, read_text
 
 
@@ -198,3 +199,22 @@ def test_a_launch_that_evaluates_before_it_logs_a_loss_is_from_scratch(tmp_path)
     second = [{"eval_loss": 7, "epoch": 1.0}, {"eval_loss": 6, "epoch": 2.0}, {"loss": 0.25, "epoch": 2.2}]
     found = read_text(tmp_path, "".join(f"{each}\n" for each in first + second))
     assert found.values("loss") == {(1, "valid"): 7, (2, "valid"): 6, (3, "train"): 0.25}
+
+
+def test_of_launches_that_log_only_their_summaries_the_last_is_shown(tmp_path):
+    dicts = [
+        each
+        for loss in (0.9, 0.5)
+        for each in (
+            {"train_runtime": 9.5, "train_loss": loss, "epoch": 3.0},
+            {"eval_loss": loss, "epoch": 3.0},
+        )
+    ]
+    found = read_text(tmp_path, "".join(f"{each}\n" for each in dicts))
+    assert (found.values("loss"), list(found.notes)) == ({(3, "valid"): 0.5}, ["relaunch"])
+
+
+def test_a_history_that_goes_on_where_its_console_starts_over_gets_a_note(tmp_path):
+    rows = [run_files.history({"loss": 1 / (1 + step % 3)}, step) for step in range(6)]
+    folder = run_files.write_wandb(tmp_path, rows, console=epochs("epoch {n} loss {loss:.3f}", (1, 2, 3)) * 2)
+    assert "may be of several launches" in read(folder).notes["relaunch"]

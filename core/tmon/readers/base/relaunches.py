@@ -170,6 +170,11 @@ class Relaunches:
         self._arrive(keys, place)
         return before
 
+    def see_unlogged_launch(self, summary: Metric) -> list[Event]:
+        """Takes the closing summary of a launch from scratch that has logged no train value."""
+        self._opening = self._opening if self._evaluates_anew else []
+        return self._start_over(summary, voids_both_kinds=True)
+
     def forget_opening(self) -> None:
         """Notes that the evaluations so far cannot be those with which the next launch begins."""
         self._opening = []
@@ -287,7 +292,9 @@ class Relaunches:
             return False
         # Beside a loss, a score may be printed late or be that of an old checkpoint, unless its epochs start anew.
         is_score = not names.is_loss(metric.metric) and ("train", "loss") in self._places
-        if is_score and (metric.epoch is None or not self._is_at_its_start(metric)):
+        if is_score and not (
+            metric.epoch is not None and names.is_objective(metric.metric) and self._is_at_its_start(metric)
+        ):
             return False
         if metric.fraction is not None and sum(last) - sum(place) < _EPOCH_ROUNDING / 2:
             return False  # One logger rounds the epoch, and another does not.

@@ -11,6 +11,7 @@ from ...common.errors import TmonError
 from ...events import Event, Note, Progress, Reset
 from ...run.source import Source
 from ..base.followed_file import FollowedFile
+from ..base.log_survey import Form
 from ..base.tail import Rewritten
 from ..logs import settings
 from .run_state import RunState
@@ -113,6 +114,13 @@ class Files(Source):
         """
         problem = self._problem()
         notes = {topic: text for file in self._files for topic, text in file.notes().items() if text}
+        for file in self._files:
+            is_shown = file.form is Form.TRACKER and file.recognised and not file.only_ends
+            if is_shown and "relaunch" in notes and not file.notes().get("relaunch"):
+                notes["relaunch"] = (
+                    f"Training starts over in the console, but the steps of {file.path} go on. "
+                    "Its values may be of several launches or fits, and are judged as one."
+                )
         return {**notes, "overlap": self._state.overlaps.note, "shape": waiting_note(problem)}
 
 

@@ -68,10 +68,7 @@ class MetricBuilder:
             return []
         if any(entry[:2] == ("train", "runtime") for entry in record.values):
             # Hugging Face closes with a `train_loss` that is no epoch's.
-            self.relaunches.finish(record.epoch)
-            means = [value for split, metric, value in record.values if (split, metric) == ("train", "loss")]
-            self._whole_run_losses = means
-            return [Fact(self._run, WHOLE_RUN_LOSS, f"{mean:g}") for mean in means]
+            return self._finish(record, source)
         if self.relaunches.is_finished and self._repeats_the_whole_run(record):
             return []
         if self._evaluates_an_earlier_checkpoint(record, source):
@@ -131,7 +128,7 @@ class MetricBuilder:
         metrics = [metric for _, metric in filed]
         before = self.relaunches.see(metrics, record.rank, record.may_be_sorted, starts_over)
         if before:
-            self._forget([event for event in before if isinstance(event, Rewind)], metrics)
+            self._forget(before, metrics[0])
         for new, last, follows_training in pairs:
             self._look_for_doubts(new, None if before else last, follows_training)
         is_apart = self.cells.follows_fit and (
@@ -140,15 +137,35 @@ class MetricBuilder:
         self._closing.see(metrics, record, is_apart)
         return [*before, *metrics]
 
-    def _forget(self, rewinds: list[Rewind], first: list[Metric]) -> None:
-        """Forgets the values that a relaunch voids, and the doubts about them. `first` are the new launch's."""
+    def _finish(self, record: LogRecord, source: str) -> list[Event]:
+        """Takes the Trainer's closing summary. Another one with no train value before it is another launch's."""
+        means = [value for split, metric, value in record.values if (split, metric) == ("train", "loss")]
+        before: list[Event] = []
+        if (
+            means
+            and self._whole_run_losses
+            and self.relaunches.is_finished
+            and not self._repeats_the_whole_run(record)
+        ):
+            summary = Metric(
+                self._run, self._place(record)[0], record.step, "train", "loss", means[0], source
+            )
+            before = self.relaunches.see_unlogged_launch(summary)
+            self._forget(before, summary)
+            self._doubts.settle_all("hidden")
+        self.relaunches.finish(record.epoch)
+        self._whole_run_losses = means or self._whole_run_losses
+        return [*before, *(Fact(self._run, WHOLE_RUN_LOSS, f"{mean:g}") for mean in means)]
+
+    def _forget(self, events: list[Event], first: Metric) -> None:
+        """Forgets the values that a relaunch voids, and the doubts about them. `first` is the new launch's."""
         self._doubts.settle_all("gone back")
         self._valid_losses.clear()
-        self._mixed.see_relaunch(first[0])
-        for rewind in rewinds:
+        self._mixed.see_relaunch(first)
+        for rewind in (event for event in events if isinstance(event, Rewind)):
             self._doubts.void(rewind)
             latest = self._latest.get((rewind.split, rewind.metric))
-            if latest and latest.metric.source != first[0].source and rewind.voids(latest.metric):
+            if latest and latest.metric.source != first.source and rewind.voids(latest.metric):
                 del self._latest[rewind.split, rewind.metric]
 
     def _look_for_doubts(self, new: Filed, last: Filed | None, follows_training: bool) -> None:
@@ -278,7 +295,7 @@ class MetricBuilder:
         return {
             "relaunch": self.relaunches.note,
             "unmarked": unmarked_note(list(dict.fromkeys([*unmarked, *self._doubts.names("late")]))),
-            "hidden": self._doubts.note("hidden", "gone back"),
+            "hidden": self._doubts.note("bar again", "hidden", "gone back"),
             "closing": self._doubts.note("reloaded", "after fit", "one-off"),
             "bar": self._doubts.note("one batch"),
             "mixed": self._mixed.note,

@@ -14,7 +14,7 @@ from .records import LogRecord
 # All of these see the line in lower case.
 _LOGGER = re.compile(r"^.{0,160}?(?<![\w.])(?:info|debug|warning)(?![\w.])")
 _TELLING = re.compile(r"loss|epoch|(?:step|iter)\w*\W+\d")
-_DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d(?:t(?=\d))?")
+_DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d(?:t(?=\d))?|(?<![\w/])\d\d/\d\d(?= \d\d:\d\d)")
 _TIME = re.compile(r"\d(?<![\d.]\d)\d{0,2}:\d\d:\d\d(?:[.,]\d+)?z?")
 _RANK = re.compile(r"\[(?:rank|default) ?\d+\]")
 _CALLER = re.compile(r"(?<![\w.])[a-z_][\w.]*:[\w<>]+:\d+ - ")  # As loguru names a function and its line.
@@ -40,6 +40,8 @@ _TQDM = re.compile(
     r"(?:\d{1,3}%\|[^|]*\| *(?P<done>\d+)/(?P<total>\d+)|(?<!\d)(?P<count>\d+)it) "
     r"\[[\d:]+(?:<[\d:?]+)?, *[\d.?]+ ?[a-z]+/[a-z]+(?:, (?P<postfix>[^\]]*))?(?P<end>\]|$)"
 )
+# The bar counts the batches, so a count in its description is of the epochs.
+_PASS = re.compile(r"^\W*(?P<split>train|training|val|valid|validation|eval) \[?(?P<n>\d{1,4}/\d{1,4})\b")
 _KERAS = re.compile(r"^\s*(?P<done>\d+)/(?P<total>\d+) +(?:\[[=>.]+\]|━+|- (?=\d+m?s))")
 
 _COUNT = r"(?P<n>[1-9]\d{0,2}(?:,\d{3}){1,4}(?!\d)|\d{1,15})"
@@ -79,7 +81,7 @@ _STEPS = (
     ),
     (" ", re.compile(rf"^\W*{_COUNT}(?:/\d+)? (?:steps?|iter(?:ation)?s?)\b")),
     (" step", re.compile(rf"(?<![\w/.-]){_COUNT}(?:st|nd|rd|-?th) step\b")),
-    ("s", re.compile(rf"^\W*(?:steps|iters|iterations){_STEP_END}(?!, ?\d+[,\])])")),
+    ("s", re.compile(rf"(?:^|\|(?=.*loss))\W*(?:steps|iters|iterations){_STEP_END}(?!, ?\d+[,\])])")),
     ("batch", re.compile(rf"(?<![\w.])\d+-{_COUNT}batch\b")),  # ESPnet
     (" | loss", re.compile(rf"^ *{_COUNT}(?= \| loss)")),  # llama2.c
     ("]", re.compile(rf"^\W*, *{_COUNT}\]")),  # PyTorch's tutorials
@@ -228,7 +230,11 @@ def _take_bar(text: str, line: Line) -> str:
     postfix = bar["postfix"] or ""
     if not bar["end"]:  # tqdm has cut the line at the terminal's width, maybe within a number.
         postfix = postfix.rpartition(",")[0]
-    return f"{text[: bar.start()]} | {postfix}"
+    return f"{_PASS.sub(_as_epoch, text[: bar.start()])} | {postfix}"
+
+
+def _as_epoch(count: re.Match[str]) -> str:
+    return f"{count['split']} epoch {count['n']}"
 
 
 def _take_position(text: str, line: Line) -> str:

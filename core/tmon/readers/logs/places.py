@@ -17,6 +17,7 @@ class Places:
     def __init__(self) -> None:
         self.epoch: float | None = None
         self.step: int | None = None
+        self.stepped_epoch: float | None = None  # The last in which training has passed step 0.
         self.has_trained = False  # A line other than a progress bar has given a train value.
         self.awaits_epoch = False  # Training is in an epoch that a later line may name.
         self._is_open = False  # More of the epoch's batches may follow.
@@ -36,6 +37,7 @@ class Places:
         self._mixed_epoch: float | None = None  # The first to begin again after such values.
         self._heads_batches = False  # Another has too, so a heading may stand above each batch.
         self._untrained_epochs: set[float] = set()  # Those that have been named since the last train value.
+        self._steps_as_epochs = 0  # How many headings in a row have named the last train step as their epoch.
         self._starts_over = False  # After several of those, the log has gone back to the first epoch.
         self._gives_training = False  # Any line has given a train value.
         self._is_baseline = False  # The epoch is 0, and was named by an evaluation before any training.
@@ -68,6 +70,11 @@ class Places:
             return (
                 "An evaluation comes before the first epoch's line, and none after the last. Each is shown under the "
                 "epoch above it, but may be of the epoch below it."
+            )
+        if self._steps_as_epochs > 1:
+            return (
+                "Each epoch that is named equals the step just before it, so the steps seem to count epochs. "
+                "STEP is then the true epoch, and EPOCH is the one that was named before."
             )
         if self._starts_over:
             return "The epochs start over. With no train values to show where, some rows may be an earlier launch's."
@@ -137,6 +144,9 @@ class Places:
                 self._mixed_epoch = record.epoch if self._mixed_epoch is None else self._mixed_epoch
             self._heading = record.epoch, words
             self._has_unstepped_values = False
+        is_next = record.step is None and record.epoch != self.epoch
+        if is_next and record.epoch > 1 and not self.has_trained:  # Only a bar has trained.
+            self._steps_as_epochs = self._steps_as_epochs + 1 if record.epoch == self._trained_step else 0
         is_first = self.epoch is None and record.epoch <= 1
         self._name(record.epoch, record.step, is_open=not closes)
         self._follows_heading = record.step is None and not record.bar
@@ -154,6 +164,8 @@ class Places:
             self._see_train_value()
             self._trained_step = self._trained_step if record.step is None else record.step
             self._counts_aside = False
+            if record.step:
+                self.stepped_epoch = self.epoch if record.epoch is None else record.epoch
         self._has_unstepped_values |= trains and record.step is None
         if record.placed:
             self._is_old = False
@@ -275,7 +287,8 @@ class Places:
         (split, metric, value), *others = record.values
         if others or names.is_main_objective(metric) or metric in ("acc", "accuracy"):
             return False
-        return value.is_integer() or not (split or self.has_trained)
+        is_score = bool(split) and metric.isalnum()  # It may be exactly 0 or 1.
+        return (value.is_integer() and not is_score) or not (split or self.has_trained)
 
 
 def _series(record: LogRecord) -> frozenset[object]:

@@ -204,7 +204,11 @@ class PrintedLines:
     def _place_evaluation(self, line: Line) -> bool:
         record = line.record
         is_in_epoch = record.epoch is not None and record.epoch == self.places.epoch
-        counts_anew = record.step == 0 and is_in_epoch and self.places.step
+        counts_anew = (
+            record.step == 0
+            and is_in_epoch
+            and (self.places.step or self.places.stepped_epoch == record.epoch)
+        )
         if line.progress == 0 or counts_anew:  # An evaluation's first batch says little of the whole.
             return False
         if not record.placed and self._is_a_spare_bar(line):

@@ -30,7 +30,9 @@ class ReplacedValues:
         is_one_batch = record.is_evaluations_batch and not record.running
         if earlier and _hides(new, earlier):
             if not is_one_batch:
-                self._doubts.add("hidden", metric, _hidden(new, earlier.metric))
+                self._doubts.add(
+                    "bar again" if record.bar else "hidden", metric, _hidden(new, earlier.metric)
+                )
             elif (metric.split, metric.metric) not in self._summed_up:
                 self._doubts.add("one batch", metric, _one_batch(new))
         elif earlier and record.running and not earlier.record.running and metric.split != "train":
@@ -46,7 +48,7 @@ class ReplacedValues:
         if earlier and record.bar and _ends_another_pass(new, earlier):
             self._replaced_passes += 1
             if self._replaced_passes >= _MAX_LAST_REDRAWS:
-                self._doubts.add("hidden", metric, _hidden(new, earlier.metric))
+                self._doubts.add("bar again", metric, _hidden(new, earlier.metric))
         if metric.split == "train" and metric.epoch is not None and names.is_objective(metric.metric):
             self._see_train_value(new)
         if last and _goes_back(new, last):
