@@ -86,7 +86,12 @@ def users_frame(frames: Frames) -> StackFrame | None:
 
 
 def is_users(frame: StackFrame) -> bool:
-    return _is_outside_torch(frame) and not _INSTALLED.match(frame.file)
+    """Whether a frame is of the user's own code. Cython names a library's files without their installed path."""
+    return (
+        _is_outside_torch(frame)
+        and not _INSTALLED.match(frame.file)
+        and not frame.file.endswith((".pyx", ".pxi"))
+    )
 
 
 def _is_outside_torch(frame: StackFrame) -> bool:

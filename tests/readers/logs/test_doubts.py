@@ -889,3 +889,26 @@ def test_an_evaluations_first_batch_after_trainings_summary_is_no_value(tmp_path
         (2, "valid", "loss_avg"): 3.75
     }
     assert "relaunch" not in found.notes
+
+
+def test_the_line_of_a_loggers_module_is_no_value(tmp_path):
+    text = lines(
+        "Epoch {0} val loss 0.5\n[NeMo I 2020-08-05 10:00:0{0} callback:57] Accuracy: 0.{0}5", (1,), (2,)
+    )
+    assert {name for _, _, name in read_text(tmp_path, text).values()} == {"loss", "accuracy"}
+
+
+def test_the_rest_of_an_overdrawn_bar_is_no_message(tmp_path):
+    text = "Epoch 1: 22%|#| 3/9 [00:40<02:28, 9.23it/s, loss=2.25]21, 9.53it/s, loss=7.5]\n"
+    assert read_text(tmp_path, text).values("loss") == {(1, "train"): 2.25}
+
+
+def test_a_closing_best_is_noted_if_it_is_the_only_evaluation(tmp_path):
+    text = "epoch 1 loss 0.5\nepoch 2 loss 0.4\nTraining is done and the best AP is 90.25\n"
+    assert "90.25" in read_text(tmp_path, text).notes["unplaced"]
+
+
+def test_batches_that_share_epoch_zero_are_listed_at_zero(tmp_path):
+    path = tmp_path / "train.log"
+    path.write_text(lines("{{'loss': {}, 'learning_rate': 1e-05, 'epoch': 0.0}}", (3.5,), (3.25,), (3.0,)))
+    assert [row.split()[0] for row in command("epochs", path, "--by-step").out.splitlines()[2:]] == ["0"] * 3

@@ -218,3 +218,10 @@ def test_a_history_that_goes_on_where_its_console_starts_over_gets_a_note(tmp_pa
     rows = [run_files.history({"loss": 1 / (1 + step % 3)}, step) for step in range(6)]
     folder = run_files.write_wandb(tmp_path, rows, console=epochs("epoch {n} loss {loss:.3f}", (1, 2, 3)) * 2)
     assert "may be of several launches" in read(folder).notes["relaunch"]
+
+
+def test_a_librarys_cython_frame_is_not_the_users_line(tmp_path):
+    text = 'Traceback (most recent call last):\n  File "/home/me/data.py", line 73, in <module>\n'
+    text += '  File "h5py/h5f.pyx", line 108, in h5py.h5f.create\nOSError: no\n'
+    (finding,) = read_text(tmp_path, text).findings("job_failed")
+    assert "/home/me/data.py:73" in finding.message

@@ -18,6 +18,8 @@ _DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d(?:t(?=\d))?|(?<![\w/])\d\d/\d\d(?= \d
 _TIME = re.compile(r"\d(?<![\d.]\d)\d{0,2}:\d\d:\d\d(?:[.,]\d+)?z?")
 _RANK = re.compile(r"\[(?:rank|default) ?\d+\]")
 _CALLER = re.compile(r"(?<![\w.])[a-z_][\w.]*:[\w<>]+:\d+ - ")  # As loguru names a function and its line.
+# As NeMo names a module and its line.
+_MODULE = re.compile(r"(?<=\d:\d\d:\d\d )(?!ep|step|it|batch)[a-z_][\w.]*:\d+\]")
 _PATH = re.compile(r"/(?<![\w/]/)[\w.-]+/\S*")
 _EXTENSION = re.compile(r"\.(?:py|pth?|ckpt|log|bin|json)\b(?::\d+)?")
 _FILE = re.compile(rf"(?<![\w./-])[\w./-]+{_EXTENSION.pattern}")
@@ -42,6 +44,7 @@ _TQDM = re.compile(
 )
 # The bar counts the batches, so a count in its description is of the epochs.
 _PASS = re.compile(r"^\W*(?P<split>train|training|val|valid|validation|eval) \[?(?P<n>\d{1,4}/\d{1,4})\b")
+_END_OF_A_BAR = re.compile(r"[^\[\]]*\] *")  # What is left of a longer one that this has been drawn over.
 _KERAS = re.compile(r"^\s*(?P<done>\d+)/(?P<total>\d+) +(?:\[[=>.]+\]|━+|- (?=\d+m?s))")
 
 _COUNT = r"(?P<n>[1-9]\d{0,2}(?:,\d{3}){1,4}(?!\d)|\d{1,15})"
@@ -157,6 +160,8 @@ def parse_line(text: str) -> Line:
         text = _FILE.sub("|", text)
     if " - " in text:
         text = _CALLER.sub("|", text)
+    if "] " in text:
+        text = _MODULE.sub("]", text)
     for noise in (_DATE, _TIME, _RANK, _PATH):
         text = noise.sub("|", text)
     text = text.replace("'", "").replace('"', "").replace(".:", ":")
@@ -204,6 +209,8 @@ def apart_from_bar(text: str) -> list[str]:
     bar = _TQDM.search(text) if "%|" in text else None
     if bar is None or not text[bar.end() :].strip(" \t|"):
         return [text]
+    if _END_OF_A_BAR.fullmatch(text, bar.end()):
+        return [text[: bar.end()]]
     if not bar["postfix"] and not any(map(str.isdigit, text[: bar.start()])):
         return [text]
     return [text[: bar.end()], text[bar.end() :]]

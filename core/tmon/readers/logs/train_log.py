@@ -118,7 +118,7 @@ class TrainLog:
 
     @property
     def unread_note(self) -> str:
-        return self._unread.note
+        return self._unread.note(any(split != "train" for split, _ in self.series))
 
     def notes(self) -> dict[str, str]:
         """Returns the caveats that go with this file's numbers, by topic."""
@@ -130,7 +130,7 @@ class TrainLog:
         return notes | {
             "unmarked": notes["unmarked"] or self._named_as_evaluation_note(),
             "long": cut or "",
-            "unplaced": f"{self._left_out.note} {self._unread.note}".strip(),
+            "unplaced": f"{self._left_out.note} {self.unread_note}".strip(),
             "order": self._printed.places.note,
             "counter": self._printed.own_counters.note,
             "loaded": self._printed.loaded_note,

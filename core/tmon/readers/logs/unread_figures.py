@@ -113,7 +113,7 @@ class _Form:
         count = len([line for line in self.unread if line.figures])
         return self.total if count == self.count else count
 
-    def first_missed_result(self) -> _UnreadLine | None:
+    def first_missed_result(self, has_evaluations: bool) -> _UnreadLine | None:
         """Returns the first line, unless the figures are constant or all come before training, as settings do."""
         lines = [line for line in self.unread if line.figures]
         if not lines or 2 * len(lines) <= self.count:
@@ -121,7 +121,8 @@ class _Form:
         varies = len({tuple(figure.value for figure in line.figures) for line in lines}) > 1
         if varies and self.count == _LINES_OF_A_FORM:
             return lines[0]
-        return lines[0] if lines[-1].follows_training and (varies or lines[0].names_objective) else None
+        is_result = lines[0].names_objective or (bool(self.recalled) and not has_evaluations)
+        return lines[0] if lines[-1].follows_training and (varies or is_result) else None
 
 
 class UnreadFigures:
@@ -187,9 +188,10 @@ class UnreadFigures:
             for key in counts.keys() & self._in_doubt.keys():
                 self._in_doubt[key].total += counts[key]
 
-    @property
-    def note(self) -> str:
-        missed = [(line, form) for form in self._in_doubt.values() if (line := form.first_missed_result())]
+    def note(self, has_evaluations: bool) -> str:
+        """In a log that has given no evaluation, even one unread best so far may be its only result."""
+        firsts = ((form.first_missed_result(has_evaluations), form) for form in self._in_doubt.values())
+        missed = [(line, form) for line, form in firsts if line]
         if not missed:
             return ""
         counts = [form.unread_count for _, form in missed]
@@ -248,11 +250,15 @@ def _figures_in(text: str) -> Iterator[_Figure]:
             yield _Figure(value, rounding, is_objective, match.end())
 
 
+def _names_an_evaluation(words: list[str]) -> bool:
+    return any(names.SPLITS.get(word, "train") != "train" for word in words)
+
+
 def _best_so_far(text: str, first: re.Match[str]) -> Iterator[_Figure]:
     """Yields the last figure of a line that recalls an objective of no split, which no other line may have given."""
     *_, last = _FIGURE.finditer(text, first.start())
     words = _WORD.findall(text, 0, last.start())
-    if not names.SPLITS.keys().isdisjoint(words):
+    if not names.SPLITS.keys().isdisjoint(words[-_WORDS_OF_A_NAME:]) or _names_an_evaluation(words):
         return
     decimals = len(last["decimals"] or "")
     if (

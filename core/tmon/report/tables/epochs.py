@@ -357,7 +357,7 @@ class EpochGrid:
 
 def _fractional_epoch(place: tuple[float, ...]) -> str:
     epoch, within = place[:2]
-    return "-" if epoch == -math.inf else f"{epoch - 1 + min(within, 1):.6g}"
+    return "-" if epoch == -math.inf else f"{max(0, epoch - 1 + min(within, 1)):.6g}"
 
 
 def _formatted(values: list[Any], layout: str, absent: str) -> list[str]:
