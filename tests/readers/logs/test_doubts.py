@@ -912,3 +912,42 @@ def test_batches_that_share_epoch_zero_are_listed_at_zero(tmp_path):
     path = tmp_path / "train.log"
     path.write_text(lines("{{'loss': {}, 'learning_rate': 1e-05, 'epoch': 0.0}}", (3.5,), (3.25,), (3.0,)))
     assert [row.split()[0] for row in command("epochs", path, "--by-step").out.splitlines()[2:]] == ["0"] * 3
+
+
+def test_figures_between_slashes_are_accounted_for(tmp_path):
+    text = lines("Epoch: {0} Dev acc: 70.{0}9 Dev fscore(p/r/f): (79.{0}8/73.{0}0/76.{0}5)", (1,), (2,))
+    assert "76.15" in read_text(tmp_path, text).notes["unplaced"]
+
+
+def test_a_count_right_after_the_epoch_is_the_step(tmp_path):
+    text = lines("Epoch: [0][{}] Loss {} ({})", (0, 2.5, 2.5), (50, 2.0, 2.25))
+    (row,) = read_text(tmp_path, text).store.rows()
+    assert (row.epoch, row.step, row.value) == (0, 50, 2.25)
+
+
+def test_values_under_a_line_that_ends_a_step_get_a_note(tmp_path):
+    text = lines("[Step {0}] Logged\nloss: 0.{0}5", (1,), (2,))
+    assert "may be of the next" in read_text(tmp_path, text).notes["order"]
+
+
+def test_bars_of_several_stages_in_one_epoch_get_a_note(tmp_path):
+    bar = "Stage {0} Train Epoch 1/5: 100%|#| 20/20 [19:33<00:00, 1.72it/s, loss=0.{0}5]"
+    assert "starts again" in read_text(tmp_path, lines(bar, (1,), (2,))).notes["hidden"]
+
+
+def test_a_validation_bar_that_its_epoch_never_sums_up_keeps_its_note(tmp_path):
+    bar = "Val Epoch {}: 10%|#| 2/20 [00:01<00:09, 1.72it/s, loss=0.35]\n"
+    assert "valid loss" in read_text(tmp_path, bar.format(0) + "Epoch 1 val loss 0.25\n").notes["bar"]
+
+
+def test_an_evaluation_that_a_buffer_has_held_gets_no_step(tmp_path):
+    bar = "50%|#| {}/1000 [01:00<01:00, 2.00it/s]"
+    dicts = (
+        (500, "eval_loss", 1),
+        (500, "loss", 2),
+        (500, "eval_loss", 2),
+        (1000, "eval_loss", 3),
+        (1000, "loss", 4),
+    )
+    found = read_text(tmp_path, lines(bar + "{{'{}': 0.5, 'epoch': {}.0}}", *dicts))
+    assert [row.step for row in found.store.rows() if row.split == "valid"] == [None, 500, None]

@@ -112,7 +112,16 @@ class BarSteps:
             self._in_step = _agree(found) and all(-step % self._interval <= 1 for step in steps)
         if not self._in_step:
             return []
-        return [self._with_its_training(self._caught_up(each)) for each in found if each.step is not None]
+        found = [self._with_its_training(self._caught_up(each)) for each in found if each.step is not None]
+        return [each for each in found if each.trains or self._keeps_pace(each)]
+
+    def _keeps_pace(self, evaluation: _Printed) -> bool:
+        """Whether an evaluation's step fits its epoch. A buffer may have held it while the bar moved on."""
+        last = self._last_trained
+        if last is None or not last.step:
+            return True
+        least = (evaluation.step or 0) * (last.epoch - _EPOCH_ROUNDING) / last.step
+        return least <= (evaluation.epoch + _EPOCH_ROUNDING) * (1 + _EPOCH_DRIFT)
 
     def _with_its_training(self, printed: _Printed) -> _Printed:
         """Gives an evaluation the step of the train dict of its epoch, if a buffer held it while the bar moved on."""

@@ -20,9 +20,14 @@ class Doubts:
     def add(self, topic: str, metric: Metric, text: str = "") -> None:
         self._topics[topic].setdefault((metric.split, metric.metric), (metric, text))
 
-    def settle(self, topic: str, metric: Metric) -> bool:
-        """Drops a topic's doubt about this value's series, and says whether there was one."""
-        return self._topics[topic].pop((metric.split, metric.metric), None) is not None
+    def settle(self, topic: str, metric: Metric) -> None:
+        """Drops a topic's doubt about this value's series."""
+        self._topics[topic].pop((metric.split, metric.metric), None)
+
+    def is_in_epoch(self, topic: str, metric: Metric) -> bool:
+        """Whether a topic has a doubt about this value's series in this value's epoch."""
+        doubt = self._topics[topic].get((metric.split, metric.metric))
+        return doubt is not None and doubt[0].epoch == metric.epoch
 
     def settle_all(self, topic: str) -> None:
         self._topics[topic].clear()

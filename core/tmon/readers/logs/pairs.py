@@ -86,6 +86,7 @@ _STEPS = (
     (" step", re.compile(rf"(?<![\w/.-]){_COUNT}(?:st|nd|rd|-?th) step\b")),
     ("s", re.compile(rf"(?:^|\|(?=.*loss))\W*(?:steps|iters|iterations){_STEP_END}(?!, ?\d+[,\])])")),
     ("batch", re.compile(rf"(?<![\w.])\d+-{_COUNT}batch\b")),  # ESPnet
+    ("[", re.compile(rf"\0\[ *{_COUNT}\]")),  # Right after the epoch, as in "Epoch: [3][50]".
     (" | loss", re.compile(rf"^ *{_COUNT}(?= \| loss)")),  # llama2.c
     ("]", re.compile(rf"^\W*, *{_COUNT}\]")),  # PyTorch's tutorials
 )

@@ -37,6 +37,8 @@ class Places:
         self._mixed_epoch: float | None = None  # The first to begin again after such values.
         self._heads_batches = False  # Another has too, so a heading may stand above each batch.
         self._untrained_epochs: set[float] = set()  # Those that have been named since the last train value.
+        self._step_is_over = False  # The last heading says so.
+        self._trains_after_its_step = False  # A train value has taken the step of such a heading.
         self._steps_as_epochs = 0  # How many headings in a row have named the last train step as their epoch.
         self._starts_over = False  # After several of those, the log has gone back to the first epoch.
         self._gives_training = False  # Any line has given a train value.
@@ -70,6 +72,10 @@ class Places:
             return (
                 "An evaluation comes before the first epoch's line, and none after the last. Each is shown under the "
                 "epoch above it, but may be of the epoch below it."
+            )
+        if self._trains_after_its_step:
+            return (
+                "Values follow a line that ends a step. They are shown at that step, but may be of the next."
             )
         if self._steps_as_epochs > 1:
             return (
@@ -127,6 +133,7 @@ class Places:
     def see_heading(self, record: LogRecord, words: list[str], closes: bool, begins: bool) -> None:
         """Takes a line that names a place and gives no objective. It may say that the place `closes` or `begins`."""
         if record.epoch is None:
+            self._step_is_over = closes or "logged" in words
             self._counts_aside |= (record.step or 0) < (self._trained_step or 0)
             self.step = self._trained_step if self._counts_aside else record.step
             self._is_old = False
@@ -169,6 +176,7 @@ class Places:
         self._has_unstepped_values |= trains and record.step is None
         if record.placed:
             self._is_old = False
+            self._step_is_over = False
         elif self._is_old and trains and (self.epoch, self.step) != (None, None):
             return False
         if not trains and record.epoch in (None, self.epoch) and self._is_behind(record.step):
@@ -198,6 +206,7 @@ class Places:
             return False
         if self.epoch is not None and not self.awaits_epoch and self._early_evaluations & _series(record):
             self._evaluated_epochs.add(self.epoch)
+        self._trains_after_its_step |= trains and self._step_is_over and not record.bar
         record.place_at(None if self.awaits_epoch else self.epoch, self.step)
         return True
 
@@ -211,6 +220,7 @@ class Places:
         if step is None:
             self._trained_step = None
             self._counts_aside = False
+        self._step_is_over = False
         self.epoch = epoch
         self.step = step
         self.awaits_epoch = False

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import re
+
 from ...common import metric_names as names
 from ...events import Metric
 from ...events.files import REDRAW, place_in_words
+from ..base.relaunches import Series
 from .doubts import Doubts
 from .numerals import are_alike
 from .records import Filed
 
+_FIGURE = re.compile(r"-?\d*\.\d+(?:e[-+]?\d+)?")
 _FEW_REDRAWS = 24  # A bar is drawn up to twice for each count.
 _MAX_LAST_REDRAWS = 3  # A bar that has reached its end may still change its figure, but not so often.
 
@@ -19,44 +23,54 @@ class ReplacedValues:
     def __init__(self, doubts: Doubts) -> None:
         self._doubts = doubts
         self._replaced_passes = 0
-        self._summed_up: set[tuple[str, str]] = (
-            set()
-        )  # The series whose values are known to be no single batches.
+        # The series whose values are known to be no single batches.
+        self._summed_up: set[Series] = set()
 
     def see(self, new: Filed, last: Filed | None, earlier: Filed | None) -> None:
         """Takes a value, the last one of its series, and that one again if it is a rival within the same epoch."""
         metric = new.metric
-        record = new.record
-        is_one_batch = record.is_evaluations_batch and not record.running
-        if earlier and _hides(new, earlier):
-            if not is_one_batch:
-                self._doubts.add(
-                    "bar again" if record.bar else "hidden", metric, _hidden(new, earlier.metric)
-                )
-            elif (metric.split, metric.metric) not in self._summed_up:
-                self._doubts.add("one batch", metric, _one_batch(new))
-        elif earlier and record.running and not earlier.record.running and metric.split != "train":
-            self._doubts.settle("hidden", metric)  # Those were the batches that this line sums up.
-        is_shown = earlier is None or metric.place >= earlier.metric.place
-        if (
-            is_shown
-            and metric.split != "train"
-            and not is_one_batch
-            and self._doubts.settle("one batch", metric)
-        ):
-            self._summed_up.add((metric.split, metric.metric))
-        if earlier and record.bar and _ends_another_pass(new, earlier):
-            self._replaced_passes += 1
-            if self._replaced_passes >= _MAX_LAST_REDRAWS:
-                self._doubts.add("bar again", metric, _hidden(new, earlier.metric))
-        if metric.split == "train" and metric.epoch is not None and names.is_objective(metric.metric):
-            self._see_train_value(new)
-        if last and _goes_back(new, last):
-            self._doubts.add("gone back", metric, _gone_back(metric))
         if last and metric.split == "valid":
             self._doubts.settle("after fit", metric)
             if _follows_the_fit(metric, last.metric):
                 self._doubts.add("after fit", metric, _after_fit(metric))
+        if not names.is_objective(metric.metric):
+            return
+        if new.record.is_evaluations_batch and not new.record.running:
+            self._see_evaluations_batch(new, earlier)
+        elif earlier:
+            self._see_rival(new, earlier)
+        if earlier and new.record.bar:
+            self._see_bar(new, earlier)
+        if metric.split == "train" and metric.epoch is not None:
+            self._see_train_value(new)
+        if last and _goes_back(new, last):
+            self._doubts.add("gone back", metric, _gone_back(metric))
+
+    def _see_evaluations_batch(self, new: Filed, earlier: Filed | None) -> None:
+        metric = new.metric
+        if (metric.split, metric.metric) in self._summed_up or names.is_running_average(metric.metric):
+            return
+        # Lightning shows a whole validation's value in training's bar.
+        is_own_bar = new.record.bar and not names.SPLITS.keys().isdisjoint(new.record.label)
+        if is_own_bar or (earlier and _hides(new, earlier)):
+            self._doubts.add("one batch", metric, _one_batch(new))
+
+    def _see_rival(self, new: Filed, earlier: Filed) -> None:
+        metric = new.metric
+        record = new.record
+        if _hides(new, earlier):
+            self._doubts.add("bar again" if record.bar else "hidden", metric, _hidden(new, earlier.metric))
+        elif metric.split != "train" and record.running and not earlier.record.running:
+            self._doubts.settle("hidden", metric)  # Those were the batches that this line sums up.
+        is_shown = metric.split != "train" and metric.place >= earlier.metric.place
+        if is_shown and self._doubts.is_in_epoch("one batch", metric):
+            self._sum_up(metric)
+
+    def _see_bar(self, new: Filed, earlier: Filed) -> None:
+        is_replaced = _ends_another_pass(new, earlier)
+        self._replaced_passes += is_replaced
+        if (is_replaced and self._replaced_passes >= _MAX_LAST_REDRAWS) or _is_another_bar(new, earlier):
+            self._doubts.add("bar again", new.metric, _hidden(new, earlier.metric))
 
     def _see_train_value(self, new: Filed) -> None:
         """Notices a bar that is all there is of an epoch, and is drawn too seldom to show what its figure is."""
@@ -66,8 +80,11 @@ class ReplacedValues:
         if metric.covers == REDRAW and new.lines < _FEW_REDRAWS:
             self._doubts.add("one batch", metric, _one_batch(new))
         else:
-            self._doubts.settle("one batch", metric)
-            self._summed_up.add((metric.split, metric.metric))
+            self._sum_up(metric)
+
+    def _sum_up(self, metric: Metric) -> None:
+        self._doubts.settle("one batch", metric)
+        self._summed_up.add((metric.split, metric.metric))
 
 
 def _hides(new: Filed, earlier: Filed) -> bool:
@@ -78,7 +95,7 @@ def _hides(new: Filed, earlier: Filed) -> bool:
         return False
     if (record.bar or record.partial) and metric.split != "train":
         is_same_pass = record.bar or (old.place == metric.place and not record.running)
-        differs = old.value != metric.value and names.is_objective(metric.metric)
+        differs = old.value != metric.value
         return is_same_pass and differs and (record.placed_by_context or not record.bar)
     if record.bar:
         return names.is_loss(metric.metric) and metric.place < old.place
@@ -87,7 +104,7 @@ def _hides(new: Filed, earlier: Filed) -> bool:
     )
     is_average = record.running and not (is_same_kind or earlier.record.running)
     sums_up = (is_average and earlier.lines > 1) or (earlier.record.partial and not record.partial)
-    if old.place != metric.place or sums_up or not names.is_objective(metric.metric):
+    if old.place != metric.place or sums_up:
         return False
     has_a_step = record.step is not None and (record.placed_by_context or not record.step_is_inferred)
     is_replaced = metric.split != "train" or (
@@ -109,9 +126,19 @@ def _ends_another_pass(new: Filed, earlier: Filed) -> bool:
     return are_finished and is_replaced and names.is_main_objective(metric.metric)
 
 
+def _is_another_bar(new: Filed, earlier: Filed) -> bool:
+    """Whether two finished bars with different descriptions, such as those of two stages, give one value."""
+    if any(not each.record.bar or each.record.repeats_old_values for each in (new, earlier)):
+        return False
+    if new.metric.place != earlier.metric.place or new.metric.value == earlier.metric.value:
+        return False
+    first, second = (_FIGURE.sub("", each.metric.text.partition("%|")[0]) for each in (new, earlier))
+    return first != second
+
+
 def _goes_back(new: Filed, last: Filed) -> bool:
     """Whether a result lies in an earlier epoch than the last of its series, or at an earlier step if it has none."""
-    if new.record.may_be_sorted or new.record.bar or not names.is_objective(new.metric.metric):
+    if new.record.may_be_sorted or new.record.bar:
         return False
     if new.metric.epoch is not None and last.metric.epoch is not None:
         return new.metric.epoch < last.metric.epoch

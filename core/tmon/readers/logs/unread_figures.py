@@ -40,7 +40,8 @@ _FIGURE = re.compile(
     r"(?![\w/\\]|[.:-]\d)(?P<percent> ?%)?(?=(?P<average> *\((?:avg:? ?)? *-?\d+\.\d)?)"
 )
 _BAR = re.compile(r"\d{1,3}%\|[^|]*\|[^\[]{0,40}\[[\d:<?]+, *[\d.?]+ ?[a-z]+/[a-z]+")
-_THRESHOLDS = re.compile(r"@\[ IoU=[^\]]*\]")  # Of pycocotools.
+# What hides a figure or its name: pycocotools' thresholds, and the letters and slashes of `score(p/r): 79.48/73.10`.
+_CLUTTER = re.compile(r"@\[ IoU=[^\]]*\]|\([a-zA-Z](?:/[a-zA-Z]1?)+\)|(?<=\d)/(?=\d+\.\d)")
 # A line of a printed tensor or list.
 _ARRAY = re.compile(r"\d,\s*$|^[-\d.\s]+\]|\[ *-?\d+\.\d+(?:e[-+]\d+)?[, ]|\d\.\d+, +-?\d+\.\d+\]")
 _NAMED_LIST = re.compile(r"[\w ]+: *\[[^\[\]]*\]$")
@@ -163,7 +164,7 @@ class UnreadFigures:
         if form is None:
             return
         form.count += 1
-        text = _THRESHOLDS.sub("", _BAR.sub("|", line))
+        text = _CLUTTER.sub(" ", _BAR.sub("|", line))
         printed = [each for each in _figures_in(text.lower()) if each.value not in form.recalled]
         form.recalled.update(each.value for each in printed if each.is_recalled)
         figures = _without(printed, self._values)
