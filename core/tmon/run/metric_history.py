@@ -245,10 +245,10 @@ class MetricHistory:
 
     def _shows_running_average(self, epoch: float, values: list[float]) -> bool:
         """Whether an epoch's bar does. One epoch's figures may deceive, so the first epochs vote."""
-        if len(values) < _REDRAWS_TO_JUDGE:
-            return True
+        if "batch" in self.names[2]:
+            return False
         votes = self._bar_votes
-        if epoch in votes or len(votes) < _EPOCHS_TO_VOTE:
+        if len(values) >= _REDRAWS_TO_JUDGE and (epoch in votes or len(votes) < _EPOCHS_TO_VOTE):
             votes[epoch] = _is_running_average(values)
         counted = [vote for voter, vote in votes.items() if voter <= epoch]
         return 2 * sum(counted) >= len(counted)

@@ -951,3 +951,30 @@ def test_an_evaluation_that_a_buffer_has_held_gets_no_step(tmp_path):
     )
     found = read_text(tmp_path, lines(bar + "{{'{}': 0.5, 'epoch': {}.0}}", *dicts))
     assert [row.step for row in found.store.rows() if row.split == "valid"] == [None, 500, None]
+
+
+def test_a_row_of_bare_numbers_is_no_pair(tmp_path):
+    found = read_text(
+        tmp_path, lines("epoch {0} acc 0.5\nMetric Train Val\nLoss 0.{0}776 0.{0}412", (1,), (2,))
+    )
+    assert not found.values("loss")
+    assert "0.1412" in found.notes["unplaced"]
+
+
+def test_a_name_that_a_line_gives_several_times_gets_a_note(tmp_path):
+    text = lines("epoch {0} loss 0.5, Scale 0: flow: 0.{0}25, Scale 1: flow: 1.{0}25", (1,), (2,))
+    assert "flow several times" in read_text(tmp_path, text).notes["hidden"]
+
+
+def test_a_bar_of_single_batches_is_averaged_also_where_it_is_seldom_drawn(tmp_path):
+    bar = "Epoch {}: 50%|#| {}/24 [00:01<00:01, 2.00it/s, loss={:.4f}]"
+    noisy = [(1, n, 1 + (-1) ** n / 10) for n in range(1, 25)]
+    assert (
+        read_text(tmp_path, lines(bar, *noisy, (2, 1, 0.5), (2, 2, 0.25))).values("loss")[2, "train"] == 0.375
+    )
+
+
+def test_a_table_of_tasks_after_training_has_no_steps(tmp_path):
+    found = read_text(tmp_path, "step 900 loss 2.5\nTask , Accuracy\ncopa , 0.625\npiqa , 0.675\n")
+    assert found.values() == {(900, "train", "loss"): 2.5}
+    assert "unplaced" in found.notes

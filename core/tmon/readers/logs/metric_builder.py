@@ -19,7 +19,7 @@ from ...events.files import (
     Rewind,
     place_of,
 )
-from ..base.relaunches import Relaunches
+from ..base.relaunches import Relaunches, Series
 from .bulk_reader import Bulk
 from .cell_fits import CellFits
 from .closing_results import ClosingResults
@@ -89,14 +89,17 @@ class MetricBuilder:
             self._latest.clear()
         filed = []
         pairs = []
-        seen = set()
+        seen: dict[Series, float] = {}
+        repeated = set()
         whole = True
         for i, (named, name, value) in enumerate(record.values):
             split = "train" if named is None or names.is_learning_rate(name) else named
             if (split, name) in seen or not names.is_worth_listing(name):
                 self.outranked.append(value)
+                if seen.get((split, name), value) != value and value % 1:
+                    repeated.add((split, name))
                 continue
-            seen.add((split, name))
+            seen[split, name] = value
             follows_training = self.relaunches.is_finished and record.placed_by_context
             self.relaunches.is_finished &= split != "train" or follows_training
             authority = _authority(record, names_split=named is not None)
@@ -131,6 +134,9 @@ class MetricBuilder:
             self._forget(before, metrics[0])
         for new, last, follows_training in pairs:
             self._look_for_doubts(new, None if before else last, follows_training)
+            if (new.metric.split, new.metric.metric) in repeated:
+                text = f"{source} gives the {new.metric.metric} several times, and only the first is shown."
+                self._doubts.add("repeated", new.metric, text)
         is_apart = self.cells.follows_fit and (
             self.relaunches.count > 0 or "valid" in {m.split for m in metrics}
         )
@@ -295,7 +301,7 @@ class MetricBuilder:
         return {
             "relaunch": self.relaunches.note,
             "unmarked": unmarked_note(list(dict.fromkeys([*unmarked, *self._doubts.names("late")]))),
-            "hidden": self._doubts.note("bar again", "hidden", "gone back"),
+            "hidden": self._doubts.note("bar again", "hidden", "gone back", "repeated"),
             "closing": self._doubts.note("reloaded", "after fit", "one-off"),
             "bar": self._doubts.note("one batch"),
             "mixed": self._mixed.note,

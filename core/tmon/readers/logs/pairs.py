@@ -21,7 +21,7 @@ _CALLER = re.compile(r"(?<![\w.])[a-z_][\w.]*:[\w<>]+:\d+ - ")  # As loguru name
 # As NeMo names a module and its line.
 _MODULE = re.compile(r"(?<=\d:\d\d:\d\d )(?!ep|step|it|batch)[a-z_][\w.]*:\d+\]")
 _PATH = re.compile(r"/(?<![\w/]/)[\w.-]+/\S*")
-_EXTENSION = re.compile(r"\.(?:py|pth?|ckpt|log|bin|json)\b(?::\d+)?")
+_EXTENSION = re.compile(r"\.(?:py|pth?|ckpt|log|bin|json|cc|cpp)\b(?::\d+)?")
 _FILE = re.compile(rf"(?<![\w./-])[\w./-]+{_EXTENSION.pattern}")
 _ABBREVIATED = re.compile(r"(?<=[,|;] )([a-z]{2,7})\. (?=loss)")  # As in "total loss: 1.7, rec. loss: 1.5".
 _TOP_K = re.compile(r"\btop (\d{1,2})(?= [a-z])")
@@ -78,7 +78,7 @@ _STEPS = (
             ("num_updates", "num_updates"),
             ("step", "step"),
             ("it", r"iter(?:ation)?|itr|it(?=[ :=]+\d)"),
-            ("batch", "batch(?:_idx)?"),
+            ("batch", "batch(?:_idx|_id| i)?"),
             ("update", "update"),
         )
     ),

@@ -458,7 +458,8 @@ class TrainLog:
         if record is not None:
             self.is_text = True
             return [*records, record]
-        if table := read_header(line):
+        # Among printed values, a table with no epoch or step lists something else, such as an evaluation's tasks.
+        if (table := read_header(line)) and (table.has_place or not (self.has_numbers and self.is_text)):
             self._table = table
             self._header_number = self._number
             self._bulk_reader.forget()

@@ -56,6 +56,7 @@ _GAUGES = names.word_set(
     seconds fps mem memory vram ram gpu cpu allocated reserved size params parameters flops flos tflops mfu
     version progress lr rate scale temperature dropout decay momentum eps epsilon"""
 )
+_OUTCOMES = names.word_set("performance metric result")
 # The figures that follow one of these repeat earlier values.
 _RECALLS = names.word_set(
     """best better lowest highest minimum maximum improve improved improving improvement decreased increased saving
@@ -275,7 +276,9 @@ def _best_so_far(text: str, first: re.Match[str]) -> Iterator[_Figure]:
 def _names_a_result(words: tuple[str, ...]) -> bool:
     """Whether the words before a figure name an objective, or only a split, as in `train: 0.5 val: 0.6`."""
     name = words[-_WORDS_OF_A_NAME:]
-    if names.is_objective(" ".join(name)) or (words and words[-1] in names.SPLITS):
+    if names.is_objective(" ".join(name)) or (
+        words and (words[-1] in names.SPLITS or words[-1] in _OUTCOMES)
+    ):
         return True
     return _GAUGES.isdisjoint(name) and names.is_objective(" ".join(words))
 
