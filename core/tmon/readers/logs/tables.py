@@ -31,8 +31,7 @@ class HeadedTable:
         self._numeric = set(self._positions) | {
             i for i, column in enumerate(columns) if _is_objective(column)
         }
-        self.has_place = bool(self._positions)
-        self.has_objective_and_place = self.has_place and any(map(_is_objective, columns))
+        self.has_objective_and_place = bool(self._positions) and any(map(_is_objective, columns))
         self.rows = 0
 
     def read(self, line: str, convert: Converter) -> LogRecord | None:

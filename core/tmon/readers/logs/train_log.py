@@ -440,6 +440,10 @@ class TrainLog:
 
     def _read_text(self, line: str, source: str) -> list[LogRecord]:
         if record := self._table.read(line, self.trainer.convert) if self._table else None:
+            # Among printed values, a table with no epoch or step lists something else, such as an evaluation's tasks.
+            if record.step_is_inferred and self.has_numbers and self.is_text:
+                self._left_out.add(record, source, line[:_SHOWN], follows_training=True)
+                return []
             return [record]
         records = self.trainer.ahead_of(line)
         if (known := self.trainer.read(line)) is not None:
@@ -458,8 +462,7 @@ class TrainLog:
         if record is not None:
             self.is_text = True
             return [*records, record]
-        # Among printed values, a table with no epoch or step lists something else, such as an evaluation's tasks.
-        if (table := read_header(line)) and (table.has_place or not (self.has_numbers and self.is_text)):
+        if table := read_header(line):
             self._table = table
             self._header_number = self._number
             self._bulk_reader.forget()
