@@ -978,3 +978,12 @@ def test_a_table_of_tasks_after_training_has_no_steps(tmp_path):
     found = read_text(tmp_path, "step 900 loss 2.5\nTask , Accuracy\ncopa , 0.625\npiqa , 0.675\n")
     assert found.values() == {(900, "train", "loss"): 2.5}
     assert "unplaced" in found.notes
+
+
+def test_a_score_may_be_in_decibels(tmp_path):
+    assert read_text(tmp_path, "epoch: 10, val PSNR : 18.25dB\n").values("psnr") == {(10, "valid"): 18.25}
+
+
+def test_a_librarys_debug_message_is_no_result(tmp_path):
+    text = "epoch 1 loss 0.5\nDEBUG: findfont: Matching a font with score of 0.050000.\n"
+    assert read_text(tmp_path, text).values() == {(1, "train", "loss"): 0.5}

@@ -105,6 +105,8 @@ class PrintedLines:
             return None
         if line.garbled and not words & _ELSEWHERE and (record.placed or line.progress is not None):
             raise UnreadableLineError
+        if "DEBUG" in text and not (record.placed or line.split or any(map(names.is_loss, words))):
+            return None  # Libraries speak of scores and errors of their own.
         if record.is_misplaced:
             if record.has_objective and not words & _ELSEWHERE:
                 raise UnreadableLineError
