@@ -106,8 +106,6 @@ _STEPS = (
 def without_split(name: str) -> tuple[str | None, str]:
     """Separates a name from its split: `Loss/val` gives `("valid", "loss")`."""
     name = " ".join(name.lower().split())
-    if name.startswith("predict_"):  # Hugging Face's example scripts name their test set's results so.
-        return "test", name.removeprefix("predict_")
     for pattern in _SPLIT_IN_NAME:
         if (match := pattern.search(name)) and (rest := name[: match.start()] + name[match.end() :]):
             return SPLITS[match[1]], rest

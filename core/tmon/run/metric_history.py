@@ -136,7 +136,6 @@ class MetricHistory:
                 del column[start:stop]
             if place[0] != -math.inf:
                 self._thinned_batches = {e: kept for e, kept in self._thinned_batches.items() if e < place[0]}
-                self._bar_votes = {e: vote for e, vote in self._bar_votes.items() if e < place[0]}
             self._changed_from(place[0])
 
     def purge(self, step: int) -> None:
@@ -208,6 +207,8 @@ class MetricHistory:
         rows = self._epoch_values
         while rows and rows[-1].epoch >= epoch:
             rows.pop()
+        if self._bar_votes:
+            self._bar_votes = {voter: vote for voter, vote in self._bar_votes.items() if voter < epoch}
         if len(self) > self._capacity:
             self._thin()
 
@@ -248,7 +249,7 @@ class MetricHistory:
         if "batch" in self.names[2]:
             return False
         votes = self._bar_votes
-        if len(values) >= _REDRAWS_TO_JUDGE and (epoch in votes or len(votes) < _EPOCHS_TO_VOTE):
+        if len(values) >= _REDRAWS_TO_JUDGE and epoch not in votes and len(votes) < _EPOCHS_TO_VOTE:
             votes[epoch] = _is_running_average(values)
         counted = [vote for voter, vote in votes.items() if voter <= epoch]
         return 2 * sum(counted) >= len(counted)

@@ -778,8 +778,13 @@ def test_a_keras_fit_of_one_epoch_needs_no_heading(tmp_path):
 
 
 def test_the_predictions_of_hugging_faces_scripts_are_the_test(tmp_path):
-    text = lines("{{'eval_loss': 0.{0}, 'epoch': {0}.0}}", (1,), (2,))
-    found = read_text(tmp_path, text + "***** predict metrics *****\n  predict_loss    =    0.6995\n")
+    text = lines("{{'loss': 0.9, 'eval_loss': 0.{0}, 'epoch': {0}.0}}", (1,), (2,))
+    found = read_text(
+        tmp_path,
+        text
+        + "{'train_runtime': 9.5, 'train_loss': 0.7, 'epoch': 2.0}\n"
+        + "***** predict metrics *****\n  predict_loss    =    0.6995\n",
+    )
     assert (found.values("loss")[2, "test"], found.notes) == (0.6995, {})
 
 
@@ -987,3 +992,22 @@ def test_a_score_may_be_in_decibels(tmp_path):
 def test_a_librarys_debug_message_is_no_result(tmp_path):
     text = "epoch 1 loss 0.5\nDEBUG: findfont: Matching a font with score of 0.050000.\n"
     assert read_text(tmp_path, text).values() == {(1, "train", "loss"): 0.5}
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "Iteration {0}: average return = 0.{0}5",
+        "Step {0}: error rate 0.{0}5",
+        "Step {0}: cross entropy 0.{0}5",
+        "Step {0}: perplexity is 0.{0}5",
+        "Epoch {0} of 4 loss 0.{0}5 12.3",
+        "epoch {0}\ntrain loss 0.{0}5 200",
+        "epoch {0} predict_loss: 0.{0}5",
+        "Epoch {0}\nTraining 5/5: 100%|#| 5/5 [00:01<00:00, 2.00it/s, loss=0.{0}5]",
+        "Training [1/2] Epoch {0}: 100%|#| 5/5 [00:01<00:00, 2.00it/s, loss=0.{0}5]",
+    ],
+)
+def test_lines_that_resemble_prose_rows_or_passes_are_read_as_training(tmp_path, form):
+    values = read_text(tmp_path, lines(form, (1,), (2,))).values()
+    assert {key[:2]: value for key, value in values.items()} == {(1, "train"): 0.15, (2, "train"): 0.25}

@@ -77,11 +77,12 @@ def test_a_second_fit_with_no_train_loss_gets_a_note(tmp_path):
     assert "goes back to step 100" in notebook(tmp_path, *fits).notes["hidden"]
 
 
-@pytest.mark.parametrize(("second", "steps"), [((190, 200, 210), 21), ((50, 100), 2)])
-def test_a_cell_that_resumes_a_late_checkpoint_goes_on_with_its_fit(tmp_path, second, steps):
-    form = "step {n} loss {loss:.4f}"
-    found = notebook(tmp_path, epochs(form, range(10, 201, 10)), epochs(form, second))
-    assert len(found.values("loss")) == steps
+@pytest.mark.parametrize(
+    ("second", "loss", "steps"), [((190, 200, 210), 0.006, 21), ((200, 400), 0.09, 2), ((50, 100), 0.006, 2)]
+)
+def test_a_cell_that_resumes_a_late_checkpoint_goes_on_with_its_fit(tmp_path, second, loss, steps):
+    first = epochs("step {n} loss {loss:.4f}", range(10, 201, 10))
+    assert len(notebook(tmp_path, first, epochs(f"step {{n}} loss {loss}", second)).values("loss")) == steps
 
 
 def test_a_table_that_a_cell_shows_twice_is_one_fit(tmp_path):
@@ -225,3 +226,42 @@ def test_a_librarys_cython_frame_is_not_the_users_line(tmp_path):
     text += '  File "h5py/h5f.pyx", line 108, in h5py.h5f.create\nOSError: no\n'
     (finding,) = read_text(tmp_path, text).findings("job_failed")
     assert "/home/me/data.py:73" in finding.message
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        [{"train_runtime": 9.6, "train_loss": 0.65, "epoch": 2.0}],  # Another rank's.
+        [{"eval_loss": 0.4, "epoch": 2.0}, {"train_runtime": 0.1, "train_loss": 0.0, "epoch": 2.0}],
+        [{"eval_loss": 0.4, "epoch": 3.0}, {"train_runtime": 2.5, "train_loss": 0.1, "epoch": 3.0}],
+    ],
+)
+def test_another_summary_of_the_same_run_voids_nothing(tmp_path, more):
+    dicts = [{"loss": 0.9, "epoch": 1.0}, {"loss": 0.5, "epoch": 2.0}]
+    dicts += [{"train_runtime": 9.5, "train_loss": 0.7, "epoch": 2.0}, *more]
+    found = read_text(tmp_path, "".join(f"{each}\n" for each in dicts))
+    assert [found.values("loss")[epoch, "train"] for epoch in (1, 2)] == [0.9, 0.5]
+
+
+def test_a_resumption_at_the_start_of_a_late_loss_is_not_from_scratch(tmp_path):
+    rows = "".join(f"{n},{0.5 if n >= 4 else ''},{1 / n}\n" for n in (1, 2, 3, 4, 5, 6, 4, 5))
+    assert len(read_text(tmp_path, f"epoch,adv_loss,loss\n{rows}", "log.csv").values("loss")) == 5
+
+
+@pytest.mark.parametrize(("last", "is_noted"), [(0.6931471824645996, True), (0.5, False)])
+def test_an_evaluation_that_repeats_one_during_training_is_kept(tmp_path, last, is_noted):
+    losses = 0.6931471824645996, 0.75, 0.6931471824645996, 0.625, last
+    found = read_text(tmp_path, "".join(f"epoch {n} val loss {loss}\n" for n, loss in enumerate(losses)))
+    assert (tuple(found.values("loss").values()), "closing" in found.notes) == (losses, is_noted)
+
+
+def test_a_resumption_keeps_the_validation_of_epochs_that_logged_no_train_loss(tmp_path):
+    text = epochs("epoch {n} val loss {loss:.3f}", (1, 2, 3))
+    text += epochs("epoch {n} train loss {loss:.3f} val loss {loss:.3f}", (4, 5, 4, 5))
+    assert [epoch for epoch, split in read_text(tmp_path, text).values("loss") if split == "valid"] == [
+        1,
+        2,
+        3,
+        4,
+        5,
+    ]

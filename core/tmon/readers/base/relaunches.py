@@ -112,6 +112,8 @@ class Relaunches:
             Metric
         ] = []  # The evaluations since the last train value. A launch may begin with some.
         self._evaluates_anew = False  # They have gone back to where the first evaluation was.
+        self._start_epoch = math.inf  # Of training.
+        self._start_step = math.inf  # Of the train values that have no epoch.
         self._by_epoch = _Reaches()
         self._by_step = _Reaches()  # Of the values that have no epoch.
         self.is_finished = False  # The launch has printed its closing summary, and no other has begun.
@@ -157,7 +159,7 @@ class Relaunches:
             self._opening = []
             self._evaluates_anew = True
         starts_over |= self._evaluates_anew and back is not None
-        if starts_over or (back is not None and self._is_at_its_start(back)):
+        if starts_over or (back is not None and self._is_at_trainings_start(back)):
             before = self._start_over(first, voids_both_kinds=starts_over)
         elif back is not None:
             before = [*self._rewind(first, place, keys)]
@@ -170,8 +172,13 @@ class Relaunches:
         self._arrive(keys, place)
         return before
 
-    def see_unlogged_launch(self, summary: Metric) -> list[Event]:
-        """Takes the closing summary of a launch from scratch that has logged no train value."""
+    def see_summary(self, summary: Metric, epoch: float | None) -> list[Event]:
+        """Takes a Trainer's closing summary, which may be all that a launch from scratch has logged of its training.
+
+        Another rank's summary has no evaluation before it, and a resumed launch's is of a later epoch.
+        """
+        if not (self.is_finished and self._opening) or (epoch or 0) > (self._closing_epoch or 0):
+            return []
         self._opening = self._opening if self._evaluates_anew else []
         return self._start_over(summary, voids_both_kinds=True)
 
@@ -180,6 +187,12 @@ class Relaunches:
         self._opening = []
         self._evaluates_anew = False
 
+    def _is_at_trainings_start(self, metric: Metric) -> bool:
+        """A series may have begun late, as a loss after a warm-up does, and then a resumption may reach its start."""
+        if metric.epoch is not None:
+            return self._is_at_its_start(metric) and metric.epoch <= self._start_epoch
+        return self._is_at_its_start(metric) and metric.place[1] <= self._start_step
+
     def _is_at_its_start(self, metric: Metric) -> bool:
         start = self._starts.get((metric.split, metric.metric), _BEFORE_STEPS)
         return metric.place <= start and (metric.epoch is None) == (start[0] == -math.inf)
@@ -187,9 +200,20 @@ class Relaunches:
     def _arrive(self, keys: Iterable[Series], place: Place) -> None:
         for key in keys:
             self._places[key] = place
-            self._starts.setdefault(key, place)
+            if key not in self._starts:
+                self._see_start(key, place)
             if place[0] != -math.inf:
                 self._in_epochs[key] = place
+
+    def _see_start(self, series: Series, place: Place) -> None:
+        self._starts[series] = place
+        if not names.is_objective(series[1]):
+            return
+        trains = series[0] == "train"
+        if place[0] != -math.inf:  # An evaluation may be a baseline, one epoch before training's first.
+            self._start_epoch = min(self._start_epoch, place[0] if trains else place[0] + 1)
+        elif trains:
+            self._start_step = min(self._start_step, place[1])
 
     def finish(self, epoch: float | None) -> None:
         """Notes that the launch has finished, so that a later evaluation does not replace that of its last epoch."""
@@ -222,6 +246,8 @@ class Relaunches:
         self._count_relaunch(first, is_by_epoch=first.epoch is not None and not voids_both_kinds)
         opening = [metric for metric in self._opening if metric.place <= first.place]
         self._starts = {}
+        self._start_epoch = math.inf
+        self._start_step = math.inf
         self._is_resumed = False
         for metric in opening:
             self._reach([(metric.split, metric.metric)], metric.place)

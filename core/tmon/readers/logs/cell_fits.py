@@ -6,9 +6,8 @@ from ...common import metric_names as names
 from .records import LogRecord
 
 _MAX_FORMS = 100
-_INTERVALS_TO_JUDGE = 3
+_NEAR = 0.05  # Of how far a fit's loss has moved.
 _LONGEST_GAP = 3  # In intervals between train values.
-_EARLIEST_RESUME = 10  # Likewise.
 
 
 class CellFits:
@@ -18,7 +17,8 @@ class CellFits:
         self._has_trained = True  # In this cell. A log that is no notebook has no cell that ends.
         self._forms: set[object] = set()
         self._last: LogRecord | None = None
-        self._intervals: list[int] = []  # The fit's first, in steps. Later lines may be read in bulk.
+        self._interval = 0  # The longest, in steps. Lines that are read in bulk make it seem longer.
+        self._first: LogRecord | None = None  # Of the fit.
 
     def end_cell(self) -> None:
         self._has_trained = False
@@ -39,14 +39,14 @@ class CellFits:
             return False
         form = record.epoch is None, record.label, losses[0]
         begins = last is not None and not self._has_trained and not self._goes_on(record, last, form)
-        if begins:
+        if begins or last is None:
             self._forms.clear()
-            self._intervals.clear()
+            self._first = record
         if len(self._forms) < _MAX_FORMS:
             self._forms.add(form)
-        if record.step is not None and len(self._intervals) < _INTERVALS_TO_JUDGE:
+        if record.step is not None:
             before = 0 if begins or last is None else last.step or 0
-            self._intervals += [record.step - before] if record.step > before else []
+            self._interval = max(0 if begins else self._interval, record.step - before)
         self._has_trained = True
         self._last = record
         return begins
@@ -58,6 +58,15 @@ class CellFits:
             return record.epoch > 1 or (record.epoch, record.step or 0) > (last.epoch, last.step or 0)
         step = record.step or 0
         reached = last.step or 0
-        interval = max(self._intervals, default=1)
-        resumes = step >= max(_EARLIEST_RESUME * interval, reached / 2)  # From a checkpoint.
-        return (step > reached or resumes) and step - reached <= _LONGEST_GAP * interval
+        if step > reached:
+            return step - reached <= _LONGEST_GAP * max(1, self._interval)
+        # It may resume a late checkpoint, if its loss is near where the fit ended.
+        first = self._first or last
+        is_late = 2 * step >= reached > 2 * (first.step or 0)
+        return is_late and abs(_loss(record) - _loss(last)) < _NEAR * abs(_loss(first) - _loss(last))
+
+
+def _loss(record: LogRecord) -> float:
+    return next(
+        value for split, name, value in record.values if split in (None, "train") and names.is_loss(name)
+    )

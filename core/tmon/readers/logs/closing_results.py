@@ -50,7 +50,9 @@ class ClosingResults:
 
 
 def _is_plain(label: tuple[str, ...], name: str) -> bool:
-    return all(word in _PLAIN or names.without_split(word)[1] in name for word in label)
+    return all(
+        word in _PLAIN or names.without_split(word)[1].removeprefix("predict_") in name for word in label
+    )
 
 
 def _worded(metric: Metric) -> str:

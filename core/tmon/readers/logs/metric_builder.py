@@ -26,7 +26,7 @@ from .closing_results import ClosingResults
 from .doubts import Doubts
 from .epoch_numbering import EpochNumbering
 from .mixed_series import MixedSeries
-from .records import Filed, LogRecord
+from .records import Filed, LogRecord, Value
 from .replaced_values import ReplacedValues
 
 _SUMMARY_AUTHORITY = 3
@@ -71,6 +71,8 @@ class MetricBuilder:
             return self._finish(record, source)
         if self.relaunches.is_finished and self._repeats_the_whole_run(record):
             return []
+        if self.relaunches.is_finished:
+            record.values = list(map(_with_predictions_as_test, record.values))
         if self._evaluates_an_earlier_checkpoint(record, source):
             return []
         epoch, fraction, remark = self._place(record)
@@ -144,21 +146,17 @@ class MetricBuilder:
         return [*before, *metrics]
 
     def _finish(self, record: LogRecord, source: str) -> list[Event]:
-        """Takes the Trainer's closing summary. Another one with no train value before it is another launch's."""
+        """Takes the Trainer's closing summary."""
         means = [value for split, metric, value in record.values if (split, metric) == ("train", "loss")]
         before: list[Event] = []
-        if (
-            means
-            and self._whole_run_losses
-            and self.relaunches.is_finished
-            and not self._repeats_the_whole_run(record)
-        ):
+        # A job that resumes a finished run has a mean of 0.
+        if means and means[0] > 0 and not self._repeats_the_whole_run(record):
             summary = Metric(
                 self._run, self._place(record)[0], record.step, "train", "loss", means[0], source
             )
-            before = self.relaunches.see_unlogged_launch(summary)
-            self._forget(before, summary)
-            self._doubts.settle_all("hidden")
+            before = self.relaunches.see_summary(summary, record.epoch)
+            if before:
+                self._forget(before, summary)
         self.relaunches.finish(record.epoch)
         self._whole_run_losses = means or self._whole_run_losses
         return [*before, *(Fact(self._run, WHOLE_RUN_LOSS, f"{mean:g}") for mean in means)]
@@ -231,13 +229,12 @@ class MetricBuilder:
         if loss is None:
             return False
         last = self._latest.get(("valid", "loss"))
-        is_telling = self.relaunches.is_finished or loss != round(loss, _TELLING_DECIMALS)
-        if last and is_telling and loss in self._valid_losses and _only_follows(record, last.metric, loss):
-            text = (
-                f"The evaluation at {source} repeats an earlier one, as of reloaded weights, and is left out."
-            )
-            self._doubts.add("reloaded", last.metric, text)
-            return True
+        if last and loss in self._valid_losses and _only_follows(record, last.metric, loss):
+            if self.relaunches.is_finished:
+                text = f"The evaluation at {source} repeats an earlier one, as of reloaded weights, and is left out."
+                self._doubts.add("reloaded", last.metric, text)
+                return True
+            record.repeats_an_evaluation = loss != round(loss, _TELLING_DECIMALS)
         if len(self._valid_losses) < _MAX_VALID_LOSSES:
             self._valid_losses.update((loss, round(loss, _PRINTED_DECIMALS)))
         return False
@@ -347,6 +344,12 @@ def unmarked_note(metrics: Sequence[str]) -> str:
     verb = "is" if len(metrics) == 1 else "are"
     note = f"The log names no split for {listed(metrics)}, which {verb} shown as train but may be validation."
     return note if metrics else ""
+
+
+def _with_predictions_as_test(value: Value) -> Value:
+    """Hugging Face's example scripts close with their test set's results, under names such as `predict_loss`."""
+    _, name, number = value
+    return ("test", name.removeprefix("predict_"), number) if name.startswith("predict_") else value
 
 
 def _only_follows(record: LogRecord, last: Metric, loss: float) -> bool:

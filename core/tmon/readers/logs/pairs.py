@@ -42,8 +42,10 @@ _TQDM = re.compile(
     r"(?:\d{1,3}%\|[^|]*\| *(?P<done>\d+)/(?P<total>\d+)|(?<!\d)(?P<count>\d+)it) "
     r"\[[\d:]+(?:<[\d:?]+)?, *[\d.?]+ ?[a-z]+/[a-z]+(?:, (?P<postfix>[^\]]*))?(?P<end>\]|$)"
 )
-# The bar counts the batches, so a count in its description is of the epochs.
-_PASS = re.compile(r"^\W*(?P<split>train|training|val|valid|validation|eval) \[?(?P<n>\d{1,4}/\d{1,4})\b")
+# The bar counts the batches, so another count in its description is of the epochs.
+_PASS = re.compile(
+    r"^\W*(?P<split>train|training|val|valid|validation|eval) \[?(?P<n>\d{1,4})/(?P<total>\d{1,4})\b"
+)
 _END_OF_A_BAR = re.compile(r"[^\[\]]*\] *")  # What is left of a longer one that this has been drawn over.
 _KERAS = re.compile(r"^\s*(?P<done>\d+)/(?P<total>\d+) +(?:\[[=>.]+\]|━+|- (?=\d+m?s))")
 
@@ -84,7 +86,8 @@ _STEPS = (
     ),
     (" ", re.compile(rf"^\W*{_COUNT}(?:/\d+)? (?:steps?|iter(?:ation)?s?)\b")),
     (" step", re.compile(rf"(?<![\w/.-]){_COUNT}(?:st|nd|rd|-?th) step\b")),
-    ("s", re.compile(rf"(?:^|\|(?=.*loss))\W*(?:steps|iters|iterations){_STEP_END}(?!, ?\d+[,\])])")),
+    ("s", re.compile(rf"^\W*(?:steps|iters|iterations){_STEP_END}(?!, ?\d+[,\])])")),
+    ("| steps", re.compile(rf"\| steps{_STEP_END}(?=.{{0,200}}loss)")),  # After a time, which is now a bar.
     ("batch", re.compile(rf"(?<![\w.])\d+-{_COUNT}batch\b")),  # ESPnet
     ("[", re.compile(rf"\0\[ *{_COUNT}\]")),  # Right after the epoch, as in "Epoch: [3][50]".
     (" | loss", re.compile(rf"^ *{_COUNT}(?= \| loss)")),  # llama2.c
@@ -101,9 +104,7 @@ _PROGRESS = re.compile(
 _PROSE = re.compile(r"\** ?[:.][* ]*[a-z]+,? [a-z(\\$]")
 _MARKDOWN = re.compile(r"(?:(?<!\*)\*\*|(?<!#)#{2,4} )$")
 _PROSE_CHARACTERS = 70
-_RESULTS = re.compile(
-    r"loss|acc(?:uracy)?\b|ppl|reward|\blr\b|learning rate|norm\b|[a-z]: ?-?\d+\.\d|[a-z]=-?\d"
-)
+_RESULT = re.compile(r"(?P<name>[a-z][a-z_ ]*)(?:[:=] ?-?\d|(?<= )-?\d+\.\d)")
 
 _NEARLY_ALL = 0.98
 
@@ -238,11 +239,11 @@ def _take_bar(text: str, line: Line) -> str:
     postfix = bar["postfix"] or ""
     if not bar["end"]:  # tqdm has cut the line at the terminal's width, maybe within a number.
         postfix = postfix.rpartition(",")[0]
-    return f"{_PASS.sub(_as_epoch, text[: bar.start()])} | {postfix}"
-
-
-def _as_epoch(count: re.Match[str]) -> str:
-    return f"{count['split']} epoch {count['n']}"
+    description = text[: bar.start()]
+    count = None if "epoch" in description else _PASS.match(description)
+    if count and count["total"] != bar["total"]:
+        description = f"{count['split']} epoch {count['n']}{description[count.end() :]}"
+    return f"{description} | {postfix}"
 
 
 def _take_position(text: str, line: Line) -> str:
@@ -287,7 +288,12 @@ def _heads_prose(step: re.Match[str]) -> bool:
     rest = step.string[step.end() :][:_PROSE_CHARACTERS]
     is_markdown = bool(_MARKDOWN.search(step.string, 0, step.start()))
     is_prose = bool(_PROSE.match(rest)) and names.SPLITS.keys().isdisjoint(rest.split())
-    return (is_markdown or is_prose) and not _RESULTS.search(rest)
+    return (is_markdown or is_prose) and not any(map(_is_a_result, _RESULT.finditer(rest)))
+
+
+def _is_a_result(pair: re.Match[str]) -> bool:
+    name = pair["name"]
+    return names.is_objective(name) or names.is_learning_rate(name) or "norm" in name or name[-1] != " "
 
 
 def _total_of(counter: re.Match[str]) -> int | None:

@@ -15,8 +15,10 @@ from .sections import Sections
 _ONE_SETTING = re.compile(
     r'(?:^|\s)\s[\w.-]+ += \S+\s*$|\.{5} \S+\s*$|(?:^|\s\s)\s?(["\'])[^"\']+\1: \S+\s*$'
 )
-# A name and several bare numbers, as in scikit-learn's report. The line does not say which column is which.
-_REPORT_ROW = re.compile(r" *[a-zA-Z][a-zA-Z\d _-]{0,40}?(?<! \d) +\d+\.\d+(?: +\d+(?:\.\d+)?){1,8}")
+# A row of scikit-learn's report, or a name and several bare figures. It does not say which column is which.
+_REPORT_ROW = re.compile(
+    r" *[\w-][\w -]{0,40}? {4,}[01]\.\d+(?: {2,}[01]\.\d+){0,2} +\d+| *[a-zA-Z]\w*(?: +\d+\.\d{3,}){2,8}"
+)
 # An optimizer's own iterations are not training's, and their "error" is no objective.
 _INNER_SOLVER = re.compile(r"[Ll]ine[ _-]?[Ss]earch")
 _WANDB_SUMMARY = re.compile(r"wandb: +\S.* \S+$")

@@ -44,6 +44,7 @@ class LogRecord:
     may_be_sorted: bool = False  # A table's row: a spreadsheet may have put it out of order.
     is_misplaced: bool = False  # It has an objective, at an epoch or step that no run can reach.
     is_under_evaluation: bool = False  # It names no split, and follows an evaluation's heading or batches.
+    repeats_an_evaluation: bool = False  # Its validation loss is exactly an earlier one, but not the last.
     follows_batches: bool = False  # It gives as train, with no counter, a name that batch lines have given.
     rank: int = 0  # Of the process that printed it.
     line: int = 0  # Its number, in a printed log.

@@ -33,6 +33,8 @@ class ReplacedValues:
             self._doubts.settle("after fit", metric)
             if _follows_the_fit(metric, last.metric):
                 self._doubts.add("after fit", metric, _after_fit(metric))
+            elif new.record.repeats_an_evaluation and metric.metric == "loss":
+                self._doubts.add("after fit", metric, _repeated(metric))
         if not names.is_objective(metric.metric):
             return
         if new.record.is_evaluations_batch and not new.record.running:
@@ -188,3 +190,7 @@ def _after_fit(metric: Metric) -> str:
         f"The validation of {place_in_words(metric)} comes one step after that of the epoch before, so it "
         "probably follows training. It may be of other weights or other data."
     )
+
+
+def _repeated(metric: Metric) -> str:
+    return f"The last validation, at {metric.source}, repeats an earlier one, and may be of reloaded weights."
