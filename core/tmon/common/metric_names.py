@@ -28,7 +28,7 @@ _HIGHER = word_set(
     "rougelsum meteor cider map ap iou miou dice precision recall psnr ssim snr sdr sisnr pesq stoi "
     "reward objf em r2 correct spearman spearmanr pearson pearsonr mcc matthews ndcg mrr likelihood "
     "loglike elbo rew rewards return eprewmean rewmean success aacc macc mdice mfscore pck pq nds "
-    "kappa qwk hits score scores accuracies dsc"
+    "kappa qwk hits score scores accuracies dsc jaccard"
 )
 # With one of these, a name that mentions an objective is about it, and is not it.
 _ABOUT = word_set(
@@ -76,6 +76,9 @@ _MAIN = re.compile(
     r"|loss(?:es)?[ _/](?:total|all|sum)|l_total|objf"
 )
 _TOKEN = re.compile(r"[a-z]+(?:\d+(?:[a-z](?![a-z]))?)?")  # The k of `gsm8k` is no word.
+_EMBEDDING_SIZE = re.compile(
+    r"(?<![a-z])dim_\d+_"
+)  # Sentence Transformers scores each size of an embedding apart.
 _CUE_WORDS = _LOWER | _HIGHER | {"per", "pass", *SPLITS}
 _WORD = re.compile(r"[a-z]+\d*")
 _CUE = re.compile(r"^(?:ep|it|l$|f$|r$|top|entropy|match)|step|batch|update|loss|acc")
@@ -114,6 +117,7 @@ def without_split(name: str) -> tuple[str | None, str]:
 
 @lru_cache(maxsize=4096)
 def _tokens(name: str) -> frozenset[str]:
+    name = _EMBEDDING_SIZE.sub("", name)
     tokens = _TOKEN.findall(re.sub(r"\bf[-_]score|(?<=[a-z])[@-](?=\d)", _joined, name.lower()))
     return frozenset(tokens + [token.rstrip("0123456789") for token in tokens])
 

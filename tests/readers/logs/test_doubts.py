@@ -1011,3 +1011,14 @@ def test_a_librarys_debug_message_is_no_result(tmp_path):
 def test_lines_that_resemble_prose_rows_or_passes_are_read_as_training(tmp_path, form):
     values = read_text(tmp_path, lines(form, (1,), (2,))).values()
     assert {key[:2]: value for key, value in values.items()} == {(1, "train"): 0.15, (2, "train"): 0.25}
+
+
+def test_the_size_of_an_embedding_does_not_make_its_score_a_setting(tmp_path):
+    scores = {f"eval_dim_768_cosine_ndcg@{k}": 0.625 for k in (1, 5, 10)}
+    found = read_text(tmp_path, f"{scores | {'epoch': 1.0}}\n")
+    assert found.values("dim_768_cosine_ndcg@10") == {(1, "valid"): 0.625}
+
+
+def test_an_epoch_and_an_iteration_may_be_called_numbers(tmp_path):
+    (row,) = read_text(tmp_path, "Epoch Number -> 1 Iteration Number: 12224 | Loss: 0.75\n").store.rows()
+    assert (row.epoch, row.step, row.value) == (1, 12224, 0.75)

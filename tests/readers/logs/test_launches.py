@@ -265,3 +265,22 @@ def test_a_resumption_keeps_the_validation_of_epochs_that_logged_no_train_loss(t
         4,
         5,
     ]
+
+
+def test_a_new_table_voids_the_test_of_the_last_one(tmp_path):
+    outputs = []
+    for loss in (0.9, 0.5):
+        test = {"output_type": "stream", "text": f"Test: {{'eval_loss': {loss}, 'epoch': 3.0}}\n"}
+        outputs += [table((100, loss, loss), (200, loss, loss)), test]
+    assert notebook(tmp_path, outputs).values("loss")[3, "test"] == 0.5
+
+
+def test_a_history_that_is_printed_after_a_crash_is_no_more_training(tmp_path):
+    text = 'Traceback (most recent call last):\n  File "/home/me/tune.py", line 7, in <module>\nKeyError: 1\n'
+    assert read_text(tmp_path, text + "[{'loss': 4.0284, 'epoch': 0.1, 'step': 1}]\n").findings("job_failed")
+
+
+def test_a_later_cells_bar_does_not_excuse_a_crash(tmp_path):
+    lines = ["KeyError   Traceback (most recent call last)", "Cell In[2], line 21", "KeyError: 1"]
+    bars = epochs("50%|#| {n}/9 [00:01<00:01, 2.00it/s]", (1, 2, 3, 4))
+    assert notebook(tmp_path, [{"output_type": "error", "traceback": lines}], bars).findings("job_failed")

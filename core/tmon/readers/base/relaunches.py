@@ -221,9 +221,11 @@ class Relaunches:
         self._closing_epoch = epoch
         self.forget_opening()
 
-    def is_from_scratch(self, epoch: float | None) -> bool:
-        """Takes a train line's epoch, and says whether it follows a finished launch without going on from its end."""
-        starts_over = False
+    def is_from_scratch(self, epoch: float | None, step: int | None) -> bool:
+        """Takes a train line's place, and says whether it follows a finished launch without going on from its end."""
+        starts_over = (
+            self.is_finished and epoch is None and step is not None and step <= self._start_step < math.inf
+        )
         if self.is_finished and epoch is not None and self._closing_epoch is not None:
             longest_gap = 2 * (self._first_epoch or 0.0) + _EPOCH_ROUNDING
             is_early = epoch <= 1 or self._evaluates_anew

@@ -46,6 +46,7 @@ class LogEndings:
         self._survived: set[Hashable] = set()  # The exceptions that this job is known to handle.
         self._last_line = 0  # The last one that was part of an ending.
         self._bar_counts: set[str] = set()
+        self._bars_count = True  # A moving bar shows that the job has gone on.
         self._steps_since = 0
         # The number and text of the last line that may be an error.
         self._unexplained: tuple[int, str] | None = None
@@ -81,6 +82,10 @@ class LogEndings:
         if start is not None:
             self._unexplained = (number, line) if self._tracebacks.is_unfinished else None
         return start
+
+    def end_cell(self) -> None:
+        """Notes the end of a notebook's cell. A later cell's bar may count anything, so only its values count."""
+        self._bars_count = False
 
     def see_training(self, number: int) -> None:
         """Takes note that training has logged a value on this line."""
@@ -134,7 +139,7 @@ class LogEndings:
             self._last_line += 1
         elif _ERROR_MESSAGE.match(line) and not _HANDLED.search(line):
             self._unexplained = number, line
-        elif self._endings and (count := _BAR_COUNT.search(line)):
+        elif self._endings and self._bars_count and (count := _BAR_COUNT.search(line)):
             self._bar_counts.add(count[1])
             if len(self._bar_counts) >= _BAR_COUNTS_TO_GO_ON:
                 self.see_training(number)
@@ -169,6 +174,7 @@ class LogEndings:
             self._endings.append(ending)
         self._last_line = number
         self._bar_counts.clear()
+        self._bars_count = True
         self._steps_since = 0
 
     def _is_of_a_new_launch(self, ending: LoggedEnding, number: int) -> bool:

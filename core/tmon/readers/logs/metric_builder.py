@@ -83,7 +83,9 @@ class MetricBuilder:
             split in (None, "train") and names.is_main_objective(name) for split, name, _ in record.values
         )
         starts_over = (
-            trains and not record.placed_by_context and self.relaunches.is_from_scratch(record.epoch)
+            trains
+            and not record.placed_by_context
+            and self.relaunches.is_from_scratch(record.epoch, record.step)
         )
         starts_over |= self.cells.begins_fit(record)
         self.numbering.see(record, source)

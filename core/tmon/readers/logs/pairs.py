@@ -51,7 +51,7 @@ _KERAS = re.compile(r"^\s*(?P<done>\d+)/(?P<total>\d+) +(?:\[[=>.]+\]|━+|- (?=
 
 _COUNT = r"(?P<n>[1-9]\d{0,2}(?:,\d{3}){1,4}(?!\d)|\d{1,15})"
 _OF = r"(?:(?: */ *| of )(?P<total>\d[\d,]*)(?<!,))?"
-_LEAD = r"(?:\((?P<split>[a-z]+)\))?[ \t]*(?:[:=#][ \t]*)?(?:[\[(][ \t]*)?"
+_LEAD = r"(?:\((?P<split>[a-z]+)\))?[ \t]*(?:(?:[:=#]|->)[ \t]*)?(?:[\[(][ \t]*)?"
 _ALONE = r"(?<![\w/])(?<!per )(?<!best )(?<!max )(?:(?<!start )|(?=epoch \d))"
 _STEP_END = rf"{_LEAD}{_COUNT}(?P<unit>k\b)?(?![\w%]|\.\d){_OF}"
 # The best first. Each is tried only on a line that holds its cue, which is much faster to look for.
@@ -79,7 +79,7 @@ _STEPS = (
             ("global", "global[ _]?steps?(?:/max_steps)?"),
             ("num_updates", "num_updates"),
             ("step", "step"),
-            ("it", r"iter(?:ation)?|itr|it(?=[ :=]+\d)"),
+            ("it", r"iter(?:ation)?(?: number)?|itr|it(?=[ :=]+\d)"),
             ("batch", "batch(?:_idx|_id| i)?"),
             ("update", "update"),
         )

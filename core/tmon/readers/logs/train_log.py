@@ -145,9 +145,9 @@ class TrainLog:
             return ""
         named = {names.SPLITS[word] for word in words if word in names.SPLITS and word not in ("cv", "dev")}
         trains = any(names.is_learning_rate(name) or names.is_grad_norm(name) for _, name in self.series)
-        if named != {"valid"} or trains or {split for split, _ in self.series} != {"train"}:
+        if named not in ({"valid"}, {"test"}) or trains or {split for split, _ in self.series} != {"train"}:
             return ""
-        return f"{self._path} is named for validation, but its lines name no split, so its values are shown as train."
+        return f"{self._path} is named for evaluation, but its lines name no split, so its values are shown as train."
 
     def _only_best_note(self) -> str:
         splits = {split for split, _ in self.series}
@@ -166,6 +166,7 @@ class TrainLog:
     def end_cell(self) -> None:
         """Notes that a cell of a notebook has ended."""
         self._printed.end_cell()
+        self._endings.end_cell()
         self._stop_waiting()
         self._builder.cells.end_cell()
         self._builder.relaunches.forget_opening()
@@ -302,8 +303,8 @@ class TrainLog:
             self._unread.excuse(line)
         if self._records:
             self._latest = self._records[-1]
-            # As a process ends, its bar is drawn once more, and W&B sums up the run.
-            is_echo = "%|" in line or "wandb:" in line
+            # As a process ends, its bar is drawn once more, and W&B sums up the run. A list is an old history.
+            is_echo = "%|" in line or "wandb:" in line or line.startswith("[{")
             if not is_echo and ending_start is None and not self._latest.tentative:
                 self._endings.see_training(number)
         if ending_start is not None:
