@@ -281,6 +281,6 @@ def test_a_history_that_is_printed_after_a_crash_is_no_more_training(tmp_path):
 
 
 def test_a_later_cells_bar_does_not_excuse_a_crash(tmp_path):
-    lines = ["KeyError   Traceback (most recent call last)", "Cell In[2], line 21", "KeyError: 1"]
-    bars = epochs("50%|#| {n}/9 [00:01<00:01, 2.00it/s]", (1, 2, 3, 4))
+    lines = ["KeyError   Traceback (most recent call last)", "/home/me/a.ipynb Cell 12 line 5", "KeyError: 1"]
+    bars = epochs("50%|#| {n}/9 [00:01<00:01, 2.00it/s]", range(1, 60))
     assert notebook(tmp_path, [{"output_type": "error", "traceback": lines}], bars).findings("job_failed")

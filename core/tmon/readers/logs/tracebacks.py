@@ -35,6 +35,8 @@ _FRAMES = (
 _UNNUMBERED_FRAME = re.compile(
     r"(?P<file><ipython-input-[\w-]+>|(?:\S+|(?:/|\w:\\).{0,300})\.pyx?) in (?P<function><[^>]+>|[\w.]+)(?:\(|$)"
 )
+# IPython names the exception before the header, and prints only those that have ended their cell.
+_IPYTHONS_HEADER = re.compile(r"[A-Z]\w+ {2,}")
 _ARROW = re.compile(r"-*> (?P<line>\d{1,9}) ")
 _EXCEPTION = re.compile(
     r"(?P<module>(?:[A-Za-z_]\w*\.)*)(?P<type>[A-Za-z_]\w*)(?:\(\w+\))?(?::(?: +(?P<message>.*))?)?$"
@@ -167,6 +169,7 @@ class Tracebacks:
             self._open[process] = own
         own.headers += 1
         own.harmless |= bool(_WARNING.search(before))
+        own.uncaught |= bool(_IPYTHONS_HEADER.fullmatch(before))
         own.in_frame = True
         return line.index(HEADER) if follows_bar else 0
 
