@@ -284,3 +284,8 @@ def test_a_later_cells_bar_does_not_excuse_a_crash(tmp_path):
     lines = ["KeyError   Traceback (most recent call last)", "/home/me/a.ipynb Cell 12 line 5", "KeyError: 1"]
     bars = epochs("50%|#| {n}/9 [00:01<00:01, 2.00it/s]", range(1, 60))
     assert notebook(tmp_path, [{"output_type": "error", "traceback": lines}], bars).findings("job_failed")
+
+
+def test_an_error_in_one_of_ipythons_callbacks_is_no_failure(tmp_path):
+    error = "Error in callback <bound method f> (for post_run_cell):\nTypeError   Traceback (most recent call last)\n"
+    assert not read_text(tmp_path, f"{FIT}{error}TypeError: f() takes 1 argument\n").findings("job_failed")

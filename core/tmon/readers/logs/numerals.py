@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 import re
-from decimal import Decimal
 
 NUMBER = r"[-+]?(?:(?:\d+(?:\.\d+)?|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)"
 GROUPED = r"[-+]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?"  # 1,234.5
 
+_MOST_DECIMALS = 10
 _PLAIN = re.compile(rf"{NUMBER}|\d+\.", re.IGNORECASE)
 _GROUPED = re.compile(GROUPED)
 _DECIMAL_COMMA = re.compile(r"[-+]?(?:\d+|[1-9]\d{0,2}(?:\.\d{3})+),\d+(?:e[-+]?\d+)?", re.IGNORECASE)
@@ -38,5 +38,5 @@ def are_alike(first: float | None, second: float | None) -> bool:
     """Whether two values are within 1%, or may be one value that is printed with more and with fewer decimals."""
     if first is None or second is None or not math.isfinite(first + second):
         return repr(first) == repr(second)
-    last_digit = max(int(Decimal(repr(each)).as_tuple().exponent) for each in (first, second))
-    return math.isclose(first, second, rel_tol=0.01, abs_tol=0.51 * 10.0 ** min(last_digit, -2))
+    decimals = (n for n in range(2, _MOST_DECIMALS) if first == round(first, n) or second == round(second, n))
+    return math.isclose(first, second, rel_tol=0.01, abs_tol=0.51 * 10.0 ** -next(decimals, _MOST_DECIMALS))

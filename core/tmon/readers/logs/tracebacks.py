@@ -48,7 +48,9 @@ _CHAINS = ("During handling of the above exception", "The above exception was th
 # These only carry another process's exception, whose traceback follows.
 _CARRIER = re.compile(r"ProcessRaisedException|RayTaskError|CellExecutionError|^\w+: Caught \w+ in ")
 # The process goes on after a traceback that one of these introduces.
-_HARMLESS = re.compile(r"Exception (?:ignored|in thread|in callback)|--- Logging error|Error in atexit")
+_HARMLESS = re.compile(
+    r"Exception (?:ignored|in thread|in callback)|--- Logging error|Error in (?:atexit|callback)"
+)
 _WARNING = re.compile(r"(?<![A-Za-z])(?:[WIV]\d{3,4} |WARN|DEBUG)")
 _HELPER_FILE = re.compile(r"/(?:threading|weakref|logging/\w+|multiprocessing/(?:util|resource_\w+))\.py$")
 # A queue's thread fails like this once its reader has gone. After any other error, a DataLoader waits for ever.
