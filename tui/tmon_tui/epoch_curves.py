@@ -57,7 +57,10 @@ def curves_of(
 def counts_on(steps: Sequence[int | None]) -> bool:
     """Whether every value of a log has a step, and the steps go on through the epochs without starting again."""
     known = [step for step in steps if step is not None]
-    return len(known) == len(steps) and known == sorted(known)
+    stands_still = (
+        len(known) > 1 and known[0] == known[-1]
+    )  # As a validation's does, at each epoch's last batch.
+    return len(known) == len(steps) and known == sorted(known) and not stands_still
 
 
 def _percentages(xs: Sequence[float]) -> list[float]:
