@@ -22,11 +22,15 @@ class Cycle:
 
 @pytest.fixture(autouse=True)
 def guard():
+    # The guard does not cover the time in other callbacks, and Hypothesis leaves one behind.
+    others = list(gc.callbacks)
+    gc.callbacks.clear()
     guard = collector.CollectionGuard()
     gc.disable()
     yield guard
     gc.enable()
     guard.remove()
+    gc.callbacks.extend(others)
     assert gc.collect is COLLECT
 
 
