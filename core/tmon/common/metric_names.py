@@ -76,9 +76,8 @@ _MAIN = re.compile(
     r"|loss(?:es)?[ _/](?:total|all|sum)|l_total|objf"
 )
 _TOKEN = re.compile(r"[a-z]+(?:\d+(?:[a-z](?![a-z]))?)?")  # The k of `gsm8k` is no word.
-_EMBEDDING_SIZE = re.compile(
-    r"(?<![a-z])dim_\d+_"
-)  # Sentence Transformers scores each size of an embedding apart.
+# Sentence Transformers scores each size of an embedding apart.
+_EMBEDDING_SIZE = re.compile(r"(?<![a-z])dim_\d+_")
 _CUE_WORDS = _LOWER | _HIGHER | {"per", "pass", *SPLITS}
 _WORD = re.compile(r"[a-z]+\d*")
 _CUE = re.compile(r"^(?:ep|it|l$|f$|r$|top|entropy|match)|step|batch|update|loss|acc")

@@ -108,9 +108,8 @@ class Relaunches:
         self._places: dict[Series, Place] = {}  # The last of each series in this launch.
         self._in_epochs: dict[Series, Place] = {}  # The same, of the values that have an epoch.
         self._starts: dict[Series, Place] = {}  # The first of each, since the last launch from scratch.
-        self._opening: list[
-            Metric
-        ] = []  # The evaluations since the last train value. A launch may begin with some.
+        # The evaluations since the last train value. A launch may begin with some.
+        self._opening: list[Metric] = []
         self._evaluates_anew = False  # They have gone back to where the first evaluation was.
         self._start_epoch = math.inf  # Of training.
         self._start_step = math.inf  # Of the train values that have no epoch.
@@ -162,8 +161,7 @@ class Relaunches:
         if starts_over or (back is not None and self._is_at_trainings_start(back)):
             before = self._start_over(first, voids_both_kinds=starts_over)
         elif back is not None:
-            before = [*self._rewind(first, place, keys)]
-            self._is_resumed = True
+            before = [*self._resume(first, keys)]
         if not trains:
             self._opening += metrics if len(self._opening) < _MAX_OPENING_VALUES else ()
         elif self._opening and any(names.is_objective(name) for _, name in keys):
@@ -264,7 +262,10 @@ class Relaunches:
     def _reaches(self, place: Place) -> _Reaches:
         return self._by_step if place[0] == -math.inf else self._by_epoch
 
-    def _rewind(self, first: Metric, place: Place, logged: Collection[Series]) -> list[Rewind]:
+    def _resume(self, first: Metric, logged: Collection[Series]) -> list[Rewind]:
+        """Voids what lies beyond a launch's first value, and keeps what lies before it."""
+        place = first.place
+        self._is_resumed = True
         beyond = self._reaches(place).cut(place)
         if place[1] == math.inf:
             # The whole epoch is trained again, so its validation is void too, unless this launch has just given it.

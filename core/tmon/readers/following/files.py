@@ -113,10 +113,11 @@ class Files(Source):
         Where files have a note of one topic, that of the highest precedence stands.
         """
         problem = self._problem()
-        notes = {topic: text for file in self._files for topic, text in file.notes().items() if text}
-        for file in self._files:
+        by_file = [file.notes() for file in self._files]
+        notes = {topic: text for own in by_file for topic, text in own.items() if text}
+        for file, own in zip(self._files, by_file):
             is_shown = file.form is Form.TRACKER and file.recognised and not file.only_ends
-            if is_shown and "relaunch" in notes and not file.notes().get("relaunch"):
+            if is_shown and "relaunch" in notes and not own.get("relaunch"):
                 notes["relaunch"] = (
                     f"Training starts over in the console, but the steps of {file.path} go on. "
                     "Its values may be of several launches or fits, and are judged as one."

@@ -69,9 +69,9 @@ class MetricBuilder:
         if any(entry[:2] == ("train", "runtime") for entry in record.values):
             # Hugging Face closes with a `train_loss` that is no epoch's.
             return self._finish(record, source)
-        if self.relaunches.is_finished and self._repeats_the_whole_run(record):
-            return []
         if self.relaunches.is_finished:
+            if self._repeats_the_whole_run(record):
+                return []
             record.values = list(map(_with_predictions_as_test, record.values))
         if self._evaluates_an_earlier_checkpoint(record, source):
             return []

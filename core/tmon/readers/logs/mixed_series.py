@@ -25,9 +25,8 @@ class MixedSeries:
         self._doubts = doubts
         self._openings: dict[str, list[Filed]] = {}  # By name: the first values with an epoch and no step.
         self._last_epoch: int | None = None
-        self._summary: Metric | None = (
-            None  # The last train loss, if it is the only one of its epoch and has no step.
-        )
+        # The last train loss, if it is the only one of its epoch and has no step.
+        self._summary: Metric | None = None
 
     def see(self, new: Filed, earlier: Filed | None) -> None:
         """Takes each value, with the last one of the same series and epoch."""

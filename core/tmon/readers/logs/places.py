@@ -138,9 +138,8 @@ class Places:
             self.step = self._trained_step if self._counts_aside else record.step
             self._is_old = False
             return
-        is_whole = isinstance(
-            record.epoch, int
-        )  # Hugging Face lists `epoch = 3.0` with each of its closing results.
+        # Hugging Face lists `epoch = 3.0` with each of its closing results.
+        is_whole = isinstance(record.epoch, int)
         if is_whole and record.step is None and not (record.bar or closes) and (begins or not words):
             if (
                 self._heading == (record.epoch, words)

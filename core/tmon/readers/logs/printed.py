@@ -95,9 +95,8 @@ class PrintedLines:
         if _is_one_setting(text) or _REPORT_ROW.fullmatch(text) or _INNER_SOLVER.search(text):
             return None
         line = parse_line(text)
-        if (
-            not _DUMP.isdisjoint(line.words) and "}, " in text
-        ):  # Results may follow a printed dict of settings.
+        # Results may follow a printed dict of settings.
+        if not _DUMP.isdisjoint(line.words) and "}, " in text:
             text = text.rpartition("}, ")[2]
             line = parse_line(text) if "}" not in text else line
         record = line.record

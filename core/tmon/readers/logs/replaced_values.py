@@ -41,8 +41,8 @@ class ReplacedValues:
             self._see_evaluations_batch(new, earlier)
         elif earlier:
             self._see_rival(new, earlier)
-        if earlier and new.record.bar:
-            self._see_bar(new, earlier)
+        if earlier and _replaces_a_finished_bar(new, earlier):
+            self._see_finished_bar(new, earlier)
         if metric.split == "train" and metric.epoch is not None:
             self._see_train_value(new)
         if last and _goes_back(new, last):
@@ -68,11 +68,14 @@ class ReplacedValues:
         if is_shown and self._doubts.is_in_epoch("one batch", metric):
             self._sum_up(metric)
 
-    def _see_bar(self, new: Filed, earlier: Filed) -> None:
-        is_replaced = _ends_another_pass(new, earlier)
-        self._replaced_passes += is_replaced
-        if (is_replaced and self._replaced_passes >= _MAX_LAST_REDRAWS) or _is_another_bar(new, earlier):
-            self._doubts.add("bar again", new.metric, _hidden(new, earlier.metric))
+    def _see_finished_bar(self, new: Filed, earlier: Filed) -> None:
+        """Takes a value that replaces another bar's. It may be of a pass with no epoch, or of another stage."""
+        metric = new.metric
+        may_be_a_pass = metric.epoch is None and names.is_main_objective(metric.metric)
+        self._replaced_passes += may_be_a_pass
+        is_another_pass = may_be_a_pass and self._replaced_passes >= _MAX_LAST_REDRAWS
+        if is_another_pass or _description(metric) != _description(earlier.metric):
+            self._doubts.add("bar again", metric, _hidden(new, earlier.metric))
 
     def _see_train_value(self, new: Filed) -> None:
         """Notices a bar that is all there is of an epoch, and is drawn too seldom to show what its figure is."""
@@ -108,34 +111,26 @@ def _hides(new: Filed, earlier: Filed) -> bool:
     sums_up = (is_average and earlier.lines > 1) or (earlier.record.partial and not record.partial)
     if old.place != metric.place or sums_up:
         return False
-    has_a_step = record.step is not None and (record.placed_by_context or not record.step_is_inferred)
-    is_replaced = metric.split != "train" or (
-        has_a_step and not is_average
-    )  # Batches with no step are all kept.
-    if metric.split != "train" and record.label == earlier.record.label and not record.running:
+    if metric.split == "train":
+        has_a_step = record.step is not None and (record.placed_by_context or not record.step_is_inferred)
+        if is_average or not has_a_step:  # Batches with no step are all kept.
+            return False
+    elif record.label == earlier.record.label and not record.running:
         return old.value != metric.value  # One kind of line rounds in one way.
-    return is_replaced and not are_alike(old.value, metric.value)
+    return not are_alike(old.value, metric.value)
 
 
-def _ends_another_pass(new: Filed, earlier: Filed) -> bool:
-    """Whether a finished bar gives another loss than the finished bar before it, with no epoch to tell them apart."""
-    metric = new.metric
-    old = earlier.metric
-    are_finished = earlier.record.bar and not (
-        new.record.repeats_old_values or earlier.record.repeats_old_values
+def _replaces_a_finished_bar(new: Filed, earlier: Filed) -> bool:
+    """Whether two finished bars give different values for one place."""
+    are_finished = all(each.record.bar and not each.record.repeats_old_values for each in (new, earlier))
+    return (
+        are_finished and new.metric.place == earlier.metric.place and new.metric.value != earlier.metric.value
     )
-    is_replaced = metric.epoch is None and metric.place == old.place and metric.value != old.value
-    return are_finished and is_replaced and names.is_main_objective(metric.metric)
 
 
-def _is_another_bar(new: Filed, earlier: Filed) -> bool:
-    """Whether two finished bars with different descriptions, such as those of two stages, give one value."""
-    if any(not each.record.bar or each.record.repeats_old_values for each in (new, earlier)):
-        return False
-    if new.metric.place != earlier.metric.place or new.metric.value == earlier.metric.value:
-        return False
-    first, second = (_FIGURE.sub("", each.metric.text.partition("%|")[0]) for each in (new, earlier))
-    return first != second
+def _description(metric: Metric) -> str:
+    """Returns the text before a value's bar, without its figures."""
+    return _FIGURE.sub("", metric.text.partition("%|")[0])
 
 
 def _goes_back(new: Filed, last: Filed) -> bool:
