@@ -1022,3 +1022,10 @@ def test_the_size_of_an_embedding_does_not_make_its_score_a_setting(tmp_path):
 def test_an_epoch_and_an_iteration_may_be_called_numbers(tmp_path):
     (row,) = read_text(tmp_path, "Epoch Number -> 1 Iteration Number: 12224 | Loss: 0.75\n").store.rows()
     assert (row.epoch, row.step, row.value) == (1, 12224, 0.75)
+
+
+@pytest.mark.parametrize(("header", "form"), [("", '{{"epoch": 1, "loss": {}}}'), ("epoch,loss\n", "1,{}")])
+@pytest.mark.parametrize("gap", ["", "\n"])
+def test_many_rows_of_one_epoch_may_be_fits_if_they_stand_apart(tmp_path, header, form, gap):
+    text = header + lines(form + gap, (0.9,), (0.7,), (0.8,), (0.6,), (0.5,))
+    assert ("mixed" in read_text(tmp_path, text).notes) == bool(gap)

@@ -47,7 +47,7 @@ class LogRecord:
     repeats_an_evaluation: bool = False  # Its validation loss is exactly an earlier one, but not the last.
     follows_batches: bool = False  # It gives as train, with no counter, a name that batch lines have given.
     rank: int = 0  # Of the process that printed it.
-    line: int = 0  # Its number, in a printed log.
+    line: int = 0  # Its number, in a file of text.
     remark: str = ""
     label: tuple[str, ...] = ()  # The words that say what it is about, such as a data set's name.
 

@@ -385,6 +385,7 @@ class TrainLog:
             if record.is_misplaced:
                 raise UnreadableLineError
             record.rank = record.rank or rank
+            record.line = number
             self.rank_pattern = self.rank_pattern or (self.trainer.rank_pattern if record.rank else None)
             if self._waiting:
                 yield from self._file_waiting(names_epoch=record.epoch is not None and record.has_objective)
@@ -519,6 +520,7 @@ class TrainLog:
             if (record.tentative and not record.placed) or (settings > 2 and not main):
                 continue
             record.rank = rank
+            record.line = own_number or number
             record.may_be_sorted = line is None
             if not record.placed:
                 if line is None or not main:
