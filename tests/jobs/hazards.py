@@ -117,6 +117,36 @@ def collects_during_a_collection():
 
 
 @case
+def forks_during_a_collection():
+    """A child that is forked while another thread is collecting could never collect."""
+    freeing = []
+
+    class Garbage:
+        def __del__(self):
+            freeing.append(True)
+            time.sleep(0.1)
+
+    train(*classifier(), 3)
+    gc.collect()
+    garbage = Garbage()
+    garbage.cycle = garbage
+    del garbage
+    deadline = time.monotonic() + 1
+    gc.set_threshold(1)
+    while not freeing and time.monotonic() < deadline:
+        time.sleep(0.001)
+    child = os.fork()
+    if not child:
+        gc.disable()
+        cycle = []
+        cycle.append(cycle)
+        del cycle
+        os._exit(gc.collect() == 0)
+    gc.set_threshold(700)
+    print("the child could collect:", os.waitpid(child, 0)[1] == 0)
+
+
+@case
 def validates_in_inference_mode():
     """One batch has no label, and inference mode restores the dispatch keys as it is left."""
     model, optimizer = classifier()
